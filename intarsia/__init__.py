@@ -1,0 +1,37 @@
+"""LLM serving on JAX in which embedding rows are as ordinary as tokens.
+
+The names in `__all__` are the whole Python interface. Submodules are internal and change without notice.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from intarsia.serving.errors import InputError
+    from intarsia.serving.llm import LLM
+    from intarsia.serving.outputs import CompletionOutput, Logprob, RequestOutput
+    from intarsia.serving.sampling_params import RequestOutputKind, SamplingParams
+
+__version__ = "0.1.0"
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "InputError",
+    "Logprob",
+    "RequestOutput",
+    "RequestOutputKind",
+    "SamplingParams",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Lazy, so that a client can import the light names without waiting for JAX.
+    if name in __all__:
+        for home in ("errors", "outputs", "sampling_params", "llm"):
+            if hasattr(module := importlib.import_module(f"intarsia.serving.{home}"), name):
+                return getattr(module, name)
+    raise AttributeError(f"module 'intarsia' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

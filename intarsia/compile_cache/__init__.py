@@ -1,0 +1,1 @@
+"""Bucket ladders, ahead-of-time programs and their disk cache. Internal."""

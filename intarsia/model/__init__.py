@@ -1,0 +1,1 @@
+"""Models as pure functions over weight trees, and their loading. Internal."""

@@ -1,0 +1,139 @@
+"""A model's files, in a folder or on the hub: config, generation defaults, tokenizer and tensors."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import ml_dtypes  # noqa: F401  (teaches NumPy the bfloat16 that safetensors asks it for)
+import numpy as np
+import safetensors
+
+from intarsia.model.config import DecoderConfig
+from intarsia.model.families import FAMILIES
+
+_INDEX = "model.safetensors.index.json"
+_SMALL_FILES = ["*.json", "*.jinja", "tokenizer*", "merges.txt", "vocab.*"]
+
+# (name, expected shape, rows wanted) -> those rows
+ReadTensor = Callable[[str, tuple[int, ...], slice], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    revision: str | None = None
+    download_dir: str | None = None
+    token: str | bool | None = None
+
+    def fetch(self, patterns: list[str]) -> Path:
+        """The folder that holds the matching files, downloaded if need be."""
+        if (folder := Path(self.name).expanduser()).is_dir():
+            return folder
+        if folder.exists() or folder.is_absolute() or self.name.startswith("."):
+            raise ValueError(f"{self.name!r} is not a folder. Give a model's folder, or its name on the hub.")
+        try:
+            return Path(
+                huggingface_hub.snapshot_download(
+                    self.name,
+                    revision=self.revision,
+                    cache_dir=self.download_dir,
+                    token=self.token,
+                    allow_patterns=patterns,
+                    ignore_patterns=["*/*"],
+                )
+            )
+        except (OSError, ValueError) as error:
+            raise ValueError(
+                f"{self.name!r} is not a folder, and the hub did not provide it: {error}"
+            ) from error
+
+    def small_files(self) -> Path:
+        return self.fetch(_SMALL_FILES)
+
+    def tensor_reader(self, folder: Path) -> ReadTensor:
+        """Fetches the weight files. `folder` is what `small_files` gave."""
+        names = ["model.safetensors"]
+        if (folder / _INDEX).exists():
+            names = sorted(set(read_json(folder / _INDEX)["weight_map"].values()))
+        if not all((folder / name).exists() for name in names):
+            folder = self.fetch(names)
+        files: dict[str, Path] = {}
+        for name in names:
+            with _open(folder / name) as file:
+                files |= dict.fromkeys(file.keys(), folder / name)
+
+        def read(name: str, shape: tuple[int, ...], rows: slice) -> np.ndarray:
+            if name not in files:
+                raise ValueError(f"The weights of {self.name} lack the tensor {name}.")
+            # Opened for each read, as pages that stay mapped would count as a second copy of the weights.
+            with _open(files[name]) as file:
+                tensor = file.get_slice(name)
+                if tuple(tensor.get_shape()) != shape:
+                    raise ValueError(
+                        f"{name} has the shape {tuple(tensor.get_shape())}; the config says {shape}."
+                    )
+                if tensor.get_dtype() not in ("F16", "BF16", "F32", "F64"):
+                    raise ValueError(f"{name} is {tensor.get_dtype()}; quantized weights are not supported.")
+                return tensor[rows]
+
+        return read
+
+
+def read_config(folder: Path, overrides: Mapping[str, Any]) -> tuple[Any, DecoderConfig]:
+    """The config as transformers reads it, whichever version wrote it, and as our decoder needs it."""
+    import transformers
+
+    written = read_json(folder / "config.json") | dict(overrides)
+    if "rope_scaling" in overrides or "rope_theta" in overrides:
+        written = _in_older_spelling(written, overrides)
+    names = written.get("architectures") or [_causal_architecture(written.get("model_type"))]
+    family = next((FAMILIES[name] for name in names if name in FAMILIES), None)
+    if family is None:
+        raise ValueError(f"The architecture {names[0]} is not supported; these are: {', '.join(FAMILIES)}.")
+    try:
+        hf_config = transformers.AutoConfig.for_model(**written)
+    except Exception as error:  # transformers' validators raise classes of their own
+        raise ValueError(f"{folder / 'config.json'} is not a valid config: {error}") from error
+    return hf_config, family(hf_config)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise ValueError(f"{path.parent} has no {path.name}.") from None
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} must hold a JSON object.")
+    return content
+
+
+def _in_older_spelling(written: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Lets overrides in transformers 4's words take effect on a config that transformers 5 wrote."""
+    newer = dict(written.pop("rope_parameters", None) or {})
+    if "full_attention" in newer:
+        raise ValueError("This model has rope_parameters per layer type: override rope_parameters instead.")
+    if newer:
+        written |= {"rope_theta": newer.pop("rope_theta"), "rope_scaling": newer} | dict(overrides)
+    return written
+
+
+def _causal_architecture(model_type: str | None) -> str:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    return MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type, f"of model_type {model_type!r}")
+
+
+def _open(path: Path) -> Any:
+    try:
+        return safetensors.safe_open(path, framework="numpy")
+    except FileNotFoundError:
+        raise ValueError(
+            f"{path.parent} has no {path.name}. Only safetensors weights can be loaded."
+        ) from None
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is damaged ({error}). Delete it and download it again.") from None

@@ -1,0 +1,89 @@
+"""All that the shared decoder needs to know about a model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from intarsia.model.rope import Rope
+
+ACTIVATIONS = ("silu", "gelu", "gelu_pytorch_tanh")
+
+
+@dataclass(frozen=True)
+class DecoderConfig:
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    max_positions: int
+    norm_eps: float
+    activation: str
+    attention_scale: float
+    tied_head: bool
+    # One entry per layer.
+    windows: tuple[int | None, ...]
+    ropes: tuple[Rope, ...]
+
+    qkv_bias: bool = False
+    out_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+    # Normalises what attention and the MLP give, as well as what they get.
+    post_norms: bool = False
+    norm_offset: float = 0.0
+    embedding_scale: float = 1.0
+    attention_soft_cap: float | None = None
+    logit_soft_cap: float | None = None
+    # Where a layer's weights are not named as Llama's are: our name to the checkpoint's.
+    renamed: Mapping[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.activation not in ACTIVATIONS:
+            raise ValueError(
+                f"The activation {self.activation!r} is not supported; these are: {ACTIVATIONS}."
+            )
+        if self.heads % self.kv_heads:
+            raise ValueError(f"num_attention_heads ({self.heads}) is no multiple of num_key_value_heads.")
+
+    @property
+    def layers(self) -> int:
+        return len(self.windows)
+
+    @classmethod
+    def from_transformers(cls, hf: Any, **differences: Any) -> "DecoderConfig":
+        """Reads the fields that transformers' decoders share; a family passes in what it does differently."""
+        head_dim = getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
+        kinds = getattr(hf, "layer_types", None) or ["full_attention"] * hf.num_hidden_layers
+        if unknown := set(kinds) - {"full_attention", "sliding_attention"}:
+            raise ValueError(f"The layer_types {sorted(unknown)} are not supported.")
+        for feature in (
+            "quantization_config",
+            "use_bidirectional_attention",
+            "rope_interleaved",
+            "per_layer_config",
+        ):
+            if hf.to_dict().get(feature):
+                raise ValueError(f"The model's config sets {feature}, which is not supported.")
+        if not getattr(hf, "is_causal", True):
+            raise ValueError("The model's config sets is_causal to false, which is not supported.")
+        ropes = tuple(
+            Rope.from_parameters(hf.rope_parameters.get(kind, hf.rope_parameters)) for kind in kinds
+        )
+        shared = {
+            "vocab_size": hf.vocab_size,
+            "hidden_size": hf.hidden_size,
+            "intermediate_size": hf.intermediate_size,
+            "heads": hf.num_attention_heads,
+            "kv_heads": hf.num_key_value_heads or hf.num_attention_heads,
+            "head_dim": head_dim,
+            "max_positions": max(hf.max_position_embeddings, ropes[-1].extended_context()),
+            "norm_eps": hf.rms_norm_eps,
+            "activation": getattr(hf, "hidden_act", None),
+            "attention_scale": head_dim**-0.5,
+            "tied_head": hf.tie_word_embeddings,
+            "windows": tuple(hf.sliding_window if kind == "sliding_attention" else None for kind in kinds),
+            "ropes": ropes,
+        }
+        return cls(**shared | differences)

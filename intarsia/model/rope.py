@@ -1,0 +1,80 @@
+"""Rotary position embeddings, with the scalings that stretch them over longer contexts."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float, Int
+
+_TYPES = ("default", "linear", "llama3", "yarn")
+
+
+@dataclass(frozen=True)
+class Rope:
+    """The fields are named as in transformers' `rope_parameters`."""
+
+    rope_theta: float
+    rope_type: str = "default"
+    factor: float = 1.0
+    original_max_position_embeddings: int = 0
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+    beta_slow: float = 1.0
+    beta_fast: float = 32.0
+    truncate: bool = True
+    attention_factor: float | None = None
+
+    @classmethod
+    def from_parameters(cls, parameters: Mapping[str, Any]) -> "Rope":
+        given = {name: value for name, value in parameters.items() if value is not None and name != "type"}
+        if given.get("rope_type", "default") not in _TYPES:
+            raise ValueError(f"The rope_type {given['rope_type']!r} is not supported; these are: {_TYPES}.")
+        if given.get("partial_rotary_factor") == 1:
+            del given["partial_rotary_factor"]
+        if unknown := set(given) - {field.name for field in fields(cls)}:
+            raise ValueError(f"The rope parameters {sorted(unknown)} are not supported.")
+        if given.get("rope_type") == "yarn" and "factor" not in given:
+            raise ValueError("The rope_type 'yarn' is not supported without a factor.")
+        return cls(**given)
+
+    def extended_context(self) -> int:
+        """YaRN is switched on by editing a config whose max_position_embeddings stays as it was."""
+        return int(self.original_max_position_embeddings * self.factor) if self.rope_type == "yarn" else 0
+
+    def frequencies(self, head_dim: int) -> Float[np.ndarray, " head_dim/2"]:
+        pairs = np.arange(head_dim // 2)
+        plain = self.rope_theta ** (-2 * pairs / head_dim)
+        turns = self.original_max_position_embeddings * plain / math.tau  # over the original context
+        # The share of each frequency that is slowed down by `factor`.
+        slowed = np.full(len(pairs), float(self.rope_type == "linear"))
+        if self.rope_type == "llama3":
+            slowed = np.interp(turns, [self.low_freq_factor, self.high_freq_factor], [1, 0])
+        elif self.rope_type == "yarn":
+            low, high = (
+                head_dim / 2 * math.log(turns[0] / beta, self.rope_theta)
+                for beta in (self.beta_fast, self.beta_slow)
+            )
+            if self.truncate:
+                low, high = math.floor(low), math.ceil(high)
+            slowed = np.interp(pairs, [max(low, 0), min(high, head_dim - 1)], [0, 1])
+        return (plain * (1 - slowed + slowed / self.factor)).astype(np.float32)
+
+    def table(self, positions: Int[Array, " tokens"], head_dim: int) -> Float[Array, "2 tokens head_dim/2"]:
+        """Cosines and sines."""
+        gain = 1.0
+        if self.rope_type == "yarn":
+            gain = self.attention_factor or 1 + 0.1 * math.log(max(self.factor, 1))
+        angles = positions[:, None].astype(jnp.float32) * self.frequencies(head_dim)
+        return gain * jnp.stack([jnp.cos(angles), jnp.sin(angles)])
+
+
+def rotate(
+    x: Float[Array, "tokens heads head_dim"], table: Float[Array, "2 tokens head_dim/2"]
+) -> Float[Array, "tokens heads head_dim"]:
+    cos, sin = table[:, :, None]
+    first, second = jnp.split(x, 2, -1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)

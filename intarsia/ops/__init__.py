@@ -1,0 +1,1 @@
+"""Kernels, per back end. Internal."""

@@ -1,0 +1,113 @@
+"""The `cpu` back end: the native kernels of kernels.cc, called through `jax.ffi`."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+from jaxtyping import Float, Int, Shaped
+
+from intarsia.ops.backend import Backend, RaggedBatch, raw_bits
+from intarsia.ops.cpu.build import Library
+from intarsia.ops.linear import CustomMatrix
+
+
+def _type_code(dtype: np.dtype) -> np.int32:
+    return np.int32(("float32", "float16", "bfloat16").index(dtype.name))
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+@struct.dataclass
+class PackedMatrix(CustomMatrix):
+    """A matrix cut into panels of a few outputs, each of which the kernel reads from start to end."""
+
+    panels: Shaped[Array, "*layers panels in panel_width"]
+    layer: Int[Array, ""] | None
+    rows: int = struct.field(pytree_node=False)
+    dtype: np.dtype = struct.field(pytree_node=False)
+    target: str = struct.field(pytree_node=False)
+
+    def multiply(self, x: Float[Array, "tokens in"], live: Array | None) -> Float[Array, "tokens out"]:
+        call = jax.ffi.ffi_call(self.target, jax.ShapeDtypeStruct((len(x), self.rows), jnp.float32))
+        layer = np.int32(0) if self.layer is None else self.layer
+        return call(
+            x, self.panels, layer, np.int32(len(x)) if live is None else live, type=_type_code(self.dtype)
+        )
+
+    def take(self, ids: Int[Array, " tokens"]) -> Float[Array, "tokens in"]:
+        panel, column = jnp.divmod(ids, self.panels.shape[-1])
+        return self.panels[panel, :, column].view(self.dtype)
+
+    def at_layer(self, layer: Int[Array, ""]) -> Self:
+        return replace(self, layer=layer)
+
+
+@dataclass(frozen=True)
+class CpuBackend(Backend):
+    library: Library
+
+    name = "cpu"
+
+    def cache_spec(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> jax.ShapeDtypeStruct:
+        slots, padded_dim = (_round_up(size, self.library.lanes) for size in (self.page_size, head_dim))
+        return jax.ShapeDtypeStruct(
+            (layers, pages, kv_heads, 2, slots, padded_dim), raw_bits(self.cache_dtype)
+        )
+
+    def new_cache(self, spec: jax.ShapeDtypeStruct) -> Array:
+        return jax.ffi.ffi_call(self.library.target("reserve"), spec)()
+
+    def attend(
+        self,
+        q: Float[Array, "tokens heads head_dim"],
+        k: Float[Array, "tokens kv_heads head_dim"],
+        v: Float[Array, "tokens kv_heads head_dim"],
+        cache: Array,
+        layer: Int[Array, ""],
+        window: Int[Array, ""],
+        *,
+        batch: RaggedBatch,
+        scale: float,
+        soft_cap: float | None,
+    ) -> tuple[Float[Array, "tokens heads head_dim"], Array]:
+        results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (q, cache)]
+        call = jax.ffi.ffi_call(self.library.target("attention"), results, input_output_aliases={3: 1})
+        out, cache = call(
+            *(
+                q,
+                k,
+                v,
+                cache,
+                batch.page_table,
+                batch.kv_lens,
+                batch.query_starts,
+                batch.last_visible,
+                layer,
+                window,
+            ),
+            type=_type_code(self.cache_dtype),
+            page_size=np.int32(self.page_size),
+            scale=np.float32(scale),
+            soft_cap=np.float32(soft_cap or 0),
+        )
+        return out, cache
+
+    def packed_spec(self, rows: int, columns: int, dtype: np.dtype) -> jax.ShapeDtypeStruct:
+        width = self.library.panel_width
+        return jax.ShapeDtypeStruct((-(-rows // width), columns, width), raw_bits(dtype))
+
+    def pack(self, rows: Float[np.ndarray, "out in"]) -> Shaped[np.ndarray, "panels in panel_width"]:
+        width = self.library.panel_width
+        bits = rows.view(raw_bits(rows.dtype))
+        if len(bits) % width:
+            bits = np.pad(bits, [(0, -len(bits) % width), (0, 0)])
+        return bits.reshape(-1, width, bits.shape[1]).transpose(0, 2, 1)
+
+    def matrix(self, packed: Array, rows: int, dtype: np.dtype) -> PackedMatrix:
+        return PackedMatrix(packed, None, rows, dtype, self.library.target("matmul"))

@@ -1,0 +1,1 @@
+"""From prompts to outputs: scheduler, KV pages, steps and the engine. Internal."""

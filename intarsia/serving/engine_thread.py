@@ -1,0 +1,75 @@
+"""Runs an engine on a thread of its own, and lets any thread talk to it."""
+
+import logging
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from intarsia.serving.engine import Engine
+from intarsia.serving.errors import EngineStoppedError
+from intarsia.serving.request import Request
+
+logger = logging.getLogger(__name__)
+
+
+class EngineThread:
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        # Why the engine no longer runs. Every unfinished request is notified when this is set.
+        self.stopped: str | None = None
+        self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._unreceived: set[Request] = set()
+        self._lock = threading.Lock()
+        self._thread = threading.Thread(target=self._run, name="intarsia-engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        with self._lock:
+            self.check()
+            self._unreceived.update(requests)
+            self._commands.put(partial(self._receive, requests))
+
+    def abort(self, request: Request) -> None:
+        self._commands.put(partial(self.engine.abort, request))
+
+    def reset_prefix_cache(self) -> None:
+        pool = self.engine.scheduler.pool
+        self._commands.put(partial(pool.forget, range(pool.size)))
+
+    def check(self) -> None:
+        if self.stopped:
+            raise EngineStoppedError(self.stopped)
+
+    def close(self) -> None:
+        self._commands.put(None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _receive(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            self.engine.add(request)
+            self._unreceived.discard(request)
+
+    def _run(self) -> None:
+        reason = "The engine has been closed."
+        try:
+            while self._obey():
+                self.engine.step()
+        except Exception as error:
+            logger.exception("The engine has failed")
+            reason = f"The engine has failed with {type(error).__name__}; the log has the details."
+        with self._lock:
+            self.stopped = reason
+        for request in (*self._unreceived, *self.engine.scheduler.waiting, *self.engine.scheduler.running):
+            request.notify()
+        self.engine.notify()
+
+    def _obey(self) -> bool:
+        """Runs the commands that have come, and waits for more while idle. False once told to close."""
+        while not (self.engine.has_work and self._commands.empty()):
+            if (command := self._commands.get()) is None:
+                return False
+            command()
+            del command  # it holds requests, which an idle engine should not
+        return True

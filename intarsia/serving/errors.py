@@ -1,0 +1,13 @@
+class InputError(ValueError):
+    """A request that cannot be served as it stands. `param` names the field at fault.
+
+    Messages give shapes, types and limits, never the content of a prompt.
+    """
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class EngineStoppedError(RuntimeError):
+    """The engine has failed or has been closed."""

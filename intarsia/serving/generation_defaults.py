@@ -1,0 +1,51 @@
+"""What a model's generation_config.json says about sampling and stopping."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from intarsia.model.checkpoint import read_json
+from intarsia.serving.config import EngineConfig
+from intarsia.serving.errors import InputError
+from intarsia.serving.sampling_params import SamplingParams
+
+_FILE = "generation_config.json"
+_TAKEN = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+)
+
+
+@dataclass(frozen=True)
+class GenerationDefaults:
+    sampling: dict[str, Any]
+    eos_ids: frozenset[int]
+    # The operator's max_new_tokens is a cap; the model's own is only a default.
+    max_tokens_cap: int | None
+
+    @classmethod
+    def read(cls, options: EngineConfig, folder: Path, other_eos: list[Any]) -> "GenerationDefaults":
+        """`other_eos` holds the tokenizer's and then the config's: each an id, a list of ids or None."""
+        own = read_json(folder / _FILE) if (folder / _FILE).exists() else {}
+        operators = options.override_generation_config or {}
+        if options.generation_config not in ("auto", "vllm"):
+            operators = read_json(Path(options.generation_config).expanduser() / _FILE) | operators
+        chosen = (own if options.generation_config == "auto" else {}) | operators
+        chosen["max_tokens"] = chosen.get("max_new_tokens")
+        sampling = {name: chosen[name] for name in (*_TAKEN, "max_tokens") if chosen.get(name) is not None}
+        try:
+            SamplingParams(**sampling)
+        except InputError as error:
+            raise ValueError(f"In the generation config, {error}") from None
+
+        of_tokenizer, of_config = other_eos
+        given = (of_tokenizer, own.get("eos_token_id", of_config), operators.get("eos_token_id"))
+        eos_ids = {
+            token for ids in given for token in (ids if isinstance(ids, list) else [ids]) if token is not None
+        }
+        return cls(sampling, frozenset(eos_ids), operators.get("max_new_tokens"))

@@ -1,0 +1,54 @@
+"""Results, with vLLM's names."""
+
+from dataclasses import dataclass
+
+
+@dataclass(slots=True)
+class Logprob:
+    """A token's log-probability before temperature and penalties. The likeliest token has rank 1."""
+
+    logprob: float
+    rank: int | None = None
+    decoded_token: str | None = None
+
+
+@dataclass
+class CompletionOutput:
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float | None
+    logprobs: list[dict[int, Logprob]] | None
+    # "stop", "length", "abort" or "error".
+    finish_reason: str | None = None
+    # The stop string or stop token id, or what the error was. None for the model's own end of text.
+    stop_reason: int | str | None = None
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+
+@dataclass
+class RequestMetrics:
+    """Readings of `time.monotonic()`, but for `arrival_time`, which is of `time.time()`."""
+
+    arrival_time: float
+    queued_ts: float
+    scheduled_ts: float = 0.0
+    first_token_ts: float = 0.0
+    last_token_ts: float = 0.0
+
+
+@dataclass
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    # 0 where a row came without an id.
+    prompt_token_ids: list[int]
+    # None at the first position, and wherever there is no id to score.
+    prompt_logprobs: list[dict[int, Logprob] | None] | None
+    outputs: list[CompletionOutput]
+    finished: bool
+    metrics: RequestMetrics
+    num_cached_tokens: int
+    lora_request: None = None

@@ -1,0 +1,64 @@
+"""One sequence being generated."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+from jaxtyping import Int
+
+from intarsia.serving.outputs import Logprob, RequestMetrics
+from intarsia.serving.prompt import PageKeys, Prompt
+from intarsia.serving.sampling_params import SamplingParams
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    """Checked before it is made. Once submitted, only the engine's thread writes to it.
+
+    Other threads may read it without a lock: results are only appended, a token comes after its logprobs,
+    and `finish_reason` comes last of all.
+    """
+
+    prompt: Prompt
+    params: SamplingParams
+    max_tokens: int
+    seed: int = 0
+    stop_ids: frozenset[int] = frozenset()
+    bad_words: tuple[list[int], ...] = ()
+    page_keys: PageKeys | None = None  # None switches the prefix cache off
+    # Called on the engine's thread when the request ends and, if it `streams`, after each token.
+    notify: Callable[[], None] = lambda: None
+    streams: bool = False
+
+    output_ids: list[int] = field(default_factory=list)
+    logprobs: list[dict[int, Logprob]] = field(default_factory=list)
+    prompt_logprobs: dict[int, dict[int, Logprob]] = field(default_factory=dict)
+    finish_reason: str | None = None
+    error: str | None = None
+    cached_tokens: int | None = None
+    times: RequestMetrics = field(default_factory=lambda: RequestMetrics(time.time(), time.monotonic()))
+    # The prompt positions, in order, whose prediction of the next id is wanted and not yet launched.
+    unscored: Int[np.ndarray, " positions"] = field(init=False)
+
+    def __post_init__(self) -> None:
+        wanted = self.params.prompt_logprobs is not None
+        self.unscored = np.flatnonzero(self.prompt.has_id[1:]) if wanted else np.zeros(0, np.int64)
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.output_ids)
+
+    @property
+    def wants_logprobs(self) -> bool:
+        return self.params.logprobs is not None or self.params.logprob_token_ids is not None
+
+    def ids(self, start: int, end: int) -> Int[np.ndarray, " tokens"]:
+        generated = self.output_ids[max(start - len(self.prompt), 0) : max(end - len(self.prompt), 0)]
+        return np.concatenate([self.prompt.ids[start:end], np.array(generated, np.int32)])
+
+    def banned_ids(self) -> list[int]:
+        """What may not come next: a stop before `min_tokens`, or the last token of a bad word."""
+        done = self.output_ids
+        banned = [word[-1] for word in self.bad_words if len(word) == 1 or done[1 - len(word) :] == word[:-1]]
+        return [*banned, *self.stop_ids] if len(done) < self.params.min_tokens else banned

@@ -1,0 +1,136 @@
+"""How to generate, with vLLM's names, defaults and ranges."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from enum import Enum
+from numbers import Integral, Real
+from typing import Any
+
+from intarsia.serving.errors import InputError
+
+MAX_LISTED_IDS = 128
+
+
+class RequestOutputKind(Enum):
+    """What each output of a stream holds: all so far, what is new, or nothing until the end."""
+
+    CUMULATIVE = 0
+    DELTA = 1
+    FINAL_ONLY = 2
+
+
+@dataclass(kw_only=True)
+class SamplingParams:
+    """See docs/sampling.md for each field."""
+
+    n: int = 1
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool = False
+    max_tokens: int | None = 16
+    min_tokens: int = 0
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    logprob_token_ids: list[int] | None = None
+    detokenize: bool = True
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+    structured_outputs: Any = None
+    logit_bias: dict[int, float] | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
+    extra_args: dict[str, Any] | None = None
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
+
+    def __post_init__(self) -> None:
+        self._check_numbers()
+        self._normalise_collections()
+        if 0 < self.temperature < 0.01:
+            self.temperature = 0.01
+        if self.seed == -1:
+            self.seed = None
+        if self.temperature == 0 and self.n > 1:
+            raise InputError(f"n must be 1 when temperature is 0, got {self.n}.", "n")
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise InputError(
+                f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens}).", "min_tokens"
+            )
+        if self.stop and not self.detokenize:
+            raise InputError("stop strings need detokenize=True.", "stop")
+        if self.structured_outputs is not None:
+            raise InputError("structured_outputs is not supported.", "structured_outputs")
+
+    def clone(self) -> "SamplingParams":
+        return replace(self)
+
+    def _check_numbers(self) -> None:
+        for name, kind, allowed, rule in (
+            ("n", Integral, lambda x: x >= 1, "an integer from 1 up"),
+            ("temperature", Real, lambda x: 0 <= x <= 2, "in [0, 2]"),
+            ("top_p", Real, lambda x: 0 < x <= 1, "in (0, 1]"),
+            ("top_k", Integral, lambda x: x >= -1, "a positive integer, or 0 or -1 for no limit"),
+            ("min_p", Real, lambda x: 0 <= x <= 1, "in [0, 1]"),
+            ("presence_penalty", Real, lambda x: -2 <= x <= 2, "in [-2, 2]"),
+            ("frequency_penalty", Real, lambda x: -2 <= x <= 2, "in [-2, 2]"),
+            ("repetition_penalty", Real, lambda x: 0 < x < 1e38, "finite and above 0"),
+            ("seed", Integral, lambda x: True, "an integer"),
+            ("max_tokens", Integral, lambda x: x >= 1, "an integer from 1 up"),
+            ("min_tokens", Integral, lambda x: x >= 0, "an integer from 0 up"),
+            ("logprobs", Integral, lambda x: x >= -1, "an integer from 0 up, or -1 for all"),
+            ("prompt_logprobs", Integral, lambda x: x >= -1, "an integer from 0 up, or -1 for all"),
+        ):
+            value = getattr(self, name)
+            if value is None and name in ("seed", "max_tokens", "logprobs", "prompt_logprobs"):
+                continue
+            if not isinstance(value, kind) or not allowed(value):
+                raise InputError(f"{name} must be {rule}, got {value!r}.", name)
+            setattr(self, name, int(value) if kind is Integral else float(value))  # type: ignore[call-overload]
+
+    def _normalise_collections(self) -> None:
+        self.stop = _strings("stop", self.stop)
+        self.bad_words = _strings("bad_words", self.bad_words)
+        self.stop_token_ids = _ids("stop_token_ids", self.stop_token_ids) or []
+        self.allowed_token_ids = _ids("allowed_token_ids", self.allowed_token_ids)
+        if self.allowed_token_ids == []:
+            raise InputError("allowed_token_ids is empty, so no token could be chosen.", "allowed_token_ids")
+        self.logprob_token_ids = _ids("logprob_token_ids", self.logprob_token_ids)
+        if len(self.logprob_token_ids or ()) > MAX_LISTED_IDS:
+            raise InputError(f"logprob_token_ids may list at most {MAX_LISTED_IDS} ids.", "logprob_token_ids")
+        if self.logit_bias is not None:
+            self.logit_bias = _biases(self.logit_bias)
+
+
+def _strings(name: str, given: Any) -> list[str]:
+    items = [] if given is None else list(given) if isinstance(given, list | tuple | set) else [given]
+    if not all(isinstance(item, str) and item for item in items):
+        raise InputError(f"{name} must hold strings that are not empty.", name)
+    return items
+
+
+def _ids(name: str, given: Any) -> list[int] | None:
+    if given is None:
+        return None
+    items: list[Any] = list(given) if isinstance(given, Iterable) else [None]
+    if not all(isinstance(item, Integral) for item in items):
+        raise InputError(f"{name} must be a list of integers.", name)
+    return [int(item) for item in items]
+
+
+def _biases(given: Mapping[Any, Any]) -> dict[int, float]:
+    try:
+        biases = {int(token): float(bias) for token, bias in given.items()}
+    except (AttributeError, TypeError, ValueError):
+        raise InputError("logit_bias must map token ids to numbers.", "logit_bias") from None
+    if any(map(math.isnan, biases.values())):
+        raise InputError("logit_bias holds NaN.", "logit_bias")
+    return {token: min(max(bias, -100.0), 100.0) for token, bias in biases.items()}

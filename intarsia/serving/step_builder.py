@@ -1,0 +1,142 @@
+"""Turns a plan into the values that the device runs. Decodes take no Python loop; chunks take one each."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from jaxtyping import Shaped, UInt32
+
+from intarsia.serving.request import Request
+from intarsia.serving.sampling_params import MAX_LISTED_IDS
+from intarsia.serving.scheduler import Chunk, Plan, Scheduler
+from intarsia.serving.step import DRAW, ROW, SAMPLED, SEQUENCE, TOKEN, Forward, Sample, SlotOptions, SlotPages
+
+
+class StepBuilder:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler, self._limits = scheduler, scheduler.limits
+        # By slot: the sampler row that draws its next token.
+        self._rows = np.zeros(self._limits.slots, ROW)
+        self._prompt_length = np.zeros(self._limits.slots, np.int64)
+
+    def forward(self, plan: Plan) -> Forward:
+        limits, counts = self._limits, plan.ends - plan.starts
+        offsets, total = np.cumsum(counts) - counts, int(counts.sum())
+        bucket = limits.token_buckets.fit(total)
+
+        sequences = np.zeros(limits.sequences_in(bucket), SEQUENCE)
+        used = sequences[: len(counts)]
+        used["slot"], used["kv_len"], used["tokens"] = plan.slots, plan.ends, counts
+
+        tokens = np.zeros(bucket, TOKEN)
+        tokens["is_token"], tokens["slot"] = 1, limits.slots
+        live = tokens[:total]
+        live["id"] = SAMPLED
+        live["slot"] = np.repeat(plan.slots, counts)
+        live["position"] = live["last_visible"] = np.repeat(plan.starts - offsets, counts) + np.arange(total)
+        live["page_index"] = live["position"] // limits.page_size
+        live["page"] = self._scheduler.page_table[live["slot"], live["page_index"]]
+
+        embeds = None
+        for chunk, offset in self._chunks(plan):
+            shift = offset - chunk.start
+            tokens["id"][offset : shift + chunk.end] = chunk.request.ids(chunk.start, chunk.end)
+            for span, first, last in chunk.request.prompt.overlaps(chunk.start, chunk.end):
+                if embeds is None:
+                    embeds = np.zeros((bucket, limits.hidden_size), limits.activation_dtype)
+                embeds[shift + first : shift + last] = span.rows[first - span.start : last - span.start]
+                tokens["is_token"][shift + first : shift + last] = 0
+        setups = [setup for chunk in plan.chunks if chunk.is_first for setup in self._set_up(chunk)]
+        return Forward(setups, tokens, sequences, embeds)
+
+    def samples(self, plan: Plan) -> Iterator[tuple[Sample, Shaped[np.ndarray, " rows"]]]:
+        """The step's sampler rows, in slices that fit a bucket, each with the requests that own them.
+
+        Built after the previous step has been read, since bans depend on its tokens and it may end requests.
+        """
+        alive = self._scheduler.final[plan.slots] > 0
+        drawing = np.flatnonzero(alive & (plan.ends >= self._scheduler.known[plan.slots]))
+        rows, owners = self._rows[plan.slots[drawing]], plan.requests[drawing]
+        rows["token"] = np.cumsum(plan.ends - plan.starts)[drawing] - 1
+        rows["index"] = (plan.ends - self._prompt_length[plan.slots])[drawing]
+        for chunk, offset in self._chunks(plan):
+            if len(chunk.request.unscored) and chunk.request.finish_reason is None:
+                # Ahead of the draws, so that a request's first token finds its prompt scored.
+                scoring = self._scoring_rows(chunk, offset)
+                rows = np.concatenate([scoring, rows])
+                owners = np.concatenate([np.full(len(scoring), chunk.request, object), owners])
+
+        buckets = self._limits.row_buckets
+        for start in range(0, len(rows), buckets.top):
+            part, its_owners = rows[start : start + buckets.top], owners[start : start + buckets.top]
+            padded = np.zeros(buckets.fit(len(part)), ROW)
+            padded[: len(part)] = part
+            yield Sample(padded, self._bans(padded, its_owners)), its_owners
+
+    @staticmethod
+    def _chunks(plan: Plan) -> Iterator[tuple[Chunk, int]]:
+        """Each chunk with the index of its first token in the step."""
+        offset = len(plan.slots) - len(plan.chunks)
+        for chunk in plan.chunks:
+            yield chunk, offset
+            offset += chunk.end - chunk.start
+
+    def _set_up(self, chunk: Chunk) -> Iterator[SlotPages | SlotOptions]:
+        request, slot, params = chunk.request, chunk.slot, chunk.request.params
+        penalised = (params.repetition_penalty, params.frequency_penalty, params.presence_penalty) != (
+            1,
+            0,
+            0,
+        )
+        is_adjusted = bool(penalised or params.logit_bias or params.allowed_token_ids)
+        fields = vars(params) | {
+            "is_live": True,
+            "token": 0,
+            "slot": slot,
+            "target": DRAW,
+            "wants_logprobs": request.wants_logprobs,
+            "is_adjusted": is_adjusted,
+            "has_bans": bool(request.bad_words or params.min_tokens),
+            "top_k": params.top_k if params.top_k < self._limits.vocab_size else 0,
+            "seed_high": request.seed >> 32 & 0xFFFFFFFF,
+            "seed_low": request.seed & 0xFFFFFFFF,
+            "index": 0,
+        }
+        self._rows[slot] = tuple(fields[name] for name in ROW.names or ())
+        self._prompt_length[slot] = len(request.prompt)
+        if chunk.start > 0:
+            yield SlotPages(slot, self._scheduler.page_table[slot].copy())
+        if is_adjusted or params.logprob_token_ids:
+            yield self._options(request, slot)
+
+    def _options(self, request: Request, slot: int) -> SlotOptions:
+        params, vocab = request.params, self._limits.vocab_size
+        history = 2 * np.bincount(np.array(request.output_ids, np.int64), minlength=vocab).astype(np.int32)
+        history[request.prompt.ids[request.prompt.has_id]] |= 1
+        bias = np.full(vocab, -np.inf if params.allowed_token_ids else 0, np.float32)
+        bias[params.allowed_token_ids or []] = 0
+        if params.logit_bias:
+            bias[list(params.logit_bias)] += list(params.logit_bias.values())
+        listed = np.resize(np.array(params.logprob_token_ids or [0], np.int32), MAX_LISTED_IDS)
+        return SlotOptions(slot, history, bias, listed)
+
+    def _scoring_rows(self, chunk: Chunk, offset: int) -> Shaped[np.ndarray, " rows"]:
+        request = chunk.request
+        positions, request.unscored = np.split(
+            request.unscored, [np.searchsorted(request.unscored, chunk.end)]
+        )
+        rows = np.zeros(len(positions), ROW)
+        rows["is_live"] = rows["wants_logprobs"] = True
+        rows["token"] = positions + offset - chunk.start
+        rows["index"] = positions + 1
+        rows["target"] = request.prompt.ids[positions + 1]
+        return rows
+
+    def _bans(self, rows: np.ndarray, owners: np.ndarray) -> UInt32[np.ndarray, "rows words"] | None:
+        bans = None
+        for row in np.flatnonzero(rows["has_bans"]).tolist():
+            ids = np.array(owners[row].banned_ids(), np.uint32)
+            rows["has_bans"][row] = len(ids) > 0
+            if len(ids):
+                bans = np.zeros((len(rows), self._limits.ban_words), np.uint32) if bans is None else bans
+                np.bitwise_or.at(bans[row], ids // 32, np.uint32(1) << ids % 32)
+        return bans

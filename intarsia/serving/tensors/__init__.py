@@ -1,0 +1,108 @@
+"""Reads tensors as clients send them, without torch, and without running or trusting anything in them.
+
+The readers give views of the payload, whatever shape it declares. Nothing of that shape is allocated until the
+caller has checked it.
+"""
+
+import io
+import math
+from typing import Any
+
+import numpy as np
+import pybase64
+import safetensors
+
+from intarsia.serving.errors import InputError
+from intarsia.serving.tensors import torch_file
+from intarsia.serving.tensors.types import SAFETENSORS_TYPES, FormatError, element_type
+
+_NPY_MAGIC = b"\x93NUMPY"
+_TO_STANDARD_ALPHABET = bytes.maketrans(b"-_", b"+/")
+_FORMATS = "torch.save, .npy or safetensors"
+
+
+def to_array(value: Any, field: str) -> np.ndarray:
+    """From a file's bytes, their base64, or an array of NumPy, JAX or torch on any device."""
+    try:
+        if isinstance(value, str):
+            value = _from_base64(value)
+        if isinstance(value, bytes | bytearray):
+            return _from_file(bytes(value))
+        return _from_torch(value) if hasattr(value, "detach") else _from_array(value)
+    except FormatError as error:
+        raise InputError(f"{field} {error}.", field) from None
+
+
+def _from_base64(text: str) -> bytes:
+    try:
+        return pybase64.b64decode(text, validate=True)
+    except ValueError:
+        pass
+    # Tools wrap lines, browsers add a data: prefix, and URLs use another alphabet and no padding.
+    if text[:64].lstrip().lower().startswith("data:"):
+        text = text.partition(",")[2]
+    try:
+        bare = text.encode("ascii").translate(_TO_STANDARD_ALPHABET, b" \t\r\n").rstrip(b"=")
+        return pybase64.b64decode(bare + b"=" * (-len(bare) % 4), validate=True)
+    except ValueError:
+        raise FormatError(f"is not valid base64; expected the base64 of a {_FORMATS} file") from None
+
+
+def _from_file(data: bytes) -> np.ndarray:
+    if data.startswith(_NPY_MAGIC):
+        kind, read = ".npy", _from_npy
+    elif data[8:9] == b"{" and int.from_bytes(data[:8], "little") < 2**32:
+        kind, read = "safetensors", _from_safetensors
+    elif data.startswith((b"PK", b"\x80")):
+        kind, read = "torch.save", torch_file.read
+    else:
+        raise FormatError(f"holds {len(data)} bytes of no known format; expected a {_FORMATS} file")
+    try:
+        return read(data)
+    except FormatError:
+        raise
+    except Exception:  # parsers fail in many ways on damaged input, and their messages may quote it
+        raise FormatError(f"is a damaged {kind} file of {len(data)} bytes; expected a whole one") from None
+
+
+def _from_npy(data: bytes) -> np.ndarray:
+    file, npy = io.BytesIO(data), np.lib.format
+    read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+    shape, fortran_order, dtype = read_header(file)
+    if dtype == np.dtype("V2"):  # how NumPy saves JAX's bfloat16, for which it has no code
+        dtype = element_type("bfloat16")
+    if dtype.kind in "OV" and dtype.name != "bfloat16":
+        raise FormatError(f"is a .npy file of {dtype.name}; expected floats (send 8-bit ones as safetensors)")
+    if min(shape, default=0) < 0:
+        raise ValueError("a negative size")
+    flat = np.frombuffer(data, dtype, math.prod(shape), file.tell())
+    return flat.reshape(shape, order="F" if fortran_order else "C")
+
+
+def _from_safetensors(data: bytes) -> np.ndarray:
+    tensors = safetensors.deserialize(data)
+    if len(tensors) != 1:
+        raise FormatError(f"is a safetensors file of {len(tensors)} tensors; expected exactly one")
+    [(_, tensor)] = tensors
+    dtype = element_type(SAFETENSORS_TYPES.get(tensor["dtype"], tensor["dtype"]))
+    return np.frombuffer(tensor["data"], dtype).reshape(tensor["shape"])
+
+
+def _from_torch(tensor: Any) -> np.ndarray:
+    if str(tensor.layout) != "torch.strided":
+        raise FormatError(torch_file.SPARSE)
+    tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
+    # NumPy lacks torch's narrow floats, and float32 holds each of them exactly.
+    return (tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor).numpy()
+
+
+def _from_array(value: Any) -> np.ndarray:
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError):
+        array = np.asarray(None)
+    if array.dtype == object:
+        raise FormatError(
+            f"is a {type(value).__name__} that makes no array; expected a NumPy, JAX or torch tensor"
+        )
+    return array
