@@ -1,0 +1,189 @@
+"""The body of a completions request, and the prompts and sampling parameters that it asks for."""
+
+import logging
+from dataclasses import fields
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    StrictInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+from pydantic_core import from_json
+
+from intarsia.server.errors import ApiError
+from intarsia.serving.errors import InputError
+from intarsia.serving.inputs import Tokenization
+from intarsia.serving.sampling_params import RequestOutputKind, SamplingParams
+
+logger = logging.getLogger(__name__)
+
+MAX_PROMPTS = 1024
+MAX_CHOICES = 16384
+
+# Fields that would change the result, with the values that ask for nothing.
+_LACKING: dict[str, tuple[Any, ...]] = {
+    "suffix": ("",),
+    "structured_outputs": (),
+    "response_format": ({"type": "text"},),
+    "logits_processors": ([],),
+    "priority": (0,),
+    "best_of": (1,),
+}
+_reported_fields: set[str] = set()
+
+Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
+Texts = Annotated[list[str], Field(fail_fast=True)]
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class Part(BaseModel):
+    type: Literal["text", "token_ids", "prompt_embeds"]
+    text: str | None = None
+    token_ids: Ids | None = None
+    data: str | None = None
+
+
+class CompletionRequest(BaseModel):
+    """A null means the same as leaving the field out."""
+
+    model_config = ConfigDict(extra="allow")
+
+    model: str | None = None
+    prompt: str | Ids | Texts | Annotated[list[Ids], Field(fail_fast=True)] | None = None
+    prompt_embeds: str | Texts | None = None
+    prompt_token_ids: Ids | None = None
+    prompt_is_token_ids: Annotated[list[bool], Field(fail_fast=True)] | None = None
+    prompt_parts: Annotated[list[Part], Field(fail_fast=True)] | None = None
+    cache_salt: str | None = None
+    add_special_tokens: bool = True
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] | None = None
+
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    echo: bool = False
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    request_id: str | None = Field(None, max_length=256)
+    user: str | None = None
+    use_beam_search: bool = False
+
+    n: int = 1
+    max_tokens: int = 16
+    min_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    seed: int | None = None
+    stop: str | Texts | None = None
+    stop_token_ids: Ids | None = None
+    ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    spaces_between_special_tokens: bool | None = None
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    logprob_token_ids: Ids | None = None
+    logit_bias: dict[str, float] | None = None
+    allowed_token_ids: Ids | None = None
+    bad_words: Texts | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, body: Any) -> Any:
+        return {name: value for name, value in body.items() if value is not None} if isinstance(body, dict) else body
+
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _false_is_off(cls, value: Any) -> Any:
+        return None if value is False else value
+
+    @classmethod
+    def parse(cls, raw: bytes) -> "CompletionRequest":
+        try:
+            body = cls.model_validate(from_json(raw.removeprefix(b"\xef\xbb\xbf"), cache_strings=False))
+        except ValidationError as error:
+            problems = error.errors(include_input=False)
+            name = str(problems[0]["loc"][0]) if problems[0]["loc"] else None
+            # A union reports each of its members, and names them in the path.
+            reasons = dict.fromkeys(p["msg"] for p in problems[:8] if p["loc"][:1] == problems[0]["loc"][:1])
+            raise ApiError(400, f"{name or 'The body'}: {'; or '.join(reasons)}.", name, "Bad Request") from None
+        except ValueError as error:
+            raise ApiError(400, f"The body is not valid JSON: {error}.", kind="Bad Request") from None
+        body._refuse_what_is_lacking()
+        return body
+
+    @property
+    def echoes_only(self) -> bool:
+        return self.echo and self.max_tokens == 0
+
+    def take_prompts(self) -> list[dict[str, Any]]:
+        """Rows come first, as in vLLM. The payloads are handed over, so that they are freed once decoded."""
+        embeds = [self.prompt_embeds] if isinstance(self.prompt_embeds, str) else self.prompt_embeds or []
+        prompts: list[dict[str, Any]] = [{"prompt_embeds": payload} for payload in embeds]
+        if self.prompt_token_ids is not None or self.prompt_is_token_ids is not None:
+            if len(prompts) != 1:
+                raise InputError(
+                    "prompt_token_ids and prompt_is_token_ids go with exactly one prompt_embeds; ids alone go in prompt.",
+                    "prompt_token_ids",
+                )
+            prompts[0] |= {
+                "prompt_token_ids": self.prompt_token_ids,
+                "prompt_is_token_ids": self.prompt_is_token_ids,
+            }
+        if self.prompt_parts is not None:
+            if prompts or self.prompt:
+                raise InputError("prompt_parts cannot be sent with prompt or prompt_embeds.", "prompt_parts")
+            prompts = [{"prompt_parts": [vars(part) for part in self.prompt_parts]}]
+        if self.prompt or (self.prompt == "" and not prompts):
+            is_single = isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
+            for one in [self.prompt] if is_single else self.prompt:
+                prompts.append({"prompt" if isinstance(one, str) else "prompt_token_ids": one})
+        self.prompt_embeds = self.prompt_parts = None
+
+        if not prompts:
+            raise InputError("One of prompt, prompt_embeds and prompt_parts must be given.", "prompt")
+        if len(prompts) > MAX_PROMPTS:
+            field = "prompt_embeds" if embeds else "prompt"
+            raise InputError(f"{field} holds {len(prompts)} prompts; expected at most {MAX_PROMPTS}.", field)
+        if len(prompts) * self.n > MAX_CHOICES:
+            raise InputError(f"n asks for {len(prompts) * self.n} choices; expected at most {MAX_CHOICES}.", "n")
+        return [prompt | {"cache_salt": self.cache_salt} for prompt in prompts]
+
+    def sampling_params(self, defaults: dict[str, Any]) -> SamplingParams:
+        names = {field.name for field in fields(SamplingParams)}
+        given = {name: value for name, value in vars(self).items() if name in names and value is not None}
+        given["output_kind"] = RequestOutputKind.DELTA if self.stream else RequestOutputKind.FINAL_ONLY
+        if self.echo and self.logprobs is not None:
+            given.setdefault("prompt_logprobs", self.logprobs)
+        if self.echoes_only:
+            given["max_tokens"] = 1  # and that token is left out of the response
+        return SamplingParams(**defaults | given)
+
+    def tokenization(self) -> Tokenization:
+        return Tokenization(self.add_special_tokens, self.truncate_prompt_tokens, self.truncation_side)
+
+    def _refuse_what_is_lacking(self) -> None:
+        if self.use_beam_search:
+            raise ApiError(501, "use_beam_search is not supported.", "use_beam_search")
+        if self.stream_options and not self.stream:
+            raise InputError("stream_options needs stream to be true.", "stream_options")
+        for name, value in (self.model_extra or {}).items():
+            if name in _LACKING and value not in _LACKING[name]:
+                raise InputError(f"{name} is not supported.", name)
+            if name not in _LACKING and name[:64] not in _reported_fields and len(_reported_fields) < 256:
+                _reported_fields.add(name[:64])
+                logger.warning("The request field %r is unknown, and is ignored.", name[:64])
