@@ -63,9 +63,8 @@ def _load(entry: str, device: Any) -> Compiled | None:
     try:
         if (stored := host.read_entry(entry)) is None:
             return None
-        return serialize_executable.deserialize_and_load(
-            *pickle.loads(stored), backend=device.client, execution_devices=[device]
-        )
+        executable, inputs, outputs = pickle.loads(stored)
+        return serialize_executable.deserialize_and_load(executable, inputs, outputs, device.client, [device])
     except Exception as error:  # whatever is wrong with an entry, compiling mends it
         logger.warning("Compiling again, as a cached program cannot be used: %s", error)
         return None

@@ -46,9 +46,7 @@ class Checkpoint:
                 )
             )
         except (OSError, ValueError) as error:
-            raise ValueError(
-                f"{self.name!r} is not a folder, and the hub did not provide it: {error}"
-            ) from error
+            raise ValueError(f"{self.name!r} is not a folder, and the hub did not provide it: {error}") from error
 
     def small_files(self) -> Path:
         return self.fetch(_SMALL_FILES)
@@ -72,9 +70,7 @@ class Checkpoint:
             with _open(files[name]) as file:
                 tensor = file.get_slice(name)
                 if tuple(tensor.get_shape()) != shape:
-                    raise ValueError(
-                        f"{name} has the shape {tuple(tensor.get_shape())}; the config says {shape}."
-                    )
+                    raise ValueError(f"{name} has the shape {tuple(tensor.get_shape())}; the config says {shape}.")
                 if tensor.get_dtype() not in ("F16", "BF16", "F32", "F64"):
                     raise ValueError(f"{name} is {tensor.get_dtype()}; quantized weights are not supported.")
                 return tensor[rows]
@@ -132,8 +128,6 @@ def _open(path: Path) -> Any:
     try:
         return safetensors.safe_open(path, framework="numpy")
     except FileNotFoundError:
-        raise ValueError(
-            f"{path.parent} has no {path.name}. Only safetensors weights can be loaded."
-        ) from None
+        raise ValueError(f"{path.parent} has no {path.name}. Only safetensors weights can be loaded.") from None
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is damaged ({error}). Delete it and download it again.") from None

@@ -41,9 +41,7 @@ class DecoderConfig:
 
     def __post_init__(self) -> None:
         if self.activation not in ACTIVATIONS:
-            raise ValueError(
-                f"The activation {self.activation!r} is not supported; these are: {ACTIVATIONS}."
-            )
+            raise ValueError(f"The activation {self.activation!r} is not supported; these are: {ACTIVATIONS}.")
         if self.heads % self.kv_heads:
             raise ValueError(f"num_attention_heads ({self.heads}) is no multiple of num_key_value_heads.")
 
@@ -68,9 +66,7 @@ class DecoderConfig:
                 raise ValueError(f"The model's config sets {feature}, which is not supported.")
         if not getattr(hf, "is_causal", True):
             raise ValueError("The model's config sets is_causal to false, which is not supported.")
-        ropes = tuple(
-            Rope.from_parameters(hf.rope_parameters.get(kind, hf.rope_parameters)) for kind in kinds
-        )
+        ropes = tuple(Rope.from_parameters(hf.rope_parameters.get(kind, hf.rope_parameters)) for kind in kinds)
         shared = {
             "vocab_size": hf.vocab_size,
             "hidden_size": hf.hidden_size,

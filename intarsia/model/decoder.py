@@ -54,13 +54,11 @@ def decode(
     windows = np.array([window or NO_WINDOW for window in config.windows], np.int32)
     norm, project = partial(_rms_norm, config), partial(linear, live=live)
 
-    def run_layer(carry: tuple[Array, Cache], scanned: tuple[Array, ...]) -> tuple[tuple[Array, Cache], None]:
+    def run_layer(carry: tuple[Array, Cache], scanned: tuple[Any, ...]) -> tuple[tuple[Array, Cache], None]:
         (x, cache), (index, window, table) = carry, scanned
         layer: Layer[Any] = at_layer(weights.layers, index)
 
-        qkv = project(norm(x, layer.attention_norm), layer.qkv, layer.qkv_bias).reshape(
-            len(x), -1, config.head_dim
-        )
+        qkv = project(norm(x, layer.attention_norm), layer.qkv, layer.qkv_bias).reshape(len(x), -1, config.head_dim)
         q, k, v = jnp.split(qkv, [config.heads, config.heads + config.kv_heads], 1)
         q, k = rotate(norm(q, layer.q_norm), tables[table]), rotate(norm(k, layer.k_norm), tables[table])
         attended, cache = attend(q, k, v, cache, index, window)
@@ -83,14 +81,10 @@ def logits(
 ) -> Float[Array, "rows vocab"]:
     head = weights.embedding if weights.head is None else weights.head
     scores = linear(hidden, head, live=live, dtype=jnp.float32)
-    return (
-        config.logit_soft_cap * jnp.tanh(scores / config.logit_soft_cap) if config.logit_soft_cap else scores
-    )
+    return config.logit_soft_cap * jnp.tanh(scores / config.logit_soft_cap) if config.logit_soft_cap else scores
 
 
-def _rms_norm(
-    config: DecoderConfig, x: Float[Array, "*n size"], weight: Float[Array, " size"] | None
-) -> Array:
+def _rms_norm(config: DecoderConfig, x: Float[Array, "*n size"], weight: Float[Array, " size"] | None) -> Array:
     if weight is None:
         return x
     wide = x.astype(jnp.float32)
@@ -99,8 +93,4 @@ def _rms_norm(
 
 
 def _activate(config: DecoderConfig, x: Array) -> Array:
-    return (
-        jax.nn.silu(x)
-        if config.activation == "silu"
-        else jax.nn.gelu(x, approximate=config.activation != "gelu")
-    )
+    return jax.nn.silu(x) if config.activation == "silu" else jax.nn.gelu(x, approximate=config.activation != "gelu")

@@ -38,9 +38,7 @@ def load_weights(
         array = assemble(_stored_spec(source, backend, dtype), pieces(source), device)
         return _leaf(source, array, backend, dtype)
 
-    with tqdm(
-        total=total, desc="Loading weights", unit=" weights", unit_scale=True, disable=not progress
-    ) as bar:
+    with tqdm(total=total, desc="Loading weights", unit=" weights", unit_scale=True, disable=not progress) as bar:
         return jax.tree.map(load, tree)
 
 
@@ -79,9 +77,7 @@ def assemble_on_device(spec: jax.ShapeDtypeStruct, pieces: Iterator[np.ndarray],
     return whole
 
 
-_insert = jax.jit(
-    lambda whole, piece, at: lax.dynamic_update_slice_in_dim(whole, piece, at, 0), donate_argnums=0
-)
+_insert = jax.jit(lambda whole, piece, at: lax.dynamic_update_slice_in_dim(whole, piece, at, 0), donate_argnums=0)
 
 
 @cache
@@ -93,9 +89,7 @@ def _read_pieces(source: Source, read: ReadTensor) -> Iterator[np.ndarray]:
     """A stacked leaf comes layer by layer, any other in blocks of rows."""
     if source.layers:
         for layer in range(source.layers):
-            parts = [
-                read(name.format(layer=layer), shape, slice(None)) for name, shape in source.parts.items()
-            ]
+            parts = [read(name.format(layer=layer), shape, slice(None)) for name, shape in source.parts.items()]
             yield np.concatenate(parts) if len(parts) > 1 else parts[0]
     else:
         [(name, shape)] = source.parts.items()

@@ -55,8 +55,7 @@ class Rope:
             slowed = np.interp(turns, [self.low_freq_factor, self.high_freq_factor], [1, 0])
         elif self.rope_type == "yarn":
             low, high = (
-                head_dim / 2 * math.log(turns[0] / beta, self.rope_theta)
-                for beta in (self.beta_fast, self.beta_slow)
+                head_dim / 2 * math.log(turns[0] / beta, self.rope_theta) for beta in (self.beta_fast, self.beta_slow)
             )
             if self.truncate:
                 low, high = math.floor(low), math.ceil(high)

@@ -76,9 +76,7 @@ def sources(config: DecoderConfig) -> Weights[Source]:
         k_norm=norm("k_norm", "self_attn.k_norm", config.head_dim) if config.qk_norm else None,
         out=stacked(out, "weight", q),
         out_bias=stacked(out, "bias") if config.out_bias else None,
-        post_attention_norm=norm("post_attention_norm", "post_attention_layernorm")
-        if config.post_norms
-        else None,
+        post_attention_norm=norm("post_attention_norm", "post_attention_layernorm") if config.post_norms else None,
         mlp_norm=norm("mlp_norm", "post_attention_layernorm"),
         gate_up=stacked(gate_up, "weight", hidden),
         gate_up_bias=stacked(gate_up, "bias") if config.mlp_bias else None,

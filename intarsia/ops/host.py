@@ -19,9 +19,7 @@ def processor() -> str:
     details = platform.processor()
     if (cpuinfo := Path("/proc/cpuinfo")).exists():
         first_core = cpuinfo.read_text().split("\n\n")[0].splitlines()
-        details = str(
-            [line for line in first_core if line.startswith(("flags", "Features", "model", "CPU part"))]
-        )
+        details = str([line for line in first_core if line.startswith(("flags", "Features", "model", "CPU part"))])
     elif platform.system() == "Darwin":
         details = subprocess.getoutput("sysctl -n machdep.cpu.brand_string")
     return f"{platform.system()} {platform.machine()} {platform.libc_ver()} {details}"

@@ -60,9 +60,7 @@ class XlaBackend(Backend):
             first = jnp.where(live, jnp.maximum(positions[token] - window + 1, 0), jnp.iinfo(jnp.int32).max)
             last = jnp.where(live, batch.last_visible[token], -1)
             queries = q[token].reshape(group_size, tile_size, k.shape[1], -1, k.shape[2])
-            result = self._attend_tiles(
-                queries, cache, layer, batch.page_table[seq], first, last, scale, soft_cap
-            )
+            result = self._attend_tiles(queries, cache, layer, batch.page_table[seq], first, last, scale, soft_cap)
             result = result.reshape(*token.shape, *q.shape[1:]).astype(q.dtype)
             return out.at[jnp.where(live, token, tokens)].set(result, mode="drop")
 
@@ -101,16 +99,12 @@ class XlaBackend(Backend):
         first_block = first.min(1) // block_keys
 
         def product(spec: str, a: Array, b: Array) -> Array:
-            return jnp.einsum(
-                spec, a, b, precision=precision_for(q.dtype), preferred_element_type=jnp.float32
-            )
+            return jnp.einsum(spec, a, b, precision=precision_for(q.dtype), preferred_element_type=jnp.float32)
 
         def add_block(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             peak, total, sums = carry
             block = jnp.where(last.max(1) < 0, 0, first_block + index)[:, None]
-            pages = jnp.take_along_axis(
-                page_table, block * block_pages + jnp.arange(block_pages), 1, mode="clip"
-            )
+            pages = jnp.take_along_axis(page_table, block * block_pages + jnp.arange(block_pages), 1, mode="clip")
             entries = cache[layer, pages].view(self.cache_dtype).astype(q.dtype)
             entries = entries.reshape(tiles, block_keys, 2, kv_heads, head_dim)
             at = (block * block_keys + jnp.arange(block_keys))[:, None]
@@ -128,9 +122,7 @@ class XlaBackend(Backend):
 
         zeros = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
         blocks = (last.max(1) // block_keys + 1 - first_block).max()
-        _, total, sums = lax.fori_loop(
-            0, blocks, add_block, (zeros - 1e30, zeros, jnp.zeros(q.shape, jnp.float32))
-        )
+        _, total, sums = lax.fori_loop(0, blocks, add_block, (zeros - 1e30, zeros, jnp.zeros(q.shape, jnp.float32)))
         return sums / total
 
 

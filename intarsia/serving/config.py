@@ -47,9 +47,7 @@ LACKING: dict[str, tuple[Any, ...]] = {
 }
 
 
-def _option(
-    default: Any, about: str, choices: tuple[str, ...] | None = None, least: int | None = None
-) -> Any:
+def _option(default: Any, about: str, choices: tuple[str, ...] | None = None, least: int | None = None) -> Any:
     return field(default=default, metadata={"help": about, "choices": choices, "least": least})
 
 
@@ -57,45 +55,31 @@ def _option(
 class EngineConfig:
     model: str = field(metadata={"help": "A folder, or a name on the Hugging Face hub."})
     tokenizer: str | None = _option(None, "Where the tokenizer is, if not with the model.")
-    skip_tokenizer_init: bool = _option(
-        False, "Load no tokenizer: prompts are ids or rows, and outputs are ids."
-    )
+    skip_tokenizer_init: bool = _option(False, "Load no tokenizer: prompts are ids or rows, and outputs are ids.")
     revision: str | None = _option(None, "A branch, tag or commit on the hub.")
     download_dir: str | None = _option(None, "Where hub files are kept, in place of the hub's cache.")
     hf_token: str | bool | None = _option(None, "A token for the hub.")
-    hf_overrides: dict[str, Any] | None = _option(
-        None, "Fields that replace those of the model's config.json."
-    )
+    hf_overrides: dict[str, Any] | None = _option(None, "Fields that replace those of the model's config.json.")
     load_format: str = _option("auto", "dummy makes up the weights.", ("auto", "safetensors", "dummy"))
     dtype: str = _option(
         "auto",
         "auto keeps weights and KV cache in 16 bits; float32 is exact throughout.",
         ("auto", "bfloat16", "float16", "half", "float32", "float"),
     )
-    attention_backend: str = _option(
-        "auto", "auto is cpu on a CPU, and xla elsewhere.", ("auto", "cpu", "xla")
-    )
+    attention_backend: str = _option("auto", "auto is cpu on a CPU, and xla elsewhere.", ("auto", "cpu", "xla"))
     seed: int = _option(0, "Seeds the requests that bring no seed.", least=0)
-    max_model_len: int | None = _option(
-        None, "Positions per request. Default: the model's, if it fits.", least=2
-    )
+    max_model_len: int | None = _option(None, "Positions per request. Default: the model's, if it fits.", least=2)
     max_num_seqs: int | None = _option(None, "Requests per step. Default: 64 on CPU, else 256.", least=1)
-    max_num_batched_tokens: int | None = _option(
-        None, "Positions per step. Default: 512 on CPU, else 2048.", least=1
-    )
+    max_num_batched_tokens: int | None = _option(None, "Positions per step. Default: 512 on CPU, else 2048.", least=1)
     block_size: int | None = _option(None, "Positions per KV-cache page. Default: 16.", least=1)
-    num_gpu_blocks_override: int | None = _option(
-        None, "The number of KV-cache pages, on any device.", least=1
-    )
+    num_gpu_blocks_override: int | None = _option(None, "The number of KV-cache pages, on any device.", least=1)
     kv_cache_memory_bytes: int | None = _option(None, "The size of the KV cache, on any device.", least=1)
     gpu_memory_utilization: float = _option(0.92, "The share of an accelerator's memory to use.")
     enable_prefix_caching: bool = _option(True, "Share KV pages between prompts that begin alike.")
     enable_prompt_embeds: bool = _option(True, "Accept rows in prompts.")
     async_scheduling: bool = _option(True, "Launch each step before reading the one before it.")
     max_logprobs: int = _option(20, "The most logprobs per position; -1 for the whole vocabulary.", least=-1)
-    generation_config: str = _option(
-        "auto", "Sampling defaults: auto (the model's), vllm (neutral) or a folder."
-    )
+    generation_config: str = _option("auto", "Sampling defaults: auto (the model's), vllm (neutral) or a folder.")
     override_generation_config: dict[str, Any] | None = _option(None, "Sampling defaults to lay on top.")
     use_tqdm_on_load: bool = _option(True, "Show progress while loading and compiling.")
 
@@ -106,9 +90,7 @@ class EngineConfig:
                 *map(option.metadata.get, ("choices", "least")),
             )
             if choices and value not in choices:
-                raise ValueError(
-                    f"{option.name} {value!r} is not supported; choose from {', '.join(choices)}."
-                )
+                raise ValueError(f"{option.name} {value!r} is not supported; choose from {', '.join(choices)}.")
             if least is not None and value is not None and not (isinstance(value, int) and value >= least):
                 raise ValueError(f"{option.name} must be an integer from {least} up, got {value!r}.")
             if "dict" in str(option.type) and not isinstance(value, dict | None):
@@ -123,9 +105,7 @@ class EngineConfig:
         for name, value in arguments.items():
             if name not in (*known, *IGNORED, *LACKING):
                 guess = difflib.get_close_matches(name, known, 1)
-                raise ValueError(
-                    f"{name} is not an option of Intarsia." + "".join(f" Is {g} meant?" for g in guess)
-                )
+                raise ValueError(f"{name} is not an option of Intarsia." + "".join(f" Is {g} meant?" for g in guess))
             if value is None or (name == "max_model_len" and value in (-1, "auto")):
                 continue
             if name in IGNORED:

@@ -120,9 +120,7 @@ class Engine:
             drawn = rows["target"][row] == DRAW
             found = {tokens[row]: Logprob(float(values[row, 0]), int(ranks[row]))}
             if drawn and request.params.logprob_token_ids is not None:
-                for token, value in zip(
-                    request.params.logprob_token_ids, values[row, 1 + width :], strict=False
-                ):
+                for token, value in zip(request.params.logprob_token_ids, values[row, 1 + width :], strict=False):
                     found.setdefault(token, Logprob(float(value)))
             else:
                 count = request.params.logprobs if drawn else request.params.prompt_logprobs

@@ -30,13 +30,19 @@ class Generation:
         self._scored: list[dict[int, Logprob] | None] | None = None
         self._choices = [_Choice(index, request, self._tokenizer) for index, request in enumerate(requests)]
         for request in requests:
-            request.streams = (
-                bool(self.params.stop) or self.params.output_kind is not RequestOutputKind.FINAL_ONLY
-            )
+            request.streams = bool(self.params.stop) or self.params.output_kind is not RequestOutputKind.FINAL_ONLY
 
     @property
     def finished(self) -> bool:
         return all(choice.finish_reason for choice in self._choices)
+
+    @property
+    def finish_reasons(self) -> list[str | None]:
+        return [choice.finish_reason for choice in self._choices]
+
+    @property
+    def cached_tokens(self) -> int:
+        return self.requests[0].cached_tokens or 0
 
     def abort(self) -> None:
         for request in self.requests:
@@ -64,7 +70,7 @@ class Generation:
             outputs=[choice.output(is_delta) for choice in (changed if is_delta else self._choices)],
             finished=self.finished,
             metrics=leader.times,
-            num_cached_tokens=self.requests[0].cached_tokens or 0,
+            num_cached_tokens=self.cached_tokens,
         )
 
 
@@ -115,9 +121,7 @@ class _Choice:
             return None
         prompt, params = self.request.prompt, self._params
         before = prompt.ids[prompt.has_id].tolist() if prompt.has_id[-1] else self._tokenizer.anchor
-        return TextStream(
-            self._tokenizer, before, params.skip_special_tokens, params.spaces_between_special_tokens
-        )
+        return TextStream(self._tokenizer, before, params.skip_special_tokens, params.spaces_between_special_tokens)
 
     def _add(self, token: int) -> None:
         if self.request.wants_logprobs:
@@ -147,9 +151,7 @@ class _Choice:
         if not self._stops or self._params.include_stop_str_in_output:
             return 0
         unsent = self._text[self._sent_text :]
-        starts = (
-            at for at in range(len(unsent)) if any(stop.startswith(unsent[at:]) for stop in self._stops)
-        )
+        starts = (at for at in range(len(unsent)) if any(stop.startswith(unsent[at:]) for stop in self._stops))
         return len(unsent) - next(starts, len(unsent))
 
 

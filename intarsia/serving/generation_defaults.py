@@ -45,7 +45,5 @@ class GenerationDefaults:
 
         of_tokenizer, of_config = other_eos
         given = (of_tokenizer, own.get("eos_token_id", of_config), operators.get("eos_token_id"))
-        eos_ids = {
-            token for ids in given for token in (ids if isinstance(ids, list) else [ids]) if token is not None
-        }
+        eos_ids = {token for ids in given for token in (ids if isinstance(ids, list) else [ids]) if token is not None}
         return cls(sampling, frozenset(eos_ids), operators.get("max_new_tokens"))

@@ -31,9 +31,7 @@ class Tokenization:
     def __post_init__(self) -> None:
         keep = self.truncate_prompt_tokens
         if keep is not None and not (isinstance(keep, Integral) and (keep >= 1 or keep == -1)):
-            raise InputError(
-                f"truncate_prompt_tokens must be -1 or from 1 up, got {keep!r}.", "truncate_prompt_tokens"
-            )
+            raise InputError(f"truncate_prompt_tokens must be -1 or from 1 up, got {keep!r}.", "truncate_prompt_tokens")
         if self.truncation_side not in (None, "left", "right"):
             raise InputError("truncation_side must be 'left' or 'right'.", "truncation_side")
 
@@ -77,9 +75,7 @@ class PromptReader:
         total = sum(map(len, pieces))
         start, end = self._kept(total, field, how)
         ids, has_id, spans = self._join(pieces, start, end)
-        return Prompt(
-            ids, has_id, spans, text if end - start == total else None, _salt(form.get("cache_salt"))
-        )
+        return Prompt(ids, has_id, spans, text if end - start == total else None, _salt(form.get("cache_salt")))
 
     def _parts(self, parts: Any, how: Tokenization) -> list[_Piece]:
         if not isinstance(parts, list | tuple):
@@ -95,9 +91,7 @@ class PromptReader:
                 pieces.append(piece)
             else:
                 pieces.append(
-                    self._ids(content, field)
-                    if kind == "token_ids"
-                    else _Piece(field, rows=self._rows(content, field))
+                    self._ids(content, field) if kind == "token_ids" else _Piece(field, rows=self._rows(content, field))
                 )
         return pieces
 
@@ -137,9 +131,7 @@ class PromptReader:
         if not is_float(rows.dtype):
             raise InputError(f"{field} has the element type {rows.dtype.name}; expected floats.", field)
         if rows.shape[-1:] != (width,) or rows.ndim < 2 or rows.shape[:-2] not in ((), (1,)):
-            raise InputError(
-                f"{field} has the shape {rows.shape}; expected (T, {width}) or (1, T, {width}).", field
-            )
+            raise InputError(f"{field} has the shape {rows.shape}; expected (T, {width}) or (1, T, {width}).", field)
         if rows.size == 0:
             raise InputError(f"{field} has the shape {rows.shape}; expected at least one row.", field)
         return rows[0] if rows.ndim == 3 else rows
@@ -187,9 +179,7 @@ class PromptReader:
 
 def check_ids(ids: Sequence[int] | np.ndarray, field: str, vocab_size: int) -> None:
     if len(ids) and not 0 <= np.min(ids) <= np.max(ids) < vocab_size:
-        raise InputError(
-            f"{field} has a token id outside the vocabulary; expected 0 to {vocab_size - 1}.", field
-        )
+        raise InputError(f"{field} has a token id outside the vocabulary; expected 0 to {vocab_size - 1}.", field)
 
 
 def _as_form(given: Any) -> dict[str, Any]:
@@ -203,28 +193,16 @@ def _as_form(given: Any) -> dict[str, Any]:
         )
     form = {key: value for key, value in given.items() if value is not None}
     if unknown := [key for key in form if key not in _KEYS]:
-        raise InputError(
-            f"The prompt key {unknown[0]!r} is not supported; these are: {', '.join(_KEYS)}.", unknown[0]
-        )
-    if (
-        isinstance(form.get("prompt"), str)
-        and not form["prompt"]
-        and form.keys() & {"prompt_embeds", "prompt_parts"}
-    ):
+        raise InputError(f"The prompt key {unknown[0]!r} is not supported; these are: {', '.join(_KEYS)}.", unknown[0])
+    if isinstance(form.get("prompt"), str) and not form["prompt"] and form.keys() & {"prompt_embeds", "prompt_parts"}:
         del form["prompt"]
     content = sorted(form.keys() - {"cache_salt"})
     if not content:
-        raise InputError(
-            "The prompt has no prompt, prompt_token_ids, prompt_embeds or prompt_parts.", "prompt"
-        )
+        raise InputError("The prompt has no prompt, prompt_token_ids, prompt_embeds or prompt_parts.", "prompt")
     if "prompt_parts" in form and len(content) > 1:
-        raise InputError(
-            f"prompt_parts stands alone, but the prompt has {' and '.join(content)}.", "prompt_parts"
-        )
+        raise InputError(f"prompt_parts stands alone, but the prompt has {' and '.join(content)}.", "prompt_parts")
     if "prompt_is_token_ids" in form and not form.keys() >= {"prompt_embeds", "prompt_token_ids"}:
-        raise InputError(
-            "prompt_is_token_ids needs both prompt_embeds and prompt_token_ids.", "prompt_is_token_ids"
-        )
+        raise InputError("prompt_is_token_ids needs both prompt_embeds and prompt_token_ids.", "prompt_is_token_ids")
     return form
 
 
@@ -233,9 +211,7 @@ def _part_kind(part: Any, field: str) -> tuple[str, Any]:
     if isinstance(part, Mapping):
         kind = part.get("type")
         if not isinstance(kind, str) or kind not in _PART_CONTENT:
-            raise InputError(
-                f"{field} must have one of these as its type: {', '.join(_PART_CONTENT)}.", field
-            )
+            raise InputError(f"{field} must have one of these as its type: {', '.join(_PART_CONTENT)}.", field)
         if part.get(_PART_CONTENT[kind]) is None:
             raise InputError(f"{field} is of type {kind}, and so needs {_PART_CONTENT[kind]!r}.", field)
         return kind, part[_PART_CONTENT[kind]]
@@ -255,19 +231,13 @@ def _vector(given: Any, field: str, kinds: str, length: int | None = None) -> np
     if vector.ndim == 2 and len(vector) == 1:  # as a tokenizer's return_tensors gives it
         vector = vector[0]
     if vector.ndim != 1 or (len(vector) and vector.dtype.kind not in kinds):
-        raise InputError(
-            f"{field} must be a flat list of {'booleans' if 'b' in kinds else 'token ids'}.", field
-        )
+        raise InputError(f"{field} must be a flat list of {'booleans' if 'b' in kinds else 'token ids'}.", field)
     if length is not None and len(vector) != length:
-        raise InputError(
-            f"{field} has {len(vector)} entries; expected {length}, one per row of prompt_embeds.", field
-        )
+        raise InputError(f"{field} has {len(vector)} entries; expected {length}, one per row of prompt_embeds.", field)
     return vector
 
 
 def _salt(salt: Any) -> str | None:
     if salt is not None and not (isinstance(salt, str) and re.fullmatch(r"[^@/\\\0]{1,128}", salt)):
-        raise InputError(
-            "cache_salt must be 1 to 128 characters, none of them @, /, \\ or NUL.", "cache_salt"
-        )
+        raise InputError("cache_salt must be 1 to 128 characters, none of them @, /, \\ or NUL.", "cache_salt")
     return salt

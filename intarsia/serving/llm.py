@@ -60,13 +60,9 @@ class LLM:
         for name, value in lacking.items():
             if value:
                 raise InputError(f"{name} is not supported.", name)
-        generations = self._prepare(
-            _as_list(prompts), sampling_params, _tokenization(tokenization_kwargs or {})
-        )
+        generations = self._prepare(_as_list(prompts), sampling_params, _tokenization(tokenization_kwargs or {}))
         make_bar = use_tqdm if callable(use_tqdm) else tqdm
-        with make_bar(
-            total=len(generations), desc="Generating", unit=" prompts", disable=not use_tqdm
-        ) as bar:
+        with make_bar(total=len(generations), desc="Generating", unit=" prompts", disable=not use_tqdm) as bar:
             return self._run(generations, bar)
 
     def get_tokenizer(self) -> Any:
@@ -127,7 +123,5 @@ def _as_list(prompts: Any) -> list[Any]:
 
 def _tokenization(given: Mapping[str, Any]) -> Tokenization:
     if unknown := given.keys() - {field.name for field in fields(Tokenization)}:
-        raise InputError(
-            f"The tokenization_kwargs {sorted(unknown)} are not supported.", "tokenization_kwargs"
-        )
+        raise InputError(f"The tokenization_kwargs {sorted(unknown)} are not supported.", "tokenization_kwargs")
     return Tokenization(**given)

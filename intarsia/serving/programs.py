@@ -80,9 +80,7 @@ def backbone(
 
     ids = jnp.where(token["id"] == SAMPLED, last_token[token["slot"]], token["id"])
     x = decoder.embed(config, weights, ids, embeds, token["is_token"] == 1)
-    hidden, cache = decoder.decode(
-        config, weights, x, token["position"], attend, state.cache, live=starts[-1]
-    )
+    hidden, cache = decoder.decode(config, weights, x, token["position"], attend, state.cache, live=starts[-1])
     return BackboneState(cache, page_table, lax.dynamic_update_slice_in_dim(state.hidden, hidden, 0, 0))
 
 
@@ -100,9 +98,7 @@ def sampler(
     inputs = decoder.logits(model.config, weights, hidden[row["token"]], live), rows, bans
     choose = partial(_choose, state, top)
     # On a CPU one row's logits fit the cache, and no row pays for another's options.
-    results = (
-        _row_by_row(choose, inputs, live) if model.platform == "cpu" and len(rows) > 1 else choose(*inputs)
-    )
+    results = _row_by_row(choose, inputs, live) if model.platform == "cpu" and len(rows) > 1 else choose(*inputs)
 
     token = jnp.maximum(results[0], 0)
     slot = jnp.where(row["target"] == DRAW, row["slot"], len(state.last_token))
@@ -118,16 +114,12 @@ def _choose(
     row = _unpack(rows, ROW)
     adjusted = row["is_adjusted"] == 1
     seed = jnp.stack([row["seed_high"], row["seed_low"]], 1)
-    how = sampling.Randomness(
-        row["temperature"], row["top_k"], row["top_p"], row["min_p"], seed, row["index"]
-    )
+    how = sampling.Randomness(row["temperature"], row["top_k"], row["top_p"], row["min_p"], seed, row["index"])
 
     def with_options() -> Array:
         history = state.history[row["slot"]]
         penalties = row["repetition_penalty"], row["frequency_penalty"], row["presence_penalty"]
-        changed = sampling.penalise(
-            logits + state.bias[row["slot"]], history & 1 == 1, history >> 1, *penalties
-        )
+        changed = sampling.penalise(logits + state.bias[row["slot"]], history & 1 == 1, history >> 1, *penalties)
         return sampling.forbid(jnp.where(adjusted[:, None], changed, logits), bans)
 
     scores = sampling.when(adjusted | (row["has_bans"] == 1), with_options, logits)
@@ -144,9 +136,7 @@ def _choose(
 def _row_by_row(function: Any, inputs: tuple[Array, ...], live: Int[Array, ""]) -> tuple[Array, ...]:
     def run_row(index: Array, results: tuple[Array, ...]) -> tuple[Array, ...]:
         new = function(*(lax.dynamic_slice_in_dim(x, index, 1) for x in inputs))
-        return tuple(
-            lax.dynamic_update_slice_in_dim(x, y, index, 0) for x, y in zip(results, new, strict=True)
-        )
+        return tuple(lax.dynamic_update_slice_in_dim(x, y, index, 0) for x, y in zip(results, new, strict=True))
 
     return lax.fori_loop(0, live, run_row, _zeros(jax.eval_shape(function, *inputs)))
 
@@ -155,16 +145,13 @@ def set_pages(state: BackboneState, slot: Int[Array, ""], pages: Int[Array, " ma
     return BackboneState(state.cache, state.page_table.at[slot].set(pages), state.hidden)
 
 
-def set_options(
-    state: SamplerState, slot: Int[Array, ""], history: Array, bias: Array, listed: Array
-) -> SamplerState:
+def set_options(state: SamplerState, slot: Int[Array, ""], history: Array, bias: Array, listed: Array) -> SamplerState:
     tables = zip((state.history, state.bias, state.listed), (history, bias, listed), strict=True)
     return SamplerState(state.last_token, *(table.at[slot].set(row) for table, row in tables))
 
 
 def allocate(backend: Backend, specs: Buffers) -> Buffers:
-    cache = specs.backbone.cache
-    return jax.tree.map(lambda spec: backend.new_cache(spec) if spec is cache else _zeros(spec), specs)
+    return jax.tree.map(lambda spec: backend.new_cache(spec) if spec is specs.backbone.cache else _zeros(spec), specs)
 
 
 def buffer_specs(model: Model, limits: Limits) -> Buffers:
@@ -196,17 +183,21 @@ def describe(model: Model, limits: Limits) -> list[Program]:
         Program("set_options", set_options, (), (specs.sampler, _ints(), *options), (0,)),
     ]
     for size, embeds in specs.no_embeds.items():
-        step = _ints(size, len(TOKEN)), _ints(limits.sequences_in(size), len(SEQUENCE)), embeds
+        step = _records(size, TOKEN), _records(limits.sequences_in(size), SEQUENCE), embeds
         arguments = weights, specs.backbone, specs.sampler.last_token, *step
         programs.append(Program(f"backbone_{size}", backbone, (model,), arguments, (1,)))
     for size, bans in specs.no_bans.items():
-        inputs = weights, specs.sampler, specs.backbone.hidden, _ints(size, len(ROW)), bans
+        inputs = weights, specs.sampler, specs.backbone.hidden, _records(size, ROW), bans
         programs.append(Program(f"sampler_{size}", sampler, (model, limits.max_logprobs), inputs, (1,)))
     return programs
 
 
 def _ints(*shape: int) -> Any:
     return Spec(shape, np.int32)
+
+
+def _records(count: int, record: np.dtype) -> Any:
+    return _ints(count, record.itemsize // 4)
 
 
 def _zeros(specs: Any) -> Any:

@@ -52,9 +52,7 @@ class Prompt:
 class PageKeys:
     """One key per full page: a hash of all that the model has been fed up to that page's end."""
 
-    def __init__(
-        self, keys: list[bytes], unfinished: "hashlib._Hash", page_size: int, prompt_length: int
-    ) -> None:
+    def __init__(self, keys: list[bytes], unfinished: "hashlib._Hash", page_size: int, prompt_length: int) -> None:
         self.keys = keys
         self._unfinished, self._page_size, self._prompt_length = unfinished, page_size, prompt_length
 
@@ -80,9 +78,7 @@ class PageKeys:
     def extend(self, output_ids: list[int]) -> list[bytes]:
         """The keys, with those of the pages that generated tokens have filled since the last call."""
         while (end := (len(self.keys) + 1) * self._page_size - self._prompt_length) <= len(output_ids):
-            self._unfinished.update(
-                np.array(output_ids[max(end - self._page_size, 0) : end], np.int32).tobytes()
-            )
+            self._unfinished.update(np.array(output_ids[max(end - self._page_size, 0) : end], np.int32).tobytes())
             self.keys.append(self._unfinished.digest())
             self._unfinished = hashlib.sha256(self.keys[-1] + _NO_ROWS)
         return self.keys

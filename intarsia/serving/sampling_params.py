@@ -62,9 +62,7 @@ class SamplingParams:
         if self.temperature == 0 and self.n > 1:
             raise InputError(f"n must be 1 when temperature is 0, got {self.n}.", "n")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise InputError(
-                f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens}).", "min_tokens"
-            )
+            raise InputError(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens}).", "min_tokens")
         if self.stop and not self.detokenize:
             raise InputError("stop strings need detokenize=True.", "stop")
         if self.structured_outputs is not None:

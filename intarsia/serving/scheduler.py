@@ -117,9 +117,7 @@ class Scheduler:
 
     def _schedule_chunks(self, budget: int, may_admit: bool) -> list[Chunk]:
         chunks: list[Chunk] = []
-        begun = [
-            request for request, slot in self._prefilling.items() if self._computed[slot] < self.known[slot]
-        ]
+        begun = [request for request, slot in self._prefilling.items() if self._computed[slot] < self.known[slot]]
         while budget > 0:
             is_first = not begun
             request = begun.pop(0) if begun else self._admit() if may_admit else None
@@ -163,9 +161,7 @@ class Scheduler:
 
     def _is_on_its_way(self, index: int, key: bytes) -> bool:
         """Whether a prefill is about to publish this page: waiting a step or two beats computing it twice."""
-        return any(
-            other.page_keys and other.page_keys.keys[index : index + 1] == [key] for other in self._prefilling
-        )
+        return any(other.page_keys and other.page_keys.keys[index : index + 1] == [key] for other in self._prefilling)
 
     def _give_pages(self, slot: int, pages: list[int]) -> None:
         count = self._page_count[slot]

@@ -70,9 +70,7 @@ class Service:
             limits.pages * limits.page_size,
         )
         read = read_dummy if options.load_format == "dummy" else checkpoint.tensor_reader(folder)
-        weights = load_weights(
-            config, read, model.backend, model.weight_dtype, device, options.use_tqdm_on_load
-        )
+        weights = load_weights(config, read, model.backend, model.weight_dtype, device, options.use_tqdm_on_load)
         programs = load_or_compile(describe(model, limits), device, options.use_tqdm_on_load)
 
         self.model_config = ModelConfig(options.model, hf_config, limits.max_model_len)
@@ -88,9 +86,7 @@ class Service:
         self._check(params)
         caps = params.max_tokens, self.defaults.max_tokens_cap, self.limits.max_model_len - len(prompt)
         eos_ids = () if params.ignore_eos else self.defaults.eos_ids
-        stop_ids = frozenset(
-            t for t in (*eos_ids, *(params.stop_token_ids or ())) if t < self.limits.vocab_size
-        )
+        stop_ids = frozenset(t for t in (*eos_ids, *(params.stop_token_ids or ())) if t < self.limits.vocab_size)
         keys = PageKeys.of(prompt, self.limits.page_size) if self._caches_prefixes else None
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         make = partial(
@@ -131,9 +127,7 @@ class Service:
             count = getattr(params, name) or 0
             listed = name == "logprobs" and params.logprob_token_ids is not None
             if not listed and (limits.vocab_size if count == -1 else count) > limits.max_logprobs:
-                raise InputError(
-                    f"{name} is {count}, which is beyond max_logprobs ({limits.max_logprobs}).", name
-                )
+                raise InputError(f"{name} is {count}, which is beyond max_logprobs ({limits.max_logprobs}).", name)
         for name in ("stop", "bad_words"):
             if getattr(params, name) and self.tokenizer is None:
                 raise InputError(f"{name} needs a tokenizer, and none is loaded.", name)
@@ -142,13 +136,9 @@ class Service:
         """Each word as it is spelled at the start of a text and after a space."""
         if self.tokenizer is None:
             return ()
-        spellings = [
-            space + word.lstrip() for word in params.bad_words or () for space in ("", " ") if word.strip()
-        ]
+        spellings = [space + word.lstrip() for word in params.bad_words or () for space in ("", " ") if word.strip()]
         spellings += [word for word in params.bad_words or () if not word.strip()]
-        words = tuple(
-            filter(None, (self.tokenizer.encode(spelling, False, "bad_words") for spelling in spellings))
-        )
+        words = tuple(filter(None, (self.tokenizer.encode(spelling, False, "bad_words") for spelling in spellings)))
         check_ids([token for word in words for token in word], "bad_words", self.limits.vocab_size)
         return words
 

@@ -59,9 +59,7 @@ def choose_model(options: EngineConfig, config: DecoderConfig, stored_dtype: obj
         weights = cache = "bfloat16"
 
     if options.attention_backend == "cpu" and platform != "cpu":
-        raise ValueError(
-            f"attention_backend 'cpu' cannot run on a {platform}; set JAX_PLATFORMS=cpu to use the CPU."
-        )
+        raise ValueError(f"attention_backend 'cpu' cannot run on a {platform}; set JAX_PLATFORMS=cpu to use the CPU.")
     library = load_library() if platform == "cpu" and options.attention_backend != "xla" else None
     backend: Backend
     if library:
@@ -88,9 +86,7 @@ def choose_limits(options: EngineConfig, model: Model, device_bytes: int | None)
         hidden_size=config.hidden_size,
         activation_dtype=np.dtype(np.float32) if on_cpu else model.weight_dtype,
         max_model_len=options.max_model_len or config.max_positions,
-        max_logprobs=config.vocab_size
-        if options.max_logprobs == -1
-        else min(options.max_logprobs, config.vocab_size),
+        max_logprobs=config.vocab_size if options.max_logprobs == -1 else min(options.max_logprobs, config.vocab_size),
         slots=slots,
         page_size=model.backend.page_size,
         pages=1,
@@ -118,8 +114,7 @@ def memory_of(device: Any, options: EngineConfig) -> int | None:
         return None
     # On a GPU the allocator's limit is already the chosen share.
     return int(
-        device.memory_stats()["bytes_limit"]
-        * (1 if device.platform == "gpu" else options.gpu_memory_utilization)
+        device.memory_stats()["bytes_limit"] * (1 if device.platform == "gpu" else options.gpu_memory_utilization)
     )
 
 
@@ -153,7 +148,4 @@ def _working_bytes(config: DecoderConfig, limits: Limits) -> int:
     """
     per_token = 4 * config.intermediate_size + 8 * max(config.hidden_size, config.heads * config.head_dim)
     one_layer = 3 * config.intermediate_size * config.hidden_size
-    return (
-        4 * (limits.token_budget * per_token + 8 * limits.row_buckets.top * config.vocab_size + one_layer)
-        + GIB // 4
-    )
+    return 4 * (limits.token_budget * per_token + 8 * limits.row_buckets.top * config.vocab_size + one_layer) + GIB // 4

@@ -121,9 +121,7 @@ class StepBuilder:
 
     def _scoring_rows(self, chunk: Chunk, offset: int) -> Shaped[np.ndarray, " rows"]:
         request = chunk.request
-        positions, request.unscored = np.split(
-            request.unscored, [np.searchsorted(request.unscored, chunk.end)]
-        )
+        positions, request.unscored = np.split(request.unscored, [np.searchsorted(request.unscored, chunk.end)])
         rows = np.zeros(len(positions), ROW)
         rows["is_live"] = rows["wants_logprobs"] = True
         rows["token"] = positions + offset - chunk.start

@@ -25,9 +25,7 @@ class Tokenizer:
         self.backend.no_truncation()
         self.backend.no_padding()
         self.eos_id: int | None = self._original.eos_token_id
-        self.added = {
-            token: added.content for token, added in self.backend.get_added_tokens_decoder().items()
-        }
+        self.added = {token: added.content for token, added in self.backend.get_added_tokens_decoder().items()}
         probe = self.backend.encode("a")
         self.leading_ids: list[int] = probe.ids[: probe.special_tokens_mask.index(0)]
         # Stands for unknown earlier text: SentencePiece drops the leading space of a first token.
@@ -59,9 +57,7 @@ class Tokenizer:
 class TextStream:
     """Decodes ids one at a time, holding back the bytes of a character until it is whole."""
 
-    def __init__(
-        self, tokenizer: Tokenizer, before: list[int], skip_special: bool, space_special: bool = True
-    ) -> None:
+    def __init__(self, tokenizer: Tokenizer, before: list[int], skip_special: bool, space_special: bool = True) -> None:
         self._tokenizer, self._skip_special = tokenizer, skip_special
         self._join_special = not (skip_special or space_special)
         self._after_special = False
@@ -70,7 +66,8 @@ class TextStream:
         # Context that ends inside a character would come out again with the first new text.
         while context and self._decode(context).endswith("\ufffd"):
             context.pop()
-        self._restart(context)
+        self._context = context
+        self._stream = DecodeStream(ids=context, skip_special_tokens=skip_special)
 
     def add(self, token: int) -> str:
         self._held.append(token)
@@ -78,7 +75,7 @@ class TextStream:
             text = self._stream.step(self._tokenizer.backend, token)
         except Exception:  # tokenizers' error when new bytes spoil text that it has already given out
             text = self._decode(self._held)
-            self._restart([])
+            self._stream = DecodeStream(skip_special_tokens=self._skip_special)
         if text is not None:
             self._context, self._held = (self._context + self._held)[-_CONTEXT_IDS:], []
         if self._join_special:
@@ -93,10 +90,6 @@ class TextStream:
             return ""
         known, whole = self._decode(self._context), self._decode(self._context + self._held)
         return whole[len(known) :] if whole.startswith(known) else self._decode(self._held)
-
-    def _restart(self, context: list[int]) -> None:
-        self._context = context
-        self._stream = DecodeStream(ids=context, skip_special_tokens=self._skip_special)
 
     def _decode(self, ids: list[int]) -> str:
         return self._tokenizer.backend.decode(ids, self._skip_special)

@@ -8,6 +8,4 @@ def qwen2(hf: Any) -> DecoderConfig:
 
 
 def qwen3(hf: Any) -> DecoderConfig:
-    return DecoderConfig.from_transformers(
-        hf, qkv_bias=hf.attention_bias, out_bias=hf.attention_bias, qk_norm=True
-    )
+    return DecoderConfig.from_transformers(hf, qkv_bias=hf.attention_bias, out_bias=hf.attention_bias, qk_norm=True)

@@ -36,9 +36,7 @@ class PackedMatrix(CustomMatrix):
     def multiply(self, x: Float[Array, "tokens in"], live: Array | None) -> Float[Array, "tokens out"]:
         call = jax.ffi.ffi_call(self.target, jax.ShapeDtypeStruct((len(x), self.rows), jnp.float32))
         layer = np.int32(0) if self.layer is None else self.layer
-        return call(
-            x, self.panels, layer, np.int32(len(x)) if live is None else live, type=_type_code(self.dtype)
-        )
+        return call(x, self.panels, layer, np.int32(len(x)) if live is None else live, type=_type_code(self.dtype))
 
     def take(self, ids: Int[Array, " tokens"]) -> Float[Array, "tokens in"]:
         panel, column = jnp.divmod(ids, self.panels.shape[-1])
@@ -56,9 +54,7 @@ class CpuBackend(Backend):
 
     def cache_spec(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> jax.ShapeDtypeStruct:
         slots, padded_dim = (_round_up(size, self.library.lanes) for size in (self.page_size, head_dim))
-        return jax.ShapeDtypeStruct(
-            (layers, pages, kv_heads, 2, slots, padded_dim), raw_bits(self.cache_dtype)
-        )
+        return jax.ShapeDtypeStruct((layers, pages, kv_heads, 2, slots, padded_dim), raw_bits(self.cache_dtype))
 
     def new_cache(self, spec: jax.ShapeDtypeStruct) -> Array:
         return jax.ffi.ffi_call(self.library.target("reserve"), spec)()

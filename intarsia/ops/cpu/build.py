@@ -40,9 +40,7 @@ def load_library(architecture: str | None = None) -> Library | None:
     try:
         handle = _open_cached(f"kernels-{key}.so") or _build(f"kernels-{key}.so", architecture)
     except OSError as error:
-        logger.warning(
-            "The native CPU kernels are unavailable, so the slower XLA back end is used: %s", error
-        )
+        logger.warning("The native CPU kernels are unavailable, so the slower XLA back end is used: %s", error)
         return None
     library = Library(key, handle.intarsia_lanes(), handle.intarsia_panel_width())
     for kernel in ("matmul", "attention", "reserve"):
@@ -60,9 +58,7 @@ def _open_cached(name: str) -> ctypes.CDLL | None:
 
 
 def _build(name: str, architecture: str) -> ctypes.CDLL:
-    compiler = (
-        shlex.split(os.environ.get("CXX", "")) or list(filter(shutil.which, ("c++", "g++", "clang++")))[:1]
-    )
+    compiler = shlex.split(os.environ.get("CXX", "")) or list(filter(shutil.which, ("c++", "g++", "clang++")))[:1]
     if not compiler:
         raise OSError("no C++ compiler was found; install g++ or clang++, or set CXX")
     logger.info("Building the CPU kernels with %s", compiler[0])

@@ -102,7 +102,5 @@ def _from_array(value: Any) -> np.ndarray:
     except (TypeError, ValueError, RuntimeError):
         array = np.asarray(None)
     if array.dtype == object:
-        raise FormatError(
-            f"is a {type(value).__name__} that makes no array; expected a NumPy, JAX or torch tensor"
-        )
+        raise FormatError(f"is a {type(value).__name__} that makes no array; expected a NumPy, JAX or torch tensor")
     return array

@@ -106,13 +106,9 @@ def _storage_type(storage: _Name) -> np.dtype:
 
 def _view(tensor: _Call, storage: bytes | memoryview) -> np.ndarray:
     reference, offset, shape, strides, _requires_grad, _hooks, *rest = tensor.arguments
-    dtype = (
-        element_type(rest.pop(0).name) if tensor.function.name.endswith("v3") else _storage_type(reference[1])
-    )
+    dtype = element_type(rest.pop(0).name) if tensor.function.name.endswith("v3") else _storage_type(reference[1])
     if any(rest):
-        raise FormatError(
-            "is a lazily negated or conjugated view; expected a plain tensor (save its .clone())"
-        )
+        raise FormatError("is a lazily negated or conjugated view; expected a plain tensor (save its .clone())")
     if len(shape) != len(strides) or not all(type(n) is int and n >= 0 for n in (offset, *shape, *strides)):
         raise ValueError("not a strided layout")
     last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
@@ -120,9 +116,7 @@ def _view(tensor: _Call, storage: bytes | memoryview) -> np.ndarray:
         return np.empty(shape, dtype)
     if (last + 1) * dtype.itemsize > len(storage):
         raise ValueError("the tensor reaches past its storage")
-    return np.ndarray(
-        shape, dtype, storage, offset * dtype.itemsize, [stride * dtype.itemsize for stride in strides]
-    )
+    return np.ndarray(shape, dtype, storage, offset * dtype.itemsize, [stride * dtype.itemsize for stride in strides])
 
 
 def _parse(file: io.BytesIO) -> Any:

@@ -1,0 +1,54 @@
+import functools
+import os
+
+import pytest
+
+from intarsia import LLM
+from tests.support import tiny
+from tests.support.reference import Reference
+
+SMALL = {
+    "dtype": "float32",
+    "max_num_batched_tokens": 16,
+    "max_num_seqs": 4,
+    "block_size": 4,
+    "use_tqdm_on_load": False,
+}
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compile_cache(tmp_path_factory):
+    """Empty for each run, unless INTARSIA_CACHE_DIR names one to reuse."""
+    os.environ.setdefault("INTARSIA_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(scope="session")
+def folder_of(tmp_path_factory):
+    return functools.cache(lambda family: tiny.save_model(family, tmp_path_factory.mktemp(family)))
+
+
+@pytest.fixture(scope="session")
+def reference_of(folder_of):
+    return functools.cache(lambda family: Reference(folder_of(family)))
+
+
+@pytest.fixture(scope="session")
+def start(folder_of):
+    """Starts a family's tiny model, or a folder, with small limits."""
+    return lambda model="llama", **options: LLM(folder_of(model) if model in tiny.CONFIGS else model, **SMALL | options)
+
+
+@pytest.fixture(scope="session")
+def shared_llm(start):
+    return start()
+
+
+@pytest.fixture
+def llm(shared_llm):
+    shared_llm.reset_prefix_cache()
+    return shared_llm
+
+
+@pytest.fixture(scope="session")
+def reference(reference_of):
+    return reference_of("llama")

@@ -1,0 +1,43 @@
+import numpy as np
+import pytest
+
+from tests.support.reference import TOLERANCE, Reference, first_logprobs, greedy
+from tests.support.tiny import CONFIGS, VOCAB
+
+IDS = np.random.default_rng(0).integers(0, 256, 70).tolist()
+
+
+@pytest.mark.parametrize(("family", "backend"), [*((family, "cpu") for family in CONFIGS), ("gemma2", "xla")])
+def test_matches_transformers_through_ids_and_rows(start, reference_of, family, backend):
+    llm, reference = start(family, attention_backend=backend, max_num_batched_tokens=4), reference_of(family)
+    rows = reference.random_rows(70)
+    changed = rows.copy()
+    changed[-3] *= -1
+    prompts = [IDS, *({"prompt_embeds": given} for given in (reference.embed(IDS), rows, changed))]
+    outputs = llm.generate(prompts, greedy(12), use_tqdm=False)
+    for output, fed in zip(outputs, [reference.embed(IDS), reference.embed(IDS), rows, changed], strict=True):
+        reference.assert_same(output, fed)
+    assert np.abs(first_logprobs(outputs[2]) - first_logprobs(outputs[3])).max() > 2 * TOLERANCE
+
+
+@pytest.mark.parametrize(("family", "options"), [("gemma3", {}), ("llama", {"attention_backend": "xla"})])
+def test_sixteen_bits_stay_closer_to_float32_than_transformers_bfloat16(
+    start, folder_of, reference_of, family, options
+):
+    llm = start(family, dtype="auto", max_logprobs=-1, max_num_batched_tokens=4, **options)
+    narrow = Reference(folder_of(family), "bfloat16")
+    rows = narrow.embed(IDS)
+    changed = rows.copy()
+    changed[40] *= -1
+    prompts = [IDS, *({"prompt_embeds": given, "prompt_token_ids": IDS} for given in (rows, changed))]
+    from_ids, from_rows, from_changed = (
+        np.array([[found[token].logprob for token in range(VOCAB)] for found in output.prompt_logprobs[1:]])
+        for output in llm.generate(prompts, greedy(1, prompt_logprobs=-1), use_tqdm=False)
+    )
+    exact = reference_of(family).logprobs(rows)[:-1]
+
+    def distance(logprobs):
+        return (np.exp(exact) * (exact - logprobs)).sum(1).mean()
+
+    np.testing.assert_array_equal(from_ids, from_rows)
+    assert distance(from_rows) < distance(narrow.logprobs(rows)[:-1]) < distance(from_changed)

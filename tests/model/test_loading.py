@@ -1,0 +1,150 @@
+import json
+import shutil
+import tracemalloc
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from intarsia import SamplingParams
+from intarsia.model import loader
+from intarsia.model.checkpoint import Checkpoint, read_config
+from intarsia.serving.sizing import size_in_bytes
+from tests.support import tiny
+from tests.support.backends import make_backend
+from tests.support.reference import greedy
+
+IDS = list(range(20, 50))
+CONFIGS = Path(__file__).parents[2] / "configs"
+
+
+@pytest.fixture
+def copy(folder_of, tmp_path):
+    return shutil.copytree(folder_of("llama"), tmp_path / "model")
+
+
+def edit_json(path, drop=(), **changes):
+    content = {key: value for key, value in json.loads(path.read_text()).items() if key not in drop}
+    path.write_text(json.dumps(content | changes))
+
+
+def test_sharded_weights_with_a_config_as_transformers_4_wrote_it(start, reference, tmp_path):
+    tiny.save_model("llama", tmp_path, max_shard_size="40KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 3
+    older = {"rope_theta": 500.0, "rope_scaling": {"rope_type": "llama3", **tiny.LLAMA3_ROPE}, "torch_dtype": "float32"}
+    edit_json(tmp_path / "config.json", drop=("rope_parameters", "dtype", "head_dim"), **older)
+    reference.assert_same(start(tmp_path).generate(IDS, greedy())[0], reference.embed(IDS))
+
+
+def test_gemma_3_as_transformers_4_wrote_it(folder_of, tmp_path):
+    shutil.copy(folder_of("gemma3") / "config.json", tmp_path)
+    older = {"rope_theta": 2000.0, "rope_local_base_freq": 50.0, "rope_scaling": {"rope_type": "linear", "factor": 4.0}}
+    dropped = "rope_parameters", "layer_types", "_sliding_window_pattern"
+    edit_json(tmp_path / "config.json", drop=dropped, sliding_window_pattern=2, **older)
+    assert read_config(tmp_path, {})[1] == read_config(folder_of("gemma3"), {})[1]
+
+
+def test_rope_overrides_in_the_older_spelling_take_effect(folder_of):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+    config = read_config(folder_of("qwen3"), {"rope_scaling": yarn})[1]
+    assert (config.ropes[0].rope_type, config.ropes[0].rope_theta, config.max_positions) == ("yarn", 10000, 512)
+    rope = read_config(folder_of("llama"), {"rope_theta": 7.0})[1].ropes[0]
+    assert (rope.rope_type, rope.rope_theta) == ("llama3", 7)
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"architectures": ["MixtralForCausalLM"]}, "MixtralForCausalLM"),
+        ({"architectures": None, "model_type": "mamba"}, "MambaForCausalLM"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "dynamic"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"hidden_act": "relu"}, "relu"),
+        ({"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ({"intermediate_size": 81}, r"gate_proj.weight has the shape \(80, 48\); the config says \(81, 48\)"),
+        ({"num_hidden_layers": 4}, "lack the tensor model.layers.3"),
+    ],
+)
+def test_what_is_not_supported_is_refused_by_name(start, copy, changes, named):
+    edit_json(copy / "config.json", **changes)
+    with pytest.raises(ValueError, match=named):
+        start(copy)
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("model.safetensors", None, "has no model.safetensors"),
+        ("model.safetensors", b"version https://git-lfs", "model.safetensors is damaged"),
+        ("config.json", None, "has no config.json"),
+        ("config.json", b"{", "config.json is not valid JSON"),
+        ("tokenizer.json", None, "has no tokenizer"),
+        ("tokenizer.json", b"[]", "tokenizer .* cannot be loaded"),
+    ],
+)
+def test_missing_and_damaged_files_are_named(start, copy, file, content, message):
+    (copy / file).unlink() if content is None else (copy / file).write_bytes(content)
+    with pytest.raises(ValueError, match=message):
+        start(copy)
+
+
+def test_a_path_that_is_not_there_is_not_looked_up_on_the_hub(start, tmp_path):
+    with pytest.raises(ValueError, match="is not a folder. Give"):
+        start(tmp_path / "absent")
+
+
+def test_dummy_weights_need_only_a_config(start, folder_of, tmp_path):
+    shutil.copy(folder_of("llama") / "config.json", tmp_path)
+    [choice] = start(tmp_path, load_format="dummy").generate(IDS, greedy())[0].outputs
+    assert (len(choice.token_ids), choice.finish_reason, choice.text) == (8, "length", "")
+
+
+@pytest.mark.parametrize(("name", "millions"), [("qwen3-0.6b", 596), ("llama-3.1-8b", 8030), ("gemma-2-9b", 9242)])
+def test_shipped_shapes_have_the_published_sizes(name, millions):
+    config = read_config(CONFIGS / "shapes" / name, {})[1]
+    specs = loader.weight_specs(config, make_backend("xla"), np.dtype("float32"))
+    assert round(size_in_bytes(specs) / 4e6) == millions
+
+
+def test_generation_config_gives_defaults_and_every_eos(start, copy, reference):
+    tokens = reference.generate(reference.embed(IDS), 6)
+    edit_json(copy / "generation_config.json", temperature=0.3, top_k=1, max_new_tokens=2, eos_token_id=[5, tokens[3]])
+    llm = start(copy)
+    assert llm.get_default_sampling_params() == SamplingParams(temperature=0.3, top_k=1, max_tokens=2)
+    assert llm.generate(IDS)[0].outputs[0].token_ids == tokens[:2]
+    [choice] = llm.generate(IDS, SamplingParams(temperature=0))[0].outputs
+    assert (choice.token_ids, choice.finish_reason, choice.stop_reason) == (tokens[:4], "stop", None)
+    assert llm.generate(IDS, greedy(6))[0].outputs[0].token_ids == tokens
+
+    capped = start(copy, generation_config="vllm", override_generation_config={"max_new_tokens": 3})
+    assert capped.get_default_sampling_params() == SamplingParams(max_tokens=3)
+    assert capped.generate(IDS, greedy(6))[0].outputs[0].token_ids == tokens[:3]
+
+
+def test_loading_holds_no_second_copy(folder_of, tmp_path):
+    shape = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 20, "vocab_size": 40_000}
+    config, dtype = read_config(folder_of("llama"), shape)[1], np.dtype("bfloat16")
+    tensors = {
+        name.format(layer=layer): np.ones(shape, dtype)
+        for source in jax.tree.leaves(loader.sources(config))
+        for name, shape in source.parts.items()
+        for layer in range(source.layers or 1)
+    }
+    safetensors.numpy.save_file(tensors, tmp_path / "model.safetensors")
+    read, backend = Checkpoint(str(tmp_path)).tensor_reader(tmp_path), make_backend("cpu")
+    tracemalloc.start()
+    weights = loader.load_weights(config, read, backend, dtype, jax.devices()[0], progress=False)
+    held, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    # NumPy still holds the weights, so JAX took them over and made no copy of its own.
+    assert size_in_bytes(weights) < held < peak < 1.2 * size_in_bytes(weights)
+
+
+def test_the_accelerators_way_of_assembling_gives_the_same_array():
+    whole = np.random.default_rng(0).normal(size=(10, 6)).astype("bfloat16")
+    for assemble in (loader.assemble_on_host, loader.assemble_on_device):
+        array = assemble(jax.ShapeDtypeStruct(whole.shape, whole.dtype), np.split(whole, [4, 8]), jax.devices()[0])
+        np.testing.assert_array_equal(array, whole)

@@ -1,0 +1,44 @@
+import jax
+import numpy as np
+import pytest
+
+from intarsia.ops.linear import at_layer, linear, take_rows
+from tests.support.backends import BACKENDS, make_backend
+
+
+def stacked(backend, weights):
+    packed = np.stack([backend.pack(layer) for layer in weights])
+    spec = backend.packed_spec(*weights.shape[1:], weights.dtype)
+    assert (packed.shape[1:], packed.dtype) == (spec.shape, spec.dtype)
+    return backend.matrix(packed, weights.shape[1], weights.dtype)
+
+
+@jax.jit
+def project(x, matrix, live):
+    return linear(x, at_layer(matrix, np.int32(1)), live=live)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("name", BACKENDS)
+def test_matches_float64_for_every_count_of_live_rows(name, dtype):
+    random = np.random.default_rng(0)
+    weights = random.normal(size=(2, 203, 77)).astype(dtype)
+    x = random.normal(size=(200, 77)).astype(np.float32)
+    matrix, expected = stacked(make_backend(name), weights), x @ weights[1].astype(np.float64).T
+    for live in [*range(14), 96, 97, 200]:
+        np.testing.assert_allclose(project(x, matrix, np.int32(live))[:live], expected[:live], 0, 3e-5)
+
+
+def test_a_rows_result_does_not_depend_on_its_batch():
+    random = np.random.default_rng(0)
+    matrix = stacked(make_backend("cpu"), random.normal(size=(2, 130, 300)).astype("bfloat16"))
+    x = random.normal(size=(100, 300)).astype(np.float32)
+    np.testing.assert_array_equal(project(x, matrix, np.int32(100))[57], project(x[57:58], matrix, np.int32(1))[0])
+
+
+@pytest.mark.parametrize("name", BACKENDS)
+def test_rows_come_back_out_of_a_packed_matrix(name):
+    backend, ids = make_backend(name), np.array([0, 69, 64, 31])
+    weights = np.random.default_rng(0).normal(size=(70, 9)).astype("bfloat16")
+    matrix = backend.matrix(backend.pack(weights), 70, weights.dtype)
+    np.testing.assert_array_equal(jax.jit(take_rows)(matrix, ids), weights[ids])

@@ -1,0 +1,61 @@
+"""What transformers makes of the same rows, with no cache and no batching."""
+
+import numpy as np
+import torch
+import transformers
+
+from intarsia import SamplingParams
+
+TOLERANCE = 5e-3
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def greedy(count=8, **more):
+    return SamplingParams(**{"temperature": 0, "max_tokens": count, "ignore_eos": True, "logprobs": 5} | more)
+
+
+class Reference:
+    def __init__(self, folder, dtype="float32"):
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
+        self.model.requires_grad_(False)
+
+    def embed(self, ids):
+        return self.model.get_input_embeddings()(torch.as_tensor(ids, dtype=torch.long)).float().numpy()
+
+    def rows(self, *parts):
+        """Joins lists of ids and arrays of rows."""
+        return np.concatenate([self.embed(part) if isinstance(part, list) else part for part in parts])
+
+    def random_rows(self, count, seed=0):
+        """Of the embeddings' scale, but no token's."""
+        table = self.embed(range(100))
+        return np.random.default_rng(seed).normal(0, table.std(), (count, table.shape[1])).astype(np.float32)
+
+    def logits(self, rows):
+        return self.model(inputs_embeds=torch.tensor(rows)[None].to(self.model.dtype)).logits[0].float()
+
+    def logprobs(self, rows):
+        return self.logits(rows).log_softmax(-1).numpy()
+
+    def generate(self, rows, count, process=lambda logits, tokens: logits):
+        tokens = []
+        for _ in range(count):
+            tokens.append(int(process(self.logits(self.rows(rows, tokens))[-1], tokens).argmax()))
+        return tokens
+
+    def assert_same(self, output, rows):
+        """The same greedy tokens, and logprobs within the tolerance."""
+        [choice] = output.outputs
+        assert choice.token_ids, choice
+        expected = self.logprobs(self.rows(rows, choice.token_ids[:-1]))[len(rows) - 1 :]
+        assert choice.token_ids == expected.argmax(1).tolist()
+        for found, row in zip(choice.logprobs, expected, strict=True):
+            assert_logprobs(found, row)
+
+
+def assert_logprobs(found, expected):
+    np.testing.assert_allclose([entry.logprob for entry in found.values()], expected[list(found)], 0, TOLERANCE)
+
+
+def first_logprobs(output):
+    return np.array([entry.logprob for entry in output.outputs[0].logprobs[0].values()])

@@ -1,0 +1,62 @@
+"""Servers on loopback, in this process or in their own."""
+
+import re
+import socket
+import subprocess
+import threading
+import time
+from contextlib import contextmanager
+
+import httpx
+import uvicorn
+from prometheus_client.parser import text_string_to_metric_families
+
+from intarsia.server.app import create_app
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.01)
+    return result
+
+
+def read_metrics(url):
+    """Samples by name; a finish reason, if any, follows the name after a slash."""
+    families = text_string_to_metric_families(httpx.get(f"{url}/metrics").text)
+    return {
+        "/".join(filter(None, (sample.name, sample.labels.get("finished_reason")))): sample.value
+        for family in families
+        for sample in family.samples
+    }
+
+
+@contextmanager
+def serve_in_thread(service, settings):
+    server = uvicorn.Server(uvicorn.Config(create_app(service, settings), log_level="warning"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        try:
+            wait_for(lambda: server.started)
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            thread.join(30)
+
+
+@contextmanager
+def serve_in_process(command, log, **how):
+    with log.open("w") as file:
+        process = subprocess.Popen([*command, "--port", "0"], stdout=file, stderr=file, **how)
+
+    def address():
+        assert process.poll() is None, log.read_text()
+        return re.search(r"Serving on (\S+)\n", log.read_text())
+
+    try:
+        yield wait_for(address, 300)[1]
+    finally:
+        process.terminate()
+        process.wait(30)
