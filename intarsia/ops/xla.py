@@ -4,24 +4,55 @@ Queries are cut into tiles that each belong to one sequence. Two loops with live
 of tiles and blocks of keys, so memory follows the block sizes and work follows the live lengths.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from flax import struct
 from jax import Array, lax
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Shaped
 
 from intarsia.ops.backend import Backend, RaggedBatch, raw_bits
-from intarsia.ops.linear import precision_for
+from intarsia.ops.linear import CustomMatrix, Matrix, linear, precision_for
 
 _TILE_QUERIES = 16
 _GROUP_TILES = 16
 _BLOCK_KEYS = 128
 
 
+@struct.dataclass
+class BitsMatrix(CustomMatrix):
+    """A matrix held as `raw_bits`, so that a CPU widens one layer at a time and not the whole stack."""
+
+    bits: Shaped[Array, "*layers out in"]
+    dtype: np.dtype = struct.field(pytree_node=False)
+
+    def multiply(self, x: Float[Array, "tokens in"], live: Array | None) -> Float[Array, "tokens out"]:
+        return linear(x, self.bits.view(self.dtype))
+
+    def take(self, ids: Int[Array, " tokens"]) -> Float[Array, "tokens in"]:
+        return self.bits[ids].view(self.dtype)
+
+    def at_layer(self, layer: Int[Array, ""]) -> Self:
+        return replace(self, bits=self.bits[layer])
+
+
 @dataclass(frozen=True)
 class XlaBackend(Backend):
+    on_cpu: bool = False
+
     name = "xla"
+
+    def packed_spec(self, rows: int, columns: int, dtype: np.dtype) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((rows, columns), raw_bits(dtype) if self.on_cpu else dtype)
+
+    def pack(self, rows: Float[np.ndarray, "out in"]) -> Shaped[np.ndarray, "out in"]:
+        return rows.view(raw_bits(rows.dtype)) if self.on_cpu else rows
+
+    def matrix(self, packed: Array, rows: int, dtype: np.dtype) -> Matrix:
+        return BitsMatrix(packed, dtype) if self.on_cpu else packed
 
     def cache_spec(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> jax.ShapeDtypeStruct:
         shape = (layers, pages, self.page_size, 2 * kv_heads * head_dim)

@@ -120,7 +120,7 @@ class _Choice:
         if self._tokenizer is None:
             return None
         prompt, params = self.request.prompt, self._params
-        before = prompt.ids[prompt.has_id].tolist() if prompt.has_id[-1] else self._tokenizer.anchor
+        before = prompt.ids[prompt.has_id].tolist() if prompt.has_id[-1] else []
         return TextStream(self._tokenizer, before, params.skip_special_tokens, params.spaces_between_special_tokens)
 
     def _add(self, token: int) -> None:

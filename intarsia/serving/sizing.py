@@ -65,7 +65,7 @@ def choose_model(options: EngineConfig, config: DecoderConfig, stored_dtype: obj
     if library:
         backend = CpuBackend(options.block_size or CpuBackend.default_page_size, np.dtype(cache), library)
     else:
-        backend = XlaBackend(options.block_size or XlaBackend.default_page_size, np.dtype(cache))
+        backend = XlaBackend(options.block_size or XlaBackend.default_page_size, np.dtype(cache), platform == "cpu")
     return Model(config, backend, np.dtype(weights), platform)
 
 

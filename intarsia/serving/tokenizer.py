@@ -62,12 +62,11 @@ class TextStream:
         self._join_special = not (skip_special or space_special)
         self._after_special = False
         self._held: list[int] = []
-        context = before[-_CONTEXT_IDS:]
-        # Context that ends inside a character would come out again with the first new text.
-        while context and self._decode(context).endswith("\ufffd"):
-            context.pop()
-        self._context = context
-        self._stream = DecodeStream(ids=context, skip_special_tokens=skip_special)
+        self._context = before[-_CONTEXT_IDS:]
+        # Context that is cut inside a character would come out again with the first new text.
+        if not before or "\ufffd" in self._decode(self._context):
+            self._context = tokenizer.anchor
+        self._stream = DecodeStream(ids=self._context, skip_special_tokens=skip_special)
 
     def add(self, token: int) -> str:
         self._held.append(token)

@@ -1,0 +1,90 @@
+"""What the serving programs take, what they donate, and that serving needs no others."""
+
+import os
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+from intarsia import SamplingParams
+from intarsia.compile_cache import events
+from intarsia.model.checkpoint import read_config
+from intarsia.serving import sizing
+from intarsia.serving.config import EngineConfig
+from intarsia.serving.programs import buffer_specs, describe
+
+SNAPSHOT = Path(__file__).with_name("programs.txt")
+
+
+def programs_of(folder, platform="cpu", overrides=None, **options):
+    options = EngineConfig("model", **options)
+    model = sizing.choose_model(options, read_config(folder, overrides or {})[1], None, platform)
+    limits = sizing.choose_limits(options, model, None)
+    return describe(model, limits), buffer_specs(model, limits)
+
+
+def test_inputs_match_the_reviewed_snapshot(folder_of):
+    """To accept a change: run with UPDATE_SNAPSHOT=1, and read the diff."""
+    small = {"max_num_batched_tokens": 32, "max_num_seqs": 6, "num_gpu_blocks_override": 10}
+    lines, weights = [], None
+    for program in programs_of(folder_of("gemma3"), "tpu", **small)[0]:
+        lines.append(program.name)
+        inputs = jax.tree.leaves_with_path(program.compile(jax.devices()[0]).args_info[0])
+        for path, leaf in inputs:
+            where = jax.tree_util.keystr(path)
+            lines.append(f"  {where} {leaf.dtype}{list(leaf.shape)}{' donated' * leaf.donated}")
+        own = [line for line in lines[-len(inputs) :] if line.startswith("  [0]")]
+        if program.name.startswith(("backbone", "sampler")):
+            if own == weights:
+                lines[-len(inputs) : len(lines) - len(inputs) + len(own)] = ["  [0] the same weights"]
+            weights = own
+    if os.environ.get("UPDATE_SNAPSHOT"):
+        SNAPSHOT.write_text("\n".join(lines) + "\n")
+    assert lines == SNAPSHOT.read_text().splitlines()
+
+
+@pytest.mark.parametrize("backend", ["cpu", "xla"])
+def test_state_is_updated_in_place_and_weights_are_not_copied(folder_of, backend):
+    larger = {"num_hidden_layers": 64, "vocab_size": 8000, "intermediate_size": 512}
+    options = {"max_num_batched_tokens": 512, "max_num_seqs": 512, "num_gpu_blocks_override": 400}
+    programs, specs = programs_of(folder_of("llama"), overrides=larger, attention_backend=backend, **options)
+    by_name = {program.name: program for program in programs}
+    states = {"backbone_4": specs.backbone, "set_pages": specs.backbone, "set_options": specs.sampler}
+    for name, state in (states | {"sampler_1": specs.sampler, "sampler_4": specs.sampler}).items():
+        compiled = by_name[name].compile(jax.devices()[0])
+        assert compiled.memory_analysis().alias_size_in_bytes == sizing.size_in_bytes(state), name
+        assert compiled.memory_analysis().temp_size_in_bytes < sizing.size_in_bytes(state) / 10, name
+    weights, backbone = by_name["backbone_4"].arguments[0], by_name["backbone_4"].compile(jax.devices()[0])
+    assert backbone.memory_analysis().temp_size_in_bytes < sizing.size_in_bytes(weights) / 4
+
+
+def test_the_cache_stays_at_one_address(llm):
+    device = llm._service.thread.engine._device
+    before = device.backbone.cache.unsafe_buffer_pointer()
+    llm.generate([[1] * 30, [1] * 31], SamplingParams(max_tokens=3, ignore_eos=True))
+    assert device.backbone.cache.unsafe_buffer_pointer() == before
+
+
+def test_mixed_traffic_with_every_option_compiles_nothing(llm, reference):
+    options = [
+        {"temperature": 0},
+        {"top_p": 0.5, "top_k": 5, "min_p": 0.1, "seed": 2**63, "n": 3},
+        {"presence_penalty": 1, "frequency_penalty": 1, "repetition_penalty": 2},
+        {"logprobs": 20, "prompt_logprobs": 3},
+        {"logprob_token_ids": [1, 2]},
+        {"logit_bias": {1: 1}, "allowed_token_ids": [1, 2, 3]},
+        {"bad_words": ["ab"], "min_tokens": 3, "stop": "zz", "stop_token_ids": [4]},
+    ]
+    rows, before = reference.random_rows(50), events.compilations()
+    prompts = [
+        {"prompt_parts": [[2] * (size % 5), rows[:size].astype(dtype), "text"[: size % 4]]}
+        for size in (1, 2, 5, 17, 50)
+        for dtype in (np.float16, np.float64)
+    ]
+    for batch in (["a"], prompts[:1], prompts[:3], prompts):
+        outputs = llm.generate(batch * len(options), [SamplingParams(**option) for option in options for _ in batch])
+        assert {choice.finish_reason for output in outputs for choice in output.outputs} <= {"stop", "length"}
+    assert events.compilations() == before
+    jax.numpy.ones(12345).sum()  # the counter does see an eager operation
+    assert events.compilations() > before

@@ -1,0 +1,80 @@
+import socket
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+
+from intarsia.cli import main, parse_arguments
+from intarsia.serving.config import EngineConfig
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_a_vllm_command_line():
+    line = """serve org/model --dtype half --max_model_len 8K --max-num-batched-tokens=1k -tp 1 --enforce-eager
+        --no-enable-prefix-caching --enable-prompt-embeds --trust-remote-code --swap-space 4 --disable-log-requests
+        --gpu-memory-utilization 0.8 --hf-overrides {"rope_theta":5} --block-size 32 --num-gpu-blocks-override 9"""
+    assert EngineConfig.from_arguments(**parse_arguments(line.split())) == EngineConfig(
+        "org/model",
+        dtype="half",
+        max_model_len=8192,
+        max_num_batched_tokens=1000,
+        enable_prefix_caching=False,
+        gpu_memory_utilization=0.8,
+        hf_overrides={"rope_theta": 5},
+        block_size=32,
+        num_gpu_blocks_override=9,
+    )
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_flags_win_over_the_config_file(tmp_path, encoding):
+    text = """model: from/file\r
+port: 9000
+served_model_name: [a, b]
+enable-prefix-caching: false
+override-generation-config: {temperature: 0.5}
+revision:
+"""
+    (tmp_path / "c.yaml").write_text(text, encoding)
+    assert parse_arguments(["serve", "from/line", "--port", "1", "--config", str(tmp_path / "c.yaml")]) == {
+        "model": "from/line",
+        "port": 1,
+        "served_model_name": ["a", "b"],
+        "enable_prefix_caching": False,
+        "override_generation_config": {"temperature": 0.5},
+    }
+
+
+@pytest.mark.parametrize("preset", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)
+def test_presets_are_valid(preset):
+    assert EngineConfig.from_arguments(**parse_arguments(["serve", "--config", str(preset)])).model
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("max-len: 3", "unknown.*max-len"), ("- a", "must map"), ("a: [", "not valid YAML"), (None, "No such file")],
+)
+def test_a_bad_config_file_is_explained(tmp_path, text, message):
+    if text:
+        (tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(SystemExit, match=message):
+        main(["serve", "m", "--config", str(tmp_path / "c.yaml")])
+
+
+def test_what_is_lacking_is_refused_by_name():
+    with pytest.raises(SystemExit, match="quantization='fp8' is not supported"):
+        main(["serve", "m", "--quantization", "fp8"])
+
+
+def test_a_port_in_use_is_reported_before_the_model_is_looked_for():
+    with (
+        socket.create_server(("127.0.0.1", 0)) as taken,
+        pytest.raises(SystemExit, match="Choose another --host or --port"),
+    ):
+        main(["serve", "/no/such/model", "--port", str(taken.getsockname()[1])])
+
+
+def test_every_option_is_documented():
+    manual = (ROOT / "docs/options.md").read_text()
+    assert [option.name for option in fields(EngineConfig) if f"`{option.name}`" not in manual] == []

@@ -1,0 +1,73 @@
+"""SmolLM2-135M-Instruct, as users run it."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import openai
+import pytest
+import transformers
+
+from intarsia import LLM
+from tests.support.payloads import encoded
+from tests.support.reference import REAL_MODEL, TOLERANCE, Reference, first_logprobs, greedy
+from tests.support.serving import read_metrics, serve_in_process
+
+SMALL = {"max_num_batched_tokens": 16, "max_model_len": 512}
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return transformers.AutoTokenizer.from_pretrained(REAL_MODEL)
+
+
+@pytest.fixture(scope="module")
+def exact():
+    return Reference(REAL_MODEL)
+
+
+@pytest.fixture(scope="module")
+def narrow():
+    return Reference(REAL_MODEL, "bfloat16")
+
+
+def test_the_openai_client_gets_the_same_tokens_from_rows_as_from_text(tokenizer, exact, narrow, tmp_path):
+    text = "The capital of France is"
+    rows = narrow.model.get_input_embeddings()(tokenizer(text, return_tensors="pt").input_ids)[0]
+    with serve_in_process([sys.executable, "-m", "intarsia", "serve", REAL_MODEL], tmp_path / "log") as url:
+        client, ready = openai.OpenAI(base_url=f"{url}/v1", api_key="none"), read_metrics(url)
+
+        def complete(prompt=None, **extra):
+            return client.completions.create(model=REAL_MODEL, prompt=prompt, temperature=0, extra_body=extra)
+
+        from_text, from_rows = complete(text), complete(prompt_embeds=encoded(rows))
+        rows[3] = narrow.model.get_input_embeddings().weight[tokenizer.encode(" Japan")[0]]
+        from_changed = complete(prompt_embeds=encoded(rows))
+        assert read_metrics(url)["intarsia:compilations_total"] == ready["intarsia:compilations_total"]
+    expected = tokenizer.decode(exact.generate(exact.embed(tokenizer.encode(text)), 16))
+    assert from_rows.choices[0].text == from_text.choices[0].text == expected
+    assert from_rows.usage.completion_tokens == 16
+    assert "Tokyo" in from_changed.choices[0].text
+
+
+def test_float32_gives_transformers_output(tokenizer, exact):
+    ids = tokenizer.encode("A long time ago, in a small town by the sea, there lived an old fisherman and his three")
+    parts = [ids[:5], exact.embed(ids[5:19]), ids[19:]]
+    changed = [parts[0], np.concatenate([exact.random_rows(1), parts[1][1:]]), parts[2]]
+    outputs = LLM(REAL_MODEL, dtype="float32", **SMALL).generate(
+        [{"prompt_parts": p} for p in (parts, changed)], greedy(16)
+    )
+    exact.assert_same(outputs[0], exact.rows(*parts))
+    exact.assert_same(outputs[1], exact.rows(*changed))
+    assert np.abs(first_logprobs(outputs[0]) - first_logprobs(outputs[1])).max() > 2 * TOLERANCE
+
+
+def test_the_default_path_is_closer_to_float32_than_transformers_bfloat16(tokenizer, exact, narrow):
+    ids = tokenizer.encode(" ".join((Path(__file__).parents[1] / "LICENSE").read_text().split()))[:200]
+    rows = exact.embed(ids)
+    [output] = LLM(REAL_MODEL, **SMALL).generate(
+        {"prompt_embeds": rows, "prompt_token_ids": ids}, greedy(1, prompt_logprobs=1)
+    )
+    ours = np.array([found[token].logprob for token, found in zip(ids[1:], output.prompt_logprobs[1:], strict=True)])
+    expected, theirs = (model.logprobs(rows)[np.arange(199), ids[1:]] for model in (exact, narrow))
+    assert np.abs(ours - expected).mean() < np.abs(theirs - expected).mean() / 4
