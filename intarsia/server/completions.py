@@ -49,11 +49,8 @@ class _Completion:
                 f"The model `{body.model[:200]}` does not exist; `{settings.model_names[0]}` does.",
                 "model",
             )
-        if body.max_tokens > service.model_config.max_model_len:
-            raise InputError(
-                f"max_tokens is {body.max_tokens}; expected at most max_model_len ({service.model_config.max_model_len}).",
-                "max_tokens",
-            )
+        if body.max_tokens > (most := service.model_config.max_model_len):
+            raise InputError(f"max_tokens is {body.max_tokens}; expected at most max_model_len ({most}).", "max_tokens")
         self._head = {
             "id": f"cmpl-{body.request_id or uuid.uuid4().hex}",
             "object": "text_completion",

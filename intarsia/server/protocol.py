@@ -137,7 +137,7 @@ class CompletionRequest(BaseModel):
         if self.prompt_token_ids is not None or self.prompt_is_token_ids is not None:
             if len(prompts) != 1:
                 raise InputError(
-                    "prompt_token_ids and prompt_is_token_ids go with exactly one prompt_embeds; ids alone go in prompt.",
+                    "prompt_token_ids and prompt_is_token_ids go with one prompt_embeds; ids alone go in prompt.",
                     "prompt_token_ids",
                 )
             prompts[0] |= {

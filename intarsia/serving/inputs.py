@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from numbers import Integral
 from typing import Any
 
@@ -109,7 +110,7 @@ class PromptReader:
             self._ids(ids[start:end], "prompt_token_ids")
             if is_token[start]
             else _Piece("prompt_embeds", rows=rows[start:end])
-            for start, end in zip(edges, edges[1:], strict=False)
+            for start, end in pairwise(edges)
         ]
 
     def _text(self, text: Any, field: str, add_special_tokens: bool) -> _Piece:

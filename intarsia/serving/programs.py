@@ -151,7 +151,8 @@ def set_options(state: SamplerState, slot: Int[Array, ""], history: Array, bias:
 
 
 def allocate(backend: Backend, specs: Buffers) -> Buffers:
-    return jax.tree.map(lambda spec: backend.new_cache(spec) if spec is specs.backbone.cache else _zeros(spec), specs)
+    cache: Any = specs.backbone.cache
+    return jax.tree.map(lambda spec: backend.new_cache(spec) if spec is cache else _zeros(spec), specs)
 
 
 def buffer_specs(model: Model, limits: Limits) -> Buffers:

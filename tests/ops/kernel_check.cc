@@ -1,0 +1,73 @@
+// Runs the kernels without XLA, so that an emulator can, and prints each one's largest error against plain loops.
+
+#include <cstdio>
+#include <random>
+
+#include "../../intarsia/ops/cpu/kernels.cc"
+
+std::mt19937 generator(0);
+
+// Sixty-fourths below 2 are exact in every type, so the references need no conversions.
+std::vector<float> random_values(int64_t count) {
+  std::vector<float> values(count);
+  for (float& value : values) value = (int(generator() % 255) - 127) / 64.f;
+  return values;
+}
+
+double worse(double error, double difference) { return std::abs(difference) <= error || error != error ? error : std::abs(difference); }
+
+template <class T> double matmul_error(int rows) {
+  int depth = 37, width = 2 * kPanel + 3;
+  std::vector<float> x = random_values(rows * depth), w = random_values(width * depth), out(rows * width);
+  std::vector<T> packed(3 * kPanel * depth);
+  for (int n = 0; n < width; ++n)
+    for (int k = 0; k < depth; ++k) narrow(w[n * depth + k], &packed[(n / kPanel * depth + k) * kPanel + n % kPanel]);
+  multiply(nullptr, x.data(), packed.data(), out.data(), rows, depth, width);
+  double error = 0;
+  for (int i = 0; i < rows * width; ++i) {
+    double sum = 0;
+    for (int k = 0; k < depth; ++k) sum += x[i / width * depth + k] * w[i % width * depth + k];
+    error = worse(error, out[i] - sum);
+  }
+  return error;
+}
+
+// One sequence: a prefill, then a decode, over pages in reverse order that start out as NaN.
+template <class T> double attention_error(int page_size, int window, float soft_cap) {
+  int tokens = 151, heads = 3, dim = 22, pages = ceil_div(tokens, page_size);
+  int slots = ceil_div(page_size, kLanes) * kLanes, padded_dim = ceil_div(dim, kLanes) * kLanes;
+  std::vector<float> q = random_values(tokens * heads * dim), out(q.size());
+  std::vector<float> k = random_values(tokens * dim), v = random_values(tokens * dim);
+  std::vector<T> cache(pages * 2 * slots * padded_dim);
+  for (T& entry : cache) narrow(NAN, &entry);
+  std::vector<int32_t> table, positions;
+  for (int i = 0; i < tokens; ++i) table.push_back(pages - 1 - i), positions.push_back(i);
+  for (auto [first, end] : {std::pair{0, tokens - 1}, {tokens - 1, tokens}}) {
+    int32_t starts[] = {first, end}, length = end;
+    Attention<T>{q.data(), k.data(), v.data(), table.data(), &length, starts, positions.data(), cache.data(), out.data(),
+                 1, pages, heads, 1, dim, padded_dim, page_size, slots, window, .2f, soft_cap}.run(nullptr);
+  }
+  double error = 0;
+  for (int row = 0; row < tokens * heads; ++row) {
+    std::vector<double> sums(dim);
+    double total = 0;
+    for (int key = std::max(0, row / heads - window + 1); key <= row / heads; ++key) {
+      double score = 0;
+      for (int d = 0; d < dim; ++d) score += .2 * q[row * dim + d] * k[key * dim + d];
+      double weight = std::exp(soft_cap ? soft_cap * std::tanh(score / soft_cap) : score);
+      total += weight;
+      for (int d = 0; d < dim; ++d) sums[d] += weight * v[key * dim + d];
+    }
+    for (int d = 0; d < dim; ++d) error = worse(error, out[row * dim + d] - sums[d] / total);
+  }
+  return error;
+}
+
+int main() {
+  for (int type = 0; type < 3; ++type)
+    with_type(type, [](auto element) {
+      using T = decltype(element);
+      for (int rows : {1, 2, 3, 4, 5, 6, 101}) std::printf("%g ", matmul_error<T>(rows));
+      std::printf("%g %g ", attention_error<T>(16, 1000, 0), attention_error<T>(5, 9, 2));
+    });
+}

@@ -1,0 +1,28 @@
+"""The one C++ source with other toolchains: NEON under emulation, and clang with sanitizers."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+from intarsia.ops.cpu.build import FLAGS
+
+TOOLCHAINS = {
+    "NEON": (["aarch64-linux-gnu-g++", "-static"], ["qemu-aarch64"]),
+    "clang": (["clang++", "-march=native", "-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"], []),
+}
+
+
+@pytest.mark.parametrize("name", TOOLCHAINS)
+def test_kernels_match_plain_loops(name, tmp_path):
+    (compiler, *flags), emulator = TOOLCHAINS[name]
+    if missing := [tool for tool in (compiler, *emulator) if not shutil.which(tool)]:
+        pytest.skip(f"needs {' and '.join(missing)}")
+    source, program = Path(__file__).with_name("kernel_check.cc"), tmp_path / "check"
+    subprocess.run([compiler, *FLAGS, *flags, "-I", jax.ffi.include_dir(), source, "-o", program], check=True)
+    errors = np.array(subprocess.check_output([*emulator, program]).split(), float)
+    assert len(errors) == 27
+    assert errors.max() < 2e-5
