@@ -5,7 +5,7 @@ VENV ?= .venv
 EXTRAS ?= cpu
 BIN := $(VENV)/bin
 
-.PHONY: serve test lint bench
+.PHONY: serve test test-install lint bench
 .PRECIOUS: $(VENV)/.has-%
 
 serve: $(VENV)/.has-$(EXTRAS)
@@ -13,6 +13,9 @@ serve: $(VENV)/.has-$(EXTRAS)
 
 test: $(VENV)/.has-test
 	$(BIN)/pytest $(ARGS)
+
+test-install: $(VENV)/.has-test
+	$(BIN)/pytest -m install $(ARGS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

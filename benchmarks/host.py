@@ -1,0 +1,49 @@
+"""The host's time per decode step with a device that takes none: `python -m benchmarks.host`."""
+
+import time
+
+import numpy as np
+
+from intarsia import SamplingParams
+from intarsia.compile_cache.buckets import Ladder
+from intarsia.serving.engine import Engine
+from intarsia.serving.limits import Limits
+from intarsia.serving.prompt import PageKeys, Prompt
+from intarsia.serving.request import Request
+from intarsia.serving.step import Forward, Sample
+
+REQUESTS, STEPS = 256, 2000
+
+
+class InstantDevice:
+    def forward(self, step: Forward) -> None:
+        pass
+
+    def sample(self, step: Sample) -> "InstantDevice":
+        self._rows = len(step.rows)
+        return self
+
+    def tokens(self) -> np.ndarray:
+        return np.ones(self._rows, np.int32)
+
+
+def main() -> None:
+    buckets = Ladder.up_to(2048, (16,)), Ladder.up_to(REQUESTS, (16,))
+    limits = Limits(128256, 4096, np.dtype(np.float32), 131072, 20, REQUESTS, 16, 60_000, *buckets)
+    engine, random = Engine(limits, InstantDevice()), np.random.default_rng(0)
+    for length in random.integers(100, 1000, REQUESTS):
+        prompt = Prompt(random.integers(0, 1000, length, np.int32), np.ones(length, bool))
+        engine.add(Request(prompt, SamplingParams(), 10 * STEPS, page_keys=PageKeys.of(prompt, limits.page_size)))
+    while engine.scheduler.waiting:
+        engine.step()
+    times = []
+    for _ in range(STEPS):
+        start = time.perf_counter()
+        engine.step()
+        times.append(1000 * (time.perf_counter() - start))
+    median, worst = np.percentile(times, [50, 99])
+    print(f"{len(engine.scheduler.running)} running: {median:.2f} ms per step; {worst:.2f} ms at the 99th percentile")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,43 @@
+"""Installed outside the checkout, with no torch, it serves."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import pytest
+
+from tests.support.payloads import encoded
+from tests.support.serving import serve_in_process
+
+pytestmark = pytest.mark.install
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture(scope="module")
+def scripts(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("environment")
+    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+    return folder / "bin"
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_it_serves_rows(scripts, source, folder_of, reference, tmp_path):
+    def pip(*arguments):
+        return subprocess.run([scripts / "pip", "--quiet", *arguments], cwd=tmp_path).returncode
+
+    pip("uninstall", "--yes", "intarsia")
+    if source == "wheel":
+        assert pip("wheel", "--no-deps", ROOT) == 0
+        assert pip("install", *tmp_path.glob("intarsia-*-py3-none-any.whl")) == 0
+    else:
+        assert pip("install", f"git+{ROOT.as_uri()}") == 0
+    assert pip("show", "torch") != 0
+
+    rows, log = reference.random_rows(20), tmp_path / "log"
+    command = [scripts / "intarsia", "serve", folder_of("llama"), "--max-num-batched-tokens", "16"]
+    with serve_in_process(command, log, cwd=tmp_path) as url:
+        body = {"prompt_embeds": encoded(rows), "temperature": 0, "max_tokens": 4, "return_token_ids": True}
+        response = httpx.post(f"{url}/v1/completions", json=body).json()
+    assert response["choices"][0]["token_ids"] == reference.generate(rows, 4)
+    assert "with the cpu back end" in log.read_text()
