@@ -10,14 +10,18 @@ from intarsia.serving.engine import Engine
 from intarsia.serving.limits import Limits
 from intarsia.serving.prompt import PageKeys, Prompt
 from intarsia.serving.request import Request
+from intarsia.serving.rules import TokenRules
 from intarsia.serving.step import Forward, Sample
 
 REQUESTS, STEPS = 256, 2000
 
 
 class InstantDevice:
-    def forward(self, step: Forward) -> None:
-        pass
+    def forward(self, step: Forward) -> "InstantDevice":
+        return self
+
+    def finite(self) -> np.ndarray:
+        return np.ones(REQUESTS, bool)
 
     def sample(self, step: Sample) -> "InstantDevice":
         self._rows = len(step.rows)
@@ -31,9 +35,10 @@ def main() -> None:
     buckets = Ladder.up_to(2048, (16,)), Ladder.up_to(REQUESTS, (16,))
     limits = Limits(128256, 4096, np.dtype(np.float32), 131072, 20, REQUESTS, 16, 60_000, *buckets)
     engine, random = Engine(limits, InstantDevice()), np.random.default_rng(0)
+    rules = TokenRules(params := SamplingParams(), limits.vocab_size)
     for length in random.integers(100, 1000, REQUESTS):
         prompt = Prompt(random.integers(0, 1000, length, np.int32), np.ones(length, bool))
-        engine.add(Request(prompt, SamplingParams(), 10 * STEPS, page_keys=PageKeys.of(prompt, limits.page_size)))
+        engine.add(Request(prompt, params, rules, 10 * STEPS, page_keys=PageKeys.of(prompt, limits.page_size)))
     while engine.scheduler.waiting:
         engine.step()
     times = []

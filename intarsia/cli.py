@@ -74,6 +74,7 @@ def _serve(
         settings = Settings(list(served_model_name) or [options.model], keys, enable_prompt_tokens_details)
         app = create_app(Service(options), settings)
         config = uvicorn.Config(app, log_level=uvicorn_log_level, access_log=not disable_uvicorn_access_log)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.listen(config.backlog)
         logger.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, listener.getsockname()[1])
         uvicorn.Server(config).run([listener])
@@ -82,13 +83,16 @@ def _serve(
 def _bind(host: str, port: int) -> socket.socket:
     # With the protocol named, asyncio switches Nagle's algorithm off, which would delay each streamed token.
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    try:
-        listener.bind((host, port))
-    except (OSError, OverflowError) as error:
-        listener.close()
-        raise OSError(f"Cannot listen on {host}:{port} ({error}). Choose another --host or --port.") from None
-    return listener
+    # SO_REUSEADDR gets past the last server's closing connections, but also lets two starting servers share a port.
+    for reuse in (0, 1):
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, reuse)
+        try:
+            listener.bind((host, port))
+            return listener
+        except (OSError, OverflowError) as error:
+            cause = str(error)
+    listener.close()
+    raise OSError(f"Cannot listen on {host}:{port} ({cause}). Choose another --host or --port.")
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from intarsia.cli import main, parse_arguments
+from intarsia.cli import _bind, main, parse_arguments
 from intarsia.serving.config import EngineConfig
 
 ROOT = Path(__file__).parents[1]
@@ -73,6 +73,11 @@ def test_a_port_in_use_is_reported_before_the_model_is_looked_for():
         pytest.raises(SystemExit, match="Choose another --host or --port"),
     ):
         main(["serve", "/no/such/model", "--port", str(taken.getsockname()[1])])
+
+
+def test_a_server_that_is_still_starting_holds_its_port():
+    with _bind("127.0.0.1", 0) as first, pytest.raises(OSError, match="Cannot listen"):
+        _bind("127.0.0.1", first.getsockname()[1])
 
 
 def test_every_option_is_documented():

@@ -20,8 +20,11 @@ class ChoiceWriter:
         self._text_offsets: dict[int, int] = {}  # by sample, from its first piece on
         self.generated = [0] * body.n
 
+    def has_begun(self, sample: int) -> bool:
+        return sample in self._text_offsets
+
     def write(self, output: RequestOutput, piece: CompletionOutput) -> dict[str, Any]:
-        body, is_first = self._body, piece.index not in self._text_offsets
+        body, is_first = self._body, not self.has_begun(piece.index)
         self._text_offsets.setdefault(piece.index, 0)
         if body.echoes_only:
             piece = CompletionOutput(piece.index, "", [], None, [], "length")

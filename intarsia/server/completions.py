@@ -5,6 +5,7 @@ import time
 import uuid
 from collections.abc import AsyncIterator
 from contextlib import aclosing
+from functools import partial
 from typing import Any
 
 from fastapi import Request, Response
@@ -12,6 +13,7 @@ from fastapi.responses import StreamingResponse
 from pydantic_core import to_json
 from starlette.types import Receive
 
+from intarsia.server.body import parse_json, read_body
 from intarsia.server.choices import ChoiceWriter
 from intarsia.server.errors import ApiError
 from intarsia.server.following import follow
@@ -28,8 +30,7 @@ MAX_ROW_BYTES = 2**31
 
 
 async def complete(request: Request, service: Service, settings: Settings, metrics: Metrics) -> Response:
-    # Read here and not by FastAPI, which would parse it on the event loop and keep it until the response ends.
-    chunks = [chunk async for chunk in request.stream()]
+    chunks = await read_body(request)
     completion = await asyncio.to_thread(_Completion, chunks, service, settings, metrics)
     if completion.body.stream:
         return StreamingResponse(completion.events(request.receive), media_type="text/event-stream")
@@ -41,8 +42,7 @@ class _Completion:
     def __init__(self, chunks: list[bytes], service: Service, settings: Settings, metrics: Metrics) -> None:
         """Parses, decodes and checks: work for a thread, not for the event loop."""
         self._service, self._settings, self._metrics = service, settings, metrics
-        self.body = body = CompletionRequest.parse(b"".join(chunks))
-        chunks.clear()
+        self.body = body = CompletionRequest.parse(parse_json(chunks))
         if body.model and body.model not in settings.model_names:
             raise ApiError(
                 404,
@@ -79,35 +79,28 @@ class _Completion:
 
     async def events(self, receive: Receive) -> AsyncIterator[bytes]:
         options = self.body.stream_options
-        with_usage = options and options.include_usage
         try:
             async for position, output, piece in self.pieces(receive):
-                choice, usage = self._writers[position].write(output, piece), None
-                if options and with_usage and options.continuous_usage_stats:
-                    usage = _usage(len(output.prompt_token_ids), self._writers[position].generated[piece.index])
-                yield _event(self._head | {"choices": [choice], "usage": usage})
-            if with_usage:
+                write = partial(self._piece_event, position, output, piece)
+                is_long = output.prompt_logprobs and not self._writers[position].has_begun(piece.index)
+                yield await asyncio.to_thread(write) if is_long else write()
+            if options and options.include_usage:
                 yield _event(self._head | {"choices": [], "usage": self._usage()})
         except (InputError, EngineStoppedError) as error:
             yield _event(ApiError.of(error).body())
         yield b"data: [DONE]\n\n"
 
+    def _piece_event(self, position: int, output: RequestOutput, piece: CompletionOutput) -> bytes:
+        writer, options = self._writers[position], self.body.stream_options
+        choice, usage = writer.write(output, piece), None
+        if options and options.include_usage and options.continuous_usage_stats:
+            usage = _usage(len(output.prompt_token_ids), writer.generated[piece.index])
+        return _event(self._head | {"choices": [choice], "usage": usage})
+
     def _prepare(self) -> list[Generation]:
         prompts, how = self.body.take_prompts(), self.body.tokenization()
         params = self.body.sampling_params(self._service.defaults.sampling)
-        generations, row_bytes = [], 0
-        for index, prompt in enumerate(prompts):
-            try:
-                generations.append(self._service.prepare(f"{self._head['id']}-{index}", prompt, params, how))
-            except InputError as error:
-                raise (InputError(f"Prompt {index}: {error}", error.param) if len(prompts) > 1 else error) from None
-            row_bytes += generations[-1].requests[0].prompt.row_bytes
-            if row_bytes > MAX_ROW_BYTES:
-                raise InputError(
-                    f"prompt_embeds decodes to more than {MAX_ROW_BYTES} bytes; send it in several requests.",
-                    "prompt_embeds",
-                )
-        return generations
+        return self._service.prepare(prompts, [params] * len(prompts), how, MAX_ROW_BYTES)
 
     def _usage(self) -> dict[str, Any]:
         prompt_tokens = sum(len(generation.prompt_ids) for generation in self._generations)

@@ -48,7 +48,8 @@ async def follow(
             service.thread.check()
             while changed:
                 del changed[index := next(iter(changed))]
-                if output := generations[index].poll():
+                poll = generations[index].poll
+                if output := await asyncio.to_thread(poll) if generations[index].awaits_scores else poll():
                     unfinished -= output.finished
                     yield index, output
     finally:

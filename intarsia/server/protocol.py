@@ -8,17 +8,19 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    InstanceOf,
     StrictInt,
     ValidationError,
     field_validator,
     model_validator,
 )
-from pydantic_core import from_json
+from pydantic.json_schema import SkipJsonSchema
 
 from intarsia.server.errors import ApiError
 from intarsia.serving.errors import InputError
 from intarsia.serving.inputs import Tokenization
 from intarsia.serving.sampling_params import RequestOutputKind, SamplingParams
+from intarsia.serving.tensors import Base64
 
 logger = logging.getLogger(__name__)
 
@@ -32,11 +34,11 @@ _LACKING: dict[str, tuple[Any, ...]] = {
     "response_format": ({"type": "text"},),
     "logits_processors": ([],),
     "priority": (0,),
-    "best_of": (1,),
 }
 _reported_fields: set[str] = set()
 
 Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
+Tensor = str | SkipJsonSchema[InstanceOf[Base64]]
 Texts = Annotated[list[str], Field(fail_fast=True)]
 
 
@@ -49,7 +51,7 @@ class Part(BaseModel):
     type: Literal["text", "token_ids", "prompt_embeds"]
     text: str | None = None
     token_ids: Ids | None = None
-    data: str | None = None
+    data: Tensor | None = None
 
 
 class CompletionRequest(BaseModel):
@@ -59,7 +61,7 @@ class CompletionRequest(BaseModel):
 
     model: str | None = None
     prompt: str | Ids | Texts | Annotated[list[Ids], Field(fail_fast=True)] | None = None
-    prompt_embeds: str | Texts | None = None
+    prompt_embeds: Tensor | Annotated[list[Tensor], Field(fail_fast=True)] | None = None
     prompt_token_ids: Ids | None = None
     prompt_is_token_ids: Annotated[list[bool], Field(fail_fast=True)] | None = None
     prompt_parts: Annotated[list[Part], Field(fail_fast=True)] | None = None
@@ -77,7 +79,8 @@ class CompletionRequest(BaseModel):
     user: str | None = None
     use_beam_search: bool = False
 
-    n: int = 1
+    n: int = Field(1, le=MAX_CHOICES)
+    best_of: int | None = None
     max_tokens: int = 16
     min_tokens: int | None = None
     temperature: float | None = None
@@ -112,17 +115,19 @@ class CompletionRequest(BaseModel):
         return None if value is False else value
 
     @classmethod
-    def parse(cls, raw: bytes) -> "CompletionRequest":
+    def parse(cls, content: Any) -> "CompletionRequest":
         try:
-            body = cls.model_validate(from_json(raw.removeprefix(b"\xef\xbb\xbf"), cache_strings=False))
+            body = cls.model_validate(content)
         except ValidationError as error:
             problems = error.errors(include_input=False)
             name = str(problems[0]["loc"][0]) if problems[0]["loc"] else None
             # A union reports each of its members, and names them in the path.
-            reasons = dict.fromkeys(p["msg"] for p in problems[:8] if p["loc"][:1] == problems[0]["loc"][:1])
+            reasons = dict.fromkeys(
+                p["msg"]
+                for p in problems[:8]
+                if p["loc"][:1] == problems[0]["loc"][:1] and p["type"] != "is_instance_of"
+            )
             raise ApiError(400, f"{name or 'The body'}: {'; or '.join(reasons)}.", name, "Bad Request") from None
-        except ValueError as error:
-            raise ApiError(400, f"The body is not valid JSON: {error}.", kind="Bad Request") from None
         body._refuse_what_is_lacking()
         return body
 
@@ -132,7 +137,7 @@ class CompletionRequest(BaseModel):
 
     def take_prompts(self) -> list[dict[str, Any]]:
         """Rows come first, as in vLLM. The payloads are handed over, so that they are freed once decoded."""
-        embeds = [self.prompt_embeds] if isinstance(self.prompt_embeds, str) else self.prompt_embeds or []
+        embeds = [self.prompt_embeds] if isinstance(self.prompt_embeds, str | Base64) else self.prompt_embeds or []
         prompts: list[dict[str, Any]] = [{"prompt_embeds": payload} for payload in embeds]
         if self.prompt_token_ids is not None or self.prompt_is_token_ids is not None:
             if len(prompts) != 1:
@@ -144,11 +149,13 @@ class CompletionRequest(BaseModel):
                 "prompt_token_ids": self.prompt_token_ids,
                 "prompt_is_token_ids": self.prompt_is_token_ids,
             }
+        if self.prompt in ("", [""]) and (prompts or self.prompt_parts is not None):
+            self.prompt = None
         if self.prompt_parts is not None:
             if prompts or self.prompt:
                 raise InputError("prompt_parts cannot be sent with prompt or prompt_embeds.", "prompt_parts")
             prompts = [{"prompt_parts": [vars(part) for part in self.prompt_parts]}]
-        if self.prompt or (self.prompt == "" and not prompts):
+        if self.prompt or self.prompt == "":
             is_single = isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
             for one in [self.prompt] if is_single else self.prompt:
                 prompts.append({"prompt" if isinstance(one, str) else "prompt_token_ids": one})
@@ -179,6 +186,8 @@ class CompletionRequest(BaseModel):
     def _refuse_what_is_lacking(self) -> None:
         if self.use_beam_search:
             raise ApiError(501, "use_beam_search is not supported.", "use_beam_search")
+        if self.best_of not in (None, 1, self.n):
+            raise InputError("best_of is not supported, unless it equals n.", "best_of")
         if self.stream_options and not self.stream:
             raise InputError("stream_options needs stream to be true.", "stream_options")
         for name, value in (self.model_extra or {}).items():

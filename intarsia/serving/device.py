@@ -7,10 +7,18 @@ from typing import Any
 import numpy as np
 from jax import Array
 from jax.stages import Compiled
-from jaxtyping import Int, Shaped
+from jaxtyping import Bool, Int, Shaped
 
 from intarsia.model.weights import Weights
 from intarsia.serving.step import Forward, Sample, SlotPages
+
+
+@dataclass(frozen=True)
+class _Computed:
+    array: Array
+
+    def finite(self) -> Bool[np.ndarray, " seqs"]:
+        return np.asarray(self.array)
 
 
 @dataclass(frozen=True)
@@ -30,7 +38,7 @@ class JaxDevice:
         self._weights, self._programs = weights, programs
         self.backbone, self.sampler, self._no_embeds, self._no_bans = programs["allocate"]()
 
-    def forward(self, step: Forward) -> None:
+    def forward(self, step: Forward) -> _Computed:
         for setup in step.setups:
             slot = np.int32(setup.slot)
             if isinstance(setup, SlotPages):
@@ -41,7 +49,7 @@ class JaxDevice:
                 )
         size = len(step.tokens)
         embeds = self._no_embeds[size] if step.embeds is None else step.embeds
-        self.backbone = self._programs[f"backbone_{size}"](
+        self.backbone, finite = self._programs[f"backbone_{size}"](
             self._weights,
             self.backbone,
             self.sampler.last_token,
@@ -49,6 +57,7 @@ class JaxDevice:
             _words(step.sequences),
             embeds,
         )
+        return _Computed(finite)
 
     def sample(self, step: Sample) -> _Sampled:
         size = len(step.rows)

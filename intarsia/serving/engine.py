@@ -12,7 +12,7 @@ from intarsia.serving.outputs import Logprob
 from intarsia.serving.prompt import Prompt
 from intarsia.serving.request import Request
 from intarsia.serving.scheduler import Plan, Scheduler
-from intarsia.serving.step import DRAW, NONE_ALLOWED, NOT_FINITE, Device, Sample, Sampled
+from intarsia.serving.step import DRAW, NONE_ALLOWED, NOT_FINITE, Computed, Device, Sample, Sampled
 from intarsia.serving.step_builder import StepBuilder
 
 _FAILURES = {
@@ -26,6 +26,7 @@ _FAILURES = {
 class Counters:
     prompt_tokens: int = 0
     generated_tokens: int = 0
+    cache_queries: int = 0
     cached_tokens: int = 0
     padding_tokens: int = 0
     row_bytes: int = 0
@@ -45,7 +46,7 @@ class Engine:
         self.counters = Counters()
         self._builder = StepBuilder(self.scheduler)
         self._device, self._run_ahead = device, run_ahead
-        self._in_flight: tuple[Plan, list[_Slice]] | None = None
+        self._in_flight: tuple[Plan, Computed, list[_Slice]] | None = None
         self._prompt_users: Counter[Prompt] = Counter()  # the n samples of a prompt share its rows
         self._to_notify: list[Request] = []
 
@@ -67,12 +68,12 @@ class Engine:
         plan = self.scheduler.schedule()
         if plan:
             forward = self._builder.forward(plan)
-            self._device.forward(forward)
+            computed = self._device.forward(forward)
             self._count_step(plan, len(forward.tokens))
         self._read_results()
         if plan:
             slices = [_Slice(s, owners, self._device.sample(s)) for s, owners in self._builder.samples(plan)]
-            self._in_flight = plan, slices
+            self._in_flight = plan, computed, slices
         if not self._run_ahead:
             self._read_results()
         # Last, so that whoever wakes up competes for the interpreter while the device is busy.
@@ -81,8 +82,13 @@ class Engine:
     def _read_results(self) -> None:
         if self._in_flight is None:
             return
-        (plan, slices), self._in_flight = self._in_flight, None
+        (plan, computed, slices), self._in_flight = self._in_flight, None
         results = [part.result.tokens().tolist() for part in slices]
+        if plan.chunks:
+            # Before pages are published: within a chunk, one infinity can spoil the positions before it.
+            for request in plan.requests[~computed.finite()[: len(plan.requests)]]:
+                if request.finish_reason is None:
+                    self._fail(request, NOT_FINITE)
         self.scheduler.step_ended(plan)
         now = time.monotonic()
         for part, tokens in zip(slices, results, strict=True):
@@ -103,7 +109,7 @@ class Engine:
         request.times.last_token_ts = now
         request.output_ids.append(token)
         self.counters.generated_tokens += 1
-        if token in request.stop_ids:
+        if token in request.rules.stop_ids:
             self._finish(request, "stop")
         elif len(request.output_ids) == request.max_tokens:
             self._finish(request, "length")
@@ -163,4 +169,5 @@ class Engine:
                 chunk.request.cached_tokens = chunk.start
                 chunk.request.times.scheduled_ts = time.monotonic()
                 self.counters.prompt_tokens += len(chunk.request.prompt)
+                self.counters.cache_queries += len(chunk.request.prompt) if chunk.request.page_keys else 0
                 self.counters.cached_tokens += chunk.start

@@ -3,6 +3,7 @@
 This runs on the thread of whoever reads the results, never in the step loop.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable
 from functools import cached_property
 
@@ -37,6 +38,11 @@ class Generation:
         return all(choice.finish_reason for choice in self._choices)
 
     @property
+    def awaits_scores(self) -> bool:
+        """Whether the next output brings the prompt's logprobs, which take a while to write out."""
+        return self.params.prompt_logprobs is not None and self._scored is None
+
+    @property
     def finish_reasons(self) -> list[str | None]:
         return [choice.finish_reason for choice in self._choices]
 
@@ -51,15 +57,17 @@ class Generation:
 
     def poll(self) -> RequestOutput | None:
         """Takes in the engine's progress. None if, for this `output_kind`, there is nothing new to say."""
-        kind = self.params.output_kind
+        kind, leader = self.params.output_kind, self.requests[0]
+        if self.awaits_scores and not (leader.output_ids or leader.finish_reason):
+            return None
         changed = [choice for choice in self._choices if choice.advance()]
         for choice in changed:
             if choice.finish_reason and choice.request.finish_reason is None:
                 self._abort(choice.request)  # a stop string, of which the engine knows nothing
         if not changed or (kind is RequestOutputKind.FINAL_ONLY and not self.finished):
             return None
-        is_delta, leader = kind is RequestOutputKind.DELTA, changed[0].request
-        if self.params.prompt_logprobs is not None and leader.output_ids and self._scored is None:
+        is_delta = kind is RequestOutputKind.DELTA
+        if self.awaits_scores:
             self._scored = [leader.prompt_logprobs.get(at) for at in range(len(self.prompt_ids))]
             _name_tokens(self._scored, self._tokenizer)
         return RequestOutput(
@@ -79,7 +87,7 @@ class _Choice:
         self.index, self.request, self._params, self._tokenizer = index, request, request.params, tokenizer
         self.finish_reason: str | None = None
         self._stop_reason: int | str | None = None
-        self._stops = list(request.params.stop or ())
+        self._stops = sorted(request.params.stop or ())
         self._text, self._tokens, self._logprob = "", 0, 0.0
         self._sent_text = self._sent_tokens = 0
 
@@ -129,7 +137,7 @@ class _Choice:
             self._logprob += found[token].logprob
             _name_tokens([found], self._tokenizer)
         self._tokens += 1
-        is_stop = token in self.request.stop_ids
+        is_stop = token in self.request.rules.stop_ids
         if is_stop and token in (self._params.stop_token_ids or ()):
             self._stop_reason = token
         if self._stream and (self._params.include_stop_str_in_output or not is_stop):
@@ -151,8 +159,11 @@ class _Choice:
         if not self._stops or self._params.include_stop_str_in_output:
             return 0
         unsent = self._text[self._sent_text :]
-        starts = (at for at in range(len(unsent)) if any(stop.startswith(unsent[at:]) for stop in self._stops))
-        return len(unsent) - next(starts, len(unsent))
+        for at in range(len(unsent)):
+            nearest = self._stops[min(bisect_left(self._stops, unsent[at:]), len(self._stops) - 1)]
+            if nearest.startswith(unsent[at:]):
+                return len(unsent) - at
+        return 0
 
 
 def _name_tokens(positions: list[dict[int, Logprob] | None], tokenizer: Tokenizer | None) -> None:

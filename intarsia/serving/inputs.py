@@ -1,18 +1,19 @@
 """The door: each form of prompt is checked here and becomes ids plus spans."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from numbers import Integral
 from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float
 
+from intarsia.serving.draft import Draft, Piece, cut
 from intarsia.serving.errors import InputError
 from intarsia.serving.limits import Limits
-from intarsia.serving.prompt import Prompt, Span
+from intarsia.serving.rules import check_ids
 from intarsia.serving.tensors import to_array
 from intarsia.serving.tensors.types import is_float
 from intarsia.serving.tokenizer import Tokenizer
@@ -37,48 +38,33 @@ class Tokenization:
             raise InputError("truncation_side must be 'left' or 'right'.", "truncation_side")
 
 
-@dataclass(frozen=True)
-class _Piece:
-    """A stretch of a prompt. Its rows are still a view of what the user sent, in any type and of any length."""
-
-    field: str
-    ids: Int[np.ndarray, " tokens"] | None = None
-    rows: Float[np.ndarray, "tokens hidden"] | None = None
-
-    def __len__(self) -> int:
-        return next(len(content) for content in (self.ids, self.rows) if content is not None)
-
-
 class PromptReader:
     def __init__(self, limits: Limits, tokenizer: Tokenizer | None, accepts_rows: bool) -> None:
         self._limits, self._tokenizer, self._accepts_rows = limits, tokenizer, accepts_rows
 
-    def read(self, given: Any, how: Tokenization) -> Prompt:
+    def read(self, given: Any, how: Tokenization) -> Draft:
         form = _as_form(given)
-        text = None
-        if "prompt_parts" in form:
-            field, pieces = "prompt_parts", self._parts(form["prompt_parts"], how)
-        elif "prompt_embeds" in form:
-            field, pieces = "prompt_embeds", self._embeds(form)
+        field = next((key for key in ("prompt_parts", "prompt_embeds") if key in form), "prompt")
+        text, pinned = form.get("prompt") if field == "prompt" else None, 0
+        if field == "prompt_parts":
+            pieces = self._parts(form[field], how)
+        elif field == "prompt_embeds":
+            pieces = self._embeds(form)
         elif "prompt_token_ids" in form:
-            field, pieces, text = (
-                "prompt",
-                [self._ids(form["prompt_token_ids"], "prompt_token_ids")],
-                form.get("prompt"),
-            )
+            pieces = [self._ids(form["prompt_token_ids"], "prompt_token_ids")]
         else:
-            field, pieces, text = (
-                "prompt",
-                [self._text(form["prompt"], "prompt", how.add_special_tokens)],
-                form["prompt"],
-            )
+            pieces = [self._text(text, field, how, how.add_special_tokens)]
+            # As in a tokenizer's own truncation, a text keeps its BOS.
+            pinned = len(self._tokenizer.leading_ids) if self._tokenizer and how.add_special_tokens else 0
 
         total = sum(map(len, pieces))
-        start, end = self._kept(total, field, how)
-        ids, has_id, spans = self._join(pieces, start, end)
-        return Prompt(ids, has_id, spans, text if end - start == total else None, _salt(form.get("cache_salt")))
+        length = self._kept(total, field, how)
+        head = length if how.truncation_side == "right" else min(pinned, length)
+        pieces = [*cut(pieces, 0, head), *cut(pieces, total - length + head, total)]
+        salt = _salt(form.get("cache_salt"))
+        return Draft(pieces, self._limits.activation_dtype, text if length == total else None, salt)
 
-    def _parts(self, parts: Any, how: Tokenization) -> list[_Piece]:
+    def _parts(self, parts: Any, how: Tokenization) -> list[Piece]:
         if not isinstance(parts, list | tuple):
             raise InputError(f"prompt_parts must be a list, got {type(parts).__name__}.", "prompt_parts")
         pieces = []
@@ -86,44 +72,47 @@ class PromptReader:
             field = f"prompt_parts[{index}]"
             kind, content = _part_kind(part, field)
             if kind == "text":
-                piece = self._text(content, field, add_special_tokens=False)
+                piece = self._text(content, field, how, add_special_tokens=False)
                 if index == 0 and how.add_special_tokens and self._tokenizer:
                     pieces.append(self._ids(self._tokenizer.leading_ids, field))
                 pieces.append(piece)
             else:
                 pieces.append(
-                    self._ids(content, field) if kind == "token_ids" else _Piece(field, rows=self._rows(content, field))
+                    self._ids(content, field) if kind == "token_ids" else Piece(field, rows=self._rows(content, field))
                 )
         return pieces
 
-    def _embeds(self, form: dict[str, Any]) -> list[_Piece]:
+    def _embeds(self, form: dict[str, Any]) -> list[Piece]:
         rows = self._rows(form["prompt_embeds"], "prompt_embeds")
         if "prompt_token_ids" not in form:
-            return [_Piece("prompt_embeds", rows=rows)]
+            return [Piece("prompt_embeds", rows=rows)]
         ids = _vector(form["prompt_token_ids"], "prompt_token_ids", "iu", len(rows))
         if "prompt_is_token_ids" not in form:
-            return [_Piece("prompt_embeds", self._ids(ids, "prompt_token_ids").ids, rows)]
+            return [Piece("prompt_embeds", self._ids(ids, "prompt_token_ids").ids, rows)]
         # Under a mask, the other value at each position is filler, and is not looked at.
         is_token = _vector(form["prompt_is_token_ids"], "prompt_is_token_ids", "biu", len(rows)).astype(bool)
         edges = [0, *(np.flatnonzero(np.diff(is_token)) + 1).tolist(), len(rows)]
         return [
             self._ids(ids[start:end], "prompt_token_ids")
             if is_token[start]
-            else _Piece("prompt_embeds", rows=rows[start:end])
+            else Piece("prompt_embeds", rows=rows[start:end])
             for start, end in pairwise(edges)
         ]
 
-    def _text(self, text: Any, field: str, add_special_tokens: bool) -> _Piece:
+    def _text(self, text: Any, field: str, how: Tokenization, add_special_tokens: bool) -> Piece:
         if not isinstance(text, str):
             raise InputError(f"{field} must be text, got {type(text).__name__}.", field)
         if self._tokenizer is None:
             raise InputError(f"{field} is text, but no tokenizer is loaded; send ids or rows.", field)
+        most = self._limits.max_model_len - 1
+        if how.truncate_prompt_tokens is None and self._tokenizer.surely_exceeds(text, most):
+            raise InputError(f"{field} has {len(text)} characters; expected text of at most {most} tokens.", field)
         return self._ids(self._tokenizer.encode(text, add_special_tokens, field), field)
 
-    def _ids(self, given: Any, field: str) -> _Piece:
+    def _ids(self, given: Any, field: str) -> Piece:
         ids = _vector(given, field, "iu")
         check_ids(ids, field, self._limits.vocab_size)
-        return _Piece(field, ids)
+        return Piece(field, ids)
 
     def _rows(self, given: Any, field: str) -> Float[np.ndarray, "tokens hidden"]:
         if not self._accepts_rows:
@@ -137,7 +126,7 @@ class PromptReader:
             raise InputError(f"{field} has the shape {rows.shape}; expected at least one row.", field)
         return rows[0] if rows.ndim == 3 else rows
 
-    def _kept(self, total: int, field: str, how: Tokenization) -> tuple[int, int]:
+    def _kept(self, total: int, field: str, how: Tokenization) -> int:
         most, keep = self._limits.max_model_len - 1, how.truncate_prompt_tokens
         length = total if keep is None else min(total, most if keep == -1 else keep)
         if length == 0:
@@ -148,39 +137,7 @@ class PromptReader:
                 f"length is {most + 1} and the output needs one.",
                 field,
             )
-        return (0, length) if how.truncation_side == "right" else (total - length, total)
-
-    def _join(
-        self, pieces: list[_Piece], start: int, end: int
-    ) -> tuple[Int[np.ndarray, " tokens"], Bool[np.ndarray, " tokens"], tuple[Span, ...]]:
-        ids, has_id, spans = np.zeros(end - start, np.int32), np.zeros(end - start, bool), []
-        offset = -start
-        for piece in pieces:
-            first, last = max(offset, 0), min(offset + len(piece), len(ids))
-            kept = slice(first - offset, last - offset)
-            if first < last and piece.ids is not None:
-                ids[first:last], has_id[first:last] = piece.ids[kept], True
-            if first < last and piece.rows is not None:
-                spans.append(Span(first, self._own_copy(piece.rows[kept], piece.field, first)))
-            offset += len(piece)
-        return ids, has_id, tuple(spans)
-
-    def _own_copy(self, rows: np.ndarray, field: str, position: int) -> Float[np.ndarray, "tokens hidden"]:
-        with np.errstate(all="ignore"):
-            cast = rows.astype(self._limits.activation_dtype, order="C")
-            finite = np.isfinite(cast).all(1)
-        if not finite.all():
-            raise InputError(
-                f"{field} has NaN, infinity or a value too large for {cast.dtype.name}, first at position "
-                f"{position + finite.argmin()} of the prompt; expected finite values.",
-                field,
-            )
-        return cast
-
-
-def check_ids(ids: Sequence[int] | np.ndarray, field: str, vocab_size: int) -> None:
-    if len(ids) and not 0 <= np.min(ids) <= np.max(ids) < vocab_size:
-        raise InputError(f"{field} has a token id outside the vocabulary; expected 0 to {vocab_size - 1}.", field)
+        return length
 
 
 def _as_form(given: Any) -> dict[str, Any]:
@@ -193,11 +150,11 @@ def _as_form(given: Any) -> dict[str, Any]:
             "prompt",
         )
     form = {key: value for key, value in given.items() if value is not None}
-    if unknown := [key for key in form if key not in _KEYS]:
+    if unknown := [key for key in form if key not in _KEYS and not _is_empty_dict(form[key])]:
         raise InputError(f"The prompt key {unknown[0]!r} is not supported; these are: {', '.join(_KEYS)}.", unknown[0])
     if isinstance(form.get("prompt"), str) and not form["prompt"] and form.keys() & {"prompt_embeds", "prompt_parts"}:
         del form["prompt"]
-    content = sorted(form.keys() - {"cache_salt"})
+    content = sorted((form.keys() & _KEYS) - {"cache_salt"})
     if not content:
         raise InputError("The prompt has no prompt, prompt_token_ids, prompt_embeds or prompt_parts.", "prompt")
     if "prompt_parts" in form and len(content) > 1:
@@ -205,6 +162,10 @@ def _as_form(given: Any) -> dict[str, Any]:
     if "prompt_is_token_ids" in form and not form.keys() >= {"prompt_embeds", "prompt_token_ids"}:
         raise InputError("prompt_is_token_ids needs both prompt_embeds and prompt_token_ids.", "prompt_is_token_ids")
     return form
+
+
+def _is_empty_dict(value: Any) -> bool:
+    return isinstance(value, Mapping) and not value
 
 
 def _part_kind(part: Any, field: str) -> tuple[str, Any]:
@@ -218,10 +179,8 @@ def _part_kind(part: Any, field: str) -> tuple[str, Any]:
         return kind, part[_PART_CONTENT[kind]]
     if isinstance(part, str):
         return "text", part
-    if not isinstance(part, list | tuple):
-        part = to_array(part, field)
-        return "token_ids" if part.ndim == 1 and part.dtype.kind in "iu" else "prompt_embeds", part
-    return "token_ids" if not part or isinstance(part[0], Integral) else "prompt_embeds", part
+    array = to_array(part, field)
+    return "token_ids" if array.ndim == 1 and (array.dtype.kind in "iu" or not array.size) else "prompt_embeds", array
 
 
 def _vector(given: Any, field: str, kinds: str, length: int | None = None) -> np.ndarray:

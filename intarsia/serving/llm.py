@@ -1,6 +1,5 @@
 """Generation from Python."""
 
-import itertools
 import logging
 import queue
 from collections.abc import Iterable, Mapping, Sequence
@@ -30,7 +29,6 @@ class LLM:
 
     def __init__(self, model: Any, **engine_args: Any) -> None:
         self._service = Service(EngineConfig.from_arguments(model=model, **engine_args))
-        self._request_ids = itertools.count()
 
     @property
     def model_config(self) -> ModelConfig:
@@ -85,14 +83,10 @@ class LLM:
             raise InputError(
                 f"sampling_params must be one SamplingParams, or a list of {len(prompts)}.", "sampling_params"
             )
-        generations = []
-        for index, (prompt, params) in enumerate(zip(prompts, each, strict=True)):
-            try:
-                params = replace(params, output_kind=RequestOutputKind.FINAL_ONLY)
-                generations.append(self._service.prepare(str(next(self._request_ids)), prompt, params, how))
-            except InputError as error:
-                raise InputError(f"Prompt {index}: {error}", error.param) from None
-        return generations
+        # Copied once each, which also checks fields that were set after construction.
+        distinct = {id(params): params for params in each}
+        copies = {key: replace(params, output_kind=RequestOutputKind.FINAL_ONLY) for key, params in distinct.items()}
+        return self._service.prepare(prompts, [copies[id(params)] for params in each], how)
 
     def _run(self, generations: list[Generation], bar: Any) -> list[RequestOutput]:
         ready: queue.SimpleQueue[int] = queue.SimpleQueue()

@@ -10,7 +10,7 @@ import numpy as np
 from flax import struct
 from jax import Array, lax
 from jax import ShapeDtypeStruct as Spec
-from jaxtyping import Float, Int, UInt32
+from jaxtyping import Bool, Float, Int, UInt32
 
 from intarsia.compile_cache.programs import Program
 from intarsia.model import decoder
@@ -69,7 +69,8 @@ def backbone(
     tokens: Int[Array, "tokens fields"],
     sequences: Int[Array, "seqs fields"],
     embeds: Float[Array, "tokens hidden"],
-) -> BackboneState:
+) -> tuple[BackboneState, Bool[Array, " seqs"]]:
+    """The new state, and whether each sequence's hidden states are finite."""
     token, sequence, config = _unpack(tokens, TOKEN), _unpack(sequences, SEQUENCE), model.config
     page_table = state.page_table.at[token["slot"], token["page_index"]].set(token["page"], mode="drop")
     starts = jnp.cumulative_sum(sequence["tokens"], include_initial=True)
@@ -81,7 +82,9 @@ def backbone(
     ids = jnp.where(token["id"] == SAMPLED, last_token[token["slot"]], token["id"])
     x = decoder.embed(config, weights, ids, embeds, token["is_token"] == 1)
     hidden, cache = decoder.decode(config, weights, x, token["position"], attend, state.cache, live=starts[-1])
-    return BackboneState(cache, page_table, lax.dynamic_update_slice_in_dim(state.hidden, hidden, 0, 0))
+    spoiled = jnp.cumulative_sum(~jnp.isfinite(hidden).all(1), dtype=jnp.int32, include_initial=True)
+    state = BackboneState(cache, page_table, lax.dynamic_update_slice_in_dim(state.hidden, hidden, 0, 0))
+    return state, jnp.diff(spoiled[starts]) == 0
 
 
 def sampler(

@@ -9,6 +9,7 @@ from jaxtyping import Int
 
 from intarsia.serving.outputs import Logprob, RequestMetrics
 from intarsia.serving.prompt import PageKeys, Prompt
+from intarsia.serving.rules import TokenRules
 from intarsia.serving.sampling_params import SamplingParams
 
 
@@ -22,10 +23,9 @@ class Request:
 
     prompt: Prompt
     params: SamplingParams
+    rules: TokenRules
     max_tokens: int
     seed: int = 0
-    stop_ids: frozenset[int] = frozenset()
-    bad_words: tuple[list[int], ...] = ()
     page_keys: PageKeys | None = None  # None switches the prefix cache off
     # Called on the engine's thread when the request ends and, if it `streams`, after each token.
     notify: Callable[[], None] = lambda: None
@@ -56,9 +56,3 @@ class Request:
     def ids(self, start: int, end: int) -> Int[np.ndarray, " tokens"]:
         generated = self.output_ids[max(start - len(self.prompt), 0) : max(end - len(self.prompt), 0)]
         return np.concatenate([self.prompt.ids[start:end], np.array(generated, np.int32)])
-
-    def banned_ids(self) -> list[int]:
-        """What may not come next: a stop before `min_tokens`, or the last token of a bad word."""
-        done = self.output_ids
-        banned = [word[-1] for word in self.bad_words if len(word) == 1 or done[1 - len(word) :] == word[:-1]]
-        return [*banned, *self.stop_ids] if len(done) < self.params.min_tokens else banned

@@ -10,6 +10,8 @@ from typing import Any
 from intarsia.serving.errors import InputError
 
 MAX_LISTED_IDS = 128
+# Stop strings and bad words are matched at every token, in time that other requests wait for.
+_MAX_STOPS, _MAX_BAD_WORDS, _MAX_CHARACTERS = 256, 16384, 1024
 
 
 class RequestOutputKind(Enum):
@@ -95,8 +97,8 @@ class SamplingParams:
             setattr(self, name, int(value) if kind is Integral else float(value))  # type: ignore[call-overload]
 
     def _normalise_collections(self) -> None:
-        self.stop = _strings("stop", self.stop)
-        self.bad_words = _strings("bad_words", self.bad_words)
+        self.stop = _strings("stop", self.stop, _MAX_STOPS)
+        self.bad_words = _strings("bad_words", self.bad_words, _MAX_BAD_WORDS)
         self.stop_token_ids = _ids("stop_token_ids", self.stop_token_ids) or []
         self.allowed_token_ids = _ids("allowed_token_ids", self.allowed_token_ids)
         if self.allowed_token_ids == []:
@@ -108,10 +110,12 @@ class SamplingParams:
             self.logit_bias = _biases(self.logit_bias)
 
 
-def _strings(name: str, given: Any) -> list[str]:
+def _strings(name: str, given: Any, most: int) -> list[str]:
     items = [] if given is None else list(given) if isinstance(given, list | tuple | set) else [given]
     if not all(isinstance(item, str) and item for item in items):
         raise InputError(f"{name} must hold strings that are not empty.", name)
+    if len(items) > most or any(len(item) > _MAX_CHARACTERS for item in items):
+        raise InputError(f"{name} may hold at most {most} strings of {_MAX_CHARACTERS} characters.", name)
     return items
 
 
@@ -121,7 +125,7 @@ def _ids(name: str, given: Any) -> list[int] | None:
     items: list[Any] = list(given) if isinstance(given, Iterable) else [None]
     if not all(isinstance(item, Integral) for item in items):
         raise InputError(f"{name} must be a list of integers.", name)
-    return [int(item) for item in items]
+    return list(dict.fromkeys(map(int, items)))
 
 
 def _biases(given: Mapping[Any, Any]) -> dict[int, float]:

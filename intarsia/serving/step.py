@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
-from jaxtyping import Float, Int, Shaped, UInt32
+from jaxtyping import Bool, Float, Int, Shaped, UInt32
 
 TOKEN = np.dtype(
     [
@@ -81,6 +81,13 @@ class Sample:
     bans: UInt32[np.ndarray, "rows words"] | None
 
 
+class Computed(Protocol):
+    """A `Forward`'s result. Reading it waits for the device."""
+
+    def finite(self) -> Bool[np.ndarray, " seqs"]:
+        """Whether each sequence's hidden states were."""
+
+
 class Sampled(Protocol):
     """A `Sample`'s result. Reading it waits for the device."""
 
@@ -93,6 +100,6 @@ class Sampled(Protocol):
 class Device(Protocol):
     """Calls return at once and run in order. The caller never touches a value again after passing it."""
 
-    def forward(self, step: Forward) -> None: ...
+    def forward(self, step: Forward) -> Computed: ...
 
     def sample(self, step: Sample) -> Sampled: ...

@@ -87,7 +87,7 @@ class StepBuilder:
             0,
             0,
         )
-        is_adjusted = bool(penalised or params.logit_bias or params.allowed_token_ids)
+        is_adjusted = penalised or request.rules.has_bias
         fields = vars(params) | {
             "is_live": True,
             "token": 0,
@@ -95,7 +95,7 @@ class StepBuilder:
             "target": DRAW,
             "wants_logprobs": request.wants_logprobs,
             "is_adjusted": is_adjusted,
-            "has_bans": bool(request.bad_words or params.min_tokens),
+            "has_bans": request.rules.has_bans,
             "top_k": params.top_k if params.top_k < self._limits.vocab_size else 0,
             "seed_high": request.seed >> 32 & 0xFFFFFFFF,
             "seed_low": request.seed & 0xFFFFFFFF,
@@ -112,12 +112,8 @@ class StepBuilder:
         params, vocab = request.params, self._limits.vocab_size
         history = 2 * np.bincount(np.array(request.output_ids, np.int64), minlength=vocab).astype(np.int32)
         history[request.prompt.ids[request.prompt.has_id]] |= 1
-        bias = np.full(vocab, -np.inf if params.allowed_token_ids else 0, np.float32)
-        bias[params.allowed_token_ids or []] = 0
-        if params.logit_bias:
-            bias[list(params.logit_bias)] += list(params.logit_bias.values())
         listed = np.resize(np.array(params.logprob_token_ids or [0], np.int32), MAX_LISTED_IDS)
-        return SlotOptions(slot, history, bias, listed)
+        return SlotOptions(slot, history, request.rules.bias(), listed)
 
     def _scoring_rows(self, chunk: Chunk, offset: int) -> Shaped[np.ndarray, " rows"]:
         request = chunk.request
@@ -132,7 +128,7 @@ class StepBuilder:
     def _bans(self, rows: np.ndarray, owners: np.ndarray) -> UInt32[np.ndarray, "rows words"] | None:
         bans = None
         for row in np.flatnonzero(rows["has_bans"]).tolist():
-            ids = np.array(owners[row].banned_ids(), np.uint32)
+            ids = owners[row].rules.banned_after(owners[row].output_ids)
             rows["has_bans"][row] = len(ids) > 0
             if len(ids):
                 bans = np.zeros((len(rows), self._limits.ban_words), np.uint32) if bans is None else bans

@@ -11,6 +11,8 @@ from intarsia.serving.errors import InputError
 
 # Enough ids to settle how the next one is spaced.
 _CONTEXT_IDS = 5
+# Bytes that make no character for this long never will, and holding them costs a decode of all at each step.
+_MOST_HELD = 32
 
 
 class Tokenizer:
@@ -25,7 +27,7 @@ class Tokenizer:
         self.backend.no_truncation()
         self.backend.no_padding()
         self.eos_id: int | None = self._original.eos_token_id
-        self.added = {token: added.content for token, added in self.backend.get_added_tokens_decoder().items()}
+        self.added = self.backend.get_added_tokens_decoder()
         probe = self.backend.encode("a")
         self.leading_ids: list[int] = probe.ids[: probe.special_tokens_mask.index(0)]
         # Stands for unknown earlier text: SentencePiece drops the leading space of a first token.
@@ -49,6 +51,14 @@ class Tokenizer:
         # The batch form releases the interpreter lock.
         return self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
+    def surely_exceeds(self, text: str, tokens: int) -> bool:
+        """Tells a text that is far too long without the seconds that tokenizing it would take."""
+        return len(text) > 8 * tokens and len(text) > self._longest_token * tokens
+
+    @cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self.backend.get_vocab()))
+
     def _token_text(self, token: int) -> str:
         before, both = (self.backend.decode(ids, False) for ids in (self.anchor, [*self.anchor, token]))
         return both[len(before) :] if both.startswith(before) else self.backend.decode([token], False)
@@ -57,30 +67,42 @@ class Tokenizer:
 class TextStream:
     """Decodes ids one at a time, holding back the bytes of a character until it is whole."""
 
+    _stream: DecodeStream
+    _context: list[int]
+    _held: list[int]
+
     def __init__(self, tokenizer: Tokenizer, before: list[int], skip_special: bool, space_special: bool = True) -> None:
         self._tokenizer, self._skip_special = tokenizer, skip_special
         self._join_special = not (skip_special or space_special)
         self._after_special = False
-        self._held: list[int] = []
-        self._context = before[-_CONTEXT_IDS:]
-        # Context that is cut inside a character would come out again with the first new text.
-        if not before or "\ufffd" in self._decode(self._context):
-            self._context = tokenizer.anchor
-        self._stream = DecodeStream(ids=self._context, skip_special_tokens=skip_special)
+        # A prompt of ids may end inside a character: its last ids are then held, as if just generated.
+        ends = range(len(before), max(len(before) - 4, -1), -1)
+        end = next(
+            (end for end in ends if not self._decode(before[max(end - 4, 0) : end]).endswith("\ufffd")), len(before)
+        )
+        self._restart(before[max(end - _CONTEXT_IDS, 0) : end])
+        self._in_prompt = ""
+        shown = "".join(map(self.add, before[end:]))
+        self._in_prompt = self._decode(before[end:]).removeprefix(shown).rstrip("\ufffd")
 
     def add(self, token: int) -> str:
+        added = self._tokenizer.added.get(token)
+        if added and added.special and self._skip_special:
+            return ""
         self._held.append(token)
         try:
             text = self._stream.step(self._tokenizer.backend, token)
         except Exception:  # tokenizers' error when new bytes spoil text that it has already given out
             text = self._decode(self._held)
-            self._stream = DecodeStream(skip_special_tokens=self._skip_special)
+            self._restart([])
         if text is not None:
             self._context, self._held = (self._context + self._held)[-_CONTEXT_IDS:], []
-        if self._join_special:
-            is_special = token in self._tokenizer.added
-            text = self._tokenizer.added[token] if is_special and self._after_special else text
-            self._after_special = is_special
+            text, self._in_prompt = text.removeprefix(self._in_prompt), ""
+        elif len(self._held) > _MOST_HELD:
+            text = self.flush()
+        if self._join_special and added and self._after_special:
+            text = added.content
+        self._after_special = added is not None
         return text or ""
 
     def flush(self) -> str:
@@ -88,7 +110,16 @@ class TextStream:
         if not self._held:
             return ""
         known, whole = self._decode(self._context), self._decode(self._context + self._held)
-        return whole[len(known) :] if whole.startswith(known) else self._decode(self._held)
+        text = whole[len(known) :] if whole.startswith(known) else self._decode(self._held)
+        text, self._in_prompt = text.removeprefix(self._in_prompt), ""
+        self._restart([])
+        return text
+
+    def _restart(self, context: list[int]) -> None:
+        # Context that is cut inside a character would come out again with the first new text.
+        self._context = context if context and "\ufffd" not in self._decode(context) else self._tokenizer.anchor
+        self._held = []
+        self._stream = DecodeStream(ids=self._context, skip_special_tokens=self._skip_special)
 
     def _decode(self, ids: list[int]) -> str:
         return self._tokenizer.backend.decode(ids, self._skip_special)

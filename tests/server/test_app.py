@@ -50,7 +50,7 @@ def test_metrics_count_what_was_served(url, complete):
 def test_a_client_that_hangs_up_frees_its_request(url, llm, monkeypatch, stream):
     device = llm._service.thread.engine._device
     forward = device.forward
-    monkeypatch.setattr(device, "forward", lambda step: (time.sleep(0.2), forward(step)))
+    monkeypatch.setattr(device, "forward", lambda step: time.sleep(0.2) or forward(step))
     before = read_metrics(url)
     body = json.dumps({"prompt_embeds": encoded(ROWS), "max_tokens": 120, "ignore_eos": True, "stream": stream, "n": 6})
     with socket.create_connection(("127.0.0.1", httpx.URL(url).port)) as client:
@@ -90,8 +90,15 @@ def test_other_streams_go_on_while_rows_are_decoded(complete, monkeypatch):
 def test_the_rows_of_one_request_are_bounded(complete, monkeypatch):
     monkeypatch.setattr(completions, "MAX_ROW_BYTES", 2 * ROWS.nbytes)
     assert len(complete(prompt_embeds=[encoded(ROWS)] * 2).choices) == 2
-    with pytest.raises(openai.BadRequestError, match="send it in several requests"):
+    with pytest.raises(openai.BadRequestError, match="Split the request"):
         complete(prompt_embeds=[encoded(ROWS)] * 3)
+
+
+def test_a_body_beyond_the_limit_gets_a_413_with_or_without_a_length(url, monkeypatch):
+    monkeypatch.setattr("intarsia.server.body.MAX_BODY_BYTES", 100)
+    fits = b'{"prompt": "a"}'.ljust(100)
+    for content, status in [(fits, 200), (fits + b" ", 413), (iter([fits, b" "]), 413)]:
+        assert httpx.post(f"{url}/v1/completions", content=content).status_code == status
 
 
 def test_an_api_key_guards_every_route_but_health(llm):

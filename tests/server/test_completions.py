@@ -20,7 +20,7 @@ def ids_of(llm):
 
 
 def test_rows_in_each_format_come_before_the_text_prompts(complete, reference, ids_of):
-    rows = [reference.random_rows(4 + seed, seed) for seed in range(3)]
+    rows = [reference.random_rows(4 + 20 * seed, seed) for seed in range(3)]
     files = torch_file(rows[0]), npy_file(rows[1]), safetensors.numpy.save({"x": rows[2]})
     response = complete(prompt=["ab", "cde"], prompt_embeds=[encoded(file) for file in files], ignore_eos=True)
     fed = [*rows, *(reference.embed([BOS, *ids_of(text)]) for text in ("ab", "cde"))]
@@ -28,12 +28,17 @@ def test_rows_in_each_format_come_before_the_text_prompts(complete, reference, i
         (index, reference.generate(given, 6)) for index, given in enumerate(fed)
     ]
     assert response.choices[0].prompt_token_ids == [0] * 4
-    assert (response.usage.prompt_tokens, response.usage.completion_tokens, response.usage.total_tokens) == (22, 30, 52)
+    assert (response.usage.prompt_tokens, response.usage.completion_tokens, response.usage.total_tokens) == (
+        79,
+        30,
+        109,
+    )
     assert (response.id[:5], response.object, response.model) == ("cmpl-", "text_completion", "tiny")
 
 
-def test_an_empty_prompt_beside_rows_is_no_prompt(complete):
-    assert len(complete(prompt="", prompt_embeds=encoded(ROWS)).choices) == 1
+@pytest.mark.parametrize("empty", ["", [""], []])
+def test_an_empty_prompt_beside_rows_is_no_prompt(complete, empty):
+    assert len(complete(prompt=empty, prompt_embeds=encoded(ROWS)).choices) == 1
 
 
 def test_ids_lists_of_ids_and_masked_rows(complete, reference):
@@ -148,6 +153,7 @@ def test_bad_rows_get_a_400_with_the_field_what_came_and_what_was_expected(compl
         ({"n": 10**9}, 400, "n"),
         ({"logit_bias": {"secret": 1}}, 400, "logit_bias"),
         ({"stream_options": {"include_usage": True}}, 400, "stream_options"),
+        ({"best_of": 3}, 400, "best_of"),
         ({"suffix": "a"}, 400, "suffix"),
         ({"response_format": {"type": "json_object"}}, 400, "response_format"),
         ({"use_beam_search": True}, 501, "use_beam_search"),

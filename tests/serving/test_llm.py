@@ -25,7 +25,7 @@ def test_every_form_of_one_prompt_gives_the_same_output(llm, reference):
     prompts = [
         "Signal: strong",
         ids,
-        {"prompt": "Signal: strong"},
+        {"prompt": "Signal: strong", "multi_modal_data": {}},
         {"prompt_token_ids": torch.tensor([ids])},
         {"prompt_embeds": rows, "prompt": ""},
         {"prompt_embeds": torch.tensor(rows, requires_grad=True)[None].bfloat16()},
@@ -36,7 +36,7 @@ def test_every_form_of_one_prompt_gives_the_same_output(llm, reference):
             "prompt_token_ids": np.where(mask, ids, -100),
             "prompt_is_token_ids": mask.tolist(),
         },
-        {"prompt_parts": ["Sig", rows[4:7], rows[7:8], ids[8:10], "", "trong"]},
+        {"prompt_parts": ["Sig", rows[4:7], rows[7:8], list(torch.tensor(ids[8:10])), "", [], "trong"]},
         {"prompt_parts": [rows[:1], "Signal: strong"]},
         {"prompt_parts": [{"type": "text", "text": "Signal:"}, np.array(ids[8:])]},
     ]
@@ -97,9 +97,12 @@ def test_truncation_cuts_rows_as_it_cuts_tokens(llm, reference, how, kept):
         ([300], "outside the vocabulary"),
         ([1.5], "flat list of token ids"),
         ([1] * 128, "128 positions; expected at most 127"),
+        ("a" * 10**7, "10000000 characters; expected text of at most 127 tokens"),
+        ({"prompt_embeds": torch.ones(3, HIDDEN, device="meta")}, "meta tensor"),
         ("\ud800", "surrogate"),
         (ROWS, "Rows go in"),
     ],
+    ids=lambda value: value[:30] if isinstance(value, str) else "",
 )
 def test_a_bad_prompt_is_named_before_any_work_starts(llm, prompt, message):
     before = llm._service.statistics()["prompt_tokens"]
@@ -116,6 +119,21 @@ def test_a_small_file_that_declares_many_rows_is_refused_before_they_exist(llm):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2**20
+
+
+def test_a_truncated_text_keeps_its_bos_as_with_the_tokenizer(llm):
+    tokenizer = llm.get_tokenizer()
+    for side in ("left", "right"):
+        tokenizer.truncation_side = side
+        [output] = llm.generate(
+            "hello world", tokenization_kwargs={"truncate_prompt_tokens": 4, "truncation_side": side}
+        )
+        assert output.prompt_token_ids == tokenizer.encode("hello world", truncation=True, max_length=4)
+
+
+def test_an_eos_id_outside_the_vocabulary_is_left_out(start):
+    llm = start(override_generation_config={"eos_token_id": [-1, 5000]})
+    assert len(llm.generate("a", greedy(2, min_tokens=2, ignore_eos=False))[0].outputs[0].token_ids) == 2
 
 
 def test_rows_can_be_switched_off(start):

@@ -1,13 +1,16 @@
 """The same output as transformers, however a prompt is cut, batched, cached or preempted."""
 
+import shutil
 from dataclasses import replace
 
 import jax
 import numpy as np
 import pytest
+import safetensors.numpy
 
 from intarsia import SamplingParams
 from tests.support.reference import TOLERANCE, assert_logprobs, first_logprobs, greedy
+from tests.support.tiny import HIDDEN
 
 
 @pytest.fixture(scope="module", params=[("cpu", 4, 16), ("xla", 3, 7)], ids=["cpu", "xla"])
@@ -39,7 +42,7 @@ def test_a_chunk_boundary_at_every_offset_of_a_span(cramped, reference, monkeypa
 
     def recording(step):
         cuts.add(int(step.sequences["kv_len"][0]) - before)
-        forward(step)
+        return forward(step)
 
     monkeypatch.setattr(device, "forward", recording)
     for before in range(1, 18):
@@ -130,3 +133,29 @@ def test_prompt_logprobs_are_null_at_rows_and_real_after_them(llm, reference):
             t: order.index(t) + 1 for t in (token, *order[:3])
         }
         assert_logprobs(output.prompt_logprobs[at], expected[at - 1])
+
+
+def test_rows_that_overflow_the_cache_do_not_spoil_the_prefix_that_others_share(start, folder_of, tmp_path):
+    folder = shutil.copytree(folder_of("llama"), tmp_path / "model")
+    weights = safetensors.numpy.load_file(folder / "model.safetensors")
+    # No token has any of feature 0, and the first layer turns it into values beyond float16.
+    weights["model.embed_tokens.weight"][:, 0] = 0
+    weights["model.layers.0.self_attn.v_proj.weight"][:, 0] = 1e6
+    safetensors.numpy.save_file(weights, folder / "model.safetensors")
+    llm, shared = start(folder, dtype="auto"), list(range(9))
+    doomed = {"prompt_parts": [shared, np.eye(1, HIDDEN), [5] * 40]}
+    [alone] = llm.generate(shared, greedy())
+    llm.reset_prefix_cache()
+    failed, beside = llm.generate([doomed, shared], greedy())
+    assert failed.outputs[0].finish_reason == "error"
+    assert beside.outputs[0].token_ids == alone.outputs[0].token_ids != []
+
+
+def test_samples_share_one_scoring_of_their_prompt(llm):
+    ids = list(range(41))
+    [single] = llm.generate(ids, greedy(1, prompt_logprobs=0))
+    llm.reset_prefix_cache()
+    before = llm._service.statistics()["cached_tokens"]
+    [several] = llm.generate(ids, SamplingParams(n=3, prompt_logprobs=0))
+    assert several.prompt_logprobs == single.prompt_logprobs
+    assert llm._service.statistics()["cached_tokens"] - before == 2 * 40

@@ -159,11 +159,13 @@ def test_output_ends_at_the_context_length(llm):
         {"min_tokens": 17},
         {"seed": "1"},
         {"stop": [""]},
+        {"stop": ["a"] * 257},
+        {"bad_words": ["a" * 1025]},
         {"stop": "a", "detokenize": False},
         {"stop_token_ids": [300]},
         {"logprobs": 21},
         {"prompt_logprobs": -1},
-        {"logprob_token_ids": [1] * 129},
+        {"logprob_token_ids": list(range(129))},
         {"logit_bias": {-1: 1}},
         {"logit_bias": {10**30: 1}},
         {"logit_bias": {1: float("nan")}},
@@ -171,7 +173,7 @@ def test_output_ends_at_the_context_length(llm):
         {"bad_words": [3]},
         {"structured_outputs": {"json": {}}},
     ],
-    ids=str,
+    ids=lambda options: str(options)[:40],
 )
 def test_bad_values_are_refused_by_name(llm, options):
     name = next(iter(options))

@@ -12,7 +12,8 @@ from intarsia import SamplingParams
 from intarsia.serving.engine import Engine
 from intarsia.serving.prompt import PageKeys, Prompt, Span
 from intarsia.serving.request import Request
-from tests.support.fake_device import VOCAB, FakeDevice, checksum, expected_tokens, fed_values, make_limits
+from intarsia.serving.rules import TokenRules
+from tests.support.fake_device import POISON, VOCAB, FakeDevice, checksum, expected_tokens, fed_values, make_limits
 
 
 def make_prompt(values, salt=None):
@@ -27,7 +28,8 @@ def make_prompt(values, salt=None):
 def make_request(limits, values, max_tokens=4, stop_ids=(), cached=True, salt=None, **params):
     prompt = make_prompt(values, salt)
     keys = PageKeys.of(prompt, limits.page_size) if cached else None
-    return Request(prompt, SamplingParams(**params), max_tokens, stop_ids=frozenset(stop_ids), page_keys=keys)
+    params = SamplingParams(**params)
+    return Request(prompt, params, TokenRules(params, VOCAB, stop_ids), max_tokens, page_keys=keys)
 
 
 def run(engine, *requests):
@@ -64,6 +66,8 @@ def random_traffic(seed):
             if sent and draw.random() < 0.3:  # a next turn, which may hit pages of generated tokens
                 earlier, fed = draw.choice(sent)
                 values = (fed + earlier.output_ids + [1])[: limits.max_model_len - 1]
+            if draw.random() < 0.1:
+                values[draw.randrange(len(values))] = POISON
             count, stop_ids = draw.randint(1, limits.max_model_len - len(values)), draw.choice([(), (), (3,)])
             request = make_request(
                 limits, values, count, stop_ids, draw.random() < 0.9, prompt_logprobs=draw.choice([None, None, 0])
@@ -86,12 +90,15 @@ def test_random_traffic_gives_each_request_its_solo_result(first_seed):
     for seed in range(first_seed, first_seed + 20):
         engine, sent, rows = random_traffic(seed)
         for request, fed in sent:
-            expected = expected_tokens(fed, request.max_tokens, request.stop_ids)
+            expected = expected_tokens(fed, request.max_tokens, request.rules.stop_ids)
             if request.finish_reason == "abort":
                 assert request.output_ids == expected[: len(request.output_ids)]
                 continue
+            if POISON in fed:
+                assert (request.finish_reason, request.output_ids) == ("error", [])
+                continue
             assert request.output_ids == expected, seed
-            assert request.finish_reason == ("stop" if expected[-1] in request.stop_ids else "length")
+            assert request.finish_reason == ("stop" if expected[-1] in request.rules.stop_ids else "length")
             if request.params.prompt_logprobs is not None:
                 scores = {at: found[fed[at]].logprob for at, found in request.prompt_logprobs.items()}
                 assert scores == {at: checksum(fed[:at]) for at in range(1, len(fed)) if fed[at] < VOCAB}
@@ -173,7 +180,7 @@ def test_keys_do_not_depend_on_how_rows_are_cut_into_spans():
 
 def test_rows_shared_by_samples_count_once_and_go_with_the_last(limits, engine):
     prompt = make_prompt([1000] * 5)
-    requests, held = [Request(prompt, SamplingParams(), 4) for _ in range(2)], weakref.ref(prompt.spans[0].rows)
+    requests, held = [Request(prompt, SamplingParams(), None, 4) for _ in range(2)], weakref.ref(prompt.spans[0].rows)
     del prompt
     for request in requests:
         engine.add(request)

@@ -12,7 +12,8 @@ from intarsia import RequestOutputKind, SamplingParams
 from intarsia.serving.generation import Generation
 from intarsia.serving.prompt import Prompt
 from intarsia.serving.request import Request
-from intarsia.serving.tokenizer import Tokenizer
+from intarsia.serving.rules import TokenRules
+from intarsia.serving.tokenizer import TextStream, Tokenizer
 from tests.support import tiny
 
 
@@ -42,9 +43,8 @@ def tokenizer(request):
 def stream(tokenizer, text, prompt="x", kind=RequestOutputKind.DELTA, **options):
     """`prompt=None` is one row. Gives each output's only choice."""
     ids = np.array([0] if prompt is None else tokenizer.encode(prompt), np.int32)
-    request = Request(
-        Prompt(ids, np.full(len(ids), prompt is not None)), SamplingParams(output_kind=kind, **options), 99
-    )
+    params = SamplingParams(output_kind=kind, **options)
+    request = Request(Prompt(ids, np.full(len(ids), prompt is not None)), params, TokenRules(params, 999), 99)
     generation, outputs = Generation("0", [request], tokenizer, lambda _: None), []
     for token in tokenizer.encode(text, False) if isinstance(text, str) else text:
         request.output_ids.append(token)
@@ -125,3 +125,16 @@ def test_spaces_between_special_tokens(tmp_path):
 
 def test_a_tokens_own_text_keeps_its_leading_space(sentencepiece):
     assert [sentencepiece.token_text(token) for token in sentencepiece.encode(" wa", False)] == [" w", "a"]
+
+
+@pytest.mark.parametrize("cut", range(1, 4))
+def test_a_character_that_the_prompt_began_is_finished(tokenizer, cut):
+    before, character = tokenizer.encode("a日"), tokenizer.encode("😀", False)
+    text = TextStream(tokenizer, before + character[:cut], skip_special=True)
+    assert "".join(map(text.add, character[cut:] + tokenizer.encode(" w", False))) == "😀 w"
+
+
+def test_bytes_that_never_make_a_character_are_not_held_for_long(byte_level):
+    pieces = stream(byte_level, byte_level.encode("é", False)[1:] * 100)
+    assert joined(pieces) == "\ufffd" * 100
+    assert joined(pieces[:50])

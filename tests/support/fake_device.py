@@ -13,6 +13,7 @@ from intarsia.serving.limits import Limits
 from intarsia.serving.step import DRAW, SAMPLED, SlotPages
 
 VOCAB = 7
+POISON = 1009  # a row that makes its sequence infinite
 
 
 def make_limits(budget=16, slots=4, page_size=4, pages=32, max_model_len=64):
@@ -46,6 +47,14 @@ def expected_tokens(values, count, stop_ids):
     while len(tokens) < count and not (tokens and tokens[-1] in stop_ids):
         tokens.append(checksum(values + tokens) % VOCAB)
     return tokens
+
+
+@dataclass
+class Finite:
+    flags: np.ndarray
+
+    def finite(self):
+        return self.flags
 
 
 @dataclass
@@ -83,10 +92,14 @@ class FakeDevice:
             self.cache[token["page"], token["position"] % size] = (
                 value if token["is_token"] else 1000 + step.embeds[index, 0]
             )
-        self.hidden = []
+        self.hidden, finite = [], []
         for slot, kv_len, tokens in step.sequences.tolist():
             context = self.cache[self.page_table[slot]].ravel()
+            finite.append(POISON not in context[:kv_len])
+            for at in range(kv_len - tokens, kv_len) if not finite[-1] else ():  # it spoils its whole chunk
+                self.cache[self.page_table[slot, at // size], at % size] = POISON
             self.hidden += [checksum(context[: end + 1]) for end in range(kv_len - tokens, kv_len)]
+        return Finite(np.array(finite))
 
     def sample(self, step):
         self.calls.append("sample")

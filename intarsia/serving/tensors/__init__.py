@@ -5,12 +5,13 @@ caller has checked it.
 """
 
 import io
+import json
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pybase64
-import safetensors
 
 from intarsia.serving.errors import InputError
 from intarsia.serving.tensors import torch_file
@@ -18,14 +19,22 @@ from intarsia.serving.tensors.types import SAFETENSORS_TYPES, FormatError, eleme
 
 _NPY_MAGIC = b"\x93NUMPY"
 _TO_STANDARD_ALPHABET = bytes.maketrans(b"-_", b"+/")
+_MAX_HEADER_BYTES = 2**20
 _FORMATS = "torch.save, .npy or safetensors"
+
+
+@dataclass(frozen=True)
+class Base64:
+    """Base64 text that is still a part of a larger buffer."""
+
+    text: memoryview
 
 
 def to_array(value: Any, field: str) -> np.ndarray:
     """From a file's bytes, their base64, or an array of NumPy, JAX or torch on any device."""
     try:
-        if isinstance(value, str):
-            value = _from_base64(value)
+        if isinstance(value, str | Base64):
+            value = _from_base64(value.text if isinstance(value, Base64) else value.encode("ascii", "replace"))
         if isinstance(value, bytes | bytearray):
             return _from_file(bytes(value))
         return _from_torch(value) if hasattr(value, "detach") else _from_array(value)
@@ -33,16 +42,17 @@ def to_array(value: Any, field: str) -> np.ndarray:
         raise InputError(f"{field} {error}.", field) from None
 
 
-def _from_base64(text: str) -> bytes:
+def _from_base64(text: bytes | memoryview) -> bytes:
     try:
         return pybase64.b64decode(text, validate=True)
     except ValueError:
         pass
     # Tools wrap lines, browsers add a data: prefix, and URLs use another alphabet and no padding.
-    if text[:64].lstrip().lower().startswith("data:"):
-        text = text.partition(",")[2]
+    text = bytes(text)
+    if text[:64].lstrip().lower().startswith(b"data:"):
+        text = text.partition(b",")[2]
     try:
-        bare = text.encode("ascii").translate(_TO_STANDARD_ALPHABET, b" \t\r\n").rstrip(b"=")
+        bare = text.translate(_TO_STANDARD_ALPHABET, b" \t\r\n").rstrip(b"=")
         return pybase64.b64decode(bare + b"=" * (-len(bare) % 4), validate=True)
     except ValueError:
         raise FormatError(f"is not valid base64; expected the base64 of a {_FORMATS} file") from None
@@ -80,17 +90,25 @@ def _from_npy(data: bytes) -> np.ndarray:
 
 
 def _from_safetensors(data: bytes) -> np.ndarray:
-    tensors = safetensors.deserialize(data)
+    """Not through the library, which copies every tensor while holding the interpreter lock."""
+    body = 8 + int.from_bytes(data[:8], "little")
+    if body > _MAX_HEADER_BYTES:
+        raise FormatError(f"is a safetensors file with a header of {body} bytes; expected that of one tensor")
+    tensors = [entry for name, entry in json.loads(data[8:body]).items() if name != "__metadata__"]
     if len(tensors) != 1:
         raise FormatError(f"is a safetensors file of {len(tensors)} tensors; expected exactly one")
-    [(_, tensor)] = tensors
+    [tensor] = tensors
+    if tensor["data_offsets"] != [0, len(data) - body] or min(tensor["shape"], default=0) < 0:
+        raise ValueError("the tensor does not fill the file")
     dtype = element_type(SAFETENSORS_TYPES.get(tensor["dtype"], tensor["dtype"]))
-    return np.frombuffer(tensor["data"], dtype).reshape(tensor["shape"])
+    return np.frombuffer(memoryview(data)[body:], dtype).reshape(tensor["shape"])
 
 
 def _from_torch(tensor: Any) -> np.ndarray:
     if str(tensor.layout) != "torch.strided":
         raise FormatError(torch_file.SPARSE)
+    if tensor.is_meta or tensor.is_quantized or tensor.is_nested:
+        raise FormatError(torch_file.NOT_PLAIN)
     tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
     # NumPy lacks torch's narrow floats, and float32 holds each of them exactly.
     return (tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor).numpy()

@@ -7,7 +7,9 @@ bytes can make it allocate gigabytes.
 import io
 import pickletools
 import re
+import struct
 import zipfile
+import zlib
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -17,8 +19,10 @@ import numpy as np
 from intarsia.serving.tensors.types import TORCH_STORAGE_TYPES, FormatError, element_type
 
 SPARSE = "is a sparse tensor; expected a dense one (call .to_dense() first)"
+NOT_PLAIN = "is a quantized, nested or meta tensor; expected a plain one of floats"
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_ZIP_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the padding that follow it
 _MAX_OPCODES = 2000  # a tensor takes about 60
 _LITERALS = re.compile(r"(BIN|SHORT_BIN)?(INT[12]?|LONG[14]?|FLOAT|UNICODE8?|STRING|BYTES8?)")
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
@@ -50,13 +54,16 @@ def _read_zip(data: bytes) -> np.ndarray:
     if "data.pkl" not in records:
         raise FormatError("is a zip archive that torch.save did not write; in place of np.savez, use np.save")
 
-    def record(name: str) -> bytes:
+    def record(name: str) -> memoryview:
         entry = records[name]
         if entry.compress_type != zipfile.ZIP_STORED:
             raise FormatError("is a compressed archive; expected it uncompressed, as torch.save writes it")
-        if entry.CRC == 0:  # torch can be told to write no checksums
-            del entry.CRC
-        return archive.read(entry)
+        # A view, since `archive.read` would copy it while holding the interpreter lock.
+        start = entry.header_offset + _ZIP_HEADER.size + sum(_ZIP_HEADER.unpack_from(data, entry.header_offset))
+        content = memoryview(data)[start : start + entry.file_size]
+        if entry.CRC not in (0, zlib.crc32(content)):  # torch can be told to write no checksums
+            raise ValueError("a wrong checksum")
+        return content
 
     tensor = _find_tensor(_parse(io.BytesIO(record("data.pkl"))))
     if "byteorder" in records and record("byteorder") != b"little":
@@ -95,7 +102,7 @@ def _find_tensor(saved: Any) -> _Call:
         elif name == "_rebuild_sparse_tensor":
             raise FormatError(SPARSE)
         else:
-            raise FormatError("is a quantized, nested or meta tensor; expected a plain one of floats")
+            raise FormatError(NOT_PLAIN)
     kind = "an object" if isinstance(saved, _Call | _Name) else f"a {type(saved).__name__}"
     raise FormatError(f"holds {kind}; expected one tensor, saved by itself")
 
@@ -104,7 +111,7 @@ def _storage_type(storage: _Name) -> np.dtype:
     return element_type(TORCH_STORAGE_TYPES[storage.name])
 
 
-def _view(tensor: _Call, storage: bytes | memoryview) -> np.ndarray:
+def _view(tensor: _Call, storage: memoryview) -> np.ndarray:
     reference, offset, shape, strides, _requires_grad, _hooks, *rest = tensor.arguments
     dtype = element_type(rest.pop(0).name) if tensor.function.name.endswith("v3") else _storage_type(reference[1])
     if any(rest):

@@ -42,7 +42,7 @@ class FormatError(Exception):
 
 def element_type(name: str) -> np.dtype:
     if name not in KNOWN_TYPES:
-        raise FormatError(f"has the element type {name}; expected floats of 8 to 64 bits")
+        raise FormatError(f"has the element type {name[:24]}; expected floats of 8 to 64 bits")
     return np.dtype(getattr(ml_dtypes, name, name))
 
 
