@@ -3,10 +3,15 @@ PYTHON ?= python3
 VENV ?= .venv
 # Extras of the accelerator: `make serve EXTRAS=cuda` or `EXTRAS=tpu`.
 EXTRAS ?= cpu
+# The newest jax needs it.
+NEWEST_PYTHON ?= python3.12
 BIN := $(VENV)/bin
+NEWEST := $(VENV)-newest
+# What needs no torch. libtpu is loaded only where there is no network.
+TORCH_FREE := tests/ops tests/compile_cache/test_targets.py tests/serving/test_without_torch.py
 
-.PHONY: serve test test-install lint bench
-.PRECIOUS: $(VENV)/.has-%
+.PHONY: serve test test-install test-newest test-targets lint bench
+.PRECIOUS: $(VENV)/.has-% $(NEWEST)/.has-%
 
 serve: $(VENV)/.has-$(EXTRAS)
 	$(BIN)/intarsia serve $(MODEL) $(ARGS)
@@ -16,6 +21,15 @@ test: $(VENV)/.has-test
 
 test-install: $(VENV)/.has-test
 	$(BIN)/pytest -m install $(ARGS)
+
+test-newest: $(NEWEST)/.has-tpu
+	.ci/offline $(NEWEST)/bin/pytest -m 'not (install or every_target)' $(TORCH_FREE) $(ARGS)
+
+# One process per chip, since the GPU compiler keeps state.
+test-targets: $(NEWEST)/.has-tpu $(NEWEST)/.has-cuda
+	for chip in v5e v6e tpu7x A100 H100 B200; do \
+		.ci/offline $(NEWEST)/bin/pytest -m every_target -k $$chip tests/compile_cache/test_targets.py $(ARGS) || exit; \
+	done
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
@@ -32,4 +46,9 @@ $(BIN)/pip:
 
 $(VENV)/.has-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.$(if $(filter cpu,$*),,[$*])'
+	@touch $@
+
+$(NEWEST)/.has-%: pyproject.toml
+	test -x $(NEWEST)/bin/pip || $(NEWEST_PYTHON) -m venv $(NEWEST)
+	$(NEWEST)/bin/pip install --quiet --editable '.[$*]' pytest scipy
 	@touch $@

@@ -1,11 +1,12 @@
 import functools
 import os
 
+import jax
 import pytest
 
 from intarsia import LLM
-from tests.support import tiny
-from tests.support.reference import Reference
+
+jax.config.update("jax_num_cpu_devices", 4)  # for tensor parallelism
 
 SMALL = {
     "dtype": "float32",
@@ -24,18 +25,24 @@ def compile_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def folder_of(tmp_path_factory):
+    from tests.support import tiny  # here, since some tests also run where there is no torch
+
     return functools.cache(lambda family: tiny.save_model(family, tmp_path_factory.mktemp(family)))
 
 
 @pytest.fixture(scope="session")
 def reference_of(folder_of):
+    from tests.support.reference import Reference
+
     return functools.cache(lambda family: Reference(folder_of(family)))
 
 
 @pytest.fixture(scope="session")
 def start(folder_of):
     """Starts a family's tiny model, or a folder, with small limits."""
-    return lambda model="llama", **options: LLM(folder_of(model) if model in tiny.CONFIGS else model, **SMALL | options)
+    return lambda model="llama", **options: LLM(
+        folder_of(model) if isinstance(model, str) else model, **SMALL | options
+    )
 
 
 @pytest.fixture(scope="session")

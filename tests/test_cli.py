@@ -4,7 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from intarsia.cli import _bind, main, parse_arguments
+from intarsia.cli import main, parse_arguments
+from intarsia.commands import doctor
+from intarsia.commands.serve import _bind
+from intarsia.compile_cache import events
 from intarsia.serving.config import EngineConfig
 
 ROOT = Path(__file__).parents[1]
@@ -14,7 +17,7 @@ def test_a_vllm_command_line():
     line = """serve org/model --dtype half --max_model_len 8K --max-num-batched-tokens=1k -tp 1 --enforce-eager
         --no-enable-prefix-caching --enable-prompt-embeds --trust-remote-code --swap-space 4 --disable-log-requests
         --gpu-memory-utilization 0.8 --hf-overrides {"rope_theta":5} --block-size 32 --num-gpu-blocks-override 9"""
-    assert EngineConfig.from_arguments(**parse_arguments(line.split())) == EngineConfig(
+    assert EngineConfig.from_arguments(**parse_arguments(line.split())[1]) == EngineConfig(
         "org/model",
         dtype="half",
         max_model_len=8192,
@@ -37,7 +40,7 @@ override-generation-config: {temperature: 0.5}
 revision:
 """
     (tmp_path / "c.yaml").write_text(text, encoding)
-    assert parse_arguments(["serve", "from/line", "--port", "1", "--config", str(tmp_path / "c.yaml")]) == {
+    assert parse_arguments(["serve", "from/line", "--port", "1", "--config", str(tmp_path / "c.yaml")])[1] == {
         "model": "from/line",
         "port": 1,
         "served_model_name": ["a", "b"],
@@ -48,7 +51,7 @@ revision:
 
 @pytest.mark.parametrize("preset", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)
 def test_presets_are_valid(preset):
-    assert EngineConfig.from_arguments(**parse_arguments(["serve", "--config", str(preset)])).model
+    assert EngineConfig.from_arguments(**parse_arguments(["serve", "--config", str(preset)])[1]).model
 
 
 @pytest.mark.parametrize(
@@ -83,3 +86,23 @@ def test_a_server_that_is_still_starting_holds_its_port():
 def test_every_option_is_documented():
     manual = (ROOT / "docs/options.md").read_text()
     assert [option.name for option in fields(EngineConfig) if f"`{option.name}`" not in manual] == []
+
+
+def test_after_compile_a_start_compiles_nothing(start, folder_of):
+    sizes = {"dtype": "float32", "max_num_batched_tokens": 1, "max_num_seqs": 1, "block_size": 7}
+    main(["compile", str(folder_of("llama")), "--port", "1", *(f"--{name}={size}" for name, size in sizes.items())])
+    before = events.compilations()
+    start(**sizes)
+    assert events.compilations() == before
+
+
+def test_doctor_checks_and_times_each_kernel_and_fails_on_a_wrong_one(monkeypatch, capsys):
+    monkeypatch.setattr(doctor, "_SHAPES", doctor._SHAPES[:1])
+    monkeypatch.setattr(doctor, "_CPU_SIZES", (256, 2, 64))
+    main(["doctor"])
+    report = capsys.readouterr().out
+    assert "jaxlib" in report and report.count(" ok\n") == 3 and "cpu: decode" in report and "xla: matmul" in report
+    monkeypatch.setattr(doctor, "largest_error", lambda *_: 1.0)
+    monkeypatch.setattr(doctor, "_time_kernels", lambda *_: None)
+    with pytest.raises(SystemExit, match="FAILED"):
+        main(["doctor"])

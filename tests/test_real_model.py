@@ -50,11 +50,12 @@ def test_the_openai_client_gets_the_same_tokens_from_rows_as_from_text(tokenizer
     assert "Tokyo" in from_changed.choices[0].text
 
 
-def test_float32_gives_transformers_output(tokenizer, exact):
+@pytest.mark.parametrize("shards", [1, 3])
+def test_float32_gives_transformers_output(tokenizer, exact, shards):
     ids = tokenizer.encode("A long time ago, in a small town by the sea, there lived an old fisherman and his three")
     parts = [ids[:5], exact.embed(ids[5:19]), ids[19:]]
     changed = [parts[0], np.concatenate([exact.random_rows(1), parts[1][1:]]), parts[2]]
-    outputs = LLM(REAL_MODEL, dtype="float32", **SMALL).generate(
+    outputs = LLM(REAL_MODEL, dtype="float32", tensor_parallel_size=shards, **SMALL).generate(
         [{"prompt_parts": p} for p in (parts, changed)], greedy(16)
     )
     exact.assert_same(outputs[0], exact.rows(*parts))

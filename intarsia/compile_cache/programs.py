@@ -12,10 +12,12 @@ from typing import Any
 import jax
 import jaxlib.version
 from jax.experimental import serialize_executable
-from jax.stages import Compiled
+from jax.sharding import Mesh, NamedSharding
+from jax.stages import Compiled, Lowered
 from tqdm.auto import tqdm
 
 from intarsia.compile_cache import events
+from intarsia.model.sharding import REPLICATED, whole_spec
 from intarsia.ops import host
 
 logger = logging.getLogger(__name__)
@@ -25,31 +27,43 @@ _JAX_SETTINGS = ("jax_enable_x64", "jax_default_matmul_precision", "jax_threefry
 
 @dataclass(frozen=True)
 class Program:
-    """A function with the shapes of its arguments. The reprs of `static` are part of its cache key."""
+    """A function of one shard's arrays, with their shapes. The reprs of `static` are part of its cache key."""
 
     name: str
     function: Callable[..., Any]
     static: tuple[Any, ...]
     arguments: tuple[Any, ...]
     donated: tuple[int, ...] = ()
+    # Prefixes of the trees of arguments and results, which say what is sharded.
+    inputs: Any = REPLICATED
+    outputs: Any = REPLICATED
 
-    def compile(self, device: Any) -> Compiled:
-        here = jax.sharding.SingleDeviceSharding(device)
+    def lower(self, mesh: Any, platform: str | None = None) -> Lowered:
+        """`mesh` may be abstract, if a `platform` is named."""
         function = functools.partial(self.function, *self.static)
-        jitted = jax.jit(function, in_shardings=here, out_shardings=here, donate_argnums=self.donated)
+        mapped = jax.shard_map(function, mesh=mesh, in_specs=self.inputs, out_specs=self.outputs, check_vma=False)
+        results = jax.tree.map(lambda partition: NamedSharding(mesh, partition), self.outputs)
+        partitions = jax.tree.broadcast(self.inputs, self.arguments)
+        arguments = jax.tree.map(lambda spec, how: whole_spec(spec, mesh, how), self.arguments, partitions)
+        jitted = jax.jit(mapped, out_shardings=results, donate_argnums=self.donated)
         # The sampler's random bits and the kernels' index types must not follow a notebook's settings.
         with jax.enable_x64(False), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-            return jitted.lower(*self.arguments).compile()
+            return jitted.trace(*arguments).lower(lowering_platforms=(platform,) if platform else None)
+
+    def compile(self, mesh: Mesh) -> Compiled:
+        # XLA takes a GPU to have 80% of its memory, and would recompute values to save what the cache has taken.
+        options = {"xla_disable_hlo_passes": "rematerialization"} if mesh.devices.flat[0].platform == "gpu" else None
+        return self.lower(mesh).compile(options)  # type: ignore[arg-type]
 
 
-def load_or_compile(programs: Sequence[Program], device: Any, progress: bool) -> dict[str, Compiled]:
+def load_or_compile(programs: Sequence[Program], mesh: Mesh, progress: bool) -> dict[str, Compiled]:
     ready: dict[str, Compiled] = {}
-    built, writable, environment = 0, True, _environment(device)
+    built, writable, environment = 0, True, _environment(mesh)
     for program in tqdm(programs, desc="Preparing programs", unit=" programs", disable=not progress):
         entry = f"{program.name}-{host.digest(environment, program.static, program.arguments)}.xla"
-        if (compiled := _load(entry, device)) is None:
+        if (compiled := _load(entry, mesh)) is None:
             hits = events.jax_cache_hits()
-            compiled = program.compile(device)
+            compiled = program.compile(mesh)
             built += 1
             # What came out of JAX's own cache serialises to a file that loads, and then fails when run.
             if writable and events.jax_cache_hits() == hits:
@@ -59,12 +73,13 @@ def load_or_compile(programs: Sequence[Program], device: Any, progress: bool) ->
     return ready
 
 
-def _load(entry: str, device: Any) -> Compiled | None:
+def _load(entry: str, mesh: Mesh) -> Compiled | None:
     try:
         if (stored := host.read_entry(entry)) is None:
             return None
         executable, inputs, outputs = pickle.loads(stored)
-        return serialize_executable.deserialize_and_load(executable, inputs, outputs, device.client, [device])
+        devices = list(mesh.devices.flat)
+        return serialize_executable.deserialize_and_load(executable, inputs, outputs, devices[0].client, devices)
     except Exception as error:  # whatever is wrong with an entry, compiling mends it
         logger.warning("Compiling again, as a cached program cannot be used: %s", error)
         return None
@@ -79,12 +94,13 @@ def _store(entry: str, compiled: Compiled) -> bool:
     return True
 
 
-def _environment(device: Any) -> str:
+def _environment(mesh: Mesh) -> str:
     """Everything but its arguments that decides what a program compiles to."""
+    device = mesh.devices.flat[0]
     return host.digest(
         _source_digest(),
         (jax.__version__, jaxlib.version.__version__, device.client.platform_version),
-        (device.device_kind, device.id, host.processor(), os.cpu_count()),
+        (device.device_kind, mesh.device_ids.tolist(), host.processor(), os.cpu_count()),
         [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")],
         [getattr(jax.config, name, None) for name in _JAX_SETTINGS],
     )

@@ -17,8 +17,8 @@ from intarsia.model.families import FAMILIES
 _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = ["*.json", "*.jinja", "tokenizer*", "merges.txt", "vocab.*"]
 
-# (name, expected shape, rows wanted) -> those rows
-ReadTensor = Callable[[str, tuple[int, ...], slice], np.ndarray]
+# (name, expected shape, the stretch wanted of each axis) -> that block
+ReadTensor = Callable[[str, tuple[int, ...], tuple[slice, ...]], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Checkpoint:
             with _open(folder / name) as file:
                 files |= dict.fromkeys(file.keys(), folder / name)
 
-        def read(name: str, shape: tuple[int, ...], rows: slice) -> np.ndarray:
+        def read(name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> np.ndarray:
             if name not in files:
                 raise ValueError(f"The weights of {self.name} lack the tensor {name}.")
             # Opened for each read, as pages that stay mapped would count as a second copy of the weights.
@@ -73,7 +73,7 @@ class Checkpoint:
                     raise ValueError(f"{name} has the shape {tuple(tensor.get_shape())}; the config says {shape}.")
                 if tensor.get_dtype() not in ("F16", "BF16", "F32", "F64"):
                     raise ValueError(f"{name} is {tensor.get_dtype()}; quantized weights are not supported.")
-                return tensor[rows]
+                return tensor[index]
 
         return read
 

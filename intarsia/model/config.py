@@ -1,7 +1,7 @@
 """All that the shared decoder needs to know about a model."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from intarsia.model.rope import Rope
@@ -38,12 +38,40 @@ class DecoderConfig:
     logit_soft_cap: float | None = None
     # Where a layer's weights are not named as Llama's are: our name to the checkpoint's.
     renamed: Mapping[str, str] = field(default_factory=dict)
+    # The tensor-parallel size.
+    shards: int = 1
 
     def __post_init__(self) -> None:
         if self.activation not in ACTIVATIONS:
             raise ValueError(f"The activation {self.activation!r} is not supported; these are: {ACTIVATIONS}.")
         if self.heads % self.kv_heads:
             raise ValueError(f"num_attention_heads ({self.heads}) is no multiple of num_key_value_heads.")
+        if self.shards not in self.shard_counts():
+            raise ValueError(
+                f"tensor_parallel_size {self.shards} cannot split {self.heads} heads, {self.kv_heads} KV heads and "
+                f"an MLP of {self.intermediate_size}; these sizes can: {', '.join(map(str, self.shard_counts()))}."
+            )
+
+    def sharded(self, shards: int) -> "DecoderConfig":
+        return replace(self, shards=shards)
+
+    def shard_counts(self) -> list[int]:
+        """With more shards than KV heads, several shards each hold a copy of one."""
+        even = (n for n in range(1, self.heads + 1) if self.heads % n == self.intermediate_size % n == 0)
+        return [n for n in even if self.kv_heads % n == 0 or n % self.kv_heads == 0]
+
+    @property
+    def shard_heads(self) -> int:
+        return self.heads // self.shards
+
+    @property
+    def shard_kv_heads(self) -> int:
+        return max(self.kv_heads // self.shards, 1)
+
+    @property
+    def shard_vocab(self) -> int:
+        """The last shard is padded to this."""
+        return -(-self.vocab_size // self.shards)
 
     @property
     def layers(self) -> int:

@@ -12,13 +12,14 @@ from jaxtyping import Bool, Float, Int
 
 from intarsia.model.config import DecoderConfig
 from intarsia.model.rope import rotate
+from intarsia.model.sharding import join_shards, shard_index, sum_shards
 from intarsia.model.weights import Layer, Weights
-from intarsia.ops.backend import NO_WINDOW
-from intarsia.ops.linear import at_layer, linear, take_rows
+from intarsia.ops.attention import NO_WINDOW
+from intarsia.ops.linear import Matrix, at_layer, linear, take_rows
 
 Cache = TypeVar("Cache")
-# (q, k, v, cache, layer, window) -> (output, cache)
-Attend = Callable[[Array, Array, Array, Cache, Array, Array], tuple[Array, Cache]]
+# (q, k, v, layer, window, cache) -> (output, cache)
+Attend = Callable[[Array, Array, Array, Array, Array, Cache], tuple[Array, Cache]]
 
 
 def embed(
@@ -29,7 +30,9 @@ def embed(
     is_token: Bool[Array, " tokens"],
 ) -> Float[Array, "tokens hidden"]:
     """The one place where tokens and rows meet."""
-    rows = take_rows(weights.embedding, ids)
+    owner, row = jnp.divmod(ids, config.shard_vocab)
+    rows = take_rows(weights.embedding, row)
+    rows = sum_shards(jnp.where(owner[:, None] == shard_index(config.shards), rows, 0), config.shards)
     if config.embedding_scale != 1:
         # Rounded as transformers rounds it, so that a text and its rows are the same input.
         stored = jnp.finfo(rows.dtype)
@@ -54,18 +57,22 @@ def decode(
     windows = np.array([window or NO_WINDOW for window in config.windows], np.int32)
     norm, project = partial(_rms_norm, config), partial(linear, live=live)
 
+    def project_back(x: Array, weight: Matrix, bias: Array | None) -> Array:
+        y = sum_shards(project(x, weight), config.shards)
+        return y if bias is None else (y + bias).astype(y.dtype)
+
     def run_layer(carry: tuple[Array, Cache], scanned: tuple[Any, ...]) -> tuple[tuple[Array, Cache], None]:
         (x, cache), (index, window, table) = carry, scanned
         layer: Layer[Any] = at_layer(weights.layers, index)
 
         qkv = project(norm(x, layer.attention_norm), layer.qkv, layer.qkv_bias).reshape(len(x), -1, config.head_dim)
-        q, k, v = jnp.split(qkv, [config.heads, config.heads + config.kv_heads], 1)
+        q, k, v = jnp.split(qkv, [config.shard_heads, config.shard_heads + config.shard_kv_heads], 1)
         q, k = rotate(norm(q, layer.q_norm), tables[table]), rotate(norm(k, layer.k_norm), tables[table])
-        attended, cache = attend(q, k, v, cache, index, window)
-        x += norm(project(attended.reshape(len(x), -1), layer.out, layer.out_bias), layer.post_attention_norm)
+        attended, cache = attend(q, k, v, index, window, cache)
+        x += norm(project_back(attended.reshape(len(x), -1), layer.out, layer.out_bias), layer.post_attention_norm)
 
         gate, up = jnp.split(project(norm(x, layer.mlp_norm), layer.gate_up, layer.gate_up_bias), 2, 1)
-        x += norm(project(_activate(config, gate) * up, layer.down, layer.down_bias), layer.post_mlp_norm)
+        x += norm(project_back(_activate(config, gate) * up, layer.down, layer.down_bias), layer.post_mlp_norm)
         return (x, cache), None
 
     indices = np.arange(config.layers, dtype=np.int32)
@@ -80,7 +87,7 @@ def logits(
     live: Int[Array, ""] | None = None,
 ) -> Float[Array, "rows vocab"]:
     head = weights.embedding if weights.head is None else weights.head
-    scores = linear(hidden, head, live=live, dtype=jnp.float32)
+    scores = join_shards(linear(hidden, head, live=live, dtype=jnp.float32), config.shards)[:, : config.vocab_size]
     return config.logit_soft_cap * jnp.tanh(scores / config.logit_soft_cap) if config.logit_soft_cap else scores
 
 

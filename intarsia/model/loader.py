@@ -10,32 +10,37 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.sharding import Mesh
 from tqdm.auto import tqdm
 
 from intarsia.model.checkpoint import ReadTensor
 from intarsia.model.config import DecoderConfig
-from intarsia.model.weights import Source, Weights, sources
+from intarsia.model.sharding import SHARDED, whole_spec
+from intarsia.model.weights import Part, Source, Weights, sources
 from intarsia.ops.backend import Backend
 
 _PIECE_ROWS = 8192
 
 
 def load_weights(
-    config: DecoderConfig, read: ReadTensor, backend: Backend, dtype: np.dtype, device: Any, progress: bool
+    config: DecoderConfig, read: ReadTensor, backend: Backend, dtype: np.dtype, mesh: Mesh, progress: bool
 ) -> Weights[Any]:
-    """Matrices get `dtype` and the back end's layout; vectors are small, and stay float32."""
-    tree = sources(config)
-    total = sum(math.prod(source.shape) * (source.layers or 1) for source in jax.tree.leaves(tree))
-    assemble = assemble_on_host if device.platform == "cpu" else assemble_on_device
+    """Each device reads only its shard. Matrices get `dtype` and the back end's layout; vectors stay float32."""
+    tree, devices = sources(config), list(mesh.devices.flat)
+    total = len(devices) * sum(math.prod(source.shape) * (source.layers or 1) for source in jax.tree.leaves(tree))
+    assemble = assemble_on_host if backend.on_cpu else assemble_on_device
 
-    def pieces(source: Source) -> Iterator[np.ndarray]:
-        for piece in _read_pieces(source, read):
+    def pieces(source: Source, shard: int) -> Iterator[np.ndarray]:
+        for piece in _read_pieces(source, shard, read):
             bar.update(piece.size)
             piece = backend.pack(piece.astype(dtype, copy=False)) if piece.ndim == 2 else piece
             yield piece[None] if source.layers else piece
 
     def load(source: Source) -> Any:
-        array = assemble(_stored_spec(source, backend, dtype), pieces(source), device)
+        spec = _stored_spec(source, backend, dtype)
+        shards = [assemble(spec, pieces(source, shard), device) for shard, device in enumerate(devices)]
+        whole = whole_spec(spec, mesh, SHARDED)
+        array = jax.make_array_from_single_device_arrays(whole.shape, whole.sharding, shards)
         return _leaf(source, array, backend, dtype)
 
     with tqdm(total=total, desc="Loading weights", unit=" weights", unit_scale=True, disable=not progress) as bar:
@@ -43,16 +48,16 @@ def load_weights(
 
 
 def weight_specs(config: DecoderConfig, backend: Backend, dtype: np.dtype) -> Weights[Any]:
-    """The shapes and types that `load_weights` gives."""
+    """The shapes and types of one shard of what `load_weights` gives."""
     return jax.tree.map(lambda s: _leaf(s, _stored_spec(s, backend, dtype), backend, dtype), sources(config))
 
 
-def read_dummy(name: str, shape: tuple[int, ...], rows: slice) -> np.ndarray:
+def read_dummy(name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> np.ndarray:
     """Stands in for a checkpoint, with values that keep activations in their usual range."""
-    shape = (len(range(shape[0])[rows]), *shape[1:])
+    shape = tuple(len(range(size)[wanted]) for size, wanted in zip(shape, index, strict=True))
     if "norm" in name:
         return np.ones(shape, np.float32)
-    start = zlib.crc32(f"{name}{rows}".encode())
+    start = zlib.crc32(f"{name}{index}".encode())
     return np.resize(np.roll(_noise(), start % len(_noise())), shape)
 
 
@@ -85,16 +90,24 @@ def _noise() -> np.ndarray:
     return np.random.default_rng(0).normal(0, 0.02, 100_003).astype(np.float32)
 
 
-def _read_pieces(source: Source, read: ReadTensor) -> Iterator[np.ndarray]:
+def _read_pieces(source: Source, shard: int, read: ReadTensor) -> Iterator[np.ndarray]:
     """A stacked leaf comes layer by layer, any other in blocks of rows."""
+
+    def block(name: str, part: Part, offset: int, size: int) -> np.ndarray:
+        start = min(part.start(shard) + offset, part.shape[part.axis] - 1)
+        wanted = slice(start, min(start + size, part.shape[part.axis]))
+        found = read(name, part.shape, tuple(wanted if a == part.axis else slice(None) for a in range(len(part.shape))))
+        # Only the vocabulary may not divide; no id names its padding, and its logits are cut off.
+        return np.pad(found, [(0, size - len(found)), (0, 0)]) if found.shape[part.axis] < size else found
+
     if source.layers:
         for layer in range(source.layers):
-            parts = [read(name.format(layer=layer), shape, slice(None)) for name, shape in source.parts.items()]
-            yield np.concatenate(parts) if len(parts) > 1 else parts[0]
+            blocks = [block(name.format(layer=layer), part, 0, part.size) for name, part in source.parts.items()]
+            yield np.concatenate(blocks) if len(blocks) > 1 else blocks[0]
     else:
-        [(name, shape)] = source.parts.items()
-        for start in range(0, shape[0], _PIECE_ROWS):
-            yield read(name, shape, slice(start, min(start + _PIECE_ROWS, shape[0])))
+        [(name, part)] = source.parts.items()
+        for offset in range(0, part.size, _PIECE_ROWS):
+            yield block(name, part, offset, min(_PIECE_ROWS, part.size - offset))
 
 
 def _stored_spec(source: Source, backend: Backend, dtype: np.dtype) -> jax.ShapeDtypeStruct:

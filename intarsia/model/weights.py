@@ -1,6 +1,6 @@
 """The decoder's weight tree, and the checkpoint tensors that each leaf is made of."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 from flax import struct
@@ -39,54 +39,83 @@ class Weights(Generic[Leaf]):
 
 
 @dataclass(frozen=True)
-class Source:
-    """Checkpoint tensors, by name and shape, to be joined along their first axis."""
+class Part:
+    """A checkpoint tensor, of which each shard holds `size` along `axis`."""
 
-    parts: dict[str, tuple[int, ...]]
+    shape: tuple[int, ...]
+    axis: int
+    size: int
+    copies: int = 1  # how many neighbouring shards hold the same stretch
+
+    @property
+    def shard_shape(self) -> tuple[int, ...]:
+        return tuple(self.size if axis == self.axis else size for axis, size in enumerate(self.shape))
+
+    def start(self, shard: int) -> int:
+        return shard // self.copies * self.size
+
+
+@dataclass(frozen=True)
+class Source:
+    """Tensors, by name, whose shares a shard joins along their first axis."""
+
+    parts: dict[str, Part]
     # If set, the names hold `{layer}` and the leaf stacks this many.
     layers: int | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
-        shapes = list(self.parts.values())
+        """Of one layer on one shard."""
+        shapes = [part.shard_shape for part in self.parts.values()]
         return (sum(shape[0] for shape in shapes), *shapes[0][1:])
 
 
 def sources(config: DecoderConfig) -> Weights[Source]:
-    """The abstract tree that gives shapes, real weights and dummy weights alike."""
-    hidden, inner = config.hidden_size, config.intermediate_size
-    q, kv = config.heads * config.head_dim, config.kv_heads * config.head_dim
+    """The abstract tree that gives shapes, shards, real weights and dummy weights alike."""
+    hidden, inner, dim, shards = config.hidden_size, config.intermediate_size, config.head_dim, config.shards
 
-    def stacked(modules: dict[str, int], suffix: str, *inputs: int) -> Source:
-        parts = {f"model.layers.{{layer}}.{name}.{suffix}": (size, *inputs) for name, size in modules.items()}
-        return Source(parts, config.layers)
+    def stacked(modules: dict[str, Part], suffix: str = "weight") -> Source:
+        return Source(
+            {f"model.layers.{{layer}}.{name}.{suffix}": part for name, part in modules.items()}, config.layers
+        )
+
+    def unsplit(size: int) -> Part:
+        return Part((size,), 0, size, copies=shards)
 
     def norm(leaf: str, usual_name: str, size: int = hidden) -> Source:
-        return stacked({config.renamed.get(leaf, usual_name): size}, "weight")
+        return stacked({config.renamed.get(leaf, usual_name): unsplit(size)})
 
+    def biases(modules: dict[str, Part]) -> Source:
+        parts = {n: replace(p, shape=p.shape[:1]) if p.axis == 0 else unsplit(hidden) for n, p in modules.items()}
+        return stacked(parts, "bias")
+
+    # The first matrix of each pair is split by output and the second by input, so a pair needs one all-reduce.
+    q = Part((config.heads * dim, hidden), 0, config.shard_heads * dim)
+    kv = Part((config.kv_heads * dim, hidden), 0, config.shard_kv_heads * dim, max(shards // config.kv_heads, 1))
     qkv = {"self_attn.q_proj": q, "self_attn.k_proj": kv, "self_attn.v_proj": kv}
-    out = {"self_attn.o_proj": hidden}
-    gate_up = {"mlp.gate_proj": inner, "mlp.up_proj": inner}
-    down = {"mlp.down_proj": hidden}
+    out = {"self_attn.o_proj": Part((hidden, config.heads * dim), 1, q.size)}
+    gate_up = dict.fromkeys(("mlp.gate_proj", "mlp.up_proj"), Part((inner, hidden), 0, inner // shards))
+    down = {"mlp.down_proj": Part((hidden, inner), 1, inner // shards)}
+    vocabulary = Part((config.vocab_size, hidden), 0, config.shard_vocab)
     layers = Layer(
         attention_norm=norm("attention_norm", "input_layernorm"),
-        qkv=stacked(qkv, "weight", hidden),
-        qkv_bias=stacked(qkv, "bias") if config.qkv_bias else None,
+        qkv=stacked(qkv),
+        qkv_bias=biases(qkv) if config.qkv_bias else None,
         q_norm=norm("q_norm", "self_attn.q_norm", config.head_dim) if config.qk_norm else None,
         k_norm=norm("k_norm", "self_attn.k_norm", config.head_dim) if config.qk_norm else None,
-        out=stacked(out, "weight", q),
-        out_bias=stacked(out, "bias") if config.out_bias else None,
+        out=stacked(out),
+        out_bias=biases(out) if config.out_bias else None,
         post_attention_norm=norm("post_attention_norm", "post_attention_layernorm") if config.post_norms else None,
         mlp_norm=norm("mlp_norm", "post_attention_layernorm"),
-        gate_up=stacked(gate_up, "weight", hidden),
-        gate_up_bias=stacked(gate_up, "bias") if config.mlp_bias else None,
-        down=stacked(down, "weight", inner),
-        down_bias=stacked(down, "bias") if config.mlp_bias else None,
+        gate_up=stacked(gate_up),
+        gate_up_bias=biases(gate_up) if config.mlp_bias else None,
+        down=stacked(down),
+        down_bias=biases(down) if config.mlp_bias else None,
         post_mlp_norm=norm("post_mlp_norm", "post_feedforward_layernorm") if config.post_norms else None,
     )
     return Weights(
-        embedding=Source({"model.embed_tokens.weight": (config.vocab_size, hidden)}),
+        embedding=Source({"model.embed_tokens.weight": vocabulary}),
         layers=layers,
-        final_norm=Source({"model.norm.weight": (hidden,)}),
-        head=None if config.tied_head else Source({"lm_head.weight": (config.vocab_size, hidden)}),
+        final_norm=Source({"model.norm.weight": unsplit(hidden)}),
+        head=None if config.tied_head else Source({"lm_head.weight": vocabulary}),
     )

@@ -41,7 +41,6 @@ LACKING: dict[str, tuple[Any, ...]] = {
     "scheduling_policy": ("fcfs",),
     "speculative_config": (),
     "task": ("auto", "generate"),
-    "tensor_parallel_size": (1,),
     "tokenizer_mode": ("auto", "hf"),
     "tool_call_parser": (),
 }
@@ -66,14 +65,21 @@ class EngineConfig:
         "auto keeps weights and KV cache in 16 bits; float32 is exact throughout.",
         ("auto", "bfloat16", "float16", "half", "float32", "float"),
     )
-    attention_backend: str = _option("auto", "auto is cpu on a CPU, and xla elsewhere.", ("auto", "cpu", "xla"))
+    tensor_parallel_size: int = _option(1, "How many devices share the model.", least=1)
+    attention_backend: str = _option(
+        "auto",
+        "auto is the device's own; Pallas is interpreted on a CPU.",
+        ("auto", "cpu", "pallas-gpu", "pallas-tpu", "xla"),
+    )
+    attention_block_queries: int | None = _option(None, "Tokens per tile of the attention kernel.", least=1)
+    attention_block_keys: int | None = _option(None, "Keys per round of the attention kernel.", least=1)
     seed: int = _option(0, "Seeds the requests that bring no seed.", least=0)
     max_model_len: int | None = _option(None, "Positions per request. Default: the model's, if it fits.", least=2)
     max_num_seqs: int | None = _option(None, "Requests per step. Default: 64 on CPU, else 256.", least=1)
     max_num_batched_tokens: int | None = _option(None, "Positions per step. Default: 512 on CPU, else 2048.", least=1)
-    block_size: int | None = _option(None, "Positions per KV-cache page. Default: 16.", least=1)
+    block_size: int | None = _option(None, "Positions per KV-cache page. Default: 64 on TPU, else 16.", least=1)
     num_gpu_blocks_override: int | None = _option(None, "The number of KV-cache pages, on any device.", least=1)
-    kv_cache_memory_bytes: int | None = _option(None, "The size of the KV cache, on any device.", least=1)
+    kv_cache_memory_bytes: int | None = _option(None, "The size of the KV cache on each device.", least=1)
     gpu_memory_utilization: float = _option(0.92, "The share of an accelerator's memory to use.")
     enable_prefix_caching: bool = _option(True, "Share KV pages between prompts that begin alike.")
     enable_prompt_embeds: bool = _option(True, "Accept rows in prompts.")

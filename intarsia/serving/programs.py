@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +16,11 @@ from intarsia.compile_cache.programs import Program
 from intarsia.model import decoder
 from intarsia.model.config import DecoderConfig
 from intarsia.model.loader import weight_specs
+from intarsia.model.sharding import REPLICATED, SHARDED
 from intarsia.model.weights import Weights
 from intarsia.ops import sampling
-from intarsia.ops.backend import Backend, RaggedBatch
+from intarsia.ops.attention import Attention, RaggedBatch
+from intarsia.ops.backend import Backend
 from intarsia.serving.limits import Limits
 from intarsia.serving.sampling_params import MAX_LISTED_IDS
 from intarsia.serving.step import DRAW, NONE_ALLOWED, NOT_FINITE, ROW, SAMPLED, SEQUENCE, TOKEN
@@ -31,7 +33,10 @@ class Model:
     config: DecoderConfig
     backend: Backend
     weight_dtype: np.dtype
-    platform: str
+
+    @property
+    def activation_dtype(self) -> np.dtype:
+        return np.dtype(np.float32) if self.backend.on_cpu else self.weight_dtype
 
 
 @struct.dataclass
@@ -75,9 +80,10 @@ def backbone(
     page_table = state.page_table.at[token["slot"], token["page_index"]].set(token["page"], mode="drop")
     starts = jnp.cumulative_sum(sequence["tokens"], include_initial=True)
     batch = RaggedBatch(page_table[sequence["slot"]], sequence["kv_len"], starts, token["last_visible"])
-    attend = partial(
-        model.backend.attend, batch=batch, scale=config.attention_scale, soft_cap=config.attention_soft_cap
-    )
+
+    def attend(q: Array, k: Array, v: Array, layer: Array, window: Array, cache: Array) -> tuple[Array, Array]:
+        call = Attention(batch, config.attention_scale, config.attention_soft_cap, q, k, v, layer, window)
+        return model.backend.attend(call, cache)
 
     ids = jnp.where(token["id"] == SAMPLED, last_token[token["slot"]], token["id"])
     x = decoder.embed(config, weights, ids, embeds, token["is_token"] == 1)
@@ -101,7 +107,7 @@ def sampler(
     inputs = decoder.logits(model.config, weights, hidden[row["token"]], live), rows, bans
     choose = partial(_choose, state, top)
     # On a CPU one row's logits fit the cache, and no row pays for another's options.
-    results = _row_by_row(choose, inputs, live) if model.platform == "cpu" and len(rows) > 1 else choose(*inputs)
+    results = _row_by_row(choose, inputs, live) if model.backend.on_cpu and len(rows) > 1 else choose(*inputs)
 
     token = jnp.maximum(results[0], 0)
     slot = jnp.where(row["target"] == DRAW, row["slot"], len(state.last_token))
@@ -159,12 +165,13 @@ def allocate(backend: Backend, specs: Buffers) -> Buffers:
 
 
 def buffer_specs(model: Model, limits: Limits) -> Buffers:
+    """On one shard. Only the cache is split; all shards keep the rest, and sample alike."""
     config, slots, vocab = model.config, limits.slots, limits.vocab_size
 
     def rows(count: int) -> Any:
         return Spec((count, limits.hidden_size), limits.activation_dtype)
 
-    cache: Any = model.backend.cache_spec(config.layers, limits.pages, config.kv_heads, config.head_dim)
+    cache: Any = model.backend.cache_spec(config.layers, limits.pages, config.shard_kv_heads, config.head_dim)
     bias: Any = Spec((slots, vocab), np.float32)
     return Buffers(
         BackboneState(cache, _ints(slots, limits.pages_per_request), rows(limits.token_budget)),
@@ -181,18 +188,22 @@ def describe(model: Model, limits: Limits) -> list[Program]:
         buffer_specs(model, limits),
     )
     options = _ints(limits.vocab_size), Spec((limits.vocab_size,), np.float32), _ints(MAX_LISTED_IDS)
+    same: Any = REPLICATED
+    state = BackboneState(cast(Any, SHARDED), same, same)
+    pages = specs.backbone, _ints(), _ints(limits.pages_per_request)
     programs = [
-        Program("allocate", allocate, (model.backend, specs), ()),
-        Program("set_pages", set_pages, (), (specs.backbone, _ints(), _ints(limits.pages_per_request)), (0,)),
+        Program("allocate", allocate, (model.backend, specs), (), outputs=Buffers(state, same, same, same)),
+        Program("set_pages", set_pages, (), pages, (0,), (state, same, same), state),
         Program("set_options", set_options, (), (specs.sampler, _ints(), *options), (0,)),
     ]
     for size, embeds in specs.no_embeds.items():
         step = _records(size, TOKEN), _records(limits.sequences_in(size), SEQUENCE), embeds
-        arguments = weights, specs.backbone, specs.sampler.last_token, *step
-        programs.append(Program(f"backbone_{size}", backbone, (model,), arguments, (1,)))
+        arguments, split = (weights, specs.backbone, specs.sampler.last_token, *step), (SHARDED, state, *[same] * 4)
+        programs.append(Program(f"backbone_{size}", backbone, (model,), arguments, (1,), split, (state, same)))
     for size, bans in specs.no_bans.items():
         inputs = weights, specs.sampler, specs.backbone.hidden, _records(size, ROW), bans
-        programs.append(Program(f"sampler_{size}", sampler, (model, limits.max_logprobs), inputs, (1,)))
+        static = model, limits.max_logprobs
+        programs.append(Program(f"sampler_{size}", sampler, static, inputs, (1,), (SHARDED, *[same] * 4)))
     return programs
 
 

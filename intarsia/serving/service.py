@@ -11,9 +11,8 @@ from typing import Any
 
 from intarsia.compile_cache import events
 from intarsia.compile_cache.programs import load_or_compile
-from intarsia.model.checkpoint import Checkpoint, read_config
+from intarsia.model.checkpoint import Checkpoint
 from intarsia.model.loader import load_weights, read_dummy
-from intarsia.serving import sizing
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.device import JaxDevice
 from intarsia.serving.engine import Engine
@@ -24,6 +23,7 @@ from intarsia.serving.inputs import Tokenization
 from intarsia.serving.intake import Intake
 from intarsia.serving.programs import describe
 from intarsia.serving.sampling_params import SamplingParams
+from intarsia.serving.startup import set_up
 from intarsia.serving.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -45,24 +45,22 @@ class ModelConfig:
 class Service:
     def __init__(self, options: EngineConfig) -> None:
         """Returns once every program is compiled."""
-        checkpoint = Checkpoint(options.model, options.revision, options.download_dir, options.hf_token)
-        folder = checkpoint.small_files()
-        hf_config, config = read_config(folder, options.hf_overrides or {})
+        setup = set_up(options)
+        checkpoint, folder, hf_config = setup.checkpoint, setup.folder, setup.hf_config
+        model, limits, mesh = setup.model, setup.limits, setup.mesh
         self.tokenizer = _load_tokenizer(options, checkpoint, folder)
         self.defaults = GenerationDefaults.read(
             options, folder, [self.tokenizer and self.tokenizer.eos_id, hf_config.eos_token_id]
         )
 
-        device = sizing.open_device(options)
-        model = sizing.choose_model(options, config, hf_config.dtype, device.platform)
-        limits = sizing.choose_limits(options, model, sizing.memory_of(device, options))
         logger.info(
-            f"{options.model} on {device.device_kind} with the {model.backend.name} back end: {model.weight_dtype} "
-            f"weights, and a {model.backend.cache_dtype} KV cache for {limits.pages * limits.page_size} positions"
+            f"{options.model} on {mesh.size} x {mesh.devices.flat[0].device_kind} with the {model.backend.name} "
+            f"back end: {model.weight_dtype} weights, and a {model.backend.cache_dtype} KV cache for "
+            f"{limits.pages * limits.page_size} positions"
         )
         read = read_dummy if options.load_format == "dummy" else checkpoint.tensor_reader(folder)
-        weights = load_weights(config, read, model.backend, model.weight_dtype, device, options.use_tqdm_on_load)
-        programs = load_or_compile(describe(model, limits), device, options.use_tqdm_on_load)
+        weights = load_weights(model.config, read, model.backend, model.weight_dtype, mesh, options.use_tqdm_on_load)
+        programs = load_or_compile(describe(model, limits), mesh, options.use_tqdm_on_load)
 
         self.model_config = ModelConfig(options.model, hf_config, limits.max_model_len)
         self.thread = EngineThread(Engine(limits, JaxDevice(weights, programs), options.async_scheduling))

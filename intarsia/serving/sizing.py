@@ -1,9 +1,7 @@
-"""Chooses the device, the back end, the types and the sizes, from the options and the memory at hand."""
+"""Chooses the back end, the types and the sizes, from the options and the memory at hand."""
 
 import logging
 import math
-import os
-import sys
 from dataclasses import replace
 from typing import Any
 
@@ -11,39 +9,17 @@ import jax
 import numpy as np
 
 from intarsia.compile_cache.buckets import Ladder
+from intarsia.compile_cache.targets import GIB
 from intarsia.model.config import DecoderConfig
 from intarsia.model.loader import weight_specs
-from intarsia.ops.backend import Backend
-from intarsia.ops.cpu import CpuBackend
-from intarsia.ops.cpu.build import load_library
-from intarsia.ops.xla import XlaBackend
+from intarsia.ops.registry import make_backend
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.limits import Limits
 from intarsia.serving.programs import Model, buffer_specs
 
 logger = logging.getLogger(__name__)
 
-GIB = 2**30
 _CPU_CACHE_BYTES = 2 * GIB
-_FRACTION_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
-
-
-def open_device(options: EngineConfig) -> Any:
-    """JAX's GPU allocator reads its share of the memory once, when the back end starts."""
-    preset = next((name for name in _FRACTION_VARIABLES if name in os.environ), None)
-    if preset is None:
-        os.environ[_FRACTION_VARIABLES[0]] = str(options.gpu_memory_utilization)
-    # JAX has no public way to ask this without starting the back end; a wrong answer costs only the warning.
-    started = getattr(sys.modules.get("jax._src.xla_bridge"), "backends_are_initialized", bool)()
-    try:
-        device = jax.local_devices()[0]
-    finally:
-        if preset is None:
-            del os.environ[_FRACTION_VARIABLES[0]]
-    if device.platform == "gpu" and (preset or started):
-        cause = f"{preset} is set" if preset else "JAX had already started its GPU back end"
-        logger.warning("gpu_memory_utilization has no effect, because %s.", cause)
-    return device
 
 
 def choose_model(options: EngineConfig, config: DecoderConfig, stored_dtype: object, platform: str) -> Model:
@@ -58,20 +34,21 @@ def choose_model(options: EngineConfig, config: DecoderConfig, stored_dtype: obj
     elif name == "auto":
         weights = cache = "bfloat16"
 
-    if options.attention_backend == "cpu" and platform != "cpu":
-        raise ValueError(f"attention_backend 'cpu' cannot run on a {platform}; set JAX_PLATFORMS=cpu to use the CPU.")
-    library = load_library() if platform == "cpu" and options.attention_backend != "xla" else None
-    backend: Backend
-    if library:
-        backend = CpuBackend(options.block_size or CpuBackend.default_page_size, np.dtype(cache), library)
-    else:
-        backend = XlaBackend(options.block_size or XlaBackend.default_page_size, np.dtype(cache), platform == "cpu")
-    return Model(config, backend, np.dtype(weights), platform)
+    backend = make_backend(
+        options.attention_backend,
+        platform,
+        options.max_model_len or config.max_positions,
+        options.block_size,
+        cache_dtype=np.dtype(cache),
+        block_queries=options.attention_block_queries,
+        block_keys=options.attention_block_keys,
+    )
+    return Model(config, backend, np.dtype(weights))
 
 
 def choose_limits(options: EngineConfig, model: Model, device_bytes: int | None) -> Limits:
     """`device_bytes` is what JAX may allocate on an accelerator, and None on a CPU."""
-    config, on_cpu = model.config, model.platform == "cpu"
+    config, on_cpu = model.config, model.backend.on_cpu
     if (options.max_model_len or 0) > config.max_positions:
         raise ValueError(
             f"max_model_len ({options.max_model_len}) is above the {config.max_positions} positions that the model "
@@ -84,7 +61,7 @@ def choose_limits(options: EngineConfig, model: Model, device_bytes: int | None)
     limits = Limits(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
-        activation_dtype=np.dtype(np.float32) if on_cpu else model.weight_dtype,
+        activation_dtype=model.activation_dtype,
         max_model_len=options.max_model_len or config.max_positions,
         max_logprobs=config.vocab_size if options.max_logprobs == -1 else min(options.max_logprobs, config.vocab_size),
         slots=slots,
@@ -109,33 +86,27 @@ def choose_limits(options: EngineConfig, model: Model, device_bytes: int | None)
     return replace(limits, pages=pages, max_model_len=min(limits.max_model_len, room))
 
 
-def memory_of(device: Any, options: EngineConfig) -> int | None:
-    if device.platform == "cpu":
-        return None
-    # On a GPU the allocator's limit is already the chosen share.
-    return int(
-        device.memory_stats()["bytes_limit"] * (1 if device.platform == "gpu" else options.gpu_memory_utilization)
-    )
-
-
 def size_in_bytes(specs: Any) -> int:
     return sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in jax.tree.leaves(specs))
 
 
 def _pages_that_fit(options: EngineConfig, model: Model, limits: Limits, device_bytes: int | None) -> int:
     buffers = buffer_specs(model, limits)
-    page_bytes = size_in_bytes(buffers.backbone.cache) // limits.pages
+    page_bytes = size_in_bytes(buffers.backbone.cache) // limits.pages  # on one device
     if options.kv_cache_memory_bytes:
         return options.kv_cache_memory_bytes // page_bytes
     if device_bytes is None:
         asked_for = limits.pages_for(options.max_model_len or 0)
-        return max(min(_CPU_CACHE_BYTES // page_bytes, limits.slots * limits.pages_per_request), asked_for)
+        return max(
+            min(_CPU_CACHE_BYTES // (page_bytes * model.config.shards), limits.slots * limits.pages_per_request),
+            asked_for,
+        )
     weights = size_in_bytes(weight_specs(model.config, model.backend, model.weight_dtype))
     left = device_bytes - weights - size_in_bytes(buffers) - _working_bytes(model.config, limits)
     if left < page_bytes:
         raise ValueError(
             f"The model does not fit: its weights take {weights / GIB:.1f} GiB of the {device_bytes / GIB:.1f} GiB "
-            "that JAX may use, which leaves no room for a KV cache."
+            "that JAX may use on each device, which leaves no room for a KV cache. Raise tensor_parallel_size."
         )
     return left // page_bytes
 
@@ -146,6 +117,7 @@ def _working_bytes(config: DecoderConfig, limits: Limits) -> int:
     It comes from the shapes rather than from a measurement, so that the cache's size, and with it every
     program's key on disk, is the same at each start.
     """
-    per_token = 4 * config.intermediate_size + 8 * max(config.hidden_size, config.heads * config.head_dim)
-    one_layer = 3 * config.intermediate_size * config.hidden_size
-    return 4 * (limits.token_budget * per_token + 8 * limits.row_buckets.top * config.vocab_size + one_layer) + GIB // 4
+    inner = config.intermediate_size // config.shards
+    per_token = 4 * inner + 8 * max(config.hidden_size, config.shard_heads * config.head_dim)
+    logits, one_layer = 8 * limits.row_buckets.top * config.vocab_size, 3 * inner * config.hidden_size
+    return 4 * (limits.token_budget * per_token + logits + one_layer) + GIB // 4

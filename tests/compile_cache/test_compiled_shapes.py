@@ -13,6 +13,7 @@ from intarsia.model.checkpoint import read_config
 from intarsia.serving import sizing
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.programs import buffer_specs, describe
+from tests.support.backends import cpu_mesh
 
 SNAPSHOT = Path(__file__).with_name("programs.txt")
 
@@ -26,11 +27,11 @@ def programs_of(folder, platform="cpu", overrides=None, **options):
 
 def test_inputs_match_the_reviewed_snapshot(folder_of):
     """To accept a change: run with UPDATE_SNAPSHOT=1, and read the diff."""
-    small = {"max_num_batched_tokens": 32, "max_num_seqs": 6, "num_gpu_blocks_override": 10}
+    small = {"max_num_batched_tokens": 32, "max_num_seqs": 6, "num_gpu_blocks_override": 10, "attention_backend": "xla"}
     lines, weights = [], None
     for program in programs_of(folder_of("gemma3"), "tpu", **small)[0]:
         lines.append(program.name)
-        inputs = jax.tree.leaves_with_path(program.compile(jax.devices()[0]).args_info[0])
+        inputs = jax.tree.leaves_with_path(program.lower(cpu_mesh()).args_info[0])
         for path, leaf in inputs:
             where = jax.tree_util.keystr(path)
             lines.append(f"  {where} {leaf.dtype}{list(leaf.shape)}{' donated' * leaf.donated}")
@@ -52,10 +53,10 @@ def test_state_is_updated_in_place_and_weights_are_not_copied(folder_of, backend
     by_name = {program.name: program for program in programs}
     states = {"backbone_4": specs.backbone, "set_pages": specs.backbone, "set_options": specs.sampler}
     for name, state in (states | {"sampler_1": specs.sampler, "sampler_4": specs.sampler}).items():
-        compiled = by_name[name].compile(jax.devices()[0])
+        compiled = by_name[name].compile(cpu_mesh())
         assert compiled.memory_analysis().alias_size_in_bytes == sizing.size_in_bytes(state), name
         assert compiled.memory_analysis().temp_size_in_bytes < sizing.size_in_bytes(state) / 10, name
-    weights, backbone = by_name["backbone_4"].arguments[0], by_name["backbone_4"].compile(jax.devices()[0])
+    weights, backbone = by_name["backbone_4"].arguments[0], by_name["backbone_4"].compile(cpu_mesh())
     assert backbone.memory_analysis().temp_size_in_bytes < sizing.size_in_bytes(weights) / 4
 
 

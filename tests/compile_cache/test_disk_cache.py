@@ -7,6 +7,7 @@ from jax.experimental.compilation_cache import compilation_cache
 
 from intarsia.compile_cache import events, programs
 from intarsia.compile_cache.programs import Program, load_or_compile
+from tests.support.backends import cpu_mesh
 from tests.support.reference import greedy
 
 TRACES = []
@@ -22,7 +23,7 @@ PROGRAM = Program("scale", scale, (2,), (jax.ShapeDtypeStruct((3,), np.float32),
 
 def was_compiled(program=PROGRAM):
     before = len(TRACES)
-    compiled = load_or_compile([program], jax.devices()[0], progress=False)["scale"]
+    compiled = load_or_compile([program], cpu_mesh(), progress=False)["scale"]
     np.testing.assert_array_equal(compiled(np.ones(program.arguments[0].shape, np.float32)), program.static[0])
     return len(TRACES) > before
 
@@ -79,7 +80,7 @@ def test_a_damaged_entry_costs_one_compile_and_one_line(cache, caplog, damage):
 
 def test_an_unwritable_cache_costs_compiles_and_one_line(cache, caplog):
     cache.touch()  # a file in the folder's place stops even root
-    assert len(load_or_compile([PROGRAM, replace(PROGRAM, name="other")], jax.devices()[0], progress=False)) == 2
+    assert len(load_or_compile([PROGRAM, replace(PROGRAM, name="other")], cpu_mesh(), progress=False)) == 2
     assert ["cannot be cached" in record.message for record in caplog.records if record.levelname == "WARNING"] == [
         True
     ]

@@ -13,7 +13,7 @@ from intarsia.model import loader
 from intarsia.model.checkpoint import Checkpoint, read_config
 from intarsia.serving.sizing import size_in_bytes
 from tests.support import tiny
-from tests.support.backends import make_backend
+from tests.support.backends import cpu_mesh, make_backend
 from tests.support.reference import greedy
 
 IDS = list(range(20, 50))
@@ -102,7 +102,16 @@ def test_dummy_weights_need_only_a_config(start, folder_of, tmp_path):
     assert (len(choice.token_ids), choice.finish_reason, choice.text) == (8, "length", "")
 
 
-@pytest.mark.parametrize(("name", "millions"), [("qwen3-0.6b", 596), ("llama-3.1-8b", 8030), ("gemma-2-9b", 9242)])
+@pytest.mark.parametrize(
+    ("name", "millions"),
+    [
+        ("smollm2-135m", 135),
+        ("qwen3-0.6b", 596),
+        ("llama-3.1-8b", 8030),
+        ("gemma-2-9b", 9242),
+        ("llama-3.1-70b", 70554),
+    ],
+)
 def test_shipped_shapes_have_the_published_sizes(name, millions):
     config = read_config(CONFIGS / "shapes" / name, {})[1]
     specs = loader.weight_specs(config, make_backend("xla"), np.dtype("float32"))
@@ -128,15 +137,15 @@ def test_loading_holds_no_second_copy(folder_of, tmp_path):
     shape = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 20, "vocab_size": 40_000}
     config, dtype = read_config(folder_of("llama"), shape)[1], np.dtype("bfloat16")
     tensors = {
-        name.format(layer=layer): np.ones(shape, dtype)
+        name.format(layer=layer): np.ones(part.shape, dtype)
         for source in jax.tree.leaves(loader.sources(config))
-        for name, shape in source.parts.items()
+        for name, part in source.parts.items()
         for layer in range(source.layers or 1)
     }
     safetensors.numpy.save_file(tensors, tmp_path / "model.safetensors")
     read, backend = Checkpoint(str(tmp_path)).tensor_reader(tmp_path), make_backend("cpu")
     tracemalloc.start()
-    weights = loader.load_weights(config, read, backend, dtype, jax.devices()[0], progress=False)
+    weights = loader.load_weights(config, read, backend, dtype, cpu_mesh(), progress=False)
     held, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     # NumPy still holds the weights, so JAX took them over and made no copy of its own.

@@ -1,74 +1,119 @@
-"""Each back end against dense attention in float64, with NaN wherever it must not look."""
-
-from functools import partial
+"""Each back end against dense attention in float64, over seeded ragged steps, with NaN wherever it must not look."""
 
 import jax
 import numpy as np
 import pytest
+from jax.experimental.pallas import tpu as pltpu
 
-from intarsia.ops.backend import NO_WINDOW, RaggedBatch
+from intarsia.ops.attention import NO_WINDOW, Attention, RaggedBatch
 from tests.support.backends import BACKENDS, make_backend
 
-PAGES, TOKENS, SEQS = 700, 160, 5
-CASES = {
-    "plain": {"heads": 9, "kv_heads": 3, "dim": 64, "page": 16},
-    "odd sizes": {"heads": 4, "kv_heads": 4, "dim": 20, "page": 5, "soft_cap": 2.0, "dtype": "bfloat16"},
-    "wide": {"heads": 8, "kv_heads": 1, "dim": 96, "page": 48, "dtype": "float16"},
-    "page of one": {"heads": 2, "kv_heads": 1, "dim": 256, "page": 1},
-}
+SEQS = 5
 
 
 def dense(q, k, v, last_visible, window, scale, soft_cap):
     k, v = (np.repeat(x.astype(np.float64), q.shape[1] // x.shape[1], 1) for x in (k, v))
-    scores = np.einsum("qhd,khd->hqk", q, k) * scale
+    scores = np.einsum("qhd,khd->hqk", q.astype(np.float64), k) * scale
     scores = soft_cap * np.tanh(scores / soft_cap) if soft_cap else scores
     keys, positions = np.arange(len(k)), np.arange(len(k) - len(q), len(k))[:, None]
     weights = np.where((keys <= last_visible[:, None]) & (keys > positions - window), np.exp(scores), 0)
     return np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v)
 
 
-def check_steps(backend, heads, kv_heads, dim, soft_cap, seed):
-    random, page = np.random.default_rng(seed), backend.page_size
-    spec = backend.cache_spec(2, PAGES, kv_heads, dim)
+def check_steps(backend, heads, kv_heads, dim, soft_cap=None, dtype="float32", tokens=150, steps=12, capacity=400):
+    random, pages = np.random.default_rng(heads * dim), -(-capacity // backend.page_size)
+    spec = backend.cache_spec(2, SEQS * pages + 1, kv_heads, dim)
     cache = np.full(spec.shape, np.nan, backend.cache_dtype).view(spec.dtype)
-    capacity = min(PAGES // SEQS * page, 400)
-    table = random.permutation(PAGES).reshape(SEQS, -1).astype(np.int32)
-    keys, values = random.normal(size=(2, SEQS, capacity, kv_heads, dim)).astype(backend.cache_dtype).astype(np.float32)
-    lengths = np.zeros(SEQS, np.int32)
-    attend = jax.jit(partial(backend.attend, scale=dim**-0.5, soft_cap=soft_cap))
+    table = 1 + random.permutation(SEQS * pages).reshape(SEQS, pages).astype(np.int32)
+    keys, values = random.normal(size=(2, SEQS, capacity, kv_heads, dim)).astype(backend.cache_dtype)
+    lengths, attend = np.zeros(SEQS, np.int32), jax.jit(backend.attend)
+    # In bfloat16 the weights and the output are each rounded, by up to 2^-8 of values that reach 4.
+    tolerance = 2e-5 if dtype == "float32" else 2 * 4 * 2**-8
 
-    for _ in range(12):
+    for _ in range(steps):
         counts = np.minimum(random.choice([0, 1, 1, 3, 33, 90], SEQS), capacity - lengths)
-        starts = np.append(0, np.minimum(np.cumsum(counts), TOKENS)).astype(np.int32)
+        starts = np.append(0, np.minimum(np.cumsum(counts), tokens)).astype(np.int32)
         lengths = lengths + np.diff(starts)
         window = np.int32(random.choice([NO_WINDOW, NO_WINDOW, 1, 7, 130]))
-        q = np.full((TOKENS, heads, dim), np.nan, np.float32)
-        k, v = np.full((2, TOKENS, kv_heads, dim), np.nan, np.float32)
-        last_visible, expected = np.zeros(TOKENS, np.int32), np.zeros(q.shape)
+        q = np.full((tokens, heads, dim), np.nan, dtype)
+        k, v = np.full((2, tokens, kv_heads, dim), np.nan, dtype)
+        last_visible, expected = np.zeros(tokens, np.int32), np.zeros(q.shape)
         for seq, length in enumerate(lengths):
             own, first = slice(starts[seq], starts[seq + 1]), length - (starts[seq + 1] - starts[seq])
-            q[own], k[own], v[own] = (
-                random.normal(size=q[own].shape),
-                keys[seq, first:length],
-                values[seq, first:length],
-            )
+            q[own] = random.normal(size=q[own].shape)
+            k[own], v[own] = keys[seq, first:length], values[seq, first:length]
             last_visible[own] = np.arange(first, length)
             if length - first > 20:  # a span that attends in both directions
                 last_visible[own][2:-3] = length - 4
             context = keys[seq, :length], values[seq, :length]
             expected[own] = dense(q[own], *context, last_visible[own], window, dim**-0.5, soft_cap)
-        out, cache = attend(
-            q, k, v, cache, np.int32(1), window, batch=RaggedBatch(table, lengths, starts, last_visible)
-        )
-        np.testing.assert_allclose(out, expected, 0, 2e-5, equal_nan=False)
+        # Entries past a sequence's end name no page at all.
+        live_table = np.where(np.arange(pages) * backend.page_size < lengths[:, None], table, 10**6).astype(np.int32)
+        batch = RaggedBatch(live_table, lengths, starts, last_visible)
+        out, cache = attend(Attention(batch, dim**-0.5, soft_cap, q, k, v, np.int32(1), window), cache)
+        assert out.dtype == q.dtype
+        np.testing.assert_allclose(np.asarray(out, np.float64), expected, 0, tolerance, equal_nan=False)
 
-    written = ~np.isnan(np.asarray(cache).view(backend.cache_dtype).astype(np.float32))
-    assert (written[0].sum(), written[1].sum()) == (0, lengths.sum() * 2 * kv_heads * dim)
+    stored = np.asarray(cache).view(backend.cache_dtype).astype(np.float32)
+    written = ~np.isnan(stored) & (stored != 0)
+    nonzero = sum(np.count_nonzero(x[seq, :length]) for x in (keys, values) for seq, length in enumerate(lengths))
+    assert (written[0].sum(), written[1].sum()) == (0, nonzero)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    ("page", "cache", "shape"),
+    [
+        (16, "float32", (9, 3, 64)),
+        (5, "bfloat16", (4, 4, 20, 2.0)),
+        (48, "float16", (8, 1, 96)),
+        (1, "float32", (2, 1, 256)),
+    ],
+    ids=str,
+)
 @pytest.mark.parametrize("name", BACKENDS)
-def test_matches_dense_attention(name, case):
-    shape = {"soft_cap": None, "dtype": "float32"} | CASES[case]
-    backend = make_backend(name, shape.pop("page"), shape.pop("dtype"))
-    check_steps(backend, **shape, seed=len(case))
+def test_cpu_and_xla(name, page, cache, shape):
+    check_steps(make_backend(name, page, cache), *shape)
+
+
+@pytest.mark.parametrize(
+    ("page", "dtype", "shape", "options"),
+    [
+        (16, "float32", (9, 3, 64), {"block_queries": 32, "block_keys": 32}),
+        (64, "bfloat16", (8, 2, 128, 2.0), {}),
+        (48, "float32", (5, 5, 96, 2.0), {}),
+        (32, "bfloat16", (2, 1, 256), {"block_queries": 16, "block_keys": 64}),
+        (16, "float32", (7, 1, 20), {}),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("name", ["pallas-tpu", "pallas-gpu"])
+def test_pallas_interpreted(name, page, dtype, shape, options):
+    check_steps(make_backend(name, page, dtype, **options), *shape, dtype=dtype)
+
+
+@pytest.mark.parametrize("name", ["pallas-tpu", "pallas-gpu", "xla"])
+def test_a_step_of_one_token(name):
+    check_steps(make_backend(name), 4, 2, 64, tokens=1, steps=40)
+
+
+@pytest.mark.parametrize(("dim", "dma"), [(64, "on_wait"), (128, "eager")])
+def test_the_tpu_kernels_have_no_race_and_stay_in_bounds(capfd, dim, dma):
+    checked = pltpu.InterpretParams(detect_races=True, dma_execution_mode=dma)
+    backend = make_backend("pallas-tpu", block_queries=32, block_keys=32, interpreter=checked)
+    check_steps(backend, 4, 1, dim, tokens=70, steps=4, capacity=80)
+    assert capfd.readouterr().out == ""  # where it reports races, and DMAs that nobody waited for
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "named"),
+    [
+        ("pallas-tpu", {"page_size": 8}, "block_size"),
+        ("pallas-tpu", {"block_keys": 24}, "attention_block_keys"),
+        ("pallas-gpu", {"block_keys": 48}, "attention_block_keys"),
+        ("cpu", {"block_queries": 8}, "attention_block_queries"),
+        ("pallas-tpu", {"platform": "gpu"}, "cannot run on a gpu"),
+    ],
+)
+def test_sizes_that_cannot_work_are_refused(name, options, named):
+    with pytest.raises(ValueError, match=named):
+        make_backend(name, **options)

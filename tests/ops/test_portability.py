@@ -10,6 +10,7 @@ import pytest
 
 from intarsia.ops.cpu.build import FLAGS
 
+pytestmark = pytest.mark.install
 TOOLCHAINS = {
     "NEON": (["aarch64-linux-gnu-g++", "-static"], ["qemu-aarch64"]),
     "clang": (["clang++", "-march=native", "-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"], []),

@@ -4,18 +4,20 @@ import jax.numpy as jnp
 import pytest
 import torch
 
+from intarsia.compile_cache.targets import GIB
 from intarsia.model.checkpoint import read_config
+from intarsia.ops import registry
 from intarsia.serving import sizing
 from intarsia.serving.config import EngineConfig
-from intarsia.serving.sizing import GIB
 
 LLAMA = Path(__file__).parents[2] / "configs/shapes/llama-3.1-8b"
+CONFIG = read_config(LLAMA, {})[1]
 KV_BYTES_PER_POSITION = 2 * 32 * 8 * 128 * 2
 
 
 def limits_for(platform, memory=None, **options):
     config = EngineConfig.from_arguments(model=LLAMA, **options)
-    return sizing.choose_limits(config, sizing.choose_model(config, read_config(LLAMA, {})[1], None, platform), memory)
+    return sizing.choose_limits(config, sizing.choose_model(config, CONFIG, None, platform), memory)
 
 
 def test_an_accelerators_cache_takes_what_the_weights_leave():
@@ -57,14 +59,17 @@ def test_sizes_follow_their_options():
     ],
 )
 def test_types_of_weights_and_cache(dtype, stored, platform, expected):
-    model = sizing.choose_model(EngineConfig.from_arguments(model="m", dtype=dtype), None, stored, platform)
+    model = sizing.choose_model(EngineConfig.from_arguments(model="m", dtype=dtype), CONFIG, stored, platform)
     assert (model.weight_dtype.name, model.backend.cache_dtype.name) == expected
 
 
-def test_cpu_is_the_default_back_end_and_xla_the_fallback(monkeypatch):
-    assert sizing.choose_model(EngineConfig("m"), None, None, "cpu").backend.name == "cpu"
-    monkeypatch.setattr(sizing, "load_library", lambda: None)
-    assert sizing.choose_model(EngineConfig("m"), None, None, "cpu").backend.name == "xla"
+def test_auto_is_the_platforms_own_back_end_and_xla_the_fallback(monkeypatch):
+    def chosen(platform):
+        return sizing.choose_model(EngineConfig("m"), CONFIG, None, platform).backend.name
+
+    assert [chosen(platform) for platform in ("cpu", "gpu", "tpu")] == ["cpu", "pallas-gpu", "pallas-tpu"]
+    monkeypatch.setattr(registry, "load_library", lambda: None)
+    assert chosen("cpu") == "xla"
 
 
 def test_harmless_vllm_options_are_accepted_with_one_line(caplog):

@@ -32,7 +32,7 @@ def fill_with_nan(llm, pages):
     device = llm._service.thread.engine._device
     cache = np.array(device.backbone.cache)
     cache.view(np.float32)[:, pages] = np.nan
-    device.backbone = replace(device.backbone, cache=jax.device_put(cache))
+    device.backbone = replace(device.backbone, cache=jax.device_put(cache, device.backbone.cache.sharding))
 
 
 def test_a_chunk_boundary_at_every_offset_of_a_span(cramped, reference, monkeypatch):

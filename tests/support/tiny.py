@@ -26,7 +26,11 @@ CONFIGS = {
         **_SHAPE, rope_parameters={"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3_ROPE}
     ),
     "llama-biased": lambda: transformers.LlamaConfig(
-        **_SHAPE, attention_bias=True, mlp_bias=True, tie_word_embeddings=True, hidden_act="gelu"
+        **_SHAPE | {"vocab_size": VOCAB - 1},
+        attention_bias=True,
+        mlp_bias=True,
+        tie_word_embeddings=True,
+        hidden_act="gelu",
     ),
     "mistral": lambda: transformers.MistralConfig(**_SHAPE, sliding_window=9, head_dim=20),
     "qwen2": lambda: transformers.Qwen2Config(

@@ -10,17 +10,14 @@ from flax import struct
 from jax import Array
 from jaxtyping import Float, Int, Shaped
 
-from intarsia.ops.backend import Backend, RaggedBatch, raw_bits
+from intarsia.ops.attention import Attention, round_up
+from intarsia.ops.backend import Backend, raw_bits
 from intarsia.ops.cpu.build import Library
 from intarsia.ops.linear import CustomMatrix
 
 
 def _type_code(dtype: np.dtype) -> np.int32:
     return np.int32(("float32", "float16", "bfloat16").index(dtype.name))
-
-
-def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
 
 
 @struct.dataclass
@@ -46,51 +43,33 @@ class PackedMatrix(CustomMatrix):
         return replace(self, layer=layer)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CpuBackend(Backend):
     library: Library
 
     name = "cpu"
 
+    def __post_init__(self) -> None:
+        if self.block_queries or self.block_keys:
+            raise ValueError("The cpu back end takes no attention_block_queries or attention_block_keys.")
+
     def cache_spec(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> jax.ShapeDtypeStruct:
-        slots, padded_dim = (_round_up(size, self.library.lanes) for size in (self.page_size, head_dim))
+        slots, padded_dim = (round_up(size, self.library.lanes) for size in (self.page_size, head_dim))
         return jax.ShapeDtypeStruct((layers, pages, kv_heads, 2, slots, padded_dim), raw_bits(self.cache_dtype))
 
     def new_cache(self, spec: jax.ShapeDtypeStruct) -> Array:
         return jax.ffi.ffi_call(self.library.target("reserve"), spec)()
 
-    def attend(
-        self,
-        q: Float[Array, "tokens heads head_dim"],
-        k: Float[Array, "tokens kv_heads head_dim"],
-        v: Float[Array, "tokens kv_heads head_dim"],
-        cache: Array,
-        layer: Int[Array, ""],
-        window: Int[Array, ""],
-        *,
-        batch: RaggedBatch,
-        scale: float,
-        soft_cap: float | None,
-    ) -> tuple[Float[Array, "tokens heads head_dim"], Array]:
-        results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (q, cache)]
-        call = jax.ffi.ffi_call(self.library.target("attention"), results, input_output_aliases={3: 1})
-        out, cache = call(
-            *(
-                q,
-                k,
-                v,
-                cache,
-                batch.page_table,
-                batch.kv_lens,
-                batch.query_starts,
-                batch.last_visible,
-                layer,
-                window,
-            ),
+    def attend(self, call: Attention, cache: Array) -> tuple[Float[Array, "tokens heads head_dim"], Array]:
+        results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (call.q, cache)]
+        kernel = jax.ffi.ffi_call(self.library.target("attention"), results, input_output_aliases={3: 1})
+        batch = call.batch.page_table, call.batch.kv_lens, call.batch.query_starts, call.batch.last_visible
+        out, cache = kernel(
+            *(call.q, call.k, call.v, cache, *batch, call.layer, call.window),
             type=_type_code(self.cache_dtype),
             page_size=np.int32(self.page_size),
-            scale=np.float32(scale),
-            soft_cap=np.float32(soft_cap or 0),
+            scale=np.float32(call.scale),
+            soft_cap=np.float32(call.soft_cap or 0),
         )
         return out, cache
 

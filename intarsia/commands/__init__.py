@@ -1,0 +1,1 @@
+"""What each `intarsia` command does. Internal: the command line is the interface."""

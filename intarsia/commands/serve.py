@@ -1,0 +1,57 @@
+"""`intarsia serve`."""
+
+import logging
+import os
+import socket
+from collections.abc import Sequence
+from typing import Any
+
+from intarsia.serving.config import EngineConfig
+
+logger = logging.getLogger(__name__)
+
+
+def run(
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    served_model_name: Sequence[str] = (),
+    api_key: Sequence[str] = (),
+    enable_prompt_tokens_details: bool = False,
+    uvicorn_log_level: str = "info",
+    disable_uvicorn_access_log: bool = False,
+    **engine_args: Any,
+) -> None:
+    options = EngineConfig.from_arguments(**engine_args)
+    keys = list(api_key) or [key for name in ("INTARSIA_API_KEY", "VLLM_API_KEY") if (key := os.environ.get(name))]
+    if not all(keys):
+        raise ValueError("--api-key is empty.")
+    # Bound before the model loads, so that a port in use shows at once; it accepts only when all is compiled.
+    with _bind(host, port) as listener:
+        import uvicorn
+
+        from intarsia.server.app import create_app
+        from intarsia.server.settings import Settings
+        from intarsia.serving.service import Service
+
+        settings = Settings(list(served_model_name) or [options.model], keys, enable_prompt_tokens_details)
+        app = create_app(Service(options), settings)
+        config = uvicorn.Config(app, log_level=uvicorn_log_level, access_log=not disable_uvicorn_access_log)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.listen(config.backlog)
+        logger.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, listener.getsockname()[1])
+        uvicorn.Server(config).run([listener])
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    # With the protocol named, asyncio switches Nagle's algorithm off, which would delay each streamed token.
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    # SO_REUSEADDR gets past the last server's closing connections, but also lets two starting servers share a port.
+    for reuse in (0, 1):
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, reuse)
+        try:
+            listener.bind((host, port))
+            return listener
+        except (OSError, OverflowError) as error:
+            cause = str(error)
+    listener.close()
+    raise OSError(f"Cannot listen on {host}:{port} ({cause}). Choose another --host or --port.")

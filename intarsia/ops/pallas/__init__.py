@@ -1,0 +1,1 @@
+"""Attention kernels for accelerators. On a CPU they are interpreted."""

@@ -1,0 +1,123 @@
+"""The real serving programs, compiled for hardware that is not attached. Nothing here runs on it.
+
+`make test-newest` takes one model and one bucket per TPU; `make test-targets` takes all, and GPUs.
+"""
+
+import math
+import re
+from pathlib import Path
+
+import jax
+import pytest
+from jax.sharding import AbstractDevice, AbstractMesh
+
+from intarsia.cli import main
+from intarsia.compile_cache.targets import open_target
+from intarsia.model.checkpoint import read_config
+from intarsia.model.sharding import AXIS
+from intarsia.serving import sizing
+from intarsia.serving.config import EngineConfig
+from intarsia.serving.programs import buffer_specs, describe
+from intarsia.serving.startup import set_up
+
+SHAPES = Path(__file__).parents[2] / "configs/shapes"
+SLICES = {"smollm2-135m": 1, "qwen3-0.6b": 1, "llama-3.1-8b": 4, "gemma-2-9b": 4, "llama-3.1-70b": 16}
+GPUS = {"smollm2-135m": 1, "qwen3-0.6b": 1, "llama-3.1-8b": 1, "gemma-2-9b": 2, "llama-3.1-70b": 4}
+COLLECTIVE = re.compile(r"= (.*?) (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-start)?\(")
+
+
+def collectives(compiled):
+    """The kind of each, whether it is in the loop over layers, and its largest count of elements."""
+    return [
+        (found[2], "while/body" in line, max(math.prod(map(int, re.findall(r"\d+", shape))) for shape in shapes))
+        for line in compiled.as_text().splitlines()
+        if (found := COLLECTIVE.search(line)) and (shapes := re.findall(r"\[([\d,]*)\]", found[1]))
+    ]
+
+
+def check_programs(model, target, only=None, **options):
+    target = open_target(target)
+    options = {"max_model_len": 8192, "tensor_parallel_size": len(target.devices)} | options
+    setup = set_up(EngineConfig(str(SHAPES / model), **options), target)
+    config, buffers = setup.model.config, buffer_specs(setup.model, setup.limits)
+    cache = sizing.size_in_bytes(buffers.backbone.cache)
+    for program in describe(setup.model, setup.limits):
+        kind, _, size = program.name.partition("_")
+        if only and program.name not in only:
+            continue
+        compiled = program.compile(setup.mesh)
+        memory = compiled.memory_analysis()
+        assert memory.temp_size_in_bytes < cache / 4, program.name
+        if kind == "backbone":
+            assert "ragged_paged_attention" in compiled.as_text()
+            # Neither copied, nor padded to a wider layout.
+            assert cache <= memory.alias_size_in_bytes < 1.01 * sizing.size_in_bytes(buffers.backbone)
+            held = memory.argument_size_in_bytes + sizing.size_in_bytes(buffers) - cache
+            assert held + memory.temp_size_in_bytes < target.memory_bytes
+            activations = int(size) * config.hidden_size
+            layer = [("all-reduce", True, activations)] * 2
+            expected = [("all-reduce", False, activations), *layer] if config.shards > 1 else []
+            assert sorted(collectives(compiled)) == expected
+        elif kind == "sampler":
+            logits = int(size) * config.shard_vocab * config.shards
+            assert all(elements <= 1.01 * logits for _, _, elements in collectives(compiled))
+
+
+@pytest.mark.tpu
+@pytest.mark.parametrize(
+    ("model", "target", "bucket"),
+    [("smollm2-135m", "v5e", 16), ("gemma-2-9b", "v6e-4", 2048), ("llama-3.1-8b", "tpu7x-4", 256)],
+)
+def test_one_bucket_per_tpu(model, target, bucket):
+    check_programs(model, target, only=[f"backbone_{bucket}", "sampler_16"])
+
+
+@pytest.mark.tpu
+def test_scalar_memory_holds_at_ten_million_positions():
+    longer = {"max_model_len": 10**7, "hf_overrides": {"max_position_embeddings": 10**7, "num_hidden_layers": 1}}
+    check_programs("smollm2-135m", "v5e", only=["backbone_2048"], **longer)
+
+
+@pytest.mark.tpu
+def test_the_command_reports_what_fits_or_why_not(capsys):
+    main(["compile", str(SHAPES / "qwen3-0.6b"), "--target", "v6e", "--max-num-batched-tokens", "16"])
+    report = capsys.readouterr().out
+    tokens = int(re.search(r"holds ([\d,]+) tokens", report)[1].replace(",", ""))
+    assert "backbone_16" in report and 26 < tokens * 28 * 2 * 8 * 128 * 2 / 2**30 < 0.92 * 31.25 - 1.1
+    with pytest.raises(SystemExit, match=r"does not fit: its weights take 32\.9 GiB of the 14\.5 GiB"):
+        main(["compile", str(SHAPES / "llama-3.1-70b"), "--target", "v5e-4"])
+
+
+@pytest.mark.parametrize(("name", "message"), [("v9", "is unknown; these are known"), ("v5e-3", "slices of 1, 2, 4")])
+def test_a_target_that_does_not_exist_is_refused(name, message):
+    with pytest.raises(SystemExit, match=message):
+        main(["compile", str(SHAPES / "qwen3-0.6b"), "--target", name])
+
+
+@pytest.mark.parametrize(("model", "shards", "bucket"), [("smollm2-135m", 1, 16), ("gemma-2-9b", 2, 2048)])
+def test_backbones_lower_for_cuda(model, shards, bucket):
+    options = EngineConfig("model", max_model_len=8192)
+    config = read_config(SHAPES / model, {})[1].sharded(shards)
+    chosen = sizing.choose_model(options, config, None, "gpu")
+    programs = {
+        program.name: program for program in describe(chosen, sizing.choose_limits(options, chosen, 70 * 2**30))
+    }
+    mesh = AbstractMesh((shards,), (AXIS,), abstract_device=AbstractDevice("NVIDIA A100", None, "gpu"))
+    with jax.sharding.use_abstract_mesh(mesh):
+        text = programs[f"backbone_{bucket}"].lower(mesh, "cuda").as_text()
+    assert "triton" in text and text.count("stablehlo.all_reduce") == 3 * (shards > 1)
+
+
+@pytest.mark.every_target
+@pytest.mark.parametrize("model", SLICES)
+@pytest.mark.parametrize("chip", ["v5e", "v6e", "A100", "H100", "B200"])
+def test_every_program(chip, model):
+    check_programs(model, f"{chip}-{(SLICES if chip.startswith('v') else GPUS)[model]}")
+
+
+@pytest.mark.every_target
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("head_dim", [64, 96, 128, 256])
+@pytest.mark.parametrize("chip", ["v5e", "v6e", "tpu7x", "A100", "H100", "B200"])
+def test_every_head_size_and_type(chip, head_dim, dtype):
+    check_programs("smollm2-135m", chip, only=["backbone_512"], dtype=dtype, hf_overrides={"head_dim": head_dim})
