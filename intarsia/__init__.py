@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from intarsia.serving.errors import InputError
+    from intarsia.serving.images.rows import ImageRows
     from intarsia.serving.llm import LLM
     from intarsia.serving.outputs import CompletionOutput, Logprob, RequestOutput
     from intarsia.serving.sampling_params import RequestOutputKind, SamplingParams
@@ -16,6 +17,7 @@ __version__ = "0.1.0"
 __all__ = [
     "LLM",
     "CompletionOutput",
+    "ImageRows",
     "InputError",
     "Logprob",
     "RequestOutput",
@@ -27,7 +29,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Lazy, so that a client can import the light names without waiting for JAX.
     if name in __all__:
-        for home in ("errors", "outputs", "sampling_params", "llm"):
+        for home in ("errors", "outputs", "sampling_params", "images.rows", "llm"):
             if hasattr(module := importlib.import_module(f"intarsia.serving.{home}"), name):
                 return getattr(module, name)
     raise AttributeError(f"module 'intarsia' has no attribute {name!r}")

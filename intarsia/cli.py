@@ -23,6 +23,9 @@ _SERVER_FLAGS: dict[str, dict[str, Any]] = {
     "served_model_name": {"nargs": "+", "metavar": "NAME", "help": "What clients call the model."},
     "api_key": {"nargs": "+", "metavar": "KEY", "help": "Require one of these on all routes but /health."},
     "enable_prompt_tokens_details": {"action": _SWITCH, "help": "Report cached tokens in usage."},
+    "chat_template_content_format": {"choices": ("auto", "string", "openai"), "help": "How a template gets parts."},
+    "trust_request_chat_template": {"action": _SWITCH, "help": "Let a request bring its own chat template."},
+    "trust_request_mm_kwargs": {"action": _SWITCH, "help": "Let a request set mm_processor_kwargs."},
     "uvicorn_log_level": {"choices": ("critical", "error", "warning", "info", "debug", "trace")},
     "disable_uvicorn_access_log": {"action": _SWITCH, "help": "Log no line per request."},
 }
@@ -93,7 +96,7 @@ def _add_engine_flags(command: argparse.ArgumentParser) -> None:
             "choices": option.metadata.get("choices"),
         }
         shown = f" Default: {option.default}." if isinstance(option.default, int | float | str) else ""
-        how = {"action": _SWITCH} if option.type is bool else how
+        how = {"action": _SWITCH} if option.type is bool else {"nargs": "+"} if "list" in str(option.type) else how
         command.add_argument(*_flags(option.name), help=option.metadata["help"] + shown, **how)
     for name in (*IGNORED, *LACKING):
         how = {"action": _SWITCH} if name.startswith(("enable_", "disable_", "enforce_", "trust_")) else {"type": _json}

@@ -59,3 +59,21 @@ def llm(shared_llm):
 @pytest.fixture(scope="session")
 def reference(reference_of):
     return reference_of("llama")
+
+
+@pytest.fixture(scope="session")
+def vision_folder_of(tmp_path_factory):
+    from tests.support import tiny_vision
+
+    return functools.cache(lambda family: tiny_vision.save_model(family, tmp_path_factory.mktemp(family)))
+
+
+@pytest.fixture(scope="session")
+def vision_of(start, vision_folder_of):
+    """A family's tiny vision model, running, and its reference."""
+    from tests.support.tiny_vision import VisionReference
+
+    options = {"max_model_len": 400, "max_num_encoder_patches": 1, "encoder_cache_bytes": 100 * 48 * 4}
+    return functools.cache(
+        lambda name: (start(vision_folder_of(name), **options), VisionReference(vision_folder_of(name)))
+    )

@@ -7,11 +7,13 @@ import numpy as np
 import openai
 import pytest
 import transformers
+from PIL import Image
 
 from intarsia import LLM
 from tests.support.payloads import encoded
 from tests.support.reference import REAL_MODEL, TOLERANCE, Reference, first_logprobs, greedy
 from tests.support.serving import read_metrics, serve_in_process
+from tests.support.tiny_vision import VisionReference
 
 SMALL = {"max_num_batched_tokens": 16, "max_model_len": 512}
 
@@ -72,3 +74,21 @@ def test_the_default_path_is_closer_to_float32_than_transformers_bfloat16(tokeni
     ours = np.array([found[token].logprob for token, found in zip(ids[1:], output.prompt_logprobs[1:], strict=True)])
     expected, theirs = (model.logprobs(rows)[np.arange(199), ids[1:]] for model in (exact, narrow))
     assert np.abs(ours - expected).mean() < np.abs(theirs - expected).mean() / 4
+
+
+def test_smolvlm_from_a_photo_and_from_its_rows():
+    name, photo = "HuggingFaceTB/SmolVLM-256M-Instruct", Image.open(Path(__file__).parents[1] / "examples/cat.jpg")
+    llm, reference = LLM(name, dtype="float32", max_num_batched_tokens=16, max_model_len=512), VisionReference(name)
+    text = "<|im_start|>User:<image>What animal is this?<end_of_utterance>\nAssistant:"
+
+    def ask(image, **options):
+        messages = [{"role": "user", "content": [image, "What animal is this?"]}]
+        return llm.chat(messages, greedy(6), mm_processor_kwargs=options)[0]
+
+    whole = ask(photo, do_image_splitting=False)
+    reference.assert_same(whole, text, [photo], do_image_splitting=False)
+    assert "cat" in whole.outputs[0].text.lower()
+    [rows] = llm.encode_images(photo, mm_processor_kwargs={"do_image_splitting": False})
+    assert ask({"type": "image_embeds", "image_embeds": encoded(rows.rows)}).outputs[0].text == whole.outputs[0].text
+    strip, two_tiles = photo.crop((0, 50, 451, 250)), {"size": {"longest_edge": 1024}}
+    reference.assert_same(ask(strip, **two_tiles), text, [strip], **two_tiles)

@@ -7,7 +7,6 @@ import jax
 
 from intarsia.compile_cache.programs import load_or_compile
 from intarsia.compile_cache.targets import GIB, Target, open_target
-from intarsia.model.loader import weight_specs
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.programs import buffer_specs, describe
 from intarsia.serving.sizing import size_in_bytes
@@ -41,7 +40,7 @@ def _report(options: EngineConfig, setup: Setup, target: Target) -> None:
     buffers = buffer_specs(model, limits)
     cache = size_in_bytes(buffers.backbone.cache)
     sizes = {
-        "weights": size_in_bytes(weight_specs(model.config, model.backend, model.weight_dtype)),
+        "weights": size_in_bytes(model.weight_specs(limits)),
         "KV cache": cache,
         "other state": size_in_bytes(buffers) - cache,
         "temporaries": temporaries,

@@ -4,8 +4,10 @@ import logging
 import os
 import socket
 from collections.abc import Sequence
+from dataclasses import fields
 from typing import Any
 
+from intarsia.server.settings import Settings
 from intarsia.serving.config import EngineConfig
 
 logger = logging.getLogger(__name__)
@@ -16,11 +18,11 @@ def run(
     port: int = 8000,
     served_model_name: Sequence[str] = (),
     api_key: Sequence[str] = (),
-    enable_prompt_tokens_details: bool = False,
     uvicorn_log_level: str = "info",
     disable_uvicorn_access_log: bool = False,
     **engine_args: Any,
 ) -> None:
+    chosen = {field.name: engine_args.pop(field.name) for field in fields(Settings) if field.name in engine_args}
     options = EngineConfig.from_arguments(**engine_args)
     keys = list(api_key) or [key for name in ("INTARSIA_API_KEY", "VLLM_API_KEY") if (key := os.environ.get(name))]
     if not all(keys):
@@ -30,10 +32,9 @@ def run(
         import uvicorn
 
         from intarsia.server.app import create_app
-        from intarsia.server.settings import Settings
         from intarsia.serving.service import Service
 
-        settings = Settings(list(served_model_name) or [options.model], keys, enable_prompt_tokens_details)
+        settings = Settings(list(served_model_name) or [options.model], keys, **chosen)
         app = create_app(Service(options), settings)
         config = uvicorn.Config(app, log_level=uvicorn_log_level, access_log=not disable_uvicorn_access_log)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

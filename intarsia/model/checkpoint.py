@@ -1,6 +1,7 @@
 """A model's files, in a folder or on the hub: config, generation defaults, tokenizer and tensors."""
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,13 @@ from intarsia.model.families import FAMILIES
 
 _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = ["*.json", "*.jinja", "tokenizer*", "merges.txt", "vocab.*"]
+# Models with a vision tower nest their parts in several ways, which differ between the hub and transformers 5.
+_RENAMINGS = (
+    (r"^(model\.)?language_model\.lm_head\.", "lm_head."),
+    (r"^(model\.)?(language_model|text_model)\.(model\.)?", "model."),
+    (r"^(model\.)?(vision_tower\.vision_model|vision_tower|vision_model|visual)\.", "vision."),
+    (r"^model\.(multi_modal_projector|connector|image_newline)", r"\1"),
+)
 
 # (name, expected shape, the stretch wanted of each axis) -> that block
 ReadTensor = Callable[[str, tuple[int, ...], tuple[slice, ...]], np.ndarray]
@@ -58,16 +66,17 @@ class Checkpoint:
             names = sorted(set(read_json(folder / _INDEX)["weight_map"].values()))
         if not all((folder / name).exists() for name in names):
             folder = self.fetch(names)
-        files: dict[str, Path] = {}
+        files: dict[str, tuple[Path, str]] = {}
         for name in names:
             with _open(folder / name) as file:
-                files |= dict.fromkeys(file.keys(), folder / name)
+                files |= {_our_name(stored): (folder / name, stored) for stored in file.keys()}  # noqa: SIM118
 
         def read(name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> np.ndarray:
             if name not in files:
                 raise ValueError(f"The weights of {self.name} lack the tensor {name}.")
             # Opened for each read, as pages that stay mapped would count as a second copy of the weights.
-            with _open(files[name]) as file:
+            path, name = files[name]
+            with _open(path) as file:
                 tensor = file.get_slice(name)
                 if tuple(tensor.get_shape()) != shape:
                     raise ValueError(f"{name} has the shape {tuple(tensor.get_shape())}; the config says {shape}.")
@@ -108,6 +117,12 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def _our_name(name: str) -> str:
+    for pattern, ours in _RENAMINGS:
+        name = re.sub(pattern, ours, name)
+    return name
+
+
 def _in_older_spelling(written: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Lets overrides in transformers 4's words take effect on a config that transformers 5 wrote."""
     newer = dict(written.pop("rope_parameters", None) or {})
@@ -119,9 +134,10 @@ def _in_older_spelling(written: dict[str, Any], overrides: Mapping[str, Any]) ->
 
 
 def _causal_architecture(model_type: str | None) -> str:
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    from transformers.models.auto import modeling_auto as auto
 
-    return MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type, f"of model_type {model_type!r}")
+    names = auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES | auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    return names.get(model_type, f"of model_type {model_type!r}")
 
 
 def _open(path: Path) -> Any:

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from intarsia.model.activations import check_activation
 from intarsia.model.rope import Rope
 
-ACTIVATIONS = ("silu", "gelu", "gelu_pytorch_tanh")
+if TYPE_CHECKING:
+    from intarsia.model.vision.base import Vision
 
 
 @dataclass(frozen=True)
@@ -38,12 +40,12 @@ class DecoderConfig:
     logit_soft_cap: float | None = None
     # Where a layer's weights are not named as Llama's are: our name to the checkpoint's.
     renamed: Mapping[str, str] = field(default_factory=dict)
+    vision: "Vision | None" = None
     # The tensor-parallel size.
     shards: int = 1
 
     def __post_init__(self) -> None:
-        if self.activation not in ACTIVATIONS:
-            raise ValueError(f"The activation {self.activation!r} is not supported; these are: {ACTIVATIONS}.")
+        check_activation(self.activation)
         if self.heads % self.kv_heads:
             raise ValueError(f"num_attention_heads ({self.heads}) is no multiple of num_key_value_heads.")
         if self.shards not in self.shard_counts():
@@ -106,7 +108,7 @@ class DecoderConfig:
             "norm_eps": hf.rms_norm_eps,
             "activation": getattr(hf, "hidden_act", None),
             "attention_scale": head_dim**-0.5,
-            "tied_head": hf.tie_word_embeddings,
+            "tied_head": getattr(hf, "tie_word_embeddings", False),
             "windows": tuple(hf.sliding_window if kind == "sliding_attention" else None for kind in kinds),
             "ropes": ropes,
         }

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
+from intarsia.model.activations import ACTIVATIONS
 from intarsia.model.config import DecoderConfig
 from intarsia.model.rope import rotate
 from intarsia.model.sharding import join_shards, shard_index, sum_shards
@@ -45,7 +45,7 @@ def decode(
     config: DecoderConfig,
     weights: Weights[Any],
     x: Float[Array, "tokens hidden"],
-    positions: Int[Array, " tokens"],
+    positions: Int[Array, "tokens axes"],
     attend: Attend[Cache],
     cache: Cache,
     live: Int[Array, ""] | None = None,
@@ -72,7 +72,9 @@ def decode(
         x += norm(project_back(attended.reshape(len(x), -1), layer.out, layer.out_bias), layer.post_attention_norm)
 
         gate, up = jnp.split(project(norm(x, layer.mlp_norm), layer.gate_up, layer.gate_up_bias), 2, 1)
-        x += norm(project_back(_activate(config, gate) * up, layer.down, layer.down_bias), layer.post_mlp_norm)
+        x += norm(
+            project_back(ACTIVATIONS[config.activation](gate) * up, layer.down, layer.down_bias), layer.post_mlp_norm
+        )
         return (x, cache), None
 
     indices = np.arange(config.layers, dtype=np.int32)
@@ -97,7 +99,3 @@ def _rms_norm(config: DecoderConfig, x: Float[Array, "*n size"], weight: Float[A
     wide = x.astype(jnp.float32)
     wide *= lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + config.norm_eps)
     return (wide * (weight + config.norm_offset)).astype(x.dtype)
-
-
-def _activate(config: DecoderConfig, x: Array) -> Array:
-    return jax.nn.silu(x) if config.activation == "silu" else jax.nn.gelu(x, approximate=config.activation != "gelu")

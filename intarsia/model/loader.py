@@ -1,6 +1,7 @@
 """Streams weights to the device a piece at a time, fusing and packing them on the way."""
 
 import math
+import re
 import zlib
 from collections.abc import Iterator
 from functools import cache
@@ -14,19 +15,16 @@ from jax.sharding import Mesh
 from tqdm.auto import tqdm
 
 from intarsia.model.checkpoint import ReadTensor
-from intarsia.model.config import DecoderConfig
 from intarsia.model.sharding import SHARDED, whole_spec
-from intarsia.model.weights import Part, Source, Weights, sources
+from intarsia.model.weights import Part, Source
 from intarsia.ops.backend import Backend
 
 _PIECE_ROWS = 8192
 
 
-def load_weights(
-    config: DecoderConfig, read: ReadTensor, backend: Backend, dtype: np.dtype, mesh: Mesh, progress: bool
-) -> Weights[Any]:
-    """Each device reads only its shard. Matrices get `dtype` and the back end's layout; vectors stay float32."""
-    tree, devices = sources(config), list(mesh.devices.flat)
+def load_weights(tree: Any, read: ReadTensor, backend: Backend, dtype: np.dtype, mesh: Mesh, progress: bool) -> Any:
+    """Of any tree of `Source`s. Matrices get `dtype` and the back end's layout; vectors stay float32."""
+    devices = list(mesh.devices.flat)
     total = len(devices) * sum(math.prod(source.shape) * (source.layers or 1) for source in jax.tree.leaves(tree))
     assemble = assemble_on_host if backend.on_cpu else assemble_on_device
 
@@ -47,15 +45,15 @@ def load_weights(
         return jax.tree.map(load, tree)
 
 
-def weight_specs(config: DecoderConfig, backend: Backend, dtype: np.dtype) -> Weights[Any]:
+def weight_specs(tree: Any, backend: Backend, dtype: np.dtype) -> Any:
     """The shapes and types of one shard of what `load_weights` gives."""
-    return jax.tree.map(lambda s: _leaf(s, _stored_spec(s, backend, dtype), backend, dtype), sources(config))
+    return jax.tree.map(lambda source: _leaf(source, _stored_spec(source, backend, dtype), backend, dtype), tree)
 
 
 def read_dummy(name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> np.ndarray:
     """Stands in for a checkpoint, with values that keep activations in their usual range."""
     shape = tuple(len(range(size)[wanted]) for size, wanted in zip(shape, index, strict=True))
-    if "norm" in name:
+    if re.search(r"no?rm\d?\.weight|ln_q", name):
         return np.ones(shape, np.float32)
     start = zlib.crc32(f"{name}{index}".encode())
     return np.resize(np.roll(_noise(), start % len(_noise())), shape)
@@ -96,7 +94,9 @@ def _read_pieces(source: Source, shard: int, read: ReadTensor) -> Iterator[np.nd
     def block(name: str, part: Part, offset: int, size: int) -> np.ndarray:
         start = min(part.start(shard) + offset, part.shape[part.axis] - 1)
         wanted = slice(start, min(start + size, part.shape[part.axis]))
-        found = read(name, part.shape, tuple(wanted if a == part.axis else slice(None) for a in range(len(part.shape))))
+        index = tuple(wanted if axis == part.axis else slice(None) for axis in range(len(part.shape)))
+        found = read(name, part.shape[::-1], index[::-1]).T if part.transposed else read(name, part.shape, index)
+        found = found.reshape(len(found), -1) if found.ndim > 2 else found
         # Only the vocabulary may not divide; no id names its padding, and its logits are cut off.
         return np.pad(found, [(0, size - len(found)), (0, 0)]) if found.shape[part.axis] < size else found
 

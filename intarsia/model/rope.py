@@ -27,6 +27,8 @@ class Rope:
     beta_fast: float = 32.0
     truncate: bool = True
     attention_factor: float | None = None
+    # How many frequencies follow each axis of the positions. If empty, all follow the first.
+    mrope_section: tuple[int, ...] = ()
 
     @classmethod
     def from_parameters(cls, parameters: Mapping[str, Any]) -> "Rope":
@@ -39,6 +41,7 @@ class Rope:
             raise ValueError(f"The rope parameters {sorted(unknown)} are not supported.")
         if given.get("rope_type") == "yarn" and "factor" not in given:
             raise ValueError("The rope_type 'yarn' is not supported without a factor.")
+        given["mrope_section"] = tuple(given.get("mrope_section", ()))
         return cls(**given)
 
     def extended_context(self) -> int:
@@ -62,12 +65,17 @@ class Rope:
             slowed = np.interp(pairs, [max(low, 0), min(high, head_dim - 1)], [0, 1])
         return (plain * (1 - slowed + slowed / self.factor)).astype(np.float32)
 
-    def table(self, positions: Int[Array, " tokens"], head_dim: int) -> Float[Array, "2 tokens head_dim/2"]:
+    def table(self, positions: Int[Array, "tokens axes"], head_dim: int) -> Float[Array, "2 tokens head_dim/2"]:
         """Cosines and sines."""
         gain = 1.0
         if self.rope_type == "yarn":
             gain = self.attention_factor or 1 + 0.1 * math.log(max(self.factor, 1))
-        angles = positions[:, None].astype(jnp.float32) * self.frequencies(head_dim)
+        axes = (
+            np.repeat(np.arange(len(self.mrope_section)), self.mrope_section)
+            if self.mrope_section
+            else np.zeros(1, int)
+        )
+        angles = positions[:, axes].astype(jnp.float32) * self.frequencies(head_dim)
         return gain * jnp.stack([jnp.cos(angles), jnp.sin(angles)])
 
 

@@ -1,5 +1,7 @@
 """The decoder's weight tree, and the checkpoint tensors that each leaf is made of."""
 
+import math
+import sys
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
@@ -46,6 +48,12 @@ class Part:
     axis: int
     size: int
     copies: int = 1  # how many neighbouring shards hold the same stretch
+    transposed: bool = False  # whether the checkpoint has the axes in the other order
+
+    @classmethod
+    def whole(cls, *shape: int) -> "Part":
+        """Of which every shard holds all."""
+        return cls(shape, 0, shape[0], copies=sys.maxsize)
 
     @property
     def shard_shape(self) -> tuple[int, ...]:
@@ -65,9 +73,10 @@ class Source:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of one layer on one shard."""
+        """Of one layer on one shard. A convolution's kernel becomes a matrix."""
         shapes = [part.shard_shape for part in self.parts.values()]
-        return (sum(shape[0] for shape in shapes), *shapes[0][1:])
+        rows = sum(shape[0] for shape in shapes)
+        return (rows, math.prod(shapes[0][1:])) if shapes[0][1:] else (rows,)
 
 
 def sources(config: DecoderConfig) -> Weights[Source]:
@@ -79,14 +88,11 @@ def sources(config: DecoderConfig) -> Weights[Source]:
             {f"model.layers.{{layer}}.{name}.{suffix}": part for name, part in modules.items()}, config.layers
         )
 
-    def unsplit(size: int) -> Part:
-        return Part((size,), 0, size, copies=shards)
-
     def norm(leaf: str, usual_name: str, size: int = hidden) -> Source:
-        return stacked({config.renamed.get(leaf, usual_name): unsplit(size)})
+        return stacked({config.renamed.get(leaf, usual_name): Part.whole(size)})
 
     def biases(modules: dict[str, Part]) -> Source:
-        parts = {n: replace(p, shape=p.shape[:1]) if p.axis == 0 else unsplit(hidden) for n, p in modules.items()}
+        parts = {n: replace(p, shape=p.shape[:1]) if p.axis == 0 else Part.whole(hidden) for n, p in modules.items()}
         return stacked(parts, "bias")
 
     # The first matrix of each pair is split by output and the second by input, so a pair needs one all-reduce.
@@ -116,6 +122,6 @@ def sources(config: DecoderConfig) -> Weights[Source]:
     return Weights(
         embedding=Source({"model.embed_tokens.weight": vocabulary}),
         layers=layers,
-        final_norm=Source({"model.norm.weight": unsplit(hidden)}),
+        final_norm=Source({"model.norm.weight": Part.whole(hidden)}),
         head=None if config.tied_head else Source({"lm_head.weight": vocabulary}),
     )

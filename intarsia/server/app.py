@@ -13,9 +13,11 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from intarsia import __version__
-from intarsia.server.completions import complete
+from intarsia.server.chat import ChatWriter
+from intarsia.server.completions import CompletionWriter
 from intarsia.server.errors import ApiError
 from intarsia.server.metrics import Metrics
+from intarsia.server.reply import respond
 from intarsia.server.settings import Settings
 from intarsia.serving.errors import EngineStoppedError, InputError
 from intarsia.serving.service import Service
@@ -35,7 +37,11 @@ def create_app(service: Service, settings: Settings) -> FastAPI:
 
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:
-        return await complete(request, service, settings, metrics)
+        return await respond(request, CompletionWriter, service, settings, metrics)
+
+    @app.post("/v1/chat/completions")
+    async def chat(request: Request) -> Response:
+        return await respond(request, ChatWriter, service, settings, metrics)
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:

@@ -16,7 +16,7 @@ from intarsia.serving.tensors import Base64
 
 MAX_BODY_BYTES = 2**30
 _WINDOW = 2**20  # bytes searched while holding the lock
-_TENSOR_FIELDS = ("prompt_embeds", "data")
+_TENSOR_FIELDS = ("prompt_embeds", "data", "image_embeds", "image_positions")
 _BASE64_START = re.compile(rb'"[A-Za-z0-9+/]{4096}')
 
 

@@ -17,23 +17,20 @@ IGNORED = (
     "disable_log_stats",
     "enable_chunked_prefill",
     "enable_log_requests",
-    "enable_mm_embeds",
     "enforce_eager",
-    "limit_mm_per_prompt",
     "max_seq_len_to_capture",
+    "mm_processor_cache_gb",
     "swap_space",
     "trust_remote_code",
 )
 # vLLM options that we lack, with the values that ask for nothing more than we do.
 LACKING: dict[str, tuple[Any, ...]] = {
-    "chat_template": (),
     "cpu_offload_gb": (0,),
     "data_parallel_size": (1,),
     "enable_auto_tool_choice": (False,),
     "enable_lora": (False,),
     "kv_cache_dtype": ("auto",),
     "logprobs_mode": ("raw_logprobs",),
-    "mm_processor_kwargs": ({},),
     "pipeline_parallel_size": (1,),
     "quantization": (),
     "reasoning_parser": ("",),
@@ -83,6 +80,14 @@ class EngineConfig:
     gpu_memory_utilization: float = _option(0.92, "The share of an accelerator's memory to use.")
     enable_prefix_caching: bool = _option(True, "Share KV pages between prompts that begin alike.")
     enable_prompt_embeds: bool = _option(True, "Accept rows in prompts.")
+    enable_mm_embeds: bool = _option(True, "Accept embeddings in place of images.")
+    limit_mm_per_prompt: dict[str, Any] | None = _option(None, 'As in {"image": 4}. At 0, no tower is loaded.')
+    mm_processor_kwargs: dict[str, Any] | None = _option(None, "Options for the model's image processor.")
+    max_num_encoder_patches: int | None = _option(None, "Encoded per step. Default: 1024 on CPU, else 16384.", least=1)
+    encoder_cache_bytes: int | None = _option(None, "For encoded images. Default: room for 16384 rows.", least=1)
+    allowed_local_media_path: str | None = _option(None, "The folder that file URLs may read from.")
+    allowed_media_domains: list[str] | None = _option(None, "The hosts of image URLs. Default: any public one.")
+    chat_template: str | None = _option(None, "A Jinja template or its file, in place of the model's.")
     async_scheduling: bool = _option(True, "Launch each step before reading the one before it.")
     max_logprobs: int = _option(20, "The most logprobs per position; -1 for the whole vocabulary.", least=-1)
     generation_config: str = _option("auto", "Sampling defaults: auto (the model's), vllm (neutral) or a folder.")
@@ -101,8 +106,19 @@ class EngineConfig:
                 raise ValueError(f"{option.name} must be an integer from {least} up, got {value!r}.")
             if "dict" in str(option.type) and not isinstance(value, dict | None):
                 raise ValueError(f"{option.name} must be a mapping, got {type(value).__name__}.")
+            if "list" in str(option.type) and not isinstance(value, list | tuple | None):
+                raise ValueError(f"{option.name} must be a list, got {type(value).__name__}.")
+        if not (isinstance(self.image_limit, int) and self.image_limit >= 0):
+            raise ValueError(f"limit_mm_per_prompt must give a count from 0 up, got {self.image_limit!r}.")
+        if unknown := set(self.limit_mm_per_prompt or ()) - {"image", "video", "audio"}:
+            raise ValueError(f"limit_mm_per_prompt has the unknown keys {sorted(unknown)}; expected 'image'.")
         if not 0 < self.gpu_memory_utilization <= 1:
             raise ValueError(f"gpu_memory_utilization must be in (0, 1], got {self.gpu_memory_utilization}.")
+
+    @property
+    def image_limit(self) -> int:
+        limit = (self.limit_mm_per_prompt or {}).get("image", {})
+        return limit.get("count", 999) if isinstance(limit, dict) else limit
 
     @classmethod
     def from_arguments(cls, **arguments: Any) -> "EngineConfig":

@@ -10,7 +10,7 @@ from jax.stages import Compiled
 from jaxtyping import Bool, Int, Shaped
 
 from intarsia.model.weights import Weights
-from intarsia.serving.step import Forward, Sample, SlotPages
+from intarsia.serving.step import Encode, Forward, Sample, SlotPages
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,14 @@ class _Sampled:
 
 
 class JaxDevice:
-    def __init__(self, weights: Weights[Any], programs: Mapping[str, Compiled]) -> None:
-        self._weights, self._programs = weights, programs
+    def __init__(self, weights: Weights[Any], tower: Any, programs: Mapping[str, Compiled]) -> None:
+        self._weights, self._tower, self._programs = weights, tower, programs
         self.backbone, self.sampler, self._no_embeds, self._no_bans = programs["allocate"]()
+
+    def encode(self, step: Encode) -> Array:
+        program = self._programs[f"encoder_{len(step.destinations)}"]
+        self.backbone, rows = program(self._tower, self.backbone, step.destinations, step.inputs)
+        return rows
 
     def forward(self, step: Forward) -> _Computed:
         for setup in step.setups:

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float, Int
 
+from intarsia.serving.encoding import Encoding
 from intarsia.serving.errors import InputError
-from intarsia.serving.prompt import Prompt, Span
+from intarsia.serving.prompt import Placement, Prompt, Span
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,8 @@ class Piece:
 
     field: str
     ids: Int[np.ndarray, " tokens"] | None = None
-    rows: Float[np.ndarray, "tokens hidden"] | None = None
+    rows: Float[np.ndarray, "tokens hidden"] | Encoding | None = None
+    placement: Placement | None = None
 
     def __len__(self) -> int:
         return next(len(content) for content in (self.ids, self.rows) if content is not None)
@@ -25,8 +27,17 @@ class Piece:
 def cut(pieces: Sequence[Piece], start: int, end: int) -> Iterator[Piece]:
     """What lies between these positions."""
     for piece in pieces:
-        if (first := max(start, 0)) < (last := min(end, len(piece))):
-            yield Piece(piece.field, *(None if x is None else x[first:last] for x in (piece.ids, piece.rows)))
+        kept = slice(max(start, 0), min(end, len(piece)))
+        if kept.stop - kept.start == len(piece) > 0:
+            yield piece
+        elif kept.start < kept.stop:
+            if piece.placement:
+                raise InputError(f"truncate_prompt_tokens would cut through {piece.field}.", "truncate_prompt_tokens")
+            yield Piece(
+                piece.field,
+                None if piece.ids is None else piece.ids[kept],
+                None if piece.rows is None else piece.rows[kept],
+            )
         start, end = start - len(piece), end - len(piece)
 
 
@@ -39,27 +50,41 @@ class Draft:
 
     @property
     def row_bytes(self) -> int:
-        return sum(piece.rows.size for piece in self.pieces if piece.rows is not None) * self.dtype.itemsize
+        held = (piece.rows for piece in self.pieces if piece.rows is not None)
+        return sum(rows.nbytes if isinstance(rows, Encoding) else rows.size * self.dtype.itemsize for rows in held)
 
     def build(self) -> Prompt:
         length = sum(map(len, self.pieces))
         ids, has_id, spans, start = np.zeros(length, np.int32), np.zeros(length, bool), [], 0
         for piece in self.pieces:
-            if piece.ids is not None:
-                ids[start : start + len(piece)], has_id[start : start + len(piece)] = piece.ids, True
-            if piece.rows is not None:
-                spans.append(Span(start, self._own_copy(piece.rows, piece.field, start)))
+            own, placement = slice(start, start + len(piece)), piece.placement or Placement()
+            ids[own], has_id[own] = (placement.shown_id, False) if piece.ids is None else (piece.ids, True)
+            if isinstance(piece.rows, np.ndarray):
+                spans.append(Span(start, own_copy(piece.rows, self.dtype, piece.field, start), placement))
+            elif piece.rows is not None:
+                spans.append(Span(start, piece.rows, placement))
             start += len(piece)
-        return Prompt(ids, has_id, tuple(spans), self.text, self.cache_salt)
+        return Prompt(ids, has_id, tuple(spans), self.text, self.cache_salt, _rotary_offsets(spans, length))
 
-    def _own_copy(self, rows: np.ndarray, field: str, position: int) -> Float[np.ndarray, "tokens hidden"]:
-        with np.errstate(all="ignore"):
-            cast = rows.astype(self.dtype, order="C")
-            finite = np.isfinite(cast).all(1)
-        if not finite.all():
-            raise InputError(
-                f"{field} has NaN, infinity or a value too large for {cast.dtype.name}, first at position "
-                f"{position + finite.argmin()} of the prompt; expected finite values.",
-                field,
-            )
-        return cast
+
+def own_copy(rows: np.ndarray, dtype: np.dtype, field: str, position: int = 0) -> Float[np.ndarray, "tokens hidden"]:
+    with np.errstate(all="ignore"):
+        cast = rows.astype(dtype, order="C")
+        finite = np.isfinite(cast).all(1)
+    if not finite.all():
+        raise InputError(
+            f"{field} has NaN, infinity or a value too large for {cast.dtype.name}, first at position "
+            f"{position + finite.argmin()} of the prompt; expected finite values.",
+            field,
+        )
+    return cast
+
+
+def _rotary_offsets(spans: list[Span], length: int) -> Int[np.ndarray, "tokens+1 3"] | None:
+    offsets = None
+    for span in spans:
+        if (positions := span.placement.positions) is not None:
+            offsets = np.zeros((length + 1, 3), np.int32) if offsets is None else offsets
+            offsets[span.start : span.end] += positions - np.arange(len(positions))[:, None]
+            offsets[span.end :] += span.placement.extent - len(positions)
+    return offsets

@@ -6,13 +6,15 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from intarsia.serving.encoding import Unit
 from intarsia.serving.limits import Limits
 from intarsia.serving.outputs import Logprob
 from intarsia.serving.prompt import Prompt
 from intarsia.serving.request import Request
 from intarsia.serving.scheduler import Plan, Scheduler
-from intarsia.serving.step import DRAW, NONE_ALLOWED, NOT_FINITE, Computed, Device, Sample, Sampled
+from intarsia.serving.step import DRAW, NONE_ALLOWED, NOT_FINITE, Computed, Device, Encode, Sample, Sampled
 from intarsia.serving.step_builder import StepBuilder
 
 _FAILURES = {
@@ -30,6 +32,7 @@ class Counters:
     cached_tokens: int = 0
     padding_tokens: int = 0
     row_bytes: int = 0
+    encoder_calls: int = 0
 
 
 class _Slice(NamedTuple):
@@ -63,9 +66,17 @@ class Engine:
             self._finish(request, "abort")
             self.notify()
 
+    def encode(self, unit: Unit) -> ArrayLike:
+        """For a caller who wants the rows themselves. They stay out of the encoder cache."""
+        nowhere = np.full(unit.bucket, self.scheduler.limits.encoder_rows, np.int32)
+        return self._device.encode(Encode(unit.inputs, nowhere))
+
     def step(self) -> None:
         """Launches backbone n+1, reads the tokens of step n, then launches sampler n+1."""
         plan = self.scheduler.schedule()
+        for encode in self.scheduler.encoded.planned:
+            self._device.encode(encode)
+            self.counters.encoder_calls += 1
         if plan:
             forward = self._builder.forward(plan)
             computed = self._device.forward(forward)

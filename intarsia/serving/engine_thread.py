@@ -4,13 +4,16 @@ import logging
 import queue
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
+from typing import TypeVar
 
 from intarsia.serving.engine import Engine
 from intarsia.serving.errors import EngineStoppedError
 from intarsia.serving.request import Request
 
 logger = logging.getLogger(__name__)
+Result = TypeVar("Result")
 
 
 class EngineThread:
@@ -36,6 +39,15 @@ class EngineThread:
     def reset_prefix_cache(self) -> None:
         pool = self.engine.scheduler.pool
         self._commands.put(partial(pool.forget, range(pool.size)))
+
+    def call(self, function: Callable[[Engine], Result]) -> Result:
+        """Runs it between two steps, and waits for what it returns."""
+        results: queue.SimpleQueue[Result] = queue.SimpleQueue()
+        self._commands.put(lambda: results.put(function(self.engine)))
+        while True:
+            with suppress(queue.Empty):
+                return results.get(timeout=0.5)
+            self.check()
 
     def check(self) -> None:
         if self.stopped:

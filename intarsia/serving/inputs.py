@@ -1,8 +1,8 @@
 """The door: each form of prompt is checked here and becomes ids plus spans."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from numbers import Integral
 from typing import Any
@@ -10,16 +10,20 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
+from intarsia.serving.chat import ChatRenderer, Conversation
 from intarsia.serving.draft import Draft, Piece, cut
 from intarsia.serving.errors import InputError
+from intarsia.serving.images import forms
+from intarsia.serving.images.reader import ImageReader
 from intarsia.serving.limits import Limits
+from intarsia.serving.parts import Insert, Segments, read_part
 from intarsia.serving.rules import check_ids
 from intarsia.serving.tensors import to_array
 from intarsia.serving.tensors.types import is_float
 from intarsia.serving.tokenizer import Tokenizer
 
-_KEYS = ("prompt", "prompt_token_ids", "prompt_embeds", "prompt_is_token_ids", "prompt_parts", "cache_salt")
-_PART_CONTENT = {"text": "text", "token_ids": "token_ids", "prompt_embeds": "data"}
+_CONTENT_KEYS = ("prompt", "prompt_token_ids", "prompt_embeds", "prompt_is_token_ids", "prompt_parts")
+_KEYS = (*_CONTENT_KEYS, "multi_modal_data", "multi_modal_uuids", "mm_processor_kwargs", "cache_salt")
 
 
 @dataclass(frozen=True)
@@ -37,50 +41,155 @@ class Tokenization:
         if self.truncation_side not in (None, "left", "right"):
             raise InputError("truncation_side must be 'left' or 'right'.", "truncation_side")
 
+    def plain(self) -> "Tokenization":
+        return replace(self, add_special_tokens=False)
+
 
 class PromptReader:
-    def __init__(self, limits: Limits, tokenizer: Tokenizer | None, accepts_rows: bool) -> None:
-        self._limits, self._tokenizer, self._accepts_rows = limits, tokenizer, accepts_rows
+    def __init__(
+        self,
+        limits: Limits,
+        tokenizer: Tokenizer | None,
+        accepts_rows: bool,
+        images: ImageReader | None = None,
+        chat_template: Any = None,
+    ) -> None:
+        self._limits, self._tokenizer, self._accepts_rows, self._images = limits, tokenizer, accepts_rows, images
+        self._placeholder = typed = None
+        if images and tokenizer:
+            self._placeholder = tokenizer.backend.id_to_token(images.vision.placeholder_id)
+            typed = tokenizer.backend.decode(images.vision.placeholder_ids, False).replace(" ", "")
+        self._chat = ChatRenderer(tokenizer, chat_template, self._placeholder, typed) if tokenizer else None
 
     def read(self, given: Any, how: Tokenization) -> Draft:
-        form = _as_form(given)
+        form = dict(given.extras) if isinstance(given, Conversation) else _as_form(given)
+        form["cache_salt"] = _salt(form.get("cache_salt"))
         field = next((key for key in ("prompt_parts", "prompt_embeds") if key in form), "prompt")
         text, pinned = form.get("prompt") if field == "prompt" else None, 0
-        if field == "prompt_parts":
-            pieces = self._parts(form[field], how)
+        if isinstance(given, Conversation):
+            if self._chat is None:
+                raise InputError("Chat needs a tokenizer, and none is loaded.", "messages")
+            field, segments = "messages", self._chat.render(given)
+            pieces = self._joined(segments, field, form, how)
+            text = segments[0] if len(segments) == 1 else None
+        elif field == "prompt_parts":
+            pieces = self._parts(form, how)
         elif field == "prompt_embeds":
             pieces = self._embeds(form)
         elif "prompt_token_ids" in form:
-            pieces = [self._ids(form["prompt_token_ids"], "prompt_token_ids")]
+            ids = Insert("ids", form["prompt_token_ids"], "prompt_token_ids")
+            pieces = self._joined(self._with_images([ids], form)[0], field, form, how.plain())
         else:
-            pieces = [self._text(text, field, how, how.add_special_tokens)]
+            if not isinstance(text, str):
+                raise InputError(f"prompt must be text, got {type(text).__name__}.", field)
+            pieces = self._joined(self._with_images([text], form)[0], field, form, how)
             # As in a tokenizer's own truncation, a text keeps its BOS.
             pinned = len(self._tokenizer.leading_ids) if self._tokenizer and how.add_special_tokens else 0
 
         total = sum(map(len, pieces))
         length = self._kept(total, field, how)
-        head = length if how.truncation_side == "right" else min(pinned, length)
+        head = length if how.truncation_side == "right" or length == total else min(pinned, length)
         pieces = [*cut(pieces, 0, head), *cut(pieces, total - length + head, total)]
-        salt = _salt(form.get("cache_salt"))
-        return Draft(pieces, self._limits.activation_dtype, text if length == total else None, salt)
+        return Draft(pieces, self._limits.activation_dtype, text if length == total else None, form["cache_salt"])
 
-    def _parts(self, parts: Any, how: Tokenization) -> list[Piece]:
-        if not isinstance(parts, list | tuple):
-            raise InputError(f"prompt_parts must be a list, got {type(parts).__name__}.", "prompt_parts")
+    def _parts(self, form: dict[str, Any], how: Tokenization) -> list[Piece]:
+        if not isinstance(given := form["prompt_parts"], list | tuple):
+            raise InputError(f"prompt_parts must be a list, got {type(given).__name__}.", "prompt_parts")
+        parts = [read_part(part, f"prompt_parts[{index}]") for index, part in enumerate(given)]
         pieces = []
-        for index, part in enumerate(parts):
-            field = f"prompt_parts[{index}]"
-            kind, content = _part_kind(part, field)
-            if kind == "text":
-                piece = self._text(content, field, how, add_special_tokens=False)
-                if index == 0 and how.add_special_tokens and self._tokenizer:
-                    pieces.append(self._ids(self._tokenizer.leading_ids, field))
-                pieces.append(piece)
-            else:
-                pieces.append(
-                    self._ids(content, field) if kind == "token_ids" else Piece(field, rows=self._rows(content, field))
-                )
+        if parts and isinstance(parts[0], str) and how.add_special_tokens and self._tokenizer:
+            pieces.append(self._ids(self._tokenizer.leading_ids, "prompt_parts"))
+        each = self._with_images(parts, form)
+        self._count_images([segment for segments in each for segment in segments], "prompt_parts")
+        length = 0
+        for index, segments in enumerate(each):
+            pieces += (new := self._joined(segments, f"prompt_parts[{index}]", form, how.plain()))
+            self._stop_early(length := length + sum(map(len, new)), "prompt_parts", how, index + 1 < len(each))
         return pieces
+
+    def _with_images(self, parts: Sequence[str | Insert], form: dict[str, Any]) -> list[Segments]:
+        """Each part, with the images of `multi_modal_data` in the places of its placeholders."""
+        images = self._listed_images(form)
+        if self._images is None or "multi_modal_data" not in form:
+            return [[part] for part in parts]
+        between: list[list[str | Insert]] = []
+        for part in parts:
+            if isinstance(part, str):
+                between.append(list(part.split(self._placeholder)) if self._placeholder else [part])
+            elif part.kind == "ids":
+                ids = _vector(part.content, part.field, "iu")
+                edges = [-1, *np.flatnonzero(ids == self._images.vision.placeholder_id), len(ids)]
+                between.append([replace(part, content=ids[start + 1 : end]) for start, end in pairwise(edges)])
+            else:
+                between.append([part])
+        if (places := sum(len(stretches) - 1 for stretches in between)) != len(images):
+            raise InputError(
+                f"multi_modal_data has {len(images)} images, but the prompt has {places} placeholders "
+                f"({self._placeholder or self._images.vision.placeholder_id}); each image needs exactly one.",
+                "multi_modal_data",
+            )
+        left = iter(images)
+        return [[first, *(x for after in rest for x in (next(left), after))] for first, *rest in between]
+
+    def _listed_images(self, form: dict[str, Any]) -> list[Insert]:
+        field, data, uuids = "multi_modal_data", form.get("multi_modal_data", {}), form.get("multi_modal_uuids", {})
+        if not all(isinstance(given, Mapping) and set(given) <= {"image"} for given in (data, uuids)):
+            raise InputError(f"{field} and multi_modal_uuids must be dicts whose only key is 'image'.", field)
+        if data.get("image") is None and not uuids:
+            return []
+        if self._images is None:
+            raise InputError(f"{field} has an image, but this model takes only text and rows.", field)
+        images = forms.split(data.get("image"), self._images.vision, f"{field}['image']")
+        names = uuids.get("image") or [None] * len(images)
+        names = list(names) if isinstance(names, list | tuple) else [names]
+        images = [None] * len(names) if data.get("image") is None else images
+        if len(names) != len(images) or not all(isinstance(name, str | None) for name in names):
+            raise InputError(f"multi_modal_uuids must have a text or None for each of {len(images)} images.", field)
+        return [Insert("image", x, f"{field}['image'][{at}]", names[at]) for at, x in enumerate(images)]
+
+    def _joined(self, segments: Segments, field: str, form: dict[str, Any], how: Tokenization) -> list[Piece]:
+        """Tokenizes all the text at once, with that which images put around their rows."""
+        self._count_images(segments, field)
+        texts: list[str] = [""]
+        between: list[Piece] = []
+        length = 0
+        for index, segment in enumerate(segments):
+            for item in self._expanded(segment, field, form):
+                if isinstance(item, str):
+                    texts[-1] += item
+                else:
+                    between.append(item)
+                    texts.append("")
+                    length += len(item)
+            self._stop_early(length, field, how, any(isinstance(s, Insert) for s in segments[index + 1 : index + 3]))
+        first, *rest = self._texts(texts, field, how)
+        return [first, *(piece for pair in zip(between, rest, strict=True) for piece in pair)]
+
+    def _expanded(self, segment: str | Insert | None, field: str, form: dict[str, Any]) -> Sequence[str | Piece]:
+        if not isinstance(segment, Insert):
+            return [self._ids([], field) if segment is None else segment]
+        if segment.kind == "ids":
+            return [self._ids(segment.content, segment.field)]
+        if segment.kind == "rows":
+            return [Piece(segment.field, rows=self._rows(segment.content, segment.field))]
+        assert self._images
+        return self._images.read(segment.content, segment.field, form, segment.uuid)
+
+    def _count_images(self, segments: Segments, field: str) -> None:
+        images = [segment for segment in segments if isinstance(segment, Insert) and segment.kind == "image"]
+        if self._images:
+            self._images.check_count(len(images), field)
+        elif images:
+            raise InputError(f"{images[0].field} is an image, but this model takes only text and rows.", field)
+
+    def _stop_early(self, length: int, field: str, how: Tokenization, more_follows: bool) -> None:
+        """Spares the fetching and decoding of what follows, in a prompt that is already too long."""
+        if more_follows and length >= self._limits.max_model_len * (4 if how.truncate_prompt_tokens else 1):
+            raise InputError(
+                f"{field} has over {length} positions; the model's maximum context length is "
+                f"{self._limits.max_model_len}.",
+                field,
+            )
 
     def _embeds(self, form: dict[str, Any]) -> list[Piece]:
         rows = self._rows(form["prompt_embeds"], "prompt_embeds")
@@ -99,15 +208,15 @@ class PromptReader:
             for start, end in pairwise(edges)
         ]
 
-    def _text(self, text: Any, field: str, how: Tokenization, add_special_tokens: bool) -> Piece:
-        if not isinstance(text, str):
-            raise InputError(f"{field} must be text, got {type(text).__name__}.", field)
+    def _texts(self, texts: list[str], field: str, how: Tokenization) -> list[Piece]:
+        whole, most = "".join(texts), self._limits.max_model_len - 1
+        if not whole and not how.add_special_tokens:
+            return [self._ids([], field)] * len(texts)
         if self._tokenizer is None:
             raise InputError(f"{field} is text, but no tokenizer is loaded; send ids or rows.", field)
-        most = self._limits.max_model_len - 1
-        if how.truncate_prompt_tokens is None and self._tokenizer.surely_exceeds(text, most):
-            raise InputError(f"{field} has {len(text)} characters; expected text of at most {most} tokens.", field)
-        return self._ids(self._tokenizer.encode(text, add_special_tokens, field), field)
+        if how.truncate_prompt_tokens is None and self._tokenizer.surely_exceeds(whole, most):
+            raise InputError(f"{field} has {len(whole)} characters; expected text of at most {most} tokens.", field)
+        return [self._ids(ids, field) for ids in self._tokenizer.encode_around(texts, how.add_special_tokens, field)]
 
     def _ids(self, given: Any, field: str) -> Piece:
         ids = _vector(given, field, "iu")
@@ -149,16 +258,18 @@ def _as_form(given: Any) -> dict[str, Any]:
             "Rows go in {'prompt_embeds': rows}.",
             "prompt",
         )
-    form = {key: value for key, value in given.items() if value is not None}
-    if unknown := [key for key in form if key not in _KEYS and not _is_empty_dict(form[key])]:
+    form = {key: value for key, value in given.items() if value is not None and not _is_empty_dict(value)}
+    if unknown := [key for key in form if key not in _KEYS]:
         raise InputError(f"The prompt key {unknown[0]!r} is not supported; these are: {', '.join(_KEYS)}.", unknown[0])
     if isinstance(form.get("prompt"), str) and not form["prompt"] and form.keys() & {"prompt_embeds", "prompt_parts"}:
         del form["prompt"]
-    content = sorted((form.keys() & _KEYS) - {"cache_salt"})
+    content = sorted(form.keys() & _CONTENT_KEYS)
     if not content:
         raise InputError("The prompt has no prompt, prompt_token_ids, prompt_embeds or prompt_parts.", "prompt")
     if "prompt_parts" in form and len(content) > 1:
         raise InputError(f"prompt_parts stands alone, but the prompt has {' and '.join(content)}.", "prompt_parts")
+    if "prompt_embeds" in form and "multi_modal_data" in form:
+        raise InputError("Images have no place in prompt_embeds; use prompt_parts for both.", "multi_modal_data")
     if "prompt_is_token_ids" in form and not form.keys() >= {"prompt_embeds", "prompt_token_ids"}:
         raise InputError("prompt_is_token_ids needs both prompt_embeds and prompt_token_ids.", "prompt_is_token_ids")
     return form
@@ -166,21 +277,6 @@ def _as_form(given: Any) -> dict[str, Any]:
 
 def _is_empty_dict(value: Any) -> bool:
     return isinstance(value, Mapping) and not value
-
-
-def _part_kind(part: Any, field: str) -> tuple[str, Any]:
-    """A part is a typed dict, as over HTTP, or bare text, ids or rows."""
-    if isinstance(part, Mapping):
-        kind = part.get("type")
-        if not isinstance(kind, str) or kind not in _PART_CONTENT:
-            raise InputError(f"{field} must have one of these as its type: {', '.join(_PART_CONTENT)}.", field)
-        if part.get(_PART_CONTENT[kind]) is None:
-            raise InputError(f"{field} is of type {kind}, and so needs {_PART_CONTENT[kind]!r}.", field)
-        return kind, part[_PART_CONTENT[kind]]
-    if isinstance(part, str):
-        return "text", part
-    array = to_array(part, field)
-    return "token_ids" if array.ndim == 1 and (array.dtype.kind in "iu" or not array.size) else "prompt_embeds", array
 
 
 def _vector(given: Any, field: str, kinds: str, length: int | None = None) -> np.ndarray:

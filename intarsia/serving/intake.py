@@ -20,10 +20,14 @@ from intarsia.serving.tokenizer import Tokenizer
 
 class Intake:
     def __init__(
-        self, options: EngineConfig, limits: Limits, tokenizer: Tokenizer | None, defaults: GenerationDefaults
+        self,
+        options: EngineConfig,
+        limits: Limits,
+        reader: PromptReader,
+        tokenizer: Tokenizer | None,
+        defaults: GenerationDefaults,
     ) -> None:
-        self._limits, self._tokenizer, self._defaults = limits, tokenizer, defaults
-        self._reader = PromptReader(limits, tokenizer, options.enable_prompt_embeds)
+        self._limits, self._reader, self._tokenizer, self._defaults = limits, reader, tokenizer, defaults
         self._caches_prefixes = options.enable_prefix_caching
         self._seeds = random.Random(options.seed)
 

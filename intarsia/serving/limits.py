@@ -19,6 +19,10 @@ class Limits:
     pages: int
     token_buckets: Ladder
     row_buckets: Ladder
+    # Rows per call of the vision tower, rows in the encoder cache, and patches per step. None if no tower is loaded.
+    encoder_buckets: tuple[int, ...] = ()
+    encoder_rows: int = 0
+    encoder_budget: int = 0
 
     @property
     def token_budget(self) -> int:

@@ -9,9 +9,11 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from intarsia.serving.chat import Conversation
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.errors import InputError
 from intarsia.serving.generation import Generation
+from intarsia.serving.images.rows import ImageRows
 from intarsia.serving.inputs import Tokenization
 from intarsia.serving.outputs import RequestOutput
 from intarsia.serving.sampling_params import RequestOutputKind, SamplingParams
@@ -43,25 +45,54 @@ class LLM:
         lora_request: None = None,
         priority: Sequence[int] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
-        mm_processor_kwargs: None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """One output per prompt, in order. Every prompt is checked before any work starts.
 
         A prompt is text, a list of ids, or a dict: `{"prompt_embeds": rows}` with rows of shape (T, hidden), or
         `{"prompt_parts": ["text", rows, [1, 2, 3]]}`. docs/prompts.md has the rest.
         """
-        lacking = {
-            "lora_request": lora_request,
-            "priority": any(priority or ()),
-            "mm_processor_kwargs": mm_processor_kwargs,
-        }
-        for name, value in lacking.items():
+        for name, value in (("lora_request", lora_request), ("priority", any(priority or ()))):
             if value:
                 raise InputError(f"{name} is not supported.", name)
-        generations = self._prepare(_as_list(prompts), sampling_params, _tokenization(tokenization_kwargs or {}))
+        many = [_with_processor_options(prompt, mm_processor_kwargs) for prompt in _as_list(prompts)]
+        generations = self._prepare(many, sampling_params, _tokenization(tokenization_kwargs or {}))
         make_bar = use_tqdm if callable(use_tqdm) else tqdm
         with make_bar(total=len(generations), desc="Generating", unit=" prompts", disable=not use_tqdm) as bar:
             return self._run(generations, bar)
+
+    def chat(
+        self,
+        messages: Sequence[Any],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        use_tqdm: Any = True,
+        lora_request: None = None,
+        priority: Sequence[int] | None = None,
+        chat_template: str | None = None,
+        chat_template_content_format: str = "auto",
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """One output per conversation, for a list of messages or a list of such lists. docs/chat.md has the parts."""
+        is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+        how = chat_template, chat_template_content_format, add_generation_prompt, continue_final_message, tools
+        extras = {"mm_processor_kwargs": mm_processor_kwargs}
+        return self.generate(
+            [Conversation(one, *how, chat_template_kwargs, extras) for one in (messages if is_batch else [messages])],
+            sampling_params,
+            use_tqdm=use_tqdm,
+            lora_request=lora_request,
+            priority=priority,
+            tokenization_kwargs={"add_special_tokens": False, **(tokenization_kwargs or {})},
+        )
+
+    def encode_images(self, images: Any, *, mm_processor_kwargs: Mapping[str, Any] | None = None) -> list[ImageRows]:
+        """For each picture, or for the only one: the rows that it would be in a prompt, with their layout."""
+        return self._service.encode_images(images, mm_processor_kwargs or {})
 
     def get_tokenizer(self) -> Any:
         if self._service.tokenizer is None:
@@ -113,6 +144,13 @@ def _as_list(prompts: Any) -> list[Any]:
         return [prompts]
     many = list(prompts)
     return [many] if many and isinstance(many[0], Integral) else many
+
+
+def _with_processor_options(prompt: Any, options: Mapping[str, Any] | None) -> Any:
+    """A prompt's own win."""
+    if not options or not isinstance(prompt, Mapping):
+        return prompt
+    return {**prompt, "mm_processor_kwargs": {**options, **(prompt.get("mm_processor_kwargs") or {})}}
 
 
 def _tokenization(given: Mapping[str, Any]) -> Tokenization:

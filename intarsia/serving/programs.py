@@ -1,6 +1,6 @@
 """The device's side of a step: the pure functions that are compiled, and the shapes that they are compiled for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -17,13 +17,13 @@ from intarsia.model import decoder
 from intarsia.model.config import DecoderConfig
 from intarsia.model.loader import weight_specs
 from intarsia.model.sharding import REPLICATED, SHARDED
-from intarsia.model.weights import Weights
+from intarsia.model.weights import Source, Weights, sources
 from intarsia.ops import sampling
 from intarsia.ops.attention import Attention, RaggedBatch
 from intarsia.ops.backend import Backend
 from intarsia.serving.limits import Limits
 from intarsia.serving.sampling_params import MAX_LISTED_IDS
-from intarsia.serving.step import DRAW, NONE_ALLOWED, NOT_FINITE, ROW, SAMPLED, SEQUENCE, TOKEN
+from intarsia.serving.step import DRAW, NONE_ALLOWED, NOT_ENCODED, NOT_FINITE, ROW, SAMPLED, SEQUENCE, TOKEN
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,13 @@ class Model:
     def activation_dtype(self) -> np.dtype:
         return np.dtype(np.float32) if self.backend.on_cpu else self.weight_dtype
 
+    def sources(self, with_tower: bool) -> tuple[Weights[Source], Any]:
+        """Of the decoder, and of the vision tower, of which every shard holds all."""
+        return sources(self.config), self.config.vision.sources() if self.config.vision and with_tower else None
+
+    def weight_specs(self, limits: Limits) -> tuple[Weights[Any], Any]:
+        return weight_specs(self.sources(bool(limits.encoder_buckets)), self.backend, self.weight_dtype)
+
 
 @struct.dataclass
 class BackboneState:
@@ -45,6 +52,7 @@ class BackboneState:
     page_table: Int[Array, "slots max_pages"]
     # Of one size for every bucket, so that samplers need not be compiled for each.
     hidden: Float[Array, "budget hidden"]
+    encoded: Float[Array, "encoder_rows hidden"] | None
 
 
 @struct.dataclass
@@ -64,6 +72,16 @@ class Buffers(NamedTuple):
     sampler: SamplerState
     no_embeds: dict[int, Any]
     no_bans: dict[int, Any]
+
+
+def encoder(
+    model: Model, tower: Any, state: BackboneState, destinations: Int[Array, " rows"], inputs: tuple[Array, ...]
+) -> tuple[BackboneState, Float[Array, "rows hidden"]]:
+    assert model.config.vision and state.encoded is not None
+    (factor, offset), pixels, *more = inputs
+    patches = (pixels * factor[:, None] + offset[:, None]).reshape(len(pixels), -1).astype(model.activation_dtype)
+    rows = model.config.vision.encode(model.backend, tower, patches, *more)
+    return replace(state, encoded=state.encoded.at[destinations].set(rows, mode="drop")), rows
 
 
 def backbone(
@@ -86,10 +104,12 @@ def backbone(
         return model.backend.attend(call, cache)
 
     ids = jnp.where(token["id"] == SAMPLED, last_token[token["slot"]], token["id"])
+    if state.encoded is not None:
+        embeds = jnp.where(token["encoded_row"][:, None] == NOT_ENCODED, embeds, state.encoded[token["encoded_row"]])
     x = decoder.embed(config, weights, ids, embeds, token["is_token"] == 1)
     hidden, cache = decoder.decode(config, weights, x, token["position"], attend, state.cache, live=starts[-1])
     spoiled = jnp.cumulative_sum(~jnp.isfinite(hidden).all(1), dtype=jnp.int32, include_initial=True)
-    state = BackboneState(cache, page_table, lax.dynamic_update_slice_in_dim(state.hidden, hidden, 0, 0))
+    state = BackboneState(cache, page_table, lax.dynamic_update_slice_in_dim(state.hidden, hidden, 0, 0), state.encoded)
     return state, jnp.diff(spoiled[starts]) == 0
 
 
@@ -151,7 +171,7 @@ def _row_by_row(function: Any, inputs: tuple[Array, ...], live: Int[Array, ""]) 
 
 
 def set_pages(state: BackboneState, slot: Int[Array, ""], pages: Int[Array, " max_pages"]) -> BackboneState:
-    return BackboneState(state.cache, state.page_table.at[slot].set(pages), state.hidden)
+    return replace(state, page_table=state.page_table.at[slot].set(pages))
 
 
 def set_options(state: SamplerState, slot: Int[Array, ""], history: Array, bias: Array, listed: Array) -> SamplerState:
@@ -160,8 +180,8 @@ def set_options(state: SamplerState, slot: Int[Array, ""], history: Array, bias:
 
 
 def allocate(backend: Backend, specs: Buffers) -> Buffers:
-    cache: Any = specs.backbone.cache
-    return jax.tree.map(lambda spec: backend.new_cache(spec) if spec is cache else _zeros(spec), specs)
+    large = id(specs.backbone.cache), id(specs.backbone.encoded)
+    return jax.tree.map(lambda spec: backend.new_cache(spec) if id(spec) in large else _zeros(spec), specs)
 
 
 def buffer_specs(model: Model, limits: Limits) -> Buffers:
@@ -172,9 +192,10 @@ def buffer_specs(model: Model, limits: Limits) -> Buffers:
         return Spec((count, limits.hidden_size), limits.activation_dtype)
 
     cache: Any = model.backend.cache_spec(config.layers, limits.pages, config.shard_kv_heads, config.head_dim)
+    encoded = rows(limits.encoder_rows) if limits.encoder_rows else None
     bias: Any = Spec((slots, vocab), np.float32)
     return Buffers(
-        BackboneState(cache, _ints(slots, limits.pages_per_request), rows(limits.token_budget)),
+        BackboneState(cache, _ints(slots, limits.pages_per_request), rows(limits.token_budget), encoded),
         SamplerState(_ints(slots), _ints(slots, vocab), bias, _ints(slots, MAX_LISTED_IDS)),
         {size: rows(size) for size in limits.token_buckets.sizes},
         {size: Spec((size, limits.ban_words), np.uint32) for size in limits.row_buckets.sizes},
@@ -183,13 +204,10 @@ def buffer_specs(model: Model, limits: Limits) -> Buffers:
 
 def describe(model: Model, limits: Limits) -> list[Program]:
     """Every program that serving calls."""
-    weights, specs = (
-        weight_specs(model.config, model.backend, model.weight_dtype),
-        buffer_specs(model, limits),
-    )
+    (weights, tower), specs = model.weight_specs(limits), buffer_specs(model, limits)
     options = _ints(limits.vocab_size), Spec((limits.vocab_size,), np.float32), _ints(MAX_LISTED_IDS)
     same: Any = REPLICATED
-    state = BackboneState(cast(Any, SHARDED), same, same)
+    state = BackboneState(cast(Any, SHARDED), same, same, same if limits.encoder_rows else None)
     pages = specs.backbone, _ints(), _ints(limits.pages_per_request)
     programs = [
         Program("allocate", allocate, (model.backend, specs), (), outputs=Buffers(state, same, same, same)),
@@ -204,6 +222,12 @@ def describe(model: Model, limits: Limits) -> list[Program]:
         inputs = weights, specs.sampler, specs.backbone.hidden, _records(size, ROW), bans
         static = model, limits.max_logprobs
         programs.append(Program(f"sampler_{size}", sampler, static, inputs, (1,), (SHARDED, *[same] * 4)))
+    for size in limits.encoder_buckets:
+        assert model.config.vision
+        call = tower, specs.backbone, _ints(size), (Spec((2, 3), np.float32), *model.config.vision.input_specs(size))
+        programs.append(
+            Program(f"encoder_{size}", encoder, (model,), call, (1,), (SHARDED, state, same, same), (state, same))
+        )
     return programs
 
 
@@ -220,4 +244,7 @@ def _zeros(specs: Any) -> Any:
 
 
 def _unpack(words: Int[Array, "records fields"], record: np.dtype) -> dict[str, Array]:
-    return {name: words[:, column].view(record[name]) for column, name in enumerate(record.names or ())}
+    fields = {}
+    for name, (kind, offset, *_) in (record.fields or {}).items():
+        fields[name] = words[:, offset // 4 : (offset + kind.itemsize) // 4].view(kind.base).reshape(-1, *kind.shape)
+    return fields

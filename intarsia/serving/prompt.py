@@ -4,34 +4,67 @@ import hashlib
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
+
+from intarsia.serving.encoding import Encoding
+
+
+@dataclass(frozen=True, eq=False)
+class Placement:
+    """How a span's rows stand in the prompt, if not just as tokens would."""
+
+    shown_id: int = 0  # what `prompt_token_ids` has there
+    attends_both_ways: bool = False
+    # For the rotary embedding: each row's position from the span's own, and how far on the next token is.
+    positions: Int[np.ndarray, "rows 3"] | None = None
+    extent: int = 0
 
 
 @dataclass(frozen=True, eq=False)
 class Span:
     start: int
-    rows: Float[np.ndarray, "rows hidden"]
+    rows: Float[np.ndarray, "rows hidden"] | Encoding
+    placement: Placement = Placement()
 
     @property
     def end(self) -> int:
         return self.start + len(self.rows)
 
-    def content(self, first: int, last: int) -> np.ndarray:
+    @property
+    def is_plain(self) -> bool:
+        """Whether each row is its own content, so that spans that begin alike share pages."""
+        placement = self.placement
+        return isinstance(self.rows, np.ndarray) and not placement.attends_both_ways and placement.positions is None
+
+    def content(self, first: int, last: int) -> memoryview | bytes:
         """Bytes that identify these of its rows to the prefix cache."""
-        return self.rows[first:last].view(np.uint8)
+        if isinstance(self.rows, np.ndarray) and self.is_plain:
+            return self.rows[first:last].view(np.uint8).data
+        return self._key + np.array([first, last], np.int64).tobytes()
+
+    @cached_property
+    def _key(self) -> bytes:
+        placement = self.placement
+        whole = hashlib.sha256(repr((len(self.rows), placement.attends_both_ways, placement.extent)).encode())
+        whole.update(self.rows.key if isinstance(self.rows, Encoding) else self.rows.view(np.uint8).data)
+        whole.update(b"" if placement.positions is None else placement.positions.tobytes())
+        return whole.digest()
 
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
     ids: Int[np.ndarray, " tokens"]
-    # False at rows that came without an id. Their id is 0, and they count for no penalty and get no logprob.
+    # False at rows that came without an id. They count for no penalty and get no logprob.
     has_id: Bool[np.ndarray, " tokens"]
     # In order, and not overlapping. Every position outside them is looked up by its id.
     spans: tuple[Span, ...] = ()
     text: str | None = None
     cache_salt: str | None = None
+    # Rotary position less index, if a span has positions of its own. The last entry holds for all that follows.
+    rotary_offsets: Int[np.ndarray, "tokens+1 3"] | None = None
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -39,6 +72,13 @@ class Prompt:
     @property
     def row_bytes(self) -> int:
         return sum(span.rows.nbytes for span in self.spans)
+
+    def cut_before(self, position: int) -> int:
+        """The last place up to `position` that is not inside a span that attends both ways."""
+        for span, _, _ in self.overlaps(position, position + 1):
+            if span.placement.attends_both_ways:
+                return span.start
+        return position
 
     def overlaps(self, start: int, end: int) -> Iterator[tuple[Span, int, int]]:
         """Each span that reaches into positions `start:end`, with the positions that it covers there."""
@@ -59,15 +99,15 @@ class PageKeys:
     @classmethod
     def of(cls, prompt: Prompt, page_size: int) -> "PageKeys":
         """Reads every row, so it runs before the engine's thread gets the request."""
-        # Ids under rows do not reach the model; -1 marks the position as a row instead.
+        # Ids under rows do not reach the model; a negative mark stands for a row instead.
         fed = prompt.ids.astype(np.int32)
         for span in prompt.spans:
-            fed[span.start : span.end] = -1
+            fed[span.start : span.end] = -1 if span.is_plain else -2
         keys = [hashlib.sha256(ascii(prompt.cache_salt).encode()).digest()]
         for start in range(0, len(prompt) + 1, page_size):
             rows = hashlib.sha256()
             for span, first, last in prompt.overlaps(start, start + page_size):
-                rows.update(span.content(first - span.start, last - span.start).data)
+                rows.update(span.content(first - span.start, last - span.start))
             page = hashlib.sha256(keys[-1] + rows.digest() + fed[start : start + page_size].tobytes())
             keys.append(page.digest())
         return cls(keys[1:-1], page, page_size, len(prompt))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int, Shaped
 
+from intarsia.serving.encoder_cache import EncoderCache
 from intarsia.serving.limits import Limits
 from intarsia.serving.pages import PagePool
 from intarsia.serving.request import Request
@@ -42,11 +43,13 @@ class Scheduler:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.pool = PagePool(limits.pages)
+        self.encoded = EncoderCache(limits)
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         self.running: dict[Request, int] = {}  # to its slot, oldest first
         self.preemptions = 0
         self._free_slots = list(reversed(range(limits.slots)))
         self._prefilling: dict[Request, int] = {}  # until the step with its last chunk has ended
+        self._unbegun: set[Request] = set()  # admitted, and waiting for an encoder or a larger budget
 
         # By slot.
         self.occupant = np.full(limits.slots, None, object)
@@ -62,6 +65,7 @@ class Scheduler:
     def remove(self, request: Request) -> None:
         self.waiting.pop(request, None)
         self._prefilling.pop(request, None)
+        self._unbegun.discard(request)
         if (slot := self.running.pop(request, None)) is not None:
             self.pool.release(self.pages_of(slot))
             self.occupant[slot], self.final[slot], self._page_count[slot] = None, 0, 0
@@ -71,6 +75,8 @@ class Scheduler:
         return self.page_table[slot, : self._page_count[slot]].tolist()
 
     def schedule(self) -> Plan | None:
+        """None if there are no positions to compute. Even then, `encoded.planned` may hold work."""
+        self.encoded.begin_step()
         preemptions = self.preemptions
         decodes = self._schedule_decodes()
         budget = self.limits.token_budget - len(decodes)
@@ -119,15 +125,17 @@ class Scheduler:
         chunks: list[Chunk] = []
         begun = [request for request, slot in self._prefilling.items() if self._computed[slot] < self.known[slot]]
         while budget > 0:
-            is_first = not begun
             request = begun.pop(0) if begun else self._admit() if may_admit else None
             if request is None:
                 break
             slot = self.running[request]
-            start = int(self._computed[slot])
-            end = min(start + budget, int(self.known[slot]))
-            chunks.append(Chunk(request, slot, start, end, is_first))
-            budget -= end - start
+            start, known = int(self._computed[slot]), int(self.known[slot])
+            end = self.encoded.reach(request.prompt, start, request.prompt.cut_before(min(start + budget, known)))
+            if end > start:
+                chunks.append(Chunk(request, slot, start, end, request in self._unbegun))
+                self._unbegun.discard(request)
+            # Nothing overtakes a prefill, so only one is ever under way.
+            budget = budget - (end - start) if end == known else 0
         return chunks
 
     def _admit(self) -> Request | None:
@@ -139,6 +147,9 @@ class Scheduler:
         shared = self.pool.find(keys)
         if len(shared) < len(keys) and self._is_on_its_way(len(shared), keys[len(shared)]):
             return None
+        size = self.limits.page_size
+        while (cut := request.prompt.cut_before(len(shared) * size)) < len(shared) * size:
+            del shared[cut // size :]
         pages = self.pool.acquire(self.limits.pages_for(request.length) - len(shared), shared)
         if pages is None:
             return None
@@ -147,7 +158,8 @@ class Scheduler:
         slot = self.running[request] = self._prefilling[request] = self._free_slots.pop()
         self.occupant[slot] = request
         self._give_pages(slot, pages)
-        self._computed[slot] = len(shared) * self.limits.page_size
+        self._unbegun.add(request)
+        self._computed[slot] = len(shared) * size
         self.known[slot] = request.length
         self.final[slot] = len(request.prompt) + request.max_tokens - 1
         return request

@@ -3,23 +3,33 @@
 import itertools
 import logging
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+from PIL import Image
 
 from intarsia.compile_cache import events
 from intarsia.compile_cache.programs import load_or_compile
 from intarsia.model.checkpoint import Checkpoint
 from intarsia.model.loader import load_weights, read_dummy
+from intarsia.serving.chat import find_template
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.device import JaxDevice
+from intarsia.serving.encoding import Encoding
 from intarsia.serving.engine import Engine
 from intarsia.serving.engine_thread import EngineThread
+from intarsia.serving.errors import InputError
 from intarsia.serving.generation import Generation
 from intarsia.serving.generation_defaults import GenerationDefaults
-from intarsia.serving.inputs import Tokenization
+from intarsia.serving.images import forms
+from intarsia.serving.images.reader import ImageReader
+from intarsia.serving.images.rows import ImageRows
+from intarsia.serving.inputs import PromptReader, Tokenization
 from intarsia.serving.intake import Intake
 from intarsia.serving.programs import describe
 from intarsia.serving.sampling_params import SamplingParams
@@ -36,10 +46,10 @@ class ModelConfig:
     max_model_len: int
 
     def get_hidden_size(self) -> int:
-        return self.hf_config.hidden_size
+        return self.hf_config.get_text_config().hidden_size
 
     def get_vocab_size(self) -> int:
-        return self.hf_config.vocab_size
+        return self.hf_config.get_text_config().vocab_size
 
 
 class Service:
@@ -50,8 +60,11 @@ class Service:
         model, limits, mesh = setup.model, setup.limits, setup.mesh
         self.tokenizer = _load_tokenizer(options, checkpoint, folder)
         self.defaults = GenerationDefaults.read(
-            options, folder, [self.tokenizer and self.tokenizer.eos_id, hf_config.eos_token_id]
+            options, folder, [self.tokenizer and self.tokenizer.eos_id, hf_config.get_text_config().eos_token_id]
         )
+        self._images = ImageReader(model.config.vision, folder, options, limits) if model.config.vision else None
+        template = self.tokenizer and find_template(options.chat_template, folder, self.tokenizer)
+        reader = PromptReader(limits, self.tokenizer, options.enable_prompt_embeds, self._images, template)
 
         logger.info(
             f"{options.model} on {mesh.size} x {mesh.devices.flat[0].device_kind} with the {model.backend.name} "
@@ -59,13 +72,14 @@ class Service:
             f"{limits.pages * limits.page_size} positions"
         )
         read = read_dummy if options.load_format == "dummy" else checkpoint.tensor_reader(folder)
-        weights = load_weights(model.config, read, model.backend, model.weight_dtype, mesh, options.use_tqdm_on_load)
+        sources = model.sources(with_tower=bool(limits.encoder_buckets))
+        weights, tower = load_weights(sources, read, model.backend, model.weight_dtype, mesh, options.use_tqdm_on_load)
         programs = load_or_compile(describe(model, limits), mesh, options.use_tqdm_on_load)
 
         self.model_config = ModelConfig(options.model, hf_config, limits.max_model_len)
-        self.thread = EngineThread(Engine(limits, JaxDevice(weights, programs), options.async_scheduling))
+        self.thread = EngineThread(Engine(limits, JaxDevice(weights, tower, programs), options.async_scheduling))
         weakref.finalize(self, self.thread.close)
-        self._intake = Intake(options, limits, self.tokenizer, self.defaults)
+        self._intake = Intake(options, limits, reader, self.tokenizer, self.defaults)
         self._ids = itertools.count()
 
     def prepare(
@@ -85,6 +99,22 @@ class Service:
             for request in generation.requests:
                 request.notify = partial(notify, index)
         self.thread.submit([request for generation in generations for request in generation.requests])
+
+    def encode_images(self, images: Any, options: Mapping[str, Any]) -> list[ImageRows]:
+        if self._images is None:
+            raise InputError("This model takes no images.", "images")
+        encoded = []
+        for index, image in enumerate(forms.split(images, self._images.vision, "images")):
+            if not isinstance(image, Image.Image):
+                raise InputError(f"images[{index}] must be a PIL image or an array of pixels.", "images")
+            encoding, (grid, positions) = self._images.prepare(image, f"images[{index}]", options)
+            assert isinstance(encoding, Encoding)
+            # One call at a time, so that running requests get their steps between.
+            rows = [
+                np.asarray(self.thread.call(methodcaller("encode", u)), np.float32)[: u.rows] for u in encoding.units
+            ]
+            encoded.append(ImageRows(np.concatenate(rows)[encoding.order], positions, grid))
+        return encoded
 
     def statistics(self) -> dict[str, float]:
         scheduler = self.thread.engine.scheduler

@@ -11,7 +11,7 @@ import numpy as np
 from intarsia.compile_cache.buckets import Ladder
 from intarsia.compile_cache.targets import GIB
 from intarsia.model.config import DecoderConfig
-from intarsia.model.loader import weight_specs
+from intarsia.model.vision.base import Vision
 from intarsia.ops.registry import make_backend
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.limits import Limits
@@ -20,6 +20,7 @@ from intarsia.serving.programs import Model, buffer_specs
 logger = logging.getLogger(__name__)
 
 _CPU_CACHE_BYTES = 2 * GIB
+_ENCODER_ROWS = 16384
 
 
 def choose_model(options: EngineConfig, config: DecoderConfig, stored_dtype: object, platform: str) -> Model:
@@ -71,6 +72,8 @@ def choose_limits(options: EngineConfig, model: Model, device_bytes: int | None)
         # At least 16 rows, or prompt logprobs would read the head once for every few positions.
         row_buckets=Ladder.up_to(min(max(slots, 16), budget), small),
     )
+    if config.vision and options.image_limit:
+        limits = _with_encoder(options, config.vision, limits, on_cpu)
     pages = options.num_gpu_blocks_override or _pages_that_fit(options, model, limits, device_bytes)
     room = pages * limits.page_size
     if room < (options.max_model_len or 2):
@@ -90,6 +93,16 @@ def size_in_bytes(specs: Any) -> int:
     return sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in jax.tree.leaves(specs))
 
 
+def _with_encoder(options: EngineConfig, vision: Vision, limits: Limits, on_cpu: bool) -> Limits:
+    row_bytes = limits.hidden_size * limits.activation_dtype.itemsize
+    rows = options.encoder_cache_bytes // row_bytes if options.encoder_cache_bytes else _ENCODER_ROWS
+    buckets = vision.buckets(max(min(rows, limits.max_model_len), 1))
+    if rows < buckets[-1]:
+        raise ValueError(f"encoder_cache_bytes must be at least {buckets[-1] * row_bytes}, to hold one tile.")
+    budget = options.max_num_encoder_patches or (1024 if on_cpu else 16384)
+    return replace(limits, encoder_buckets=buckets, encoder_rows=rows, encoder_budget=budget)
+
+
 def _pages_that_fit(options: EngineConfig, model: Model, limits: Limits, device_bytes: int | None) -> int:
     buffers = buffer_specs(model, limits)
     page_bytes = size_in_bytes(buffers.backbone.cache) // limits.pages  # on one device
@@ -101,7 +114,7 @@ def _pages_that_fit(options: EngineConfig, model: Model, limits: Limits, device_
             min(_CPU_CACHE_BYTES // (page_bytes * model.config.shards), limits.slots * limits.pages_per_request),
             asked_for,
         )
-    weights = size_in_bytes(weight_specs(model.config, model.backend, model.weight_dtype))
+    weights = size_in_bytes(model.weight_specs(limits))
     left = device_bytes - weights - size_in_bytes(buffers) - _working_bytes(model.config, limits)
     if left < page_bytes:
         raise ValueError(
@@ -120,4 +133,8 @@ def _working_bytes(config: DecoderConfig, limits: Limits) -> int:
     inner = config.intermediate_size // config.shards
     per_token = 4 * inner + 8 * max(config.hidden_size, config.shard_heads * config.head_dim)
     logits, one_layer = 8 * limits.row_buckets.top * config.vocab_size, 3 * inner * config.hidden_size
-    return 4 * (limits.token_budget * per_token + logits + one_layer) + GIB // 4
+    tower = 0
+    if config.vision and limits.encoder_buckets:
+        vit, [patches, *_] = config.vision.vit, config.vision.input_specs(limits.encoder_buckets[-1])
+        tower = patches.shape[0] * (2 * vit.inner + 12 * vit.width)
+    return 4 * max(limits.token_budget * per_token + logits + one_layer, tower) + GIB // 4

@@ -17,6 +17,7 @@ from intarsia.compile_cache.targets import Target
 from intarsia.model.checkpoint import Checkpoint, read_config
 from intarsia.model.config import DecoderConfig
 from intarsia.model.sharding import make_mesh
+from intarsia.model.vision.vit import scratch_backend
 from intarsia.ops.check import Heads, largest_error
 from intarsia.serving import sizing
 from intarsia.serving.config import EngineConfig
@@ -75,12 +76,16 @@ def checked_model(options: EngineConfig, config: DecoderConfig, stored_dtype: ob
     model = sizing.choose_model(options, config, stored_dtype, platform)
     if model.backend.name == "xla":
         return model
-    heads = Heads(
-        config.shard_heads, config.shard_kv_heads, config.head_dim, model.activation_dtype, config.attention_soft_cap
-    )
+    dtype = model.activation_dtype
+    heads = Heads(config.shard_heads, config.shard_kv_heads, config.head_dim, dtype, config.attention_soft_cap)
+    checks = [Program("check", largest_error, (model.backend, heads), ())]
+    if config.vision and options.image_limit:
+        vit = config.vision.vit
+        of_tower = scratch_backend(model.backend), Heads(vit.heads, vit.heads, vit.head_dim, dtype)
+        checks.append(Program("check_tower", largest_error, of_tower, ()))
     try:
-        check = load_or_compile([Program("check", largest_error, (model.backend, heads), ())], mesh, progress=False)
-        if (error := float(check["check"]())) <= heads.tolerance:
+        error = max(float(check()) for check in load_or_compile(checks, mesh, progress=False).values())
+        if error <= heads.tolerance:
             return model
         fault = f"differs from the reference by {error:.3g}, where {heads.tolerance:.3g} is allowed"
     except Exception as failure:  # whatever keeps the kernel from running, XLA may still serve

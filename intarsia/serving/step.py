@@ -8,12 +8,14 @@ from typing import Protocol
 
 import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped, UInt32
+from numpy.typing import ArrayLike
 
 TOKEN = np.dtype(
     [
         ("id", "i4"),  # SAMPLED stands for the slot's last token, which the host may not have seen yet
         ("is_token", "i4"),  # 0 where the row of `embeds` is fed instead
-        ("position", "i4"),  # for the rotary embedding
+        ("encoded_row", "i4"),  # where that row is in the encoder cache instead, or NOT_ENCODED
+        ("position", "i4", 3),  # for the rotary embedding, which may have three axes
         ("last_visible", "i4"),
         ("slot", "i4"),  # past the last slot in padding
         ("page_index", "i4"),  # these two keep the device's page table up to date
@@ -42,7 +44,7 @@ ROW = np.dtype(
         ("index", "i4"),
     ]
 )
-SAMPLED = DRAW = -1
+SAMPLED = DRAW = NOT_ENCODED = -1
 # In place of a token in a result.
 NOT_FINITE, NONE_ALLOWED = -1, -2
 
@@ -63,6 +65,14 @@ class SlotOptions:
     history: Int[np.ndarray, " vocab"]  # 2 x the times generated, plus 1 if in the prompt
     bias: Float[np.ndarray, " vocab"]
     listed: Int[np.ndarray, " listed"]
+
+
+@dataclass(frozen=True)
+class Encode:
+    """One call of the encoder, and where in the encoder cache its rows go. Places past the cache's end are dropped."""
+
+    inputs: tuple[np.ndarray, ...]
+    destinations: Int[np.ndarray, " bucket"]
 
 
 @dataclass(frozen=True)
@@ -99,6 +109,9 @@ class Sampled(Protocol):
 
 class Device(Protocol):
     """Calls return at once and run in order. The caller never touches a value again after passing it."""
+
+    def encode(self, step: Encode) -> ArrayLike:
+        """The rows too. Making them a NumPy array waits for the device."""
 
     def forward(self, step: Forward) -> Computed: ...
 

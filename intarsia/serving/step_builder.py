@@ -5,10 +5,22 @@ from collections.abc import Iterator
 import numpy as np
 from jaxtyping import Shaped, UInt32
 
+from intarsia.serving.encoding import Encoding
 from intarsia.serving.request import Request
 from intarsia.serving.sampling_params import MAX_LISTED_IDS
 from intarsia.serving.scheduler import Chunk, Plan, Scheduler
-from intarsia.serving.step import DRAW, ROW, SAMPLED, SEQUENCE, TOKEN, Forward, Sample, SlotOptions, SlotPages
+from intarsia.serving.step import (
+    DRAW,
+    NOT_ENCODED,
+    ROW,
+    SAMPLED,
+    SEQUENCE,
+    TOKEN,
+    Forward,
+    Sample,
+    SlotOptions,
+    SlotPages,
+)
 
 
 class StepBuilder:
@@ -17,6 +29,7 @@ class StepBuilder:
         # By slot: the sampler row that draws its next token.
         self._rows = np.zeros(self._limits.slots, ROW)
         self._prompt_length = np.zeros(self._limits.slots, np.int64)
+        self._rotary_offset = np.zeros(self._limits.slots, np.int64)
 
     def forward(self, plan: Plan) -> Forward:
         limits, counts = self._limits, plan.ends - plan.starts
@@ -28,24 +41,34 @@ class StepBuilder:
         used["slot"], used["kv_len"], used["tokens"] = plan.slots, plan.ends, counts
 
         tokens = np.zeros(bucket, TOKEN)
-        tokens["is_token"], tokens["slot"] = 1, limits.slots
-        live = tokens[:total]
-        live["id"] = SAMPLED
-        live["slot"] = np.repeat(plan.slots, counts)
-        live["position"] = live["last_visible"] = np.repeat(plan.starts - offsets, counts) + np.arange(total)
-        live["page_index"] = live["position"] // limits.page_size
+        tokens["is_token"], tokens["encoded_row"], tokens["slot"] = 1, NOT_ENCODED, limits.slots
+        live, index = tokens[:total], np.repeat(plan.starts - offsets, counts) + np.arange(total)
+        live["id"], live["slot"], live["last_visible"] = SAMPLED, np.repeat(plan.slots, counts), index
+        live["page_index"] = index // limits.page_size
         live["page"] = self._scheduler.page_table[live["slot"], live["page_index"]]
+        setups = [setup for chunk in plan.chunks if chunk.is_first for setup in self._set_up(chunk)]
+        live["position"] = (index + self._rotary_offset[live["slot"]])[:, None]
 
         embeds = None
         for chunk, offset in self._chunks(plan):
-            shift = offset - chunk.start
-            tokens["id"][offset : shift + chunk.end] = chunk.request.ids(chunk.start, chunk.end)
-            for span, first, last in chunk.request.prompt.overlaps(chunk.start, chunk.end):
-                if embeds is None:
-                    embeds = np.zeros((bucket, limits.hidden_size), limits.activation_dtype)
-                embeds[shift + first : shift + last] = span.rows[first - span.start : last - span.start]
-                tokens["is_token"][shift + first : shift + last] = 0
-        setups = [setup for chunk in plan.chunks if chunk.is_first for setup in self._set_up(chunk)]
+            prompt, shift = chunk.request.prompt, offset - chunk.start
+            own = tokens[offset : shift + chunk.end]
+            own["id"] = chunk.request.ids(chunk.start, chunk.end)
+            if prompt.rotary_offsets is not None:
+                index = np.arange(chunk.start, chunk.end)
+                own["position"] = index[:, None] + prompt.rotary_offsets.take(index, 0, mode="clip")
+            for span, first, last in prompt.overlaps(chunk.start, chunk.end):
+                here, there = slice(shift + first, shift + last), slice(first - span.start, last - span.start)
+                tokens["is_token"][here] = 0
+                if span.placement.attends_both_ways:
+                    tokens["last_visible"][here] = span.end - 1
+                if isinstance(span.rows, Encoding):
+                    tokens["encoded_row"][here] = self._scheduler.encoded.find(prompt.cache_salt, span.rows)[there]
+                else:
+                    embeds = (
+                        np.zeros((bucket, limits.hidden_size), limits.activation_dtype) if embeds is None else embeds
+                    )
+                    embeds[here] = span.rows[there]
         return Forward(setups, tokens, sequences, embeds)
 
     def samples(self, plan: Plan) -> Iterator[tuple[Sample, Shaped[np.ndarray, " rows"]]]:
@@ -103,6 +126,8 @@ class StepBuilder:
         }
         self._rows[slot] = tuple(fields[name] for name in ROW.names or ())
         self._prompt_length[slot] = len(request.prompt)
+        offsets = request.prompt.rotary_offsets
+        self._rotary_offset[slot] = 0 if offsets is None else offsets[-1, 0]
         if chunk.start > 0:
             yield SlotPages(slot, self._scheduler.page_table[slot].copy())
         if is_adjusted or params.logprob_token_ids:

@@ -1,10 +1,12 @@
 """Text to ids and back, safely from any thread."""
 
 import copy
+import secrets
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
+import tokenizers
 from tokenizers.decoders import DecodeStream
 
 from intarsia.serving.errors import InputError
@@ -27,6 +29,7 @@ class Tokenizer:
         self.backend.no_truncation()
         self.backend.no_padding()
         self.eos_id: int | None = self._original.eos_token_id
+        self.chat_template = self._original.chat_template
         self.added = self.backend.get_added_tokens_decoder()
         probe = self.backend.encode("a")
         self.leading_ids: list[int] = probe.ids[: probe.special_tokens_mask.index(0)]
@@ -44,12 +47,31 @@ class Tokenizer:
         return copy.deepcopy(self._original)
 
     def encode(self, text: str, add_special_tokens: bool = True, field: str = "prompt") -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(f"{field} holds a lone surrogate at character {error.start}.", field) from None
-        # The batch form releases the interpreter lock.
-        return self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return _encode(self.backend, text, add_special_tokens, field)
+
+    def encode_around(self, texts: list[str], add_special_tokens: bool, field: str) -> list[list[int]]:
+        """Each text's ids, as they are with a special token between neighbours. Alone, a text may gain a space."""
+        if len(texts) == 1:
+            return [self.encode(texts[0], add_special_tokens, field)]
+        backend, gap = self._with_gap
+        stretches: list[list[int]] = [[]]
+        for token in _encode(backend, backend.id_to_token(gap).join(texts), add_special_tokens, field):
+            stretches.append([]) if token == gap else stretches[-1].append(token)
+        return stretches
+
+    def apply_chat_template(self, messages: list[dict[str, Any]], template: str, options: dict[str, Any]) -> str:
+        # Not the tokenizer's own method, where an option could be taken for one of its arguments.
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        fixed = {"conversations": [messages], "chat_template": template, "return_assistant_tokens_mask": False}
+        return render_jinja_template(**self._original.special_tokens_map | options | fixed)[0][0]
+
+    @cached_property
+    def _with_gap(self) -> tuple[Any, Any]:
+        """A copy with one more token, which nobody can type and the model cannot produce."""
+        backend, name = tokenizers.Tokenizer.from_str(self.backend.to_str()), f"<{secrets.token_hex(8)}>"
+        backend.add_special_tokens([tokenizers.AddedToken(name, normalized=False, special=True)])
+        return backend, backend.token_to_id(name)
 
     def surely_exceeds(self, text: str, tokens: int) -> bool:
         """Tells a text that is far too long without the seconds that tokenizing it would take."""
@@ -62,6 +84,15 @@ class Tokenizer:
     def _token_text(self, token: int) -> str:
         before, both = (self.backend.decode(ids, False) for ids in (self.anchor, [*self.anchor, token]))
         return both[len(before) :] if both.startswith(before) else self.backend.decode([token], False)
+
+
+def _encode(backend: Any, text: str, add_special_tokens: bool, field: str) -> list[int]:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"{field} holds a lone surrogate at character {error.start}.", field) from None
+    # The batch form releases the interpreter lock.
+    return backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
 
 class TextStream:

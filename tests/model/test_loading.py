@@ -11,6 +11,7 @@ import safetensors.numpy
 from intarsia import SamplingParams
 from intarsia.model import loader
 from intarsia.model.checkpoint import Checkpoint, read_config
+from intarsia.model.weights import sources
 from intarsia.serving.sizing import size_in_bytes
 from tests.support import tiny
 from tests.support.backends import cpu_mesh, make_backend
@@ -114,7 +115,7 @@ def test_dummy_weights_need_only_a_config(start, folder_of, tmp_path):
 )
 def test_shipped_shapes_have_the_published_sizes(name, millions):
     config = read_config(CONFIGS / "shapes" / name, {})[1]
-    specs = loader.weight_specs(config, make_backend("xla"), np.dtype("float32"))
+    specs = loader.weight_specs(sources(config), make_backend("xla"), np.dtype("float32"))
     assert round(size_in_bytes(specs) / 4e6) == millions
 
 
@@ -138,14 +139,14 @@ def test_loading_holds_no_second_copy(folder_of, tmp_path):
     config, dtype = read_config(folder_of("llama"), shape)[1], np.dtype("bfloat16")
     tensors = {
         name.format(layer=layer): np.ones(part.shape, dtype)
-        for source in jax.tree.leaves(loader.sources(config))
+        for source in jax.tree.leaves(sources(config))
         for name, part in source.parts.items()
         for layer in range(source.layers or 1)
     }
     safetensors.numpy.save_file(tensors, tmp_path / "model.safetensors")
     read, backend = Checkpoint(str(tmp_path)).tensor_reader(tmp_path), make_backend("cpu")
     tracemalloc.start()
-    weights = loader.load_weights(config, read, backend, dtype, cpu_mesh(), progress=False)
+    weights = loader.load_weights(sources(config), read, backend, dtype, cpu_mesh(), progress=False)
     held, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     # NumPy still holds the weights, so JAX took them over and made no copy of its own.

@@ -11,7 +11,7 @@ import numpy as np
 import openai
 import pytest
 
-from intarsia.server import completions
+from intarsia.server import reply
 from intarsia.server.settings import Settings
 from intarsia.serving import inputs
 from tests.support.payloads import encoded
@@ -88,7 +88,7 @@ def test_other_streams_go_on_while_rows_are_decoded(complete, monkeypatch):
 
 
 def test_the_rows_of_one_request_are_bounded(complete, monkeypatch):
-    monkeypatch.setattr(completions, "MAX_ROW_BYTES", 2 * ROWS.nbytes)
+    monkeypatch.setattr(reply, "MAX_ROW_BYTES", 2 * ROWS.nbytes)
     assert len(complete(prompt_embeds=[encoded(ROWS)] * 2).choices) == 2
     with pytest.raises(openai.BadRequestError, match="Split the request"):
         complete(prompt_embeds=[encoded(ROWS)] * 3)

@@ -9,6 +9,7 @@ import pytest
 from intarsia.compile_cache import events
 from intarsia.model import loader
 from intarsia.model.checkpoint import read_config
+from intarsia.model.weights import sources
 from intarsia.ops.check import Heads, causal_batch
 from intarsia.ops.pallas.gpu import GpuBackend
 from intarsia.serving import startup
@@ -53,7 +54,9 @@ def test_a_shard_reads_and_holds_only_its_share(folder_of):
         blocks.setdefault(name, []).append(block := loader.read_dummy(name, shape, index))
         return block
 
-    weights = loader.load_weights(config, read, make_backend("xla"), np.dtype("float32"), cpu_mesh(4), progress=False)
+    weights = loader.load_weights(
+        sources(config), read, make_backend("xla"), np.dtype("float32"), cpu_mesh(4), progress=False
+    )
     shapes = {name.removeprefix("model.layers.0."): [block.shape for block in read] for name, read in blocks.items()}
     assert shapes["lm_head.weight"] == [(75, 48)] * 4
     assert shapes["self_attn.k_proj.weight"] == [(12, 48)] * 4

@@ -89,7 +89,7 @@ class FakeDevice:
         for index, token in enumerate(step.tokens[:count]):
             self.page_table[token["slot"], token["page_index"]] = token["page"]
             value = self.last_token[token["slot"]] if token["id"] == SAMPLED else token["id"]
-            self.cache[token["page"], token["position"] % size] = (
+            self.cache[token["page"], token["position"][0] % size] = (
                 value if token["is_token"] else 1000 + step.embeds[index, 0]
             )
         self.hidden, finite = [], []

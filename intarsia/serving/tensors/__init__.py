@@ -32,9 +32,9 @@ class Base64:
 
 def to_array(value: Any, field: str) -> np.ndarray:
     """From a file's bytes, their base64, or an array of NumPy, JAX or torch on any device."""
+    if isinstance(value, str | Base64):
+        value = decode_base64(value, field)
     try:
-        if isinstance(value, str | Base64):
-            value = _from_base64(value.text if isinstance(value, Base64) else value.encode("ascii", "replace"))
         if isinstance(value, bytes | bytearray):
             return _from_file(bytes(value))
         return _from_torch(value) if hasattr(value, "detach") else _from_array(value)
@@ -42,7 +42,8 @@ def to_array(value: Any, field: str) -> np.ndarray:
         raise InputError(f"{field} {error}.", field) from None
 
 
-def _from_base64(text: bytes | memoryview) -> bytes:
+def decode_base64(given: str | Base64, field: str, of: str = f"a {_FORMATS} file") -> bytes:
+    text = given.text if isinstance(given, Base64) else given.encode("ascii", "replace")
     try:
         return pybase64.b64decode(text, validate=True)
     except ValueError:
@@ -55,7 +56,7 @@ def _from_base64(text: bytes | memoryview) -> bytes:
         bare = text.translate(_TO_STANDARD_ALPHABET, b" \t\r\n").rstrip(b"=")
         return pybase64.b64decode(bare + b"=" * (-len(bare) % 4), validate=True)
     except ValueError:
-        raise FormatError(f"is not valid base64; expected the base64 of a {_FORMATS} file") from None
+        raise InputError(f"{field} is not valid base64; expected the base64 of {of}.", field) from None
 
 
 def _from_file(data: bytes) -> np.ndarray:

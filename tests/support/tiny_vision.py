@@ -1,0 +1,166 @@
+"""Tiny random vision-language models, and what transformers makes of their prompts."""
+
+import json
+import re
+
+import numpy as np
+import safetensors.torch
+import torch
+import transformers
+from PIL import Image
+
+from tests.support import tiny
+from tests.support.reference import assert_logprobs
+
+_SPECIALS = ["<image>", "<fake_token_around_image>", "<global-img>", "<start>", "<end>", "<end_of_utterance>"]
+IMAGE, START, END = 258, 261, 262
+_TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}: {% for p in m.content %}{{ 'IMAGE' if p.type == 'image' else p.text }}"
+    "{% endfor %}{{ '\\n' }}{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
+)
+_TOWER = {"hidden_size": 40, "intermediate_size": 56, "num_hidden_layers": 3, "num_attention_heads": 2, "patch_size": 4}
+_PINPOINTS = [[16, 32], [32, 16], [32, 32], [48, 16], [16, 48]]
+PLACEHOLDERS = {"gemma3": "<start>", "qwen": "<start><image><end>"}
+
+
+def _text(family, **changes):
+    return tiny.CONFIGS[family]().to_dict() | {"max_position_embeddings": 8192} | changes
+
+
+def _clip(size, **more):
+    return {"size": {"shortest_edge": size}, "crop_size": {"height": size, "width": size}, **more}
+
+
+def _llava(size):
+    tower = transformers.CLIPVisionConfig(**_TOWER, image_size=size)
+    config = transformers.LlavaConfig(vision_config=tower, text_config=_text("llama"), image_token_index=IMAGE)
+    return config, transformers.CLIPImageProcessorPil(**_clip(size))
+
+
+# The config and the image processor.
+FAMILIES = {
+    "llava": lambda: _llava(16),
+    "llava-576": lambda: _llava(96),
+    "llava-next": lambda: (
+        transformers.LlavaNextConfig(
+            vision_config=transformers.CLIPVisionConfig(**_TOWER, image_size=16),
+            text_config=_text("mistral", sliding_window=None),
+            image_token_index=IMAGE,
+            image_grid_pinpoints=_PINPOINTS,
+        ),
+        transformers.LlavaNextImageProcessorPil(**_clip(16, image_grid_pinpoints=_PINPOINTS)),
+    ),
+    "idefics3": lambda: (
+        transformers.Idefics3Config(
+            vision_config=_TOWER | {"image_size": 16},
+            text_config=_text("llama"),
+            image_token_id=IMAGE,
+            scale_factor=2,
+            pad_token_id=None,
+        ),
+        transformers.Idefics3ImageProcessorPil(size={"longest_edge": 64}, max_image_size={"longest_edge": 16}),
+    ),
+    "gemma3": lambda: (
+        transformers.Gemma3Config(
+            vision_config=transformers.SiglipVisionConfig(**_TOWER, image_size=24, vision_use_head=False),
+            text_config=_text("gemma3"),
+            mm_tokens_per_image=9,
+            image_token_index=IMAGE,
+            boi_token_index=START,
+            eoi_token_index=END,
+        ),
+        transformers.Gemma3ImageProcessorPil(size={"height": 24, "width": 24}),
+    ),
+    "qwen": lambda: (
+        transformers.Qwen2_5_VLConfig(
+            vision_config={"depth": 3, "hidden_size": 32, "intermediate_size": 56, "num_heads": 2, "patch_size": 4}
+            | {"window_size": 24, "out_hidden_size": tiny.HIDDEN, "fullatt_block_indexes": [1]},
+            text_config=tiny.SHAPE
+            | {"max_position_embeddings": 8192, "rope_parameters": {"rope_theta": 50.0, "mrope_section": [1, 2, 3]}},
+            image_token_id=IMAGE,
+            vision_start_token_id=START,
+            vision_end_token_id=END,
+        ),
+        transformers.Qwen2VLImageProcessorPil(patch_size=4, min_pixels=64, max_pixels=64 * 200),
+    ),
+}
+
+
+def picture(width, height, seed=0):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8))
+
+
+def save_model(family, folder):
+    config, processor = FAMILIES[family]()
+    torch.manual_seed(0)
+    tiny.randomised(transformers.AutoModelForImageTextToText.from_config(config)).save_pretrained(folder)
+    processor.save_pretrained(folder)
+    tiny.save_tokenizer(folder, _SPECIALS, _TEMPLATE.replace("IMAGE", PLACEHOLDERS.get(family, "<image>")))
+    return folder
+
+
+def rename_weights(folder, style):
+    """As the hub's older checkpoints have them, or as transformers 5's modules do."""
+    weights = transformers.AutoModelForImageTextToText.from_pretrained(folder).state_dict()
+    renamings = []
+    if style == "hub" and json.loads((folder / "config.json").read_text())["model_type"] == "qwen2_5_vl":
+        renamings = [(r"^model\.visual", "visual"), (r"^model\.language_model", "model")]
+    elif style == "hub" and any("vision_tower" in name for name in weights):
+        renamings = [
+            (r"^model\.vision_tower\.(vision_model\.)?", "vision_tower.vision_model."),
+            (r"^model\.language_model", "language_model.model"),
+            (r"^lm_head", "language_model.lm_head"),
+            (r"^model\.", ""),
+        ]
+    for pattern, name in renamings:
+        weights = {re.sub(pattern, name, key): value for key, value in weights.items()}
+    safetensors.torch.save_file({key: value.clone() for key, value in weights.items()}, folder / "model.safetensors")
+
+
+class VisionReference:
+    def __init__(self, folder):
+        self.model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype="float32")
+        self.model.requires_grad_(False)
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        self.images = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
+        self.kind = self.model.config.model_type
+
+    def inputs(self, text, images, **options):
+        if self.kind == "qwen2_5_vl":  # its processor cannot be made without torchvision
+            pixels = self.images(images, return_tensors="pt")
+            counts = iter(pixels["image_grid_thw"].prod(1) // 4)
+            ids = self.tokenizer(re.sub("<image>", lambda _: "<image>" * int(next(counts)), text), return_tensors="pt")
+            return {"input_ids": ids["input_ids"], **pixels}
+        inputs = self._processor()(text=text, images=[images], return_tensors="pt", **options)
+        return {name: value for name, value in inputs.items() if "token_type" not in name and name != "attention_mask"}
+
+    def logprobs(self, inputs, more=()):
+        ids = torch.cat([inputs["input_ids"], torch.tensor([more], dtype=torch.long)], 1)
+        is_image = (ids == self.model.config.image_token_id).long()
+        kinds = {"gemma3": {"token_type_ids": is_image}, "qwen2_5_vl": {"mm_token_type_ids": is_image}}
+        logits = self.model(**inputs | kinds.get(self.kind, {}) | {"input_ids": ids}).logits
+        return logits[0].log_softmax(-1).numpy()
+
+    def assert_same(self, output, text, images, **options):
+        """The same prompt ids and greedy tokens, and logprobs within the tolerance."""
+        inputs, [choice] = self.inputs(text, images, **options), output.outputs
+        assert output.prompt_token_ids == inputs["input_ids"][0].tolist() and choice.token_ids
+        expected = self.logprobs(inputs, choice.token_ids[:-1])[-len(choice.token_ids) :]
+        assert choice.token_ids == expected.argmax(1).tolist()
+        for found, row in zip(choice.logprobs, expected, strict=True):
+            assert_logprobs(found, row)
+
+    def _processor(self):
+        config = self.model.config
+        if self.kind == "idefics3":
+            rows = (config.vision_config.image_size // config.vision_config.patch_size // config.scale_factor) ** 2
+            return transformers.Idefics3Processor(self.images, self.tokenizer, image_seq_len=rows)
+        if self.kind == "gemma3":
+            names = {"image_token": "<image>", "boi_token": "<start>", "eoi_token": "<end>"}
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                self.tokenizer.name_or_path, extra_special_tokens=names
+            )
+            return transformers.Gemma3Processor(self.images, tokenizer, image_seq_length=config.mm_tokens_per_image)
+        kind = transformers.LlavaProcessor if self.kind == "llava" else transformers.LlavaNextProcessor
+        how = {"vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
+        return kind(self.images, self.tokenizer, patch_size=4, **how)
