@@ -73,7 +73,7 @@ def _report(name: str, error_of: Callable[[], Any], tolerance: float) -> bool:
 def _matmul_error(backend: Backend, dtype: np.dtype) -> float:
     random = np.random.default_rng(0)
     weights, x = random.normal(0, 0.05, (300, 400)).astype(jnp.bfloat16), random.normal(size=(20, 400)).astype(dtype)
-    found = jax.jit(linear)(x, backend.matrix(jnp.asarray(backend.pack(weights)), len(weights), weights.dtype))
+    found = jax.jit(linear)(x, backend.matrix(jnp.asarray(backend.pack(weights)), weights.shape, weights.dtype))
     return np.abs(np.asarray(found, np.float64) - x.astype(np.float64) @ weights.astype(np.float64).T).max()
 
 
@@ -111,7 +111,9 @@ def _time_kernels(backends: dict[str, Backend], dtype: np.dtype) -> None:
 
         spec = backend.packed_spec(32 * size if on_cpu else 4 * size, size, backend.cache_dtype)
         rows = spec.size // size
-        matrix = backend.matrix(jnp.ones(spec.shape, backend.cache_dtype).view(spec.dtype), rows, backend.cache_dtype)
+        matrix = backend.matrix(
+            jnp.ones(spec.shape, backend.cache_dtype).view(spec.dtype), (rows, size), backend.cache_dtype
+        )
         for tokens, work in ((1, 2 * rows * size), (512, 2 * 512 * rows * size)):
             seconds = _seconds(jax.jit(linear), jnp.ones((tokens, size), dtype), matrix)
             show(f"{name}: matmul, {tokens} x {size} x {rows}", seconds, work, tokens == 1)

@@ -119,4 +119,4 @@ def _stored_spec(source: Source, backend: Backend, dtype: np.dtype) -> jax.Shape
 
 
 def _leaf(source: Source, stored: Any, backend: Backend, dtype: np.dtype) -> Any:
-    return stored if len(source.shape) == 1 else backend.matrix(stored, source.shape[0], dtype)
+    return stored if len(source.shape) == 1 else backend.matrix(stored, source.shape, dtype, source.may_round)

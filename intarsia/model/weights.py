@@ -70,6 +70,7 @@ class Source:
     parts: dict[str, Part]
     # If set, the names hold `{layer}` and the leaf stacks this many.
     layers: int | None = None
+    may_round: bool = False  # as `Backend.matrix` takes it
 
     @property
     def shape(self) -> tuple[int, ...]:

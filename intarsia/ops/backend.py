@@ -70,6 +70,9 @@ class Backend(ABC):
         """Lays out a matrix. Blocks of a multiple of 256 rows may be packed apart and joined on axis 0."""
         return rows.view(raw_bits(rows.dtype)) if self.on_cpu else rows
 
-    def matrix(self, packed: Array, rows: int, dtype: np.dtype) -> Matrix:
-        """The weight leaf for what `pack` gave, with or without a leading layer axis."""
+    def matrix(self, packed: Array, shape: tuple[int, ...], dtype: np.dtype, may_round: bool = False) -> Matrix:
+        """The weight leaf for what `pack` gave, with or without a leading layer axis.
+
+        With `may_round`, a product may round its float32 input to the weights' type, where that is faster.
+        """
         return BitsMatrix(packed, dtype) if self.on_cpu else packed

@@ -33,6 +33,7 @@ class Model:
     config: DecoderConfig
     backend: Backend
     weight_dtype: np.dtype
+    may_round: bool = False  # in the decoder's products, on a CPU; a tower's always may
 
     @property
     def activation_dtype(self) -> np.dtype:
@@ -40,7 +41,12 @@ class Model:
 
     def sources(self, with_tower: bool) -> tuple[Weights[Source], Any]:
         """Of the decoder, and of the vision tower, of which every shard holds all."""
-        return sources(self.config), self.config.vision.sources() if self.config.vision and with_tower else None
+
+        def marked(tree: Any, may_round: bool) -> Any:
+            return jax.tree.map(lambda source: replace(source, may_round=may_round), tree)
+
+        tower = self.config.vision.sources() if self.config.vision and with_tower else None
+        return marked(sources(self.config), self.may_round), marked(tower, True)
 
     def weight_specs(self, limits: Limits) -> tuple[Weights[Any], Any]:
         return weight_specs(self.sources(bool(limits.encoder_buckets)), self.backend, self.weight_dtype)

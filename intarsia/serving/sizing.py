@@ -44,7 +44,7 @@ def choose_model(options: EngineConfig, config: DecoderConfig, stored_dtype: obj
         block_queries=options.attention_block_queries,
         block_keys=options.attention_block_keys,
     )
-    return Model(config, backend, np.dtype(weights))
+    return Model(config, backend, np.dtype(weights), may_round=name == "bfloat16")
 
 
 def choose_limits(options: EngineConfig, model: Model, device_bytes: int | None) -> Limits:

@@ -10,7 +10,7 @@ from intarsia.compile_cache import events
 from intarsia.model.checkpoint import Checkpoint, read_config
 from intarsia.serving.programs import Model
 from tests.support.reference import TOLERANCE, first_logprobs, greedy
-from tests.support.tiny_vision import PLACEHOLDERS, picture, rename_weights
+from tests.support.tiny_vision import PLACEHOLDERS, VisionReference, picture, rename_weights
 
 FAMILIES = ["llava", "llava-next", "idefics3", "gemma3", "qwen"]
 SIZES = [(50, 23), (17, 61), (90, 61), (5, 4)]
@@ -78,3 +78,14 @@ def test_towers_on_pallas_and_two_devices(start, vision_folder_of, vision_of, fa
     prompt = prompt_of(family, images := [picture(50, 33)])
     [output] = start(vision_folder_of(family), **options).generate(prompt, greedy(3))
     vision_of(family)[1].assert_same(output, prompt["prompt"], images)
+
+
+def test_sixteen_bit_rows_are_closer_to_float32_than_transformers_bfloat16(start, vision_folder_of, vision_of):
+    folder, image = vision_folder_of("llava"), picture(50, 23)
+    [ours] = start(folder, dtype="auto", max_num_batched_tokens=1).encode_images(image)
+    pixels = vision_of("llava")[1].inputs("<image>", [image])["pixel_values"]
+    exact, narrow = (
+        model.get_image_features(pixels.to(model.dtype)).pooler_output[0].float().numpy()
+        for model in (vision_of("llava")[1].model, VisionReference(folder).model.bfloat16())
+    )
+    assert np.abs(ours.rows - exact).mean() < np.abs(narrow - exact).mean()

@@ -2,15 +2,16 @@ import jax
 import numpy as np
 import pytest
 
+from intarsia.ops import host
 from intarsia.ops.linear import at_layer, linear, take_rows
 from tests.support.backends import BACKENDS, make_backend
 
 
-def stacked(backend, weights):
+def stacked(backend, weights, may_round=False):
     packed = np.stack([backend.pack(layer) for layer in weights])
     spec = backend.packed_spec(*weights.shape[1:], weights.dtype)
     assert (packed.shape[1:], packed.dtype) == (spec.shape, spec.dtype)
-    return backend.matrix(packed, weights.shape[1], weights.dtype)
+    return backend.matrix(packed, weights.shape[1:], weights.dtype, may_round)
 
 
 @jax.jit
@@ -29,6 +30,18 @@ def test_matches_float64_for_every_count_of_live_rows(name, dtype):
         np.testing.assert_allclose(project(x, matrix, np.int32(live))[:live], expected[:live], 0, 3e-5)
 
 
+def test_a_product_that_may_round_is_exact_on_its_rounded_input():
+    random = np.random.default_rng(0)
+    weights, x = random.normal(size=(2, 203, 77)).astype("bfloat16"), random.normal(size=(200, 77)).astype(np.float32)
+    fed = x.astype("bfloat16") if "avx512_bf16" in host.processor() else x
+    expected, matrix = (
+        fed.astype(np.float64) @ weights[1].astype(np.float64).T,
+        stacked(make_backend("cpu"), weights, True),
+    )
+    for live in [*range(8), 200]:
+        np.testing.assert_allclose(project(x, matrix, np.int32(live))[:live], expected[:live], 0, 3e-5)
+
+
 def test_a_rows_result_does_not_depend_on_its_batch():
     random = np.random.default_rng(0)
     matrix = stacked(make_backend("cpu"), random.normal(size=(2, 130, 300)).astype("bfloat16"))
@@ -40,5 +53,5 @@ def test_a_rows_result_does_not_depend_on_its_batch():
 def test_rows_come_back_out_of_a_packed_matrix(name):
     backend, ids = make_backend(name), np.array([0, 69, 64, 31])
     weights = np.random.default_rng(0).normal(size=(70, 9)).astype("bfloat16")
-    matrix = backend.matrix(backend.pack(weights), 70, weights.dtype)
+    matrix = backend.matrix(backend.pack(weights), weights.shape, weights.dtype)
     np.testing.assert_array_equal(jax.jit(take_rows)(matrix, ids), weights[ids])

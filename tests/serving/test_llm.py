@@ -160,7 +160,16 @@ def test_a_failing_engine_raises_and_does_not_hang(start, monkeypatch):
 
 
 def test_the_public_names():
-    names = ["CompletionOutput", "ImageRows", "InputError", "LLM", "Logprob", "RequestOutput", "RequestOutputKind", "SamplingParams"]
+    names = [
+        "CompletionOutput",
+        "ImageRows",
+        "InputError",
+        "LLM",
+        "Logprob",
+        "RequestOutput",
+        "RequestOutputKind",
+        "SamplingParams",
+    ]
     assert sorted(getattr(intarsia, name).__name__ for name in intarsia.__all__) == names
 
 

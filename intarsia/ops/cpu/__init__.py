@@ -24,20 +24,22 @@ def _type_code(dtype: np.dtype) -> np.int32:
 class PackedMatrix(CustomMatrix):
     """A matrix cut into panels of a few outputs, each of which the kernel reads from start to end."""
 
-    panels: Shaped[Array, "*layers panels in panel_width"]
+    panels: Shaped[Array, "*layers panels groups panel_width group"]
     layer: Int[Array, ""] | None
-    rows: int = struct.field(pytree_node=False)
+    shape: tuple[int, ...] = struct.field(pytree_node=False)
     dtype: np.dtype = struct.field(pytree_node=False)
     target: str = struct.field(pytree_node=False)
+    may_round: bool = struct.field(pytree_node=False)
 
     def multiply(self, x: Float[Array, "tokens in"], live: Array | None) -> Float[Array, "tokens out"]:
-        call = jax.ffi.ffi_call(self.target, jax.ShapeDtypeStruct((len(x), self.rows), jnp.float32))
-        layer = np.int32(0) if self.layer is None else self.layer
-        return call(x, self.panels, layer, np.int32(len(x)) if live is None else live, type=_type_code(self.dtype))
+        call = jax.ffi.ffi_call(self.target, jax.ShapeDtypeStruct((len(x), self.shape[0]), jnp.float32))
+        x = jnp.pad(x, [(0, 0), (0, -x.shape[1] % self.panels.shape[-1])])
+        scalars = np.int32(0) if self.layer is None else self.layer, np.int32(len(x)) if live is None else live
+        return call(x, self.panels, *scalars, type=_type_code(self.dtype), may_round=self.may_round)
 
     def take(self, ids: Int[Array, " tokens"]) -> Float[Array, "tokens in"]:
-        panel, column = jnp.divmod(ids, self.panels.shape[-1])
-        return self.panels[panel, :, column].view(self.dtype)
+        panel, column = jnp.divmod(ids, self.panels.shape[-2])
+        return self.panels[panel, :, column].reshape(len(ids), -1)[:, : self.shape[1]].view(self.dtype)
 
     def at_layer(self, layer: Int[Array, ""]) -> Self:
         return replace(self, layer=layer)
@@ -74,15 +76,17 @@ class CpuBackend(Backend):
         return out, cache
 
     def packed_spec(self, rows: int, columns: int, dtype: np.dtype) -> jax.ShapeDtypeStruct:
-        width = self.library.panel_width
-        return jax.ShapeDtypeStruct((-(-rows // width), columns, width), raw_bits(dtype))
+        width, group = self.library.panel_width, 2 if dtype.name == "bfloat16" else 1
+        return jax.ShapeDtypeStruct((-(-rows // width), -(-columns // group), width, group), raw_bits(dtype))
 
-    def pack(self, rows: Float[np.ndarray, "out in"]) -> Shaped[np.ndarray, "panels in panel_width"]:
-        width = self.library.panel_width
+    def pack(self, rows: Float[np.ndarray, "out in"]) -> Shaped[np.ndarray, "panels groups panel_width group"]:
+        panels, groups, width, group = self.packed_spec(len(rows), rows.shape[1], rows.dtype).shape
         bits = rows.view(raw_bits(rows.dtype))
-        if len(bits) % width:
-            bits = np.pad(bits, [(0, -len(bits) % width), (0, 0)])
-        return bits.reshape(-1, width, bits.shape[1]).transpose(0, 2, 1)
+        if bits.shape != (panels * width, groups * group):
+            bits = np.pad(bits, [(0, panels * width - len(bits)), (0, groups * group - bits.shape[1])])
+        # A group moves as one word, which NumPy copies several times faster.
+        words = np.ascontiguousarray(bits).view(f"u{bits.itemsize * group}").reshape(panels, width, groups)
+        return words.transpose(0, 2, 1).copy()[..., None].view(bits.dtype)
 
-    def matrix(self, packed: Array, rows: int, dtype: np.dtype) -> PackedMatrix:
-        return PackedMatrix(packed, None, rows, dtype, self.library.target("matmul"))
+    def matrix(self, packed: Array, shape: tuple[int, ...], dtype: np.dtype, may_round: bool = False) -> PackedMatrix:
+        return PackedMatrix(packed, None, shape, dtype, self.library.target("matmul"), may_round)

@@ -40,6 +40,11 @@ constexpr int kLanes = 4, kTileRows = 5;
 #else
 #error "the cpu back end needs AVX2, AVX-512 or NEON"
 #endif
+#ifdef __AVX512BF16__
+#define ADD_PAIR_PRODUCTS(sum, a, b) _mm512_dpbf16_ps(sum, (__m512bh)(a), (__m512bh)(b))
+#else
+#define ADD_PAIR_PRODUCTS(sum, a, b) (sum)  // never instantiated
+#endif
 
 namespace {
 
@@ -132,44 +137,48 @@ template <class Task> void parallel_for(ffi::ThreadPool* pool, int64_t count, co
 
 // ---- Matmul: out[rows, width] = x[rows, depth] @ weights[panels, depth, kPanel] ----
 
-// A 32-bit word holds two bfloat16 columns, and either is one instruction away. So for bfloat16
-// the tile's vectors hold even and odd columns in turn, until they are stored.
-template <class T> INLINE Vec panel_columns(const T* row, int v) {
-  if constexpr (!std::is_same_v<T, BFloat>) return widen(row + v * kLanes);
-  Words pairs = load<Words>(row + v / 2 * 2 * kLanes);
-  return (Vec)(v % 2 ? pairs & 0xffff0000u : pairs << 16);
-}
+// For bfloat16, a 32-bit word holds a column's weights at two depths. Either is one instruction away,
+// and both together are what the processor's dot product takes, beside a `Pair` of rounded inputs.
+struct Pair { BFloat first, second; };
 
-template <class T> INLINE void store_columns(const Vec (&acc)[kTileVecs], float* out, int64_t count) {
-  float lanes[kTileVecs][kLanes], columns[kPanel];
-  UNROLL for (int v = 0; v < kTileVecs; ++v) store(lanes[v], acc[v]);
-  UNROLL for (int v = 0; v < kTileVecs; v += 2)
-    for (int i = 0; i < kLanes; ++i) {
-      columns[v * kLanes + 2 * i] = lanes[v][i];
-      columns[v * kLanes + 2 * i + 1] = lanes[v + 1][i];
-    }
-  const void* ordered = std::is_same_v<T, BFloat> ? columns : lanes[0];
-  count >= kPanel ? std::memcpy(out, ordered, sizeof columns) : std::memcpy(out, ordered, count * sizeof(float));
-}
-
-// One tile over one panel, fetching `step` bytes from `ahead` into the cache for each row that it reads.
-template <int R, class T> __attribute__((noinline))
-void multiply_tile(const float* x, const T* panel, float* out, int64_t depth, int64_t width, int64_t columns,
+// One tile over one panel, fetching `step` bytes from `ahead` into the cache for each depth that it reads.
+template <int R, class X, class T> __attribute__((noinline))
+void multiply_tile(const X* x, const T* panel, float* out, int64_t depth, int64_t width, int64_t columns,
                    const char* ahead, int64_t step) {
   Vec acc[R][kTileVecs] = {};
-  accumulate(acc, x, depth, depth, [=](int64_t k, int v) {
+  auto fetch = [=](int64_t k, int v) {
     if (v * kLanes * sizeof(T) % 64 == 0) __builtin_prefetch(ahead + k * step + v * step / kTileVecs, 0, 2);
-    return panel_columns(panel + k * kPanel, v);
-  });
-  UNROLL for (int r = 0; r < R; ++r) store_columns<T>(acc[r], out + r * width, columns);
+  };
+  if constexpr (!std::is_same_v<T, BFloat>) {
+    accumulate(acc, x, depth, depth, [=](int64_t k, int v) { return fetch(k, v), widen(panel + k * kPanel + v * kLanes); });
+  } else for (int64_t k = 0; k < depth; k += 2) {
+    auto pairs = [=](int v) { return load<Words>(panel + k * kPanel + 2 * v * kLanes); };
+    if constexpr (std::is_same_v<X, Pair>) {
+      UNROLL for (int v = 0; v < kTileVecs; ++v) {
+        fetch(k, v), fetch(k + 1, v);
+        Words column = pairs(v);
+        UNROLL for (int r = 0; r < R; ++r)
+          acc[r][v] = ADD_PAIR_PRODUCTS(acc[r][v], column, Words{} + load<uint32_t>(x + r * (depth / 2) + k / 2));
+      }
+    } else {
+      accumulate(acc, x + k, depth, 1, [=](int64_t, int v) { return fetch(k, v), (Vec)(pairs(v) << 16); });
+      accumulate(acc, x + k + 1, depth, 1, [=](int64_t, int v) { return fetch(k + 1, v), (Vec)(pairs(v) & 0xffff0000u); });
+    }
+  }
+  UNROLL for (int r = 0; r < R; ++r) {
+    float row[kPanel];
+    UNROLL for (int v = 0; v < kTileVecs; ++v) store((columns >= kPanel ? out + r * width : row) + v * kLanes, acc[r][v]);
+    if (columns < kPanel) std::memcpy(out + r * width, row, columns * sizeof(float));
+  }
 }
 
-template <class T>
-void multiply(ffi::ThreadPool* pool, const float* x, const T* weights, float* out, int64_t rows, int64_t depth,
+template <class X, class T>
+void multiply(ffi::ThreadPool* pool, const X* x, const T* weights, float* out, int64_t rows, int64_t depth,
               int64_t width) {
   constexpr int64_t kBlockRows = 96;  // a block of x stays in L2 while the panels pass
   constexpr int64_t kRowBytes = kPanel * sizeof(T), kStreamAhead = 4096;
   int64_t panels = ceil_div(width, kPanel), blocks = ceil_div(rows, kBlockRows);
+  int64_t stride = std::is_same_v<X, Pair> ? depth / 2 : depth;
   parallel_for(pool, blocks * panels, [=](int64_t task) {
     int64_t block = task / panels, column = task % panels * kPanel;
     int64_t first = rows * block / blocks, count = rows * (block + 1) / blocks - first;
@@ -180,11 +189,26 @@ void multiply(ffi::ThreadPool* pool, const float* x, const T* weights, float* ou
     for (int64_t tile = 0; tile < tiles; ++tile) {
       int64_t row = first + count * tile / tiles, end = first + count * (tile + 1) / tiles;
       with_constant<kTileRows>(end - row, [&](auto r) {
-        multiply_tile<r.value>(x + row * depth, panel, out + row * width + column, depth, width, width - column,
+        multiply_tile<r.value>(x + row * stride, panel, out + row * width + column, depth, width, width - column,
                                ahead + tile * depth * step, step);
       });
     }
   });
+}
+
+// Twice as fast where the processor has bfloat16 dot products. Elsewhere, x is not rounded.
+void multiply_rounded(ffi::ThreadPool* pool, const float* x, const BFloat* weights, float* out, int64_t rows,
+                      int64_t depth, int64_t width) {
+#ifdef __AVX512BF16__
+  std::unique_ptr<Pair[]> rounded(new Pair[rows * depth / 2]);
+  BFloat* each = &rounded[0].first;
+  parallel_for(rows > 64 ? pool : nullptr, rows, [&](int64_t row) {
+    for (int64_t i = row * depth; i < (row + 1) * depth; ++i) narrow(x[i], each + i);
+  });
+  multiply(pool, rounded.get(), weights, out, rows, depth, width);
+#else
+  multiply(pool, x, weights, out, rows, depth, width);
+#endif
 }
 
 // ---- Attention ----
@@ -338,12 +362,15 @@ using Floats = ffi::Buffer<ffi::F32>;
 using Indices = ffi::Buffer<ffi::S32>;
 
 ffi::Error matmul(ffi::ThreadPool pool, Floats x, ffi::AnyBuffer weights, Indices layer, Indices live,
-                  ffi::Result<Floats> out, int32_t type) {
+                  ffi::Result<Floats> out, int32_t type, bool may_round) {
   int64_t rows = *live.typed_data(), depth = x.dimensions()[1], width = out->dimensions()[1];
   with_type(type, [&](auto element) {
     auto* stack = static_cast<const decltype(element)*>(weights.untyped_data());
     int64_t matrix = ceil_div(width, kPanel) * kPanel * depth;
-    multiply(&pool, x.typed_data(), stack + *layer.typed_data() * matrix, out->typed_data(), rows, depth, width);
+    auto* own = stack + *layer.typed_data() * matrix;
+    if constexpr (std::is_same_v<decltype(element), BFloat>)
+      if (may_round) return multiply_rounded(&pool, x.typed_data(), own, out->typed_data(), rows, depth, width);
+    multiply(&pool, x.typed_data(), own, out->typed_data(), rows, depth, width);
   });
   std::fill(out->typed_data() + rows * width, out->typed_data() + out->element_count(), 0.f);
   return ffi::Error::Success();
@@ -378,7 +405,7 @@ extern "C" int intarsia_panel_width() { return kPanel; }
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(intarsia_matmul, matmul,
     ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Indices>().Arg<Indices>()
-        .Ret<Floats>().Attr<int32_t>("type"));
+        .Ret<Floats>().Attr<int32_t>("type").Attr<bool>("may_round"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(intarsia_attention, attention,
     ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<ffi::AnyBuffer>()
         .Arg<Indices>().Arg<Indices>().Arg<Indices>().Arg<Indices>().Arg<Indices>().Arg<Indices>()

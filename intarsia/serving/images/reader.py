@@ -35,7 +35,7 @@ class ImageReader:
     def __init__(self, vision: Vision, folder: Path, options: EngineConfig, limits: Limits) -> None:
         self.vision, self._limits, self._engine = vision, limits, options
         self._urls = UrlReader(tuple(options.allowed_media_domains or ()), options.allowed_local_media_path)
-        self._sent: Recall[Prepared] = Recall()
+        self._recall: Recall[Prepared] = Recall()
         self._processor = None
         if options.image_limit and (options.load_format != "dummy" or any(folder.glob("*processor_config.json"))):
             self._processor = _load_processor(folder)
@@ -54,11 +54,12 @@ class ImageReader:
         if others:
             raise InputError(f"{field} holds {1 + len(others)} images; send each as a part of its own.", field)
         if image is None:
-            prepared = self._sent.find(salt, uuid, field)
+            prepared = self._recall.find(salt, uuid, field)
+        elif isinstance(image, Embeddings):
+            prepared = self._from_embeddings(image, field)
+            prepared = prepared if uuid is None else self._keep_rows(prepared, field, salt, uuid)
         else:
-            prepared = self.prepare(image, field, form.get("mm_processor_kwargs") or {})
-            if uuid is not None:
-                prepared = self._remember(prepared, uuid, salt, field)
+            prepared = self.prepare(image, field, form.get("mm_processor_kwargs") or {}, salt, uuid)
         try:
             segments = self.vision.surround(prepared.layout)
         except ValueError as error:
@@ -71,15 +72,24 @@ class ImageReader:
             if not isinstance(segment, np.ndarray) or len(segment)
         ]
 
-    def prepare(self, image: Image.Image | Url | Embeddings, field: str, options: Mapping[str, Any]) -> Prepared:
-        if isinstance(image, Embeddings):
-            return self._from_embeddings(image, field)
+    def prepare(
+        self,
+        image: Image.Image | Url,
+        field: str,
+        options: Mapping[str, Any],
+        salt: str | None = None,
+        uuid: str | None = None,
+    ) -> Prepared:
         if self._processor is None:
             cause = "the model has no processor" if self._engine.image_limit else "limit_mm_per_prompt is 0"
             raise InputError(f"{field} is a picture, but {cause}: only embeddings are accepted.", field)
         if isinstance(image, Url):
             image = pictures.from_file(self._urls.read(image.url, field), field)
-        return self._from_picture(self._processor, pictures.to_rgb(image, field), field, options)
+        image = pictures.to_rgb(image, field)
+        digest = hashlib.sha256(ascii((image.size, options)).encode() + image.tobytes()).digest()
+        prepared = self._recall.get(salt, digest) or self._from_picture(self._processor, image, field, options)
+        self._recall.keep(salt, digest, prepared, prepared.rows.nbytes, uuid)
+        return prepared
 
     def _from_embeddings(self, image: Embeddings, field: str) -> Prepared:
         if not self._engine.enable_mm_embeds:
@@ -137,13 +147,11 @@ class ImageReader:
             placement = replace(placement, positions=rotary[0][which], extent=rotary[1])
         return Piece(field, rows=rows, placement=placement)
 
-    def _remember(self, prepared: Prepared, uuid: str, salt: str | None, field: str) -> Prepared:
-        rows, layout = prepared
-        if not isinstance(rows, Encoding):
-            rows = own_copy(rows, self._limits.activation_dtype, field)
-        digest = hashlib.sha256(rows.key if isinstance(rows, Encoding) else rows.view(np.uint8).data)
-        digest.update(repr(layout.grid).encode() + layout.positions.tobytes())
-        self._sent.keep(salt, uuid, digest.digest(), Prepared(rows, layout), rows.nbytes)
+    def _keep_rows(self, prepared: Prepared, field: str, salt: str | None, uuid: str) -> Prepared:
+        rows, layout = own_copy(np.asarray(prepared.rows), self._limits.activation_dtype, field), prepared.layout
+        digest = hashlib.sha256(repr((len(rows), layout.grid)).encode() + layout.positions.tobytes())
+        digest.update(rows.view(np.uint8).data)
+        self._recall.keep(salt, digest.digest(), Prepared(rows, layout), rows.nbytes, uuid)
         return Prepared(rows, layout)
 
 
