@@ -17,7 +17,7 @@ serve: $(VENV)/.has-$(EXTRAS)
 	$(BIN)/intarsia serve $(MODEL) $(ARGS)
 
 test: $(VENV)/.has-test
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-install: $(VENV)/.has-test
 	$(BIN)/pytest -m install $(ARGS)

@@ -7,29 +7,37 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from intarsia.serving.async_llm import AsyncEngineArgs, AsyncLLM
     from intarsia.serving.errors import InputError
     from intarsia.serving.images.rows import ImageRows
     from intarsia.serving.llm import LLM
     from intarsia.serving.outputs import CompletionOutput, Logprob, RequestOutput
-    from intarsia.serving.sampling_params import RequestOutputKind, SamplingParams
+    from intarsia.serving.prompt_types import EmbedsPrompt, TextPrompt, TokensPrompt
+    from intarsia.serving.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
 __version__ = "0.1.0"
 __all__ = [
     "LLM",
+    "AsyncEngineArgs",
+    "AsyncLLM",
     "CompletionOutput",
+    "EmbedsPrompt",
     "ImageRows",
     "InputError",
     "Logprob",
     "RequestOutput",
     "RequestOutputKind",
     "SamplingParams",
+    "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
 ]
 
 
 def __getattr__(name: str) -> Any:
     # Lazy, so that a client can import the light names without waiting for JAX.
     if name in __all__:
-        for home in ("errors", "outputs", "sampling_params", "images.rows", "llm"):
+        for home in ("errors", "outputs", "sampling_params", "prompt_types", "images.rows", "llm", "async_llm"):
             if hasattr(module := importlib.import_module(f"intarsia.serving.{home}"), name):
                 return getattr(module, name)
     raise AttributeError(f"module 'intarsia' has no attribute {name!r}")

@@ -1,31 +1,28 @@
 """The `intarsia` command."""
 
 import argparse
+import functools
 import importlib
 import json
 import logging
 import re
 import sys
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import Field, fields
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from intarsia import __version__
+from intarsia.server.settings import Settings
 from intarsia.serving.config import IGNORED, LACKING, EngineConfig
 
 _SWITCH = argparse.BooleanOptionalAction
 _SERVER_FLAGS: dict[str, dict[str, Any]] = {
     "host": {"help": "Default: 127.0.0.1."},
     "port": {"type": int, "help": "Default: 8000."},
-    "served_model_name": {"nargs": "+", "metavar": "NAME", "help": "What clients call the model."},
-    "api_key": {"nargs": "+", "metavar": "KEY", "help": "Require one of these on all routes but /health."},
-    "enable_prompt_tokens_details": {"action": _SWITCH, "help": "Report cached tokens in usage."},
-    "chat_template_content_format": {"choices": ("auto", "string", "openai"), "help": "How a template gets parts."},
-    "trust_request_chat_template": {"action": _SWITCH, "help": "Let a request bring its own chat template."},
-    "trust_request_mm_kwargs": {"action": _SWITCH, "help": "Let a request set mm_processor_kwargs."},
+    "shutdown_timeout": {"type": int, "help": "Seconds to let requests finish after SIGTERM. Default: no limit."},
     "uvicorn_log_level": {"choices": ("critical", "error", "warning", "info", "debug", "trace")},
     "disable_uvicorn_access_log": {"action": _SWITCH, "help": "Log no line per request."},
 }
@@ -37,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         command, options = parse_arguments(sys.argv[1:] if argv is None else argv)
         # Each imports only what it needs, so that `doctor` and `compile` run where FastAPI is missing.
-        importlib.import_module(f"intarsia.commands.{command}").run(**options)
+        importlib.import_module(f"intarsia.commands.{command.replace('-', '_')}").run(**options)
     except (ValueError, OSError) as error:
         sys.exit(f"intarsia: {error}")
     except KeyboardInterrupt:
@@ -47,8 +44,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 def parse_arguments(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
     """The command, and the options that were given, by name. The command line wins over `--config`."""
     parser = _parser()
-    words = [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), word) for word in argv]
-    given = vars(parser.parse_args(words))
+    given = vars(parser.parse_args(_plain_words(argv)))
     if path := given.pop("config", None):
         from_file, unknown = parser.parse_known_args([given["command"], *_flags_in(Path(path))])
         if unknown:
@@ -59,8 +55,9 @@ def parse_arguments(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
     command = given.pop("command")
     if command != "doctor" and "model" not in given:
         parser.error(f"name a model: intarsia {command} MODEL")
-    if command == "compile":  # it takes the server's flags, so that one config file serves both
-        given = {name: value for name, value in given.items() if name not in _SERVER_FLAGS}
+    # Each takes the server's flags and drops what it has no use for, so that one config file serves all.
+    unused = {"run-batch": [*_SERVER_FLAGS], "compile": [*_SERVER_FLAGS, *Settings.__annotations__]}.get(command, [])
+    given = {name: value for name, value in given.items() if name not in unused}
     return command, given
 
 
@@ -70,6 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, about in (
         ("serve", "Serve a model over an OpenAI-compatible API."),
+        ("run-batch", "Run a file of requests in OpenAI's batch format, resuming where an earlier run stopped."),
         ("compile", "Fill the compile cache, or with --target, compile for hardware that is not attached."),
     ):
         usage = f"intarsia {name} MODEL [options]"
@@ -80,17 +78,35 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--config", metavar="FILE", help="A YAML file of these options. Flags win over it.")
         if name == "compile":
             command.add_argument("--target", help="Such as v5e-4, v6e-8, tpu7x-8, A100, H100-2 or B200.")
+        if name == "run-batch":
+            command.add_argument("-i", "--input-file", help="One request per line.")
+            command.add_argument("-o", "--output-file", help="One result per line, in the order of finishing.")
         for option, how in _SERVER_FLAGS.items():
-            hidden: dict[str, Any] = {"help": argparse.SUPPRESS} if name == "compile" else {}
+            hidden: dict[str, Any] = {} if name == "serve" else {"help": argparse.SUPPRESS}
             command.add_argument(_flag(option), **how | hidden)
-        _add_engine_flags(command)
+        _add_flags(command, [*fields(Settings), *fields(EngineConfig)])
     commands.add_parser("doctor", help="Report on this machine, and check and time the kernels on it.")
     return parser
 
 
-def _add_engine_flags(command: argparse.ArgumentParser) -> None:
+def _plain_words(argv: Sequence[str]) -> list[str]:
+    """Spells flags with dashes, and turns vLLM's `--flag.key value` into the JSON that it stands for."""
+    words: list[str] = []
+    nested: dict[str, Any] = {}
+    for word in (rest := iter(argv)):
+        word = re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), word)
+        if not (dotted := re.fullmatch(r"(--[\w-]+(?:\.\w+)+)(?:=(.*))?", word)):
+            words.append(word)
+            continue
+        *path, key = dotted[1].split(".")
+        inner = functools.reduce(lambda outer, step: outer.setdefault(step, {}), path, nested)
+        inner[key] = _json(next(rest, "") if dotted[2] is None else dotted[2])
+    return words + [f"{flag}={json.dumps(value)}" for flag, value in nested.items()]
+
+
+def _add_flags(command: argparse.ArgumentParser, options: Sequence[Field[Any]]) -> None:
     readers: dict[Any, Any] = {int: _count, int | None: _count, float: float, dict[str, Any] | None: _json}
-    for option in fields(EngineConfig):
+    for option in options:
         how: dict[str, Any] = {
             "type": readers.get(option.type, str),
             "choices": option.metadata.get("choices"),
@@ -120,6 +136,8 @@ def _count(text: str) -> int | str:
 
 def _json(text: str) -> Any:
     """What is not JSON stays text, for the option's own check to judge."""
+    if re.fullmatch(r"\w+=\d+(,\w+=\d+)*", text):  # as in the older --limit-mm-per-prompt image=4
+        return {name: int(count) for name, count in re.findall(r"(\w+)=(\d+)", text)}
     try:
         return json.loads(text)
     except ValueError:

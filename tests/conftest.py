@@ -20,7 +20,9 @@ SMALL = {
 @pytest.fixture(scope="session", autouse=True)
 def compile_cache(tmp_path_factory):
     """Empty for each run, unless INTARSIA_CACHE_DIR names one to reuse."""
-    os.environ.setdefault("INTARSIA_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    os.environ.setdefault("INTARSIA_CACHE_DIR", str(shared / "programs"))
 
 
 @pytest.fixture(scope="session")

@@ -65,6 +65,11 @@ def test_a_bad_config_file_is_explained(tmp_path, text, message):
         main(["serve", "m", "--config", str(tmp_path / "c.yaml")])
 
 
+@pytest.mark.parametrize("words", ['={"image":2}', " image=2", ".image 2", ".image=2"])
+def test_vllms_spellings_of_a_mapping(words):
+    assert parse_arguments(f"serve m --limit_mm_per_prompt{words}".split())[1]["limit_mm_per_prompt"] == {"image": 2}
+
+
 def test_what_is_lacking_is_refused_by_name():
     with pytest.raises(SystemExit, match="quantization='fp8' is not supported"):
         main(["serve", "m", "--quantization", "fp8"])

@@ -1,10 +1,9 @@
 """`intarsia serve`."""
 
 import logging
-import os
+import signal
 import socket
-from collections.abc import Sequence
-from dataclasses import fields
+import sys
 from typing import Any
 
 from intarsia.server.settings import Settings
@@ -16,17 +15,12 @@ logger = logging.getLogger(__name__)
 def run(
     host: str = "127.0.0.1",
     port: int = 8000,
-    served_model_name: Sequence[str] = (),
-    api_key: Sequence[str] = (),
     uvicorn_log_level: str = "info",
     disable_uvicorn_access_log: bool = False,
-    **engine_args: Any,
+    shutdown_timeout: int | None = None,
+    **arguments: Any,
 ) -> None:
-    chosen = {field.name: engine_args.pop(field.name) for field in fields(Settings) if field.name in engine_args}
-    options = EngineConfig.from_arguments(**engine_args)
-    keys = list(api_key) or [key for name in ("INTARSIA_API_KEY", "VLLM_API_KEY") if (key := os.environ.get(name))]
-    if not all(keys):
-        raise ValueError("--api-key is empty.")
+    settings, options = Settings.take_from(arguments), EngineConfig.from_arguments(**arguments)
     # Bound before the model loads, so that a port in use shows at once; it accepts only when all is compiled.
     with _bind(host, port) as listener:
         import uvicorn
@@ -34,9 +28,14 @@ def run(
         from intarsia.server.app import create_app
         from intarsia.serving.service import Service
 
-        settings = Settings(list(served_model_name) or [options.model], keys, **chosen)
-        app = create_app(Service(options), settings)
-        config = uvicorn.Config(app, log_level=uvicorn_log_level, access_log=not disable_uvicorn_access_log)
+        config = uvicorn.Config(
+            create_app(Service(options), settings),
+            log_level=uvicorn_log_level,
+            access_log=not disable_uvicorn_access_log,
+            timeout_graceful_shutdown=shutdown_timeout,
+        )
+        # uvicorn drains on SIGTERM, and then raises the signal again for this handler.
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.listen(config.backlog)
         logger.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, listener.getsockname()[1])

@@ -1,82 +1,134 @@
 """The routes."""
 
-import hmac
+import asyncio
+import logging
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import JSONResponse
+from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST
-from starlette.datastructures import Headers
+from pydantic_core import to_json
+from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from intarsia import __version__
+from intarsia.server import schemas
+from intarsia.server.admission import Admission, Claim
+from intarsia.server.body import parse_json, read_body
 from intarsia.server.chat import ChatWriter
+from intarsia.server.chat_request import ChatRequest
+from intarsia.server.completion_request import CompletionRequest
 from intarsia.server.completions import CompletionWriter
 from intarsia.server.errors import ApiError
 from intarsia.server.metrics import Metrics
-from intarsia.server.reply import respond
+from intarsia.server.middleware import NameRequests, RequireKey
+from intarsia.server.reply import Reply
 from intarsia.server.settings import Settings
+from intarsia.server.tokens import DetokenizeRequest, TokenizeRequest
+from intarsia.server.writers import Writer
 from intarsia.serving.errors import EngineStoppedError, InputError
 from intarsia.serving.service import Service
 
+logger = logging.getLogger(__name__)
+Result = TypeVar("Result")
+_ABOUT = "An OpenAI-compatible server whose prompts may hold embedding rows. Tensors are the base64 of a tensor file."
+
 
 def create_app(service: Service, settings: Settings) -> FastAPI:
-    app = FastAPI(title="Intarsia", version=__version__)
-    metrics, started = Metrics(service, settings.model_names[0]), int(time.time())
-    if settings.api_keys:
-        app.add_middleware(_RequireKey, keys=settings.api_keys)
-
-    async def refuse(_: Request, error: Exception) -> Response:
-        return Response(status_code=499) if isinstance(error, ClientDisconnect) else ApiError.of(error).response()
-
+    app = FastAPI(title="Intarsia", version=__version__, description=_ABOUT)
+    metrics, admission = Metrics(service, settings.served_model_name[0]), Admission(service, settings)
+    document, started = schemas.Document(app), int(time.time())
+    if settings.api_key:
+        app.add_middleware(RequireKey, keys=settings.api_key)
+    app.add_middleware(NameRequests)
     for kind in (ApiError, InputError, EngineStoppedError, HTTPException, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, refuse)
+        app.add_exception_handler(kind, _refuse)
 
-    @app.post("/v1/completions")
+    async def generate(request: Request, writer: type[Writer[Any]]) -> Response:
+        with admission.claim() as claim:
+            name = request.scope["request_id"]
+            reply = await _read(request, claim, lambda body: Reply(body, writer, service, settings, name, claim))
+            reply.start(lambda: _hang_up(request), metrics)
+        if reply.body.stream:
+            return StreamingResponse(reply.events(), media_type="text/event-stream")
+        return await _as_json(await reply.whole())
+
+    async def convert(request: Request, kind: type[TokenizeRequest | DetokenizeRequest]) -> Response:
+        with admission.claim() as claim:
+            answer = await _read(request, claim, lambda body: kind.parse(body, settings).answer(service, settings))
+        return await _as_json(answer)
+
+    example: dict[str, Any] = {"prompt": "The capital of France is", "max_tokens": 8}
+    messages = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 8}
+
+    @app.post("/v1/completions", **document.route(CompletionRequest, schemas.Completion, example))
     async def completions(request: Request) -> Response:
-        return await respond(request, CompletionWriter, service, settings, metrics)
+        """Continues text, token ids, rows, or parts that mix them."""
+        return await generate(request, CompletionWriter)
 
-    @app.post("/v1/chat/completions")
-    async def chat(request: Request) -> Response:
-        return await respond(request, ChatWriter, service, settings, metrics)
+    @app.post("/v1/chat/completions", **document.route(ChatRequest, schemas.ChatCompletion, messages))
+    async def chat_completions(request: Request) -> Response:
+        """Answers messages, whose parts may be text, rows, pictures or image embeddings."""
+        return await generate(request, ChatWriter)
+
+    @app.post("/tokenize", **document.route(TokenizeRequest, schemas.Tokens, {"prompt": "Hello"}))
+    async def tokenize(request: Request) -> Response:
+        """The ids of a text, or of messages after the chat template."""
+        return await convert(request, TokenizeRequest)
+
+    @app.post("/detokenize", **document.route(DetokenizeRequest, schemas.Text, {"tokens": [72, 105]}))
+    async def detokenize(request: Request) -> Response:
+        """The text of some ids, special tokens included."""
+        return await convert(request, DetokenizeRequest)
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
-        card = {
-            "object": "model",
-            "created": started,
-            "owned_by": "intarsia",
-            "root": service.model_config.model,
-            "parent": None,
-            "max_model_len": service.model_config.max_model_len,
-            "permission": [],
-        }
-        return {"object": "list", "data": [{"id": name} | card for name in settings.model_names]}
+        """The names that requests may use."""
+        card = {"object": "model", "created": started, "owned_by": "intarsia", "parent": None, "permission": []}
+        card |= {"root": service.model_config.model, "max_model_len": service.model_config.max_model_len}
+        return {"object": "list", "data": [{"id": name} | card for name in settings.served_model_name]}
 
-    @app.get("/health")
+    @app.get("/version")
+    async def version() -> dict[str, str]:
+        """Intarsia's."""
+        return {"version": __version__}
+
+    @app.get("/health", response_class=Response)
+    @app.api_route("/ping", methods=["GET", "POST"], include_in_schema=False)
     async def health() -> Response:
+        """200, or 503 once the engine has failed. It needs no key."""
         return Response(status_code=503 if service.thread.stopped else 200)
 
-    @app.get("/metrics")
-    async def prometheus() -> Response:
+    @app.get("/metrics", response_class=Response)
+    async def prometheus_metrics() -> Response:
+        """Under vLLM's names."""
         return Response(metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
     return app
 
 
-class _RequireKey:
-    """Guards every route but /health."""
+async def _read(request: Request, claim: Claim, use: Callable[[Any], Result]) -> Result:
+    """Parsing, decoding and checking are work for a thread, not for the event loop."""
+    chunks = await read_body(request, claim)
+    return await run_in_threadpool(lambda: use(parse_json(chunks)))
 
-    def __init__(self, app: ASGIApp, keys: list[str]) -> None:
-        self._app, self._keys = app, [key.encode() for key in keys]
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
-        if scope["type"] == "http" and scope["path"] != "/health":
-            scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not any(hmac.compare_digest(key.encode("latin-1"), k) for k in self._keys):
-                app = JSONResponse({"error": "Unauthorized"}, 401)
-        await app(scope, receive, send)
+async def _as_json(content: Any) -> Response:
+    return Response(await asyncio.to_thread(to_json, content), media_type="application/json")
+
+
+async def _hang_up(request: Request) -> None:
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, ClientDisconnect):
+        return Response(status_code=499)
+    refusal = ApiError.of(error)
+    # Not the message, which may quote a schema or a host.
+    logger.info("Request %s: refused with %d (%.64r)", request.scope.get("request_id"), refusal.status, refusal.param)
+    return refusal.response()

@@ -11,25 +11,29 @@ from typing import Any
 from fastapi import Request
 from pydantic_core import from_json
 
+from intarsia.server.admission import Claim
 from intarsia.server.errors import ApiError
 from intarsia.serving.tensors import Base64
 
-MAX_BODY_BYTES = 2**30
+MAX_BODY_BYTES, MAX_VALUES = 2**30, 2**24
 _WINDOW = 2**20  # bytes searched while holding the lock
 _TENSOR_FIELDS = ("prompt_embeds", "data", "image_embeds", "image_positions")
 _BASE64_START = re.compile(rb'"[A-Za-z0-9+/]{4096}')
 
 
-async def read_body(request: Request) -> list[bytes]:
-    chunks, size = [], int(request.headers.get("content-length", 0))
-    if size <= MAX_BODY_BYTES:
-        size = 0
-        async for chunk in request.stream():
-            chunks.append(chunk)
-            if (size := size + len(chunk)) > MAX_BODY_BYTES:
-                break
-    if size > MAX_BODY_BYTES:
-        raise ApiError(413, f"The body is larger than {MAX_BODY_BYTES} bytes; send it in several requests.")
+async def read_body(request: Request, claim: Claim) -> list[bytes]:
+    def check(size: int) -> None:
+        if size > MAX_BODY_BYTES:
+            raise ApiError(413, f"The body is larger than {MAX_BODY_BYTES} bytes; send it in several requests.")
+        claim(1, size)
+
+    # The declared size is refused at once, but not kept: a client that never sends it holds nothing.
+    check(int(request.headers.get("content-length", 0)))
+    check(size := 0)
+    chunks = []
+    async for chunk in request.stream():
+        check(size := size + len(chunk))
+        chunks.append(chunk)
     return chunks
 
 
@@ -38,6 +42,9 @@ def parse_json(chunks: list[bytes]) -> Any:
     raw = b"".join(chunks).removeprefix(b"\xef\xbb\xbf")
     chunks.clear()
     rest, lifted = _lift_base64(raw)
+    # Parsed, a value takes up to 30 times its bytes.
+    if sum(rest.count(mark, at, at + _WINDOW) for at in range(0, len(rest), _WINDOW) for mark in b",[{") > MAX_VALUES:
+        raise ApiError(413, f"The body has more than {MAX_VALUES} values; send rows as base64, or split the request.")
     if lifted:
         try:
             content = _put_back(from_json(rest), lifted)

@@ -1,22 +1,51 @@
 """The choices of POST /v1/chat/completions."""
 
+from functools import cached_property
 from typing import Any
 
-from intarsia.server.protocol import ChatRequest
+from intarsia.server.chat_request import ChatRequest
+from intarsia.server.tools import FORMATS, ToolSplitter
 from intarsia.server.writers import Writer, finite
 from intarsia.serving.outputs import CompletionOutput, Logprob, RequestOutput
+from intarsia.serving.reasoning import ReasoningSplitter
 
 
 class ChatWriter(Writer[ChatRequest]):
     body_type, id_prefix, objects = ChatRequest, "chatcmpl", ("chat.completion", "chat.completion.chunk")
 
     def write(self, output: RequestOutput, piece: CompletionOutput) -> dict[str, Any]:
-        is_first = piece.index not in self.begun
-        message: dict[str, Any] = {"content": piece.text}
-        if is_first:
-            message = {"role": "assistant", "content": self._echo() + piece.text}
-        choice = {"delta" if self._body.stream else "message": message, "logprobs": self._logprobs(piece)}
-        return {"choices": [choice | self._shared_fields(piece)]} | self._prompt_fields(output, is_first)
+        is_first, is_last, body = piece.index not in self.begun, piece.finished(), self._body
+        thinking, tools = self._splitters[piece.index]
+        reasoning, content = thinking.feed(piece.text, is_last)
+        content, calls = tools.feed(content, is_last) if tools else (content, [])
+
+        message: dict[str, Any] = (
+            {"role": "assistant", "content": self._echo() + content} if is_first else {"content": content}
+        )
+        if reasoning and body.include_reasoning:
+            message["reasoning"] = message["reasoning_content"] = reasoning  # vLLM's name, and its earlier one
+        if calls:
+            message["tool_calls"] = (
+                calls if body.stream else [{k: v for k, v in c.items() if k != "index"} for c in calls]
+            )
+        if (calls or reasoning) and not message["content"]:
+            message["content"] = None
+        choice: dict[str, Any] = {"delta" if body.stream else "message": message, "logprobs": self._logprobs(piece)}
+        choice |= self._shared_fields(piece)
+        # As at OpenAI, a call that was asked for by name ends with "stop".
+        if tools and tools.count and piece.finish_reason == "stop" and isinstance(body.tool_choice, str):
+            choice["finish_reason"] = "tool_calls"
+        return {"choices": [choice]} | self._prompt_fields(output, is_first)
+
+    @cached_property
+    def _splitters(self) -> list[tuple[ReasoningSplitter, ToolSplitter | None]]:
+        body, names = self._body, {tool.function.name for tool in self._body.tools}
+        state = self._thinking.state_after(self._generation.prompt_ids) if self._thinking else "answering"
+        form = FORMATS.get(self._settings.tool_call_parser or "") if body.may_call_tools else None
+        return [
+            (ReasoningSplitter(state), ToolSplitter(form, names, body.parallel_tool_calls) if form else None)
+            for _ in range(body.n)
+        ]
 
     def _echo(self) -> str:
         """The message that is being continued."""

@@ -5,7 +5,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
-from intarsia.server.protocol import CompletionRequest
+from intarsia.server.completion_request import CompletionRequest
 from intarsia.server.writers import Writer, finite
 from intarsia.serving.outputs import CompletionOutput, Logprob, RequestOutput
 

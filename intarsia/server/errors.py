@@ -1,15 +1,17 @@
 """Errors as vLLM words them on the wire."""
 
+import json
 from typing import Any
 
-from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
+from starlette.responses import Response
 
 from intarsia.serving.errors import EngineStoppedError, InputError
 
 _TYPES = {
     400: "BadRequestError",
     404: "NotFoundError",
+    429: "RateLimitError",
     500: "InternalServerError",
     501: "NotImplementedError",
     503: "ServiceUnavailableError",
@@ -37,5 +39,10 @@ class ApiError(Exception):
     def body(self) -> dict[str, Any]:
         return {"error": {"message": str(self), "type": self.kind, "param": self.param, "code": self.status}}
 
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body(), self.status)
+    def response(self) -> Response:
+        return Response(
+            json.dumps(self.body()),
+            self.status,
+            {"Retry-After": "1"} if self.status == 429 else None,
+            "application/json",
+        )

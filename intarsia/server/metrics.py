@@ -1,11 +1,13 @@
 """Prometheus metrics under vLLM's names, so that its dashboards and autoscalers work."""
 
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from intarsia.serving.counters import SECONDS
 from intarsia.serving.generation import Generation
 from intarsia.serving.service import Service
 
@@ -13,42 +15,18 @@ _LABELS = ("model_name", "engine")
 # Name: its kind, its key in `Service.statistics`, and what it means.
 _READINGS = {
     "vllm:num_requests_running": (GaugeMetricFamily, "running", "Requests that hold a slot."),
-    "vllm:num_requests_waiting": (
-        GaugeMetricFamily,
-        "waiting",
-        "Requests that wait for a slot or for pages.",
-    ),
-    "vllm:kv_cache_usage_perc": (
-        GaugeMetricFamily,
-        "cache_usage",
-        "The share of KV pages in use, from 0 to 1.",
-    ),
-    "vllm:prompt_tokens": (
-        CounterMetricFamily,
-        "prompt_tokens",
-        "Prompt positions admitted, tokens and rows.",
-    ),
+    "vllm:num_requests_waiting": (GaugeMetricFamily, "waiting", "Requests that wait for a slot or for pages."),
+    "vllm:kv_cache_usage_perc": (GaugeMetricFamily, "cache_usage", "The share of KV pages in use, from 0 to 1."),
+    "vllm:prompt_tokens": (CounterMetricFamily, "prompt_tokens", "Prompt positions admitted, tokens and rows."),
     "vllm:generation_tokens": (CounterMetricFamily, "generated_tokens", "Tokens generated."),
-    "vllm:prefix_cache_queries": (
-        CounterMetricFamily,
-        "cache_queries",
-        "Positions looked up in the prefix cache.",
-    ),
+    "vllm:prefix_cache_queries": (CounterMetricFamily, "cache_queries", "Positions looked up in the prefix cache."),
     "vllm:prefix_cache_hits": (CounterMetricFamily, "cached_tokens", "Positions found in the prefix cache."),
     "vllm:num_preemptions": (CounterMetricFamily, "preemptions", "Times that a request gave up its pages."),
     "intarsia:compilations": (CounterMetricFamily, "compilations", "XLA compilations in this process."),
-    "intarsia:padding_tokens": (
-        CounterMetricFamily,
-        "padding_tokens",
-        "Positions that only filled a bucket.",
-    ),
-    "intarsia:request_embedding_bytes": (
-        GaugeMetricFamily,
-        "row_bytes",
-        "Bytes of rows held by live requests.",
-    ),
+    "intarsia:encoder_calls": (CounterMetricFamily, "encoder_calls", "Tiles or pictures encoded."),
+    "intarsia:padding_tokens": (CounterMetricFamily, "padding_tokens", "Positions that only filled a bucket."),
+    "intarsia:request_embedding_bytes": (GaugeMetricFamily, "row_bytes", "Bytes of rows held by live requests."),
 }
-_SECONDS = [scale * step for scale in (0.001, 0.01, 0.1, 1, 10, 100) for step in (1, 2.5, 5, 7.5)]
 _TOKENS = [10**power * step for power in range(6) for step in (1, 2, 5)]
 _HISTOGRAMS = {
     "time_to_first_token_seconds": "From arrival to the first token.",
@@ -78,7 +56,7 @@ class Metrics(Collector):
                 about,
                 _LABELS,
                 registry=registry,
-                buckets=_SECONDS if "seconds" in name else _TOKENS,
+                buckets=SECONDS if "seconds" in name else _TOKENS,
             ).labels(*self._labels)
             for name, about in _HISTOGRAMS.items()
         }
@@ -92,6 +70,14 @@ class Metrics(Collector):
             metric = family(name, about, labels=_LABELS)
             metric.add_metric(self._labels, statistics[key])
             yield metric
+        gaps = self._service.thread.engine.token_gaps
+        histogram = HistogramMetricFamily(
+            "vllm:inter_token_latency_seconds", "Between a request's tokens.", labels=_LABELS
+        )
+        histogram.add_metric(
+            self._labels, list(zip([*map(str, SECONDS), "+Inf"], accumulate(gaps.counts), strict=True)), gaps.total
+        )
+        yield histogram
 
     def record(self, generations: Sequence[Generation]) -> None:
         """Once, when their response ends."""

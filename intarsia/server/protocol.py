@@ -1,4 +1,4 @@
-"""The bodies of requests, and the prompts and sampling parameters that they ask for."""
+"""What the bodies of all requests share, and the sampling parameters that they ask for."""
 
 import logging
 from abc import abstractmethod
@@ -12,7 +12,6 @@ from pydantic import (
     InstanceOf,
     StrictInt,
     ValidationError,
-    field_validator,
     model_validator,
     with_config,
 )
@@ -21,22 +20,24 @@ from typing_extensions import TypedDict
 
 from intarsia.server.errors import ApiError
 from intarsia.server.settings import Settings
-from intarsia.serving.chat import Conversation
 from intarsia.serving.errors import InputError
 from intarsia.serving.inputs import Tokenization
 from intarsia.serving.sampling_params import RequestOutputKind, SamplingParams
+from intarsia.serving.service import Service
 from intarsia.serving.tensors import Base64
 
 logger = logging.getLogger(__name__)
 
 MAX_PROMPTS = 1024
-MAX_CHOICES = 16384
+MAX_CHOICES = MAX_PARTS = 16384
+MAX_TOOLS = 1024
 
 # Fields that would change the result, with the values that ask for nothing.
 _LACKING: dict[str, tuple[Any, ...]] = {
     "suffix": ("",),
-    "structured_outputs": (),
-    "response_format": ({"type": "text"},),
+    "functions": ([],),
+    "documents": ([],),
+    "audio": (),
     "logits_processors": ([],),
     "priority": (0,),
 }
@@ -71,14 +72,59 @@ class Message(TypedDict):
     content: NotRequired[str | Annotated[list[str | Part], Field(fail_fast=True)] | None]
 
 
-class GenerationRequest(BaseModel):
-    """What completions and chat share. A null means the same as leaving the field out."""
+class JsonSchema(BaseModel):
+    name: str | None = None
+    schema_: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
+_NESTED = {*Part.__annotations__, *Message.__annotations__, "function", "name", "parameters", "json_schema", "schema"}
+
+
+class RequestBody(BaseModel):
+    """A null means the same as leaving the field out."""
 
     model_config = ConfigDict(extra="allow")
 
     model: str | None = None
+    cache_salt: str | None = Field(None, description="Only requests with the same salt share cached pages and images.")
     mm_processor_kwargs: dict[str, Any] | None = None
-    cache_salt: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, body: Any) -> Any:
+        return {name: value for name, value in body.items() if value is not None} if isinstance(body, dict) else body
+
+    @classmethod
+    def parse(cls, content: Any, settings: Settings) -> Self:
+        try:
+            body = cls.model_validate(content)
+        except ValidationError as error:
+            raise _explained(error) from None
+        if body.model and body.model not in settings.served_model_name:
+            message = f"The model `{body.model[:200]}` does not exist; `{settings.served_model_name[0]}` does."
+            raise ApiError(404, message, "model")
+        for name, value in (body.model_extra or {}).items():
+            if name in _LACKING and value not in _LACKING[name]:
+                raise InputError(f"{name} is not supported.", name)
+            if name not in _LACKING and name[:64] not in _reported_fields and len(_reported_fields) < 256:
+                _reported_fields.add(name[:64])
+                logger.warning("The request field %r is unknown, and is ignored.", name[:64])
+        return body
+
+    def extras(self, settings: Settings) -> dict[str, Any]:
+        if self.mm_processor_kwargs and not settings.trust_request_mm_kwargs:
+            raise InputError("mm_processor_kwargs needs --trust-request-mm-kwargs.", "mm_processor_kwargs")
+        return {"cache_salt": self.cache_salt, "mm_processor_kwargs": self.mm_processor_kwargs}
+
+
+class GenerationRequest(RequestBody):
+    """What completions and chat share."""
+
     add_special_tokens: bool = True
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] | None = None
@@ -115,46 +161,31 @@ class GenerationRequest(BaseModel):
     logit_bias: dict[str, float] | None = None
     allowed_token_ids: Ids | None = None
     bad_words: Texts | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, body: Any) -> Any:
-        return {name: value for name, value in body.items() if value is not None} if isinstance(body, dict) else body
-
-    @classmethod
-    def parse(cls, content: Any) -> Self:
-        try:
-            body = cls.model_validate(content)
-        except ValidationError as error:
-            problems = error.errors(include_input=False)
-            name = str(problems[0]["loc"][0]) if problems[0]["loc"] else None
-            # A union reports each of its members, and names them in the path.
-            reasons = dict.fromkeys(
-                p["msg"]
-                for p in problems[:8]
-                if p["loc"][:1] == problems[0]["loc"][:1] and p["type"] != "is_instance_of"
-            )
-            raise ApiError(400, f"{name or 'The body'}: {'; or '.join(reasons)}.", name, "Bad Request") from None
-        body._refuse_what_is_lacking()
-        return body
+    response_format: ResponseFormat | None = None
+    structured_outputs: dict[str, Any] | None = Field(None, description="One of json, regex, choice and grammar.")
 
     @abstractmethod
     def take_prompts(self, settings: Settings) -> list[Any]:
         """The payloads are handed over, so that they are freed once decoded."""
 
     @abstractmethod
-    def own_sampling(self) -> dict[str, Any]:
+    def own_sampling(self, service: Service, settings: Settings) -> dict[str, Any]:
         """The sampling parameters that this route spells in its own way."""
 
-    def extras(self, settings: Settings) -> dict[str, Any]:
-        if self.mm_processor_kwargs and not settings.trust_request_mm_kwargs:
-            raise InputError("mm_processor_kwargs needs --trust-request-mm-kwargs.", "mm_processor_kwargs")
-        return {"cache_salt": self.cache_salt, "mm_processor_kwargs": self.mm_processor_kwargs}
-
-    def sampling_params(self, defaults: dict[str, Any]) -> SamplingParams:
-        names = {field.name for field in fields(SamplingParams)}
-        sent = vars(self) | self.own_sampling()
+    def sampling_params(self, service: Service, settings: Settings) -> SamplingParams:
+        if self.use_beam_search:
+            raise ApiError(501, "use_beam_search is not supported.", "use_beam_search")
+        if self.best_of not in (None, 1, self.n):
+            raise InputError("best_of is not supported, unless it equals n.", "best_of")
+        if self.stream_options and not self.stream:
+            raise InputError("stream_options needs stream to be true.", "stream_options")
+        names, defaults = {field.name for field in fields(SamplingParams)}, service.defaults.sampling
+        sent: dict[str, Any] = (
+            vars(self) | {"structured_outputs": self._structure()} | self.own_sampling(service, settings)
+        )
         given = {name: value for name, value in sent.items() if name in names and value is not None}
+        if (asked := given.get("max_tokens", 0)) > (most := service.model_config.max_model_len):
+            raise InputError(f"max_tokens is {asked}; expected at most max_model_len ({most}).", "max_tokens")
         given["output_kind"] = RequestOutputKind.DELTA if self.stream else RequestOutputKind.FINAL_ONLY
         given.setdefault("max_tokens", defaults.get("max_tokens"))
         return SamplingParams(**defaults | given)
@@ -162,112 +193,24 @@ class GenerationRequest(BaseModel):
     def tokenization(self) -> Tokenization:
         return Tokenization(self.add_special_tokens, self.truncate_prompt_tokens, self.truncation_side)
 
-    def _refuse_what_is_lacking(self) -> None:
-        if self.use_beam_search:
-            raise ApiError(501, "use_beam_search is not supported.", "use_beam_search")
-        if self.best_of not in (None, 1, self.n):
-            raise InputError("best_of is not supported, unless it equals n.", "best_of")
-        if self.stream_options and not self.stream:
-            raise InputError("stream_options needs stream to be true.", "stream_options")
-        for name, value in (self.model_extra or {}).items():
-            if name in _LACKING and value not in _LACKING[name]:
-                raise InputError(f"{name} is not supported.", name)
-            if name not in _LACKING and name[:64] not in _reported_fields and len(_reported_fields) < 256:
-                _reported_fields.add(name[:64])
-                logger.warning("The request field %r is unknown, and is ignored.", name[:64])
+    def _structure(self) -> dict[str, Any] | None:
+        wanted = self.response_format
+        if wanted is None or wanted.type == "text":
+            return self.structured_outputs or None
+        if wanted.type == "json_object":
+            return (self.structured_outputs or {}) | {"json_object": True}
+        if wanted.json_schema is None:
+            raise InputError("response_format is of type json_schema, and so needs json_schema.", "response_format")
+        return (self.structured_outputs or {}) | {"json": wanted.json_schema.schema_}
 
 
-class CompletionRequest(GenerationRequest):
-    prompt: str | Ids | Texts | Annotated[list[Ids], Field(fail_fast=True)] | None = None
-    prompt_embeds: Tensor | Annotated[list[Tensor], Field(fail_fast=True)] | None = None
-    prompt_token_ids: Ids | None = None
-    prompt_is_token_ids: Annotated[list[bool], Field(fail_fast=True)] | None = None
-    prompt_parts: Annotated[list[Part], Field(fail_fast=True)] | None = None
-    max_tokens: int = 16
-    logprobs: int | None = None
-
-    @field_validator("logprobs", mode="before")
-    @classmethod
-    def _false_is_off(cls, value: Any) -> Any:
-        return None if value is False else value
-
-    @property
-    def echoes_only(self) -> bool:
-        return self.echo and self.max_tokens == 0
-
-    def take_prompts(self, settings: Settings) -> list[Any]:
-        """Rows come first, as in vLLM."""
-        embeds = [self.prompt_embeds] if isinstance(self.prompt_embeds, str | Base64) else self.prompt_embeds or []
-        prompts: list[dict[str, Any]] = [{"prompt_embeds": payload} for payload in embeds]
-        if self.prompt_token_ids is not None or self.prompt_is_token_ids is not None:
-            if len(prompts) != 1:
-                raise InputError(
-                    "prompt_token_ids and prompt_is_token_ids go with one prompt_embeds; ids alone go in prompt.",
-                    "prompt_token_ids",
-                )
-            prompts[0] |= {
-                "prompt_token_ids": self.prompt_token_ids,
-                "prompt_is_token_ids": self.prompt_is_token_ids,
-            }
-        if self.prompt in ("", [""]) and (prompts or self.prompt_parts is not None):
-            self.prompt = None
-        if self.prompt_parts is not None:
-            if prompts or self.prompt:
-                raise InputError("prompt_parts cannot be sent with prompt or prompt_embeds.", "prompt_parts")
-            prompts = [{"prompt_parts": self.prompt_parts}]
-        if self.prompt or self.prompt == "":
-            is_single = isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
-            for one in [self.prompt] if is_single else self.prompt:
-                prompts.append({"prompt" if isinstance(one, str) else "prompt_token_ids": one})
-        self.prompt_embeds = self.prompt_parts = None
-
-        if not prompts:
-            raise InputError("One of prompt, prompt_embeds and prompt_parts must be given.", "prompt")
-        if len(prompts) > MAX_PROMPTS:
-            field = "prompt_embeds" if embeds else "prompt"
-            raise InputError(f"{field} holds {len(prompts)} prompts; expected at most {MAX_PROMPTS}.", field)
-        if len(prompts) * self.n > MAX_CHOICES:
-            raise InputError(f"n asks for {len(prompts) * self.n} choices; expected at most {MAX_CHOICES}.", "n")
-        return [prompt | self.extras(settings) for prompt in prompts]
-
-    def own_sampling(self) -> dict[str, Any]:
-        scores_prompt = self.echo and self.prompt_logprobs is None
-        return {
-            "prompt_logprobs": self.logprobs if scores_prompt else self.prompt_logprobs,
-            "max_tokens": 1 if self.echoes_only else self.max_tokens,  # that one is left out of the response
-        }
-
-
-class ChatRequest(GenerationRequest):
-    messages: Annotated[list[Message], Field(fail_fast=True)]
-    max_completion_tokens: int | None = None
-    logprobs: bool = False
-    top_logprobs: int = 0
-    add_special_tokens: bool = False
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-    chat_template: str | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
-
-    def take_prompts(self, settings: Settings) -> list[Any]:
-        if self.chat_template and not settings.trust_request_chat_template:
-            raise InputError("chat_template needs --trust-request-chat-template.", "chat_template")
-        chat = Conversation(
-            self.messages,
-            self.chat_template,
-            settings.chat_template_content_format,
-            self.add_generation_prompt,
-            self.continue_final_message,
-            None,
-            self.chat_template_kwargs,
-            self.extras(settings),
-        )
-        # All that `echo` repeats.
-        self.messages = [last for last in self.messages[-1:] if isinstance(last.get("content"), str)]
-        return [chat]
-
-    def own_sampling(self) -> dict[str, Any]:
-        if self.top_logprobs and not self.logprobs:
-            raise InputError("top_logprobs needs logprobs to be true.", "top_logprobs")
-        most = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-        return {"logprobs": self.top_logprobs if self.logprobs else None, "max_tokens": most}
+def _explained(error: ValidationError) -> ApiError:
+    """Says where and what, and quotes nothing that was sent."""
+    problems = [problem for problem in error.errors(include_input=False)[:16] if problem["type"] != "is_instance_of"]
+    name = str(problems[0]["loc"][0]) if problems[0]["loc"] else None
+    # A union reports each of its members. The one that got furthest is likely the one that was meant.
+    problems = [problem for problem in problems if problem["loc"][:1] == problems[0]["loc"][:1]]
+    deepest = max((problem["loc"] for problem in problems), key=len)
+    reasons = dict.fromkeys(problem["msg"] for problem in problems if len(problem["loc"]) == len(deepest))
+    steps = (f"[{step}]" if isinstance(step, int) else f".{step}" * (step in _NESTED) for step in deepest[1:])
+    return ApiError(400, f"{name or 'The body'}{''.join(steps)}: {'; or '.join(reasons)}.", name, "Bad Request")

@@ -1,99 +1,117 @@
-"""One request to generate, from its body to its response."""
+"""One request to generate, from its parsed body to its response."""
 
 import asyncio
+import logging
 import time
-import uuid
-from collections.abc import AsyncIterator
+from collections import Counter
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine
 from contextlib import aclosing
 from functools import partial
 from typing import Any
 
-from fastapi import Request, Response
-from fastapi.responses import StreamingResponse
 from pydantic_core import to_json
-from starlette.types import Receive
 
-from intarsia.server.body import parse_json, read_body
+from intarsia.server.admission import Claim
 from intarsia.server.errors import ApiError
-from intarsia.server.following import follow
 from intarsia.server.metrics import Metrics
 from intarsia.server.settings import Settings
 from intarsia.server.writers import Writer
 from intarsia.serving.errors import EngineStoppedError, InputError
+from intarsia.serving.following import Follower
 from intarsia.serving.outputs import CompletionOutput, RequestOutput
 from intarsia.serving.service import Service
+
+logger = logging.getLogger(__name__)
 
 # A payload of a few bytes can declare many rows, by repeating one.
 MAX_ROW_BYTES = 2**31
 
 
-async def respond(
-    request: Request, writer: type[Writer[Any]], service: Service, settings: Settings, metrics: Metrics
-) -> Response:
-    chunks = await read_body(request)
-    reply = await asyncio.to_thread(lambda: Reply(parse_json(chunks), writer, service, settings, metrics))
-    if reply.body.stream:
-        return StreamingResponse(reply.events(request.receive), media_type="text/event-stream")
-    pieces = [piece async for piece in reply.pieces(request.receive)]
-    return Response(await asyncio.to_thread(reply.whole, pieces), media_type="application/json")
-
-
 class Reply:
+    _follower: Follower
+
     def __init__(
-        self, content: Any, writer: type[Writer[Any]], service: Service, settings: Settings, metrics: Metrics
+        self, content: Any, writer: type[Writer[Any]], service: Service, settings: Settings, name: str, claim: Claim
     ) -> None:
-        """Parses, decodes and checks: work for a thread, not for the event loop."""
-        self._service, self._settings, self._metrics = service, settings, metrics
-        self.body = body = writer.body_type.parse(content)
-        del content
-        if body.model and body.model not in settings.model_names:
-            raise ApiError(
-                404,
-                f"The model `{body.model[:200]}` does not exist; `{settings.model_names[0]}` does.",
-                "model",
-            )
-        params = body.sampling_params(service.defaults.sampling)
-        if (asked := body.own_sampling()["max_tokens"] or 0) > (most := service.model_config.max_model_len):
-            raise InputError(f"max_tokens is {asked}; expected at most max_model_len ({most}).", "max_tokens")
+        """Decodes and checks everything, and starts nothing."""
+        self._service, self._settings, self._name = service, settings, name
+        self.body = body = writer.body_type.parse(content, settings)
+        params = body.sampling_params(service, settings)
         self._head = {
-            "id": f"{writer.id_prefix}-{body.request_id or uuid.uuid4().hex}",
+            "id": f"{writer.id_prefix}-{body.request_id or name}",
             "object": writer.objects[body.stream],
             "created": int(time.time()),
-            "model": body.model or settings.model_names[0],
+            "model": body.model or settings.served_model_name[0],
             "system_fingerprint": None,
         }
         prompts = body.take_prompts(settings)
-        self._generations = service.prepare(prompts, [params] * len(prompts), body.tokenization(), MAX_ROW_BYTES)
-        self._writers = [writer(body, g, index, service.tokenizer) for index, g in enumerate(self._generations)]
 
-    async def pieces(self, receive: Receive) -> AsyncIterator[tuple[int, RequestOutput, CompletionOutput]]:
+        def admit(row_bytes: int) -> None:
+            if row_bytes > MAX_ROW_BYTES:
+                message = f"prompt_embeds decodes to {row_bytes} bytes or more; expected at most {MAX_ROW_BYTES}."
+                raise InputError(f"{message} Split the request.", "prompt_embeds")
+            claim(len(prompts) * body.n, row_bytes)
+
+        self._generations = service.prepare(prompts, params, body.tokenization(), admit)
+        self._writers = [writer(body, g, at, service, settings) for at, g in enumerate(self._generations)]
+        self._watcher: asyncio.Task[None] | None = None
+        self._metrics: Metrics | None = None
+
+    def start(
+        self, hang_up: Callable[[], Coroutine[Any, Any, None]] | None = None, metrics: Metrics | None = None
+    ) -> None:
+        """`hang_up` returns when the client has gone."""
+        self._follower, self._metrics = Follower(self._service, self._generations), metrics
+        if hang_up:
+            self._watcher = asyncio.create_task(hang_up())
+            self._watcher.add_done_callback(partial(_abort, self._follower))
+
+    async def whole(self) -> dict[str, Any]:
+        pieces = [piece async for piece in self._pieces()]
+        written = await asyncio.to_thread(lambda: [self._writers[at].write(out, piece) for at, out, piece in pieces])
+        choices = sorted((fields["choices"][0] for fields in written), key=lambda choice: choice["index"])
+        return self._head | written[0] | {"choices": choices, "usage": self._usage()}
+
+    async def events(self) -> AsyncIterator[bytes]:
+        options = self.body.stream_options
         try:
-            async with aclosing(follow(self._service, self._generations, receive)) as outputs:
+            async with aclosing(self._pieces()) as pieces:
+                async for position, output, piece in pieces:
+                    write = partial(self._piece_event, position, output, piece)
+                    is_long = output.prompt_logprobs and piece.index not in self._writers[position].begun
+                    yield await asyncio.to_thread(write) if is_long else write()
+            if options and options.include_usage:
+                yield _event(self._head | {"choices": [], "usage": self._usage()})
+        except (InputError, EngineStoppedError) as error:
+            yield _event(ApiError.of(error).body())
+        yield b"data: [DONE]\n\n"
+
+    async def _pieces(self) -> AsyncGenerator[tuple[int, RequestOutput, CompletionOutput], None]:
+        try:
+            async with aclosing(self._follower.outputs()) as outputs:
                 async for position, output in outputs:
                     for piece in output.outputs:
                         if piece.finish_reason == "error":
                             raise InputError(str(piece.stop_reason))
                         yield position, output, piece
         finally:
-            self._metrics.record(self._generations)
+            if self._watcher:
+                self._watcher.cancel()
+            if self._metrics:
+                self._metrics.record(self._generations)
+                self._log()
 
-    def whole(self, pieces: list[tuple[int, RequestOutput, CompletionOutput]]) -> bytes:
-        written = [self._writers[position].write(output, piece) for position, output, piece in pieces]
-        choices = sorted((fields["choices"][0] for fields in written), key=lambda choice: choice["index"])
-        return to_json(self._head | written[0] | {"choices": choices, "usage": self._usage()})
-
-    async def events(self, receive: Receive) -> AsyncIterator[bytes]:
-        options = self.body.stream_options
-        try:
-            async for position, output, piece in self.pieces(receive):
-                write = partial(self._piece_event, position, output, piece)
-                is_long = output.prompt_logprobs and piece.index not in self._writers[position].begun
-                yield await asyncio.to_thread(write) if is_long else write()
-            if options and options.include_usage:
-                yield _event(self._head | {"choices": [], "usage": self._usage()})
-        except (InputError, EngineStoppedError) as error:
-            yield _event(ApiError.of(error).body())
-        yield b"data: [DONE]\n\n"
+    def _log(self) -> None:
+        requests = [request for generation in self._generations for request in generation.requests]
+        endings = Counter(reason or "abort" for generation in self._generations for reason in generation.finish_reasons)
+        logger.info(
+            "Request %s: %d positions in, %d tokens out, %.2f s, %s",
+            self._name,
+            sum(len(generation.prompt_ids) for generation in self._generations),
+            sum(len(request.output_ids) for request in requests),
+            time.monotonic() - requests[0].times.queued_ts,
+            ", ".join(f"{count} {reason}" for reason, count in endings.items()),
+        )
 
     def _piece_event(self, position: int, output: RequestOutput, piece: CompletionOutput) -> bytes:
         writer, options = self._writers[position], self.body.stream_options
@@ -108,6 +126,10 @@ class Reply:
         if self._settings.enable_prompt_tokens_details:
             usage["prompt_tokens_details"] = {"cached_tokens": sum(g.cached_tokens for g in self._generations)}
         return usage
+
+
+def _abort(follower: Follower, _: object) -> None:
+    follower.abort()
 
 
 def _usage(prompt_tokens: int, completion_tokens: int) -> dict[str, Any]:

@@ -1,12 +1,39 @@
-from dataclasses import dataclass, field
+"""The server's own options. Each is a flag of `intarsia serve` and `run-batch`."""
+
+import os
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from intarsia.serving.config import check_options, option
 
 
 @dataclass(frozen=True)
 class Settings:
-    model_names: list[str]
-    api_keys: list[str] = field(default_factory=list, repr=False)
-    enable_prompt_tokens_details: bool = False
-    chat_template_content_format: str = "auto"
+    served_model_name: list[str] = field(metadata={"help": "What clients call the model. Default: as it was named."})
+    api_key: list[str] | None = field(
+        default=None, repr=False, metadata={"help": "Required on all routes but /health."}
+    )
+    enable_prompt_tokens_details: bool = option(False, "Report cached tokens in usage.")
+    chat_template_content_format: str = option("auto", "How a template gets parts.", ("auto", "string", "openai"))
     # A template is a program, and processor options can ask for any amount of work.
-    trust_request_chat_template: bool = False
-    trust_request_mm_kwargs: bool = False
+    trust_request_chat_template: bool = option(False, "Let a request bring its own chat template.")
+    trust_request_mm_kwargs: bool = option(False, "Let a request set mm_processor_kwargs.")
+    enable_auto_tool_choice: bool = option(False, "Let the model decide whether to call a tool.")
+    tool_call_parser: str | None = option(None, "The format of the model's tool calls.", ("hermes", "llama3_json"))
+    max_waiting_requests: int = option(2**16, "Samples that may be waiting or running; then 429.", least=1)
+    max_waiting_bytes: int = option(2**32, "Bytes of bodies, rows and pixels that may be held; then 429.", least=1)
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        if self.enable_auto_tool_choice and not self.tool_call_parser:
+            raise ValueError("--enable-auto-tool-choice needs --tool-call-parser.")
+        if not all(self.api_key or ()):
+            raise ValueError("--api-key is empty.")
+
+    @classmethod
+    def take_from(cls, arguments: dict[str, Any]) -> "Settings":
+        """Leaves the engine's options in `arguments`."""
+        keys = [key for name in ("INTARSIA_API_KEY", "VLLM_API_KEY") if (key := os.environ.get(name))]
+        given = {option.name: arguments.pop(option.name) for option in fields(cls) if option.name in arguments}
+        usual: dict[str, Any] = {"served_model_name": [arguments["model"]], "api_key": keys}
+        return cls(**usual | given)

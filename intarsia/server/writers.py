@@ -4,9 +4,10 @@ from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Generic, TypeVar
 
 from intarsia.server.protocol import GenerationRequest
+from intarsia.server.settings import Settings
 from intarsia.serving.generation import Generation
 from intarsia.serving.outputs import CompletionOutput, Logprob, RequestOutput
-from intarsia.serving.tokenizer import Tokenizer
+from intarsia.serving.service import Service
 
 Body = TypeVar("Body", bound=GenerationRequest)
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
@@ -18,8 +19,9 @@ class Writer(ABC, Generic[Body]):
     # The response's `object`, whole and streamed.
     objects: ClassVar[tuple[str, str]]
 
-    def __init__(self, body: Body, generation: Generation, position: int, tokenizer: Tokenizer | None) -> None:
-        self._body, self._generation, self._tokenizer = body, generation, tokenizer
+    def __init__(self, body: Body, generation: Generation, position: int, service: Service, settings: Settings) -> None:
+        self._body, self._generation, self._settings = body, generation, settings
+        self._tokenizer, self._thinking = service.tokenizer, service.thinking
         self._first_index = position * body.n
         self.begun: set[int] = set()
         self.generated = [0] * body.n

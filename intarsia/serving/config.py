@@ -14,10 +14,14 @@ IGNORED = (
     "cudagraph_capture_sizes",
     "disable_custom_all_reduce",
     "disable_log_requests",
+    "distributed_executor_backend",
     "disable_log_stats",
     "enable_chunked_prefill",
     "enable_log_requests",
+    "enable_request_id_headers",
     "enforce_eager",
+    "guided_decoding_backend",
+    "max_log_len",
     "max_seq_len_to_capture",
     "mm_processor_cache_gb",
     "swap_space",
@@ -27,87 +31,87 @@ IGNORED = (
 LACKING: dict[str, tuple[Any, ...]] = {
     "cpu_offload_gb": (0,),
     "data_parallel_size": (1,),
-    "enable_auto_tool_choice": (False,),
     "enable_lora": (False,),
     "kv_cache_dtype": ("auto",),
     "logprobs_mode": ("raw_logprobs",),
     "pipeline_parallel_size": (1,),
     "quantization": (),
-    "reasoning_parser": ("",),
     "runner": ("auto", "generate"),
     "scheduling_policy": ("fcfs",),
     "speculative_config": (),
     "task": ("auto", "generate"),
     "tokenizer_mode": ("auto", "hf"),
-    "tool_call_parser": (),
 }
 
 
-def _option(default: Any, about: str, choices: tuple[str, ...] | None = None, least: int | None = None) -> Any:
+def option(default: Any, about: str, choices: tuple[str, ...] | None = None, least: int | None = None) -> Any:
     return field(default=default, metadata={"help": about, "choices": choices, "least": least})
+
+
+def check_options(options: Any) -> None:
+    for one in fields(options):
+        name, choices, least = one.name, one.metadata.get("choices"), one.metadata.get("least")
+        if (value := getattr(options, name)) is None:
+            continue
+        if choices and value not in choices:
+            raise ValueError(f"{name} {value!r} is not supported; choose from {', '.join(choices)}.")
+        if least is not None and not (isinstance(value, int) and value >= least):
+            raise ValueError(f"{name} must be an integer from {least} up, got {value!r}.")
+        for kind, allowed in (("dict", dict), ("list", (list, tuple))):
+            if str(one.type).startswith(kind) and not isinstance(value, allowed):
+                raise ValueError(f"{name} must be a {kind}, got {type(value).__name__}.")
 
 
 @dataclass(frozen=True)
 class EngineConfig:
     model: str = field(metadata={"help": "A folder, or a name on the Hugging Face hub."})
-    tokenizer: str | None = _option(None, "Where the tokenizer is, if not with the model.")
-    skip_tokenizer_init: bool = _option(False, "Load no tokenizer: prompts are ids or rows, and outputs are ids.")
-    revision: str | None = _option(None, "A branch, tag or commit on the hub.")
-    download_dir: str | None = _option(None, "Where hub files are kept, in place of the hub's cache.")
-    hf_token: str | bool | None = _option(None, "A token for the hub.")
-    hf_overrides: dict[str, Any] | None = _option(None, "Fields that replace those of the model's config.json.")
-    load_format: str = _option("auto", "dummy makes up the weights.", ("auto", "safetensors", "dummy"))
-    dtype: str = _option(
+    tokenizer: str | None = option(None, "Where the tokenizer is, if not with the model.")
+    skip_tokenizer_init: bool = option(False, "Load no tokenizer: prompts are ids or rows, and outputs are ids.")
+    revision: str | None = option(None, "A branch, tag or commit on the hub.")
+    download_dir: str | None = option(None, "Where hub files are kept, in place of the hub's cache.")
+    hf_token: str | bool | None = option(None, "A token for the hub.")
+    hf_overrides: dict[str, Any] | None = option(None, "Fields that replace those of the model's config.json.")
+    load_format: str = option("auto", "dummy makes up the weights.", ("auto", "safetensors", "dummy"))
+    dtype: str = option(
         "auto",
         "auto keeps weights and KV cache in 16 bits; float32 is exact throughout.",
         ("auto", "bfloat16", "float16", "half", "float32", "float"),
     )
-    tensor_parallel_size: int = _option(1, "How many devices share the model.", least=1)
-    attention_backend: str = _option(
+    tensor_parallel_size: int = option(1, "How many devices share the model.", least=1)
+    attention_backend: str = option(
         "auto",
         "auto is the device's own; Pallas is interpreted on a CPU.",
         ("auto", "cpu", "pallas-gpu", "pallas-tpu", "xla"),
     )
-    attention_block_queries: int | None = _option(None, "Tokens per tile of the attention kernel.", least=1)
-    attention_block_keys: int | None = _option(None, "Keys per round of the attention kernel.", least=1)
-    seed: int = _option(0, "Seeds the requests that bring no seed.", least=0)
-    max_model_len: int | None = _option(None, "Positions per request. Default: the model's, if it fits.", least=2)
-    max_num_seqs: int | None = _option(None, "Requests per step. Default: 64 on CPU, else 256.", least=1)
-    max_num_batched_tokens: int | None = _option(None, "Positions per step. Default: 512 on CPU, else 2048.", least=1)
-    block_size: int | None = _option(None, "Positions per KV-cache page. Default: 64 on TPU, else 16.", least=1)
-    num_gpu_blocks_override: int | None = _option(None, "The number of KV-cache pages, on any device.", least=1)
-    kv_cache_memory_bytes: int | None = _option(None, "The size of the KV cache on each device.", least=1)
-    gpu_memory_utilization: float = _option(0.92, "The share of an accelerator's memory to use.")
-    enable_prefix_caching: bool = _option(True, "Share KV pages between prompts that begin alike.")
-    enable_prompt_embeds: bool = _option(True, "Accept rows in prompts.")
-    enable_mm_embeds: bool = _option(True, "Accept embeddings in place of images.")
-    limit_mm_per_prompt: dict[str, Any] | None = _option(None, 'As in {"image": 4}. At 0, no tower is loaded.')
-    mm_processor_kwargs: dict[str, Any] | None = _option(None, "Options for the model's image processor.")
-    max_num_encoder_patches: int | None = _option(None, "Encoded per step. Default: 1024 on CPU, else 16384.", least=1)
-    encoder_cache_bytes: int | None = _option(None, "For encoded images. Default: room for 16384 rows.", least=1)
-    allowed_local_media_path: str | None = _option(None, "The folder that file URLs may read from.")
-    allowed_media_domains: list[str] | None = _option(None, "The hosts of image URLs. Default: any public one.")
-    chat_template: str | None = _option(None, "A Jinja template or its file, in place of the model's.")
-    async_scheduling: bool = _option(True, "Launch each step before reading the one before it.")
-    max_logprobs: int = _option(20, "The most logprobs per position; -1 for the whole vocabulary.", least=-1)
-    generation_config: str = _option("auto", "Sampling defaults: auto (the model's), vllm (neutral) or a folder.")
-    override_generation_config: dict[str, Any] | None = _option(None, "Sampling defaults to lay on top.")
-    use_tqdm_on_load: bool = _option(True, "Show progress while loading and compiling.")
+    attention_block_queries: int | None = option(None, "Tokens per tile of the attention kernel.", least=1)
+    attention_block_keys: int | None = option(None, "Keys per round of the attention kernel.", least=1)
+    seed: int = option(0, "Seeds the requests that bring no seed.", least=0)
+    max_model_len: int | None = option(None, "Positions per request. Default: the model's, if it fits.", least=2)
+    max_num_seqs: int | None = option(None, "Requests per step. Default: 64 on CPU, else 256.", least=1)
+    max_num_batched_tokens: int | None = option(None, "Positions per step. Default: 512 on CPU, else 2048.", least=1)
+    block_size: int | None = option(None, "Positions per KV-cache page. Default: 64 on TPU, else 16.", least=1)
+    num_gpu_blocks_override: int | None = option(None, "The number of KV-cache pages, on any device.", least=1)
+    kv_cache_memory_bytes: int | None = option(None, "The size of the KV cache on each device.", least=1)
+    gpu_memory_utilization: float = option(0.92, "The share of an accelerator's memory to use.")
+    enable_prefix_caching: bool = option(True, "Share KV pages between prompts that begin alike.")
+    enable_prompt_embeds: bool = option(True, "Accept rows in prompts.")
+    enable_mm_embeds: bool = option(True, "Accept embeddings in place of images.")
+    limit_mm_per_prompt: dict[str, Any] | None = option(None, 'As in {"image": 4}. At 0, no tower is loaded.')
+    mm_processor_kwargs: dict[str, Any] | None = option(None, "Options for the model's image processor.")
+    max_num_encoder_patches: int | None = option(None, "Encoded per step. Default: 1024 on CPU, else 16384.", least=1)
+    encoder_cache_bytes: int | None = option(None, "For encoded images. Default: room for 16384 rows.", least=1)
+    allowed_local_media_path: str | None = option(None, "The folder that file URLs may read from.")
+    allowed_media_domains: list[str] | None = option(None, "The hosts of image URLs. Default: any public one.")
+    chat_template: str | None = option(None, "A Jinja template or its file, in place of the model's.")
+    reasoning_parser: str | None = option(None, "For a model that thinks before it answers.", ("qwen3",))
+    async_scheduling: bool = option(True, "Launch each step before reading the one before it.")
+    max_logprobs: int = option(20, "The most logprobs per position; -1 for the whole vocabulary.", least=-1)
+    generation_config: str = option("auto", "Sampling defaults: auto (the model's), vllm (neutral) or a folder.")
+    override_generation_config: dict[str, Any] | None = option(None, "Sampling defaults to lay on top.")
+    use_tqdm_on_load: bool = option(True, "Show progress while loading and compiling.")
 
     def __post_init__(self) -> None:
-        for option in fields(self):
-            value, choices, least = (
-                getattr(self, option.name),
-                *map(option.metadata.get, ("choices", "least")),
-            )
-            if choices and value not in choices:
-                raise ValueError(f"{option.name} {value!r} is not supported; choose from {', '.join(choices)}.")
-            if least is not None and value is not None and not (isinstance(value, int) and value >= least):
-                raise ValueError(f"{option.name} must be an integer from {least} up, got {value!r}.")
-            if "dict" in str(option.type) and not isinstance(value, dict | None):
-                raise ValueError(f"{option.name} must be a mapping, got {type(value).__name__}.")
-            if "list" in str(option.type) and not isinstance(value, list | tuple | None):
-                raise ValueError(f"{option.name} must be a list, got {type(value).__name__}.")
+        check_options(self)
         if not (isinstance(self.image_limit, int) and self.image_limit >= 0):
             raise ValueError(f"limit_mm_per_prompt must give a count from 0 up, got {self.image_limit!r}.")
         if unknown := set(self.limit_mm_per_prompt or ()) - {"image", "video", "audio"}:
@@ -123,7 +127,7 @@ class EngineConfig:
     @classmethod
     def from_arguments(cls, **arguments: Any) -> "EngineConfig":
         """Takes what vLLM takes. None means the default."""
-        ours, known = {}, [option.name for option in fields(cls)]
+        ours, known = {}, [one.name for one in fields(cls)]
         for name, value in arguments.items():
             if name not in (*known, *IGNORED, *LACKING):
                 guess = difflib.get_close_matches(name, known, 1)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from intarsia.serving.encoding import Encoding
 from intarsia.serving.errors import InputError
@@ -53,18 +53,22 @@ class Draft:
         held = (piece.rows for piece in self.pieces if piece.rows is not None)
         return sum(rows.nbytes if isinstance(rows, Encoding) else rows.size * self.dtype.itemsize for rows in held)
 
+    def ids(self) -> tuple[Int[np.ndarray, " tokens"], Bool[np.ndarray, " tokens"]]:
+        """And whether each position has one of its own."""
+        ids = [np.full(len(p), (p.placement or Placement()).shown_id) if p.ids is None else p.ids for p in self.pieces]
+        has_id = np.repeat([piece.ids is not None for piece in self.pieces], list(map(len, self.pieces)))
+        return np.concatenate(ids, dtype=np.int32, casting="unsafe"), has_id
+
     def build(self) -> Prompt:
-        length = sum(map(len, self.pieces))
-        ids, has_id, spans, start = np.zeros(length, np.int32), np.zeros(length, bool), [], 0
+        spans, start = [], 0
         for piece in self.pieces:
-            own, placement = slice(start, start + len(piece)), piece.placement or Placement()
-            ids[own], has_id[own] = (placement.shown_id, False) if piece.ids is None else (piece.ids, True)
+            placement = piece.placement or Placement()
             if isinstance(piece.rows, np.ndarray):
                 spans.append(Span(start, own_copy(piece.rows, self.dtype, piece.field, start), placement))
             elif piece.rows is not None:
                 spans.append(Span(start, piece.rows, placement))
             start += len(piece)
-        return Prompt(ids, has_id, tuple(spans), self.text, self.cache_salt, _rotary_offsets(spans, length))
+        return Prompt(*self.ids(), tuple(spans), self.text, self.cache_salt, _rotary_offsets(spans, start))
 
 
 def own_copy(rows: np.ndarray, dtype: np.dtype, field: str, position: int = 0) -> Float[np.ndarray, "tokens hidden"]:

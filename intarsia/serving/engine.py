@@ -2,12 +2,13 @@
 
 import time
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from intarsia.serving.counters import Counters, Durations
 from intarsia.serving.encoding import Unit
 from intarsia.serving.limits import Limits
 from intarsia.serving.outputs import Logprob
@@ -20,19 +21,9 @@ from intarsia.serving.step_builder import StepBuilder
 _FAILURES = {
     NOT_FINITE: "The model's logits stopped being finite. If the prompt has rows, check their scale; "
     "otherwise try dtype float32.",
-    NONE_ALLOWED: "No token can be chosen: the request's bans, allowed_token_ids and penalties rule out all.",
+    NONE_ALLOWED: "No token can be chosen: the request's bans, allowed_token_ids and penalties rule out all, "
+    "or its grammar has become too complex.",
 }
-
-
-@dataclass
-class Counters:
-    prompt_tokens: int = 0
-    generated_tokens: int = 0
-    cache_queries: int = 0
-    cached_tokens: int = 0
-    padding_tokens: int = 0
-    row_bytes: int = 0
-    encoder_calls: int = 0
 
 
 class _Slice(NamedTuple):
@@ -46,7 +37,7 @@ class Engine:
 
     def __init__(self, limits: Limits, device: Device, run_ahead: bool = True) -> None:
         self.scheduler = Scheduler(limits)
-        self.counters = Counters()
+        self.counters, self.token_gaps = Counters(), Durations()
         self._builder = StepBuilder(self.scheduler)
         self._device, self._run_ahead = device, run_ahead
         self._in_flight: tuple[Plan, Computed, list[_Slice]] | None = None
@@ -65,6 +56,11 @@ class Engine:
         if request in self.scheduler.running or request in self.scheduler.waiting:
             self._finish(request, "abort")
             self.notify()
+
+    def close(self) -> None:
+        """Lets go of the device's memory, whoever still holds the engine."""
+        self._in_flight = None
+        del self._device
 
     def encode(self, unit: Unit) -> ArrayLike:
         """For a caller who wants the rows themselves. They stay out of the encoder cache."""
@@ -115,7 +111,9 @@ class Engine:
                     self._append(request, token, now)
 
     def _append(self, request: Request, token: int, now: float) -> None:
-        if not request.output_ids:
+        if request.output_ids:
+            self.token_gaps.add(now - request.times.last_token_ts)
+        else:
             request.times.first_token_ts = now
         request.times.last_token_ts = now
         request.output_ids.append(token)

@@ -49,6 +49,14 @@ class EngineThread:
                 return results.get(timeout=0.5)
             self.check()
 
+    def load(self) -> tuple[int, int]:
+        """The requests that are unfinished, and the bytes of their rows."""
+        unreceived, scheduler = list(self._unreceived), self.engine.scheduler
+        on_the_way = sum(prompt.row_bytes for prompt in {request.prompt for request in unreceived})
+        return len(unreceived) + len(scheduler.waiting) + len(
+            scheduler.running
+        ), on_the_way + self.engine.counters.row_bytes
+
     def check(self) -> None:
         if self.stopped:
             raise EngineStoppedError(self.stopped)
@@ -73,6 +81,7 @@ class EngineThread:
             reason = f"The engine has failed with {type(error).__name__}; the log has the details."
         with self._lock:
             self.stopped = reason
+        self.engine.close()
         for request in (*self._unreceived, *self.engine.scheduler.waiting, *self.engine.scheduler.running):
             request.notify()
         self.engine.notify()

@@ -1,3 +1,6 @@
+from typing import Any
+
+
 class InputError(ValueError):
     """A request that cannot be served as it stands. `param` names the field at fault.
 
@@ -7,6 +10,8 @@ class InputError(ValueError):
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.param = param
+        # From `LLM.generate` on a long iterable: those of the prompts before the bad one.
+        self.outputs: list[Any] = []
 
 
 class EngineStoppedError(RuntimeError):

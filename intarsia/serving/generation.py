@@ -25,7 +25,7 @@ class Generation:
     ) -> None:
         self.request_id, self.requests, self.params = request_id, requests, requests[0].params
         self.prompt_ids: list[int] = requests[0].prompt.ids.tolist()
-        self.has_id = requests[0].prompt.has_id
+        self.has_id, self.row_bytes, self.index = requests[0].prompt.has_id, requests[0].prompt.row_bytes, 0
         self._tokenizer = tokenizer if self.params.detokenize else None
         self._abort = abort
         self._scored: list[dict[int, Logprob] | None] | None = None
@@ -79,6 +79,7 @@ class Generation:
             finished=self.finished,
             metrics=leader.times,
             num_cached_tokens=self.cached_tokens,
+            index=self.index,
         )
 
 

@@ -1,5 +1,6 @@
 """The door: each form of prompt is checked here and becomes ids plus spans."""
 
+import copy
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -23,6 +24,7 @@ from intarsia.serving.tensors.types import is_float
 from intarsia.serving.tokenizer import Tokenizer
 
 _CONTENT_KEYS = ("prompt", "prompt_token_ids", "prompt_embeds", "prompt_is_token_ids", "prompt_parts")
+_MOST_TOKENIZED = 2**20
 _KEYS = (*_CONTENT_KEYS, "multi_modal_data", "multi_modal_uuids", "mm_processor_kwargs", "cache_salt")
 
 
@@ -40,6 +42,12 @@ class Tokenization:
             raise InputError(f"truncate_prompt_tokens must be -1 or from 1 up, got {keep!r}.", "truncate_prompt_tokens")
         if self.truncation_side not in (None, "left", "right"):
             raise InputError("truncation_side must be 'left' or 'right'.", "truncation_side")
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any] | None) -> "Tokenization":
+        if unknown := set(given or ()) - cls.__annotations__.keys():
+            raise InputError(f"The tokenization_kwargs {sorted(unknown)} are not supported.", "tokenization_kwargs")
+        return cls(**given or {})
 
     def plain(self) -> "Tokenization":
         return replace(self, add_special_tokens=False)
@@ -60,6 +68,14 @@ class PromptReader:
             self._placeholder = tokenizer.backend.id_to_token(images.vision.placeholder_id)
             typed = tokenizer.backend.decode(images.vision.placeholder_ids, False).replace(" ", "")
         self._chat = ChatRenderer(tokenizer, chat_template, self._placeholder, typed) if tokenizer else None
+
+    def ids(self, given: Any, add_special_tokens: bool) -> list[int]:
+        """Also of a text that is longer than the context, since that is what a client may want to find out."""
+        roomy = copy.copy(self)
+        roomy._limits = replace(self._limits, max_model_len=max(self._limits.max_model_len, _MOST_TOKENIZED))
+        if given == "" and self._tokenizer:
+            return self._tokenizer.encode(given, add_special_tokens)
+        return roomy.read(given, Tokenization(add_special_tokens)).ids()[0].tolist()
 
     def read(self, given: Any, how: Tokenization) -> Draft:
         form = dict(given.extras) if isinstance(given, Conversation) else _as_form(given)

@@ -1,7 +1,7 @@
 """Makes requests of what a user sent. All the checking, decoding and hashing is here, off the engine's thread."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -9,9 +9,11 @@ from typing import Any
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.errors import InputError
 from intarsia.serving.generation_defaults import GenerationDefaults
+from intarsia.serving.grammar import GrammarCompiler
 from intarsia.serving.inputs import PromptReader, Tokenization
 from intarsia.serving.limits import Limits
 from intarsia.serving.prompt import PageKeys, Prompt
+from intarsia.serving.reasoning import Thinking
 from intarsia.serving.request import Request
 from intarsia.serving.rules import TokenRules
 from intarsia.serving.sampling_params import SamplingParams
@@ -26,34 +28,41 @@ class Intake:
         reader: PromptReader,
         tokenizer: Tokenizer | None,
         defaults: GenerationDefaults,
+        thinking: Thinking | None,
     ) -> None:
-        self._limits, self._reader, self._tokenizer, self._defaults = limits, reader, tokenizer, defaults
+        self._limits, self.reader, self._tokenizer, self._defaults = limits, reader, tokenizer, defaults
+        self._grammars = (
+            GrammarCompiler(tokenizer, limits.vocab_size, list(defaults.eos_ids), thinking) if tokenizer else None
+        )
         self._caches_prefixes = options.enable_prefix_caching
         self._seeds = random.Random(options.seed)
+        self._last: tuple[SamplingParams, TokenRules, Any] | None = None
 
     def requests(
-        self, prompts: Sequence[Any], each: Sequence[SamplingParams], how: Tokenization, max_row_bytes: int | None
+        self, prompts: Sequence[Any], params: SamplingParams, how: Tokenization, admit: Callable[[int], None]
     ) -> list[list[Request]]:
-        """The `n` requests of each prompt. Every size is checked before the first row is copied."""
-        drafts, rules = [], {}
-        for index, (prompt, params) in enumerate(zip(prompts, each, strict=True)):
-            with _naming(index, len(prompts)):
-                drafts.append(self._reader.read(prompt, how))
-                if id(params) not in rules:
-                    rules[id(params)] = self._rules(params)
-        if max_row_bytes and (size := sum(draft.row_bytes for draft in drafts)) > max_row_bytes:
-            raise InputError(
-                f"prompt_embeds decodes to {size} bytes; expected at most {max_row_bytes}. Split the request.",
-                "prompt_embeds",
-            )
+        """The `n` requests of each prompt. `admit` sees the bytes of all rows before the first is copied."""
+        # Callers pass a copy of their own, often the same one for prompt after prompt.
+        if not (last := self._last) or last[0] is not params:
+            last = self._last = params, self._rules(params), self._matcher(params)
+        drafts, size = [], 0
+        for index, prompt in enumerate(prompts):
+            with naming(index if len(prompts) > 1 else None):
+                drafts.append(self.reader.read(prompt, how))
+            admit(size := size + drafts[-1].row_bytes)
         drafts.reverse()  # popped, so that a payload goes as soon as its rows are copied
         requests = []
-        for index, params in enumerate(each):
-            with _naming(index, len(prompts)):
-                requests.append(self._samples(drafts.pop().build(), params, rules[id(params)]))
+        for index in range(len(prompts)):
+            with naming(index if len(prompts) > 1 else None):
+                requests.append(self._samples(drafts.pop().build(), *last))
         return requests
 
-    def _samples(self, prompt: Prompt, params: SamplingParams, rules: TokenRules) -> list[Request]:
+    def _matcher(self, params: SamplingParams) -> Any:
+        return (
+            self._grammars.compile(params.structured_outputs) if self._grammars and params.structured_outputs else None
+        )
+
+    def _samples(self, prompt: Prompt, params: SamplingParams, rules: TokenRules, matcher: Any) -> list[Request]:
         caps = params.max_tokens, self._defaults.max_tokens_cap, self._limits.max_model_len - len(prompt)
         keys = PageKeys.of(prompt, self._limits.page_size) if self._caches_prefixes else None
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
@@ -67,6 +76,7 @@ class Intake:
                 min(filter(None, caps)),
                 seed + index,
                 keys and keys.copy(),
+                self._grammars.start(matcher, prompt.ids) if self._grammars and matcher else None,
             )
             for index in range(params.n)
         ]
@@ -79,7 +89,7 @@ class Intake:
             listed = name == "logprobs" and params.logprob_token_ids is not None
             if not listed and (limits.vocab_size if count == -1 else count) > limits.max_logprobs:
                 raise InputError(f"{name} is {count}, which is beyond max_logprobs ({limits.max_logprobs}).", name)
-        for name in ("stop", "bad_words"):
+        for name in ("stop", "bad_words", "structured_outputs"):
             if getattr(params, name) and tokenizer is None:
                 raise InputError(f"{name} needs a tokenizer, and none is loaded.", name)
         # Each word as it is spelled at the start of a text and after a space.
@@ -89,8 +99,8 @@ class Intake:
 
 
 @contextmanager
-def _naming(index: int, count: int) -> Iterator[None]:
+def naming(index: int | None) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"Prompt {index}: {error}" if count > 1 else str(error), error.param) from None
+        raise InputError(str(error) if index is None else f"Prompt {index}: {error}", error.param) from None

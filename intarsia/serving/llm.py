@@ -1,21 +1,26 @@
 """Generation from Python."""
 
+import itertools
 import logging
-import queue
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import fields, replace
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
 from numbers import Integral
-from typing import Any
+from operator import attrgetter, length_hint
+from typing import Any, Self
 
+import numpy as np
 from tqdm.auto import tqdm
 
 from intarsia.serving.chat import Conversation
 from intarsia.serving.config import EngineConfig
+from intarsia.serving.display import PromptStrip
+from intarsia.serving.drawing import draw
 from intarsia.serving.errors import InputError
-from intarsia.serving.generation import Generation
+from intarsia.serving.feeding import Feed
 from intarsia.serving.images.rows import ImageRows
 from intarsia.serving.inputs import Tokenization
-from intarsia.serving.outputs import RequestOutput
+from intarsia.serving.outputs import Outputs, RequestOutput
 from intarsia.serving.sampling_params import RequestOutputKind, SamplingParams
 from intarsia.serving.service import ModelConfig, Service
 
@@ -32,6 +37,16 @@ class LLM:
     def __init__(self, model: Any, **engine_args: Any) -> None:
         self._service = Service(EngineConfig.from_arguments(model=model, **engine_args))
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Frees the device's memory, as dropping the last reference also does. Running calls raise."""
+        self._service.thread.close()
+
     @property
     def model_config(self) -> ModelConfig:
         return self._service.model_config
@@ -47,7 +62,7 @@ class LLM:
         tokenization_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        """One output per prompt, in order. Every prompt is checked before any work starts.
+        """One output per prompt, in order. A list is checked before any work starts; an iterator is read as it goes.
 
         A prompt is text, a list of ids, or a dict: `{"prompt_embeds": rows}` with rows of shape (T, hidden), or
         `{"prompt_parts": ["text", rows, [1, 2, 3]]}`. docs/prompts.md has the rest.
@@ -55,11 +70,48 @@ class LLM:
         for name, value in (("lora_request", lora_request), ("priority", any(priority or ()))):
             if value:
                 raise InputError(f"{name} is not supported.", name)
-        many = [_with_processor_options(prompt, mm_processor_kwargs) for prompt in _as_list(prompts)]
-        generations = self._prepare(many, sampling_params, _tokenization(tokenization_kwargs or {}))
-        make_bar = use_tqdm if callable(use_tqdm) else tqdm
-        with make_bar(total=len(generations), desc="Generating", unit=" prompts", disable=not use_tqdm) as bar:
-            return self._run(generations, bar)
+        expected = length_hint(prompts) or None
+        feed = self._feed(prompts, sampling_params, tokenization_kwargs, mm_processor_kwargs, final_only=True)
+        make_bar, outputs = use_tqdm if callable(use_tqdm) else tqdm, Outputs()
+        try:
+            with (
+                make_bar(total=feed.total or expected, desc="Generating", unit=" prompts", disable=not use_tqdm) as bar,
+                closing(feed.outputs()) as finished,
+            ):
+                for output in finished:
+                    outputs.append(output)
+                    bar.update()
+                    for choice in output.outputs:
+                        if choice.finish_reason == "error":
+                            logger.warning("Prompt %d: %s", output.index, choice.stop_reason)
+        except InputError as error:
+            error.outputs = outputs
+            raise
+        finally:
+            outputs.sort(key=attrgetter("index"))
+        return outputs
+
+    def stream(
+        self,
+        prompts: Any,
+        sampling_params: SamplingParams | Iterable[SamplingParams] | None = None,
+        *,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+    ) -> Generator[RequestOutput, None, None]:
+        """Outputs as they come, each with its prompt's `index`. Leaving the loop aborts the rest.
+
+        The `output_kind` says what each holds: all so far, what is new, or only finished outputs.
+        """
+        feed = self._feed(prompts, sampling_params, tokenization_kwargs, mm_processor_kwargs, final_only=False)
+        return feed.outputs()
+
+    def draw(self, prompt: Any) -> PromptStrip:
+        """A prompt or a list of messages as a strip, with its cached part and its chunks. Nothing is run."""
+        is_chat = isinstance(prompt, list) and prompt and isinstance(prompt[0], Mapping)
+        given, how = Conversation(prompt) if is_chat else prompt, Tokenization(add_special_tokens=not is_chat)
+        [generation] = self._service.prepare([given], SamplingParams(seed=0), how)
+        return draw(self._service, generation.requests[0])
 
     def chat(
         self,
@@ -95,9 +147,7 @@ class LLM:
         return self._service.encode_images(images, mm_processor_kwargs or {})
 
     def get_tokenizer(self) -> Any:
-        if self._service.tokenizer is None:
-            raise ValueError("No tokenizer is loaded.")
-        return self._service.tokenizer.for_users
+        return self._service.tokenizer_for_users()
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What `generate` uses when given none: the model's generation config, and any overrides."""
@@ -107,43 +157,34 @@ class LLM:
         self._service.thread.reset_prefix_cache()
         return True
 
-    def _prepare(self, prompts: list[Any], given: Any, how: Tokenization) -> list[Generation]:
-        given = self.get_default_sampling_params() if given is None else given
-        each = list(given) if isinstance(given, list | tuple) else [given] * len(prompts)
-        if len(each) != len(prompts) or not all(isinstance(params, SamplingParams) for params in each):
+    def _feed(self, prompts: Any, params: Any, tokenization: Any, processor_options: Any, final_only: bool) -> Feed:
+        def own(given: Any) -> SamplingParams:
+            """A copy, which also checks fields that were set after construction."""
+            if not isinstance(given, SamplingParams):
+                raise InputError(
+                    "sampling_params must be one SamplingParams, or one for each prompt.", "sampling_params"
+                )
+            return replace(given, output_kind=RequestOutputKind.FINAL_ONLY if final_only else given.output_kind)
+
+        many, params = _as_many(prompts), self.get_default_sampling_params() if params is None else params
+        if isinstance(many, list) and isinstance(params, list | tuple) and len(params) != len(many):
             raise InputError(
-                f"sampling_params must be one SamplingParams, or a list of {len(prompts)}.", "sampling_params"
+                f"sampling_params must be one SamplingParams, or a list of {len(many)}.", "sampling_params"
             )
-        # Copied once each, which also checks fields that were set after construction.
-        distinct = {id(params): params for params in each}
-        copies = {key: replace(params, output_kind=RequestOutputKind.FINAL_ONLY) for key, params in distinct.items()}
-        return self._service.prepare(prompts, [copies[id(params)] for params in each], how)
-
-    def _run(self, generations: list[Generation], bar: Any) -> list[RequestOutput]:
-        ready: queue.SimpleQueue[int] = queue.SimpleQueue()
-        outputs: dict[int, RequestOutput] = {}
-        try:
-            self._service.submit(generations, ready.put)
-            while len(outputs) < len(generations):
-                index = ready.get()
-                self._service.thread.check()
-                if output := generations[index].poll():
-                    outputs[index] = output
-                    bar.update()
-                    for choice in output.outputs:
-                        if choice.finish_reason == "error":
-                            logger.warning("Prompt %d: %s", index, choice.stop_reason)
-        finally:
-            for generation in generations:
-                generation.abort()
-        return [outputs[index] for index in range(len(generations))]
+        each = map(own, params) if isinstance(params, Iterable) else itertools.repeat(own(params))
+        ready = (_with_processor_options(prompt, processor_options) for prompt in many)
+        return Feed(
+            self._service, list(ready) if isinstance(many, list) else ready, each, Tokenization.of(tokenization)
+        )
 
 
-def _as_list(prompts: Any) -> list[Any]:
+def _as_many(prompts: Any) -> list[Any] | Iterator[Any]:
     if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
         return [prompts]
-    many = list(prompts)
-    return [many] if many and isinstance(many[0], Integral) else many
+    first = list(itertools.islice(rest := iter(prompts), 1))
+    if first and isinstance(first[0], Integral):
+        return [[*first, *rest]]
+    return [*first, *rest] if isinstance(prompts, list | tuple | np.ndarray) else itertools.chain(first, rest)
 
 
 def _with_processor_options(prompt: Any, options: Mapping[str, Any] | None) -> Any:
@@ -151,9 +192,3 @@ def _with_processor_options(prompt: Any, options: Mapping[str, Any] | None) -> A
     if not options or not isinstance(prompt, Mapping):
         return prompt
     return {**prompt, "mm_processor_kwargs": {**options, **(prompt.get("mm_processor_kwargs") or {})}}
-
-
-def _tokenization(given: Mapping[str, Any]) -> Tokenization:
-    if unknown := given.keys() - {field.name for field in fields(Tokenization)}:
-        raise InputError(f"The tokenization_kwargs {sorted(unknown)} are not supported.", "tokenization_kwargs")
-    return Tokenization(**given)

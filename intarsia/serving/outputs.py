@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from intarsia.serving.display import outputs_table
+
 
 @dataclass(slots=True)
 class Logprob:
@@ -52,3 +54,15 @@ class RequestOutput:
     metrics: RequestMetrics
     num_cached_tokens: int
     lora_request: None = None
+    # The prompt's place among those of its call.
+    index: int = 0
+
+    def _repr_html_(self) -> str:
+        return outputs_table([self])
+
+
+class Outputs(list[RequestOutput]):
+    """A list that shows as a table in a notebook."""
+
+    def _repr_html_(self) -> str:
+        return outputs_table(self)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 from jaxtyping import Int
@@ -11,6 +12,9 @@ from intarsia.serving.outputs import Logprob, RequestMetrics
 from intarsia.serving.prompt import PageKeys, Prompt
 from intarsia.serving.rules import TokenRules
 from intarsia.serving.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from intarsia.serving.grammar import Grammar
 
 
 @dataclass(eq=False, slots=True)
@@ -27,6 +31,7 @@ class Request:
     max_tokens: int
     seed: int = 0
     page_keys: PageKeys | None = None  # None switches the prefix cache off
+    grammar: "Grammar | None" = None
     # Called on the engine's thread when the request ends and, if it `streams`, after each token.
     notify: Callable[[], None] = lambda: None
     streams: bool = False

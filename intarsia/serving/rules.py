@@ -17,9 +17,13 @@ class TokenRules:
         for name in ("stop_token_ids", "allowed_token_ids", "logprob_token_ids", "logit_bias"):
             check_ids(list(getattr(params, name) or ()), name, vocab_size)
         check_ids([token for word in bad_words for token in word], "bad_words", vocab_size)
-        ends = () if params.ignore_eos else (token for token in eos_ids if 0 <= token < vocab_size)
+        ends = (
+            ()
+            if params.ignore_eos and not params.structured_outputs
+            else (token for token in eos_ids if 0 <= token < vocab_size)
+        )
         self.stop_ids = frozenset((*ends, *(params.stop_token_ids or ())))
-        self.has_bans = bool(bad_words or params.min_tokens)
+        self.has_bans = bool(bad_words or params.min_tokens or params.structured_outputs)
         self.has_bias = bool(params.logit_bias or params.allowed_token_ids)
 
         self._vocab_size, self._min_tokens = vocab_size, params.min_tokens

@@ -23,6 +23,31 @@ class RequestOutputKind(Enum):
 
 
 @dataclass(kw_only=True)
+class StructuredOutputsParams:
+    """Exactly one of the first five. See docs/structured.md."""
+
+    json: Any = None  # a schema, its text, or a pydantic model
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+    disable_any_whitespace: bool = False
+    disable_additional_properties: bool = False
+    whitespace_pattern: str | None = None
+
+    def __post_init__(self) -> None:
+        kinds = self.json is not None, self.regex, self.choice, self.grammar, self.json_object
+        if sum(map(bool, kinds)) != 1:
+            message = "structured_outputs needs exactly one of json, regex, choice, grammar and json_object."
+            raise InputError(message, "structured_outputs")
+        texts = [self.regex, self.grammar, self.whitespace_pattern]
+        texts += self.choice if isinstance(self.choice, list | tuple) else [self.choice and 0]
+        if not all(isinstance(text, str) for text in texts if text is not None) or None in (self.choice or ()):
+            message = "In structured_outputs, choice must be a list of texts, and each pattern or grammar a text."
+            raise InputError(message, "structured_outputs")
+
+
+@dataclass(kw_only=True)
 class SamplingParams:
     """See docs/sampling.md for each field."""
 
@@ -47,7 +72,7 @@ class SamplingParams:
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True
     include_stop_str_in_output: bool = False
-    structured_outputs: Any = None
+    structured_outputs: StructuredOutputsParams | None = None
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
@@ -68,7 +93,7 @@ class SamplingParams:
         if self.stop and not self.detokenize:
             raise InputError("stop strings need detokenize=True.", "stop")
         if self.structured_outputs is not None:
-            raise InputError("structured_outputs is not supported.", "structured_outputs")
+            self.structured_outputs = _structure(self.structured_outputs)
 
     def clone(self) -> "SamplingParams":
         return replace(self)
@@ -108,6 +133,17 @@ class SamplingParams:
             raise InputError(f"logprob_token_ids may list at most {MAX_LISTED_IDS} ids.", "logprob_token_ids")
         if self.logit_bias is not None:
             self.logit_bias = _biases(self.logit_bias)
+
+
+def _structure(given: Any) -> StructuredOutputsParams:
+    """A copy, from the class or from a dict of its fields."""
+    given = vars(given) if isinstance(given, StructuredOutputsParams) else given
+    if not isinstance(given, Mapping):
+        raise InputError("structured_outputs must be a StructuredOutputsParams.", "structured_outputs")
+    chosen = {name: value for name, value in given.items() if value is not None and name != "disable_fallback"}
+    if unknown := sorted(chosen.keys() - StructuredOutputsParams.__annotations__.keys()):
+        raise InputError(f"structured_outputs.{unknown[0][:64]} is not supported.", "structured_outputs")
+    return StructuredOutputsParams(**chosen)
 
 
 def _strings(name: str, given: Any, most: int) -> list[str]:

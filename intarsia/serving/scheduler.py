@@ -74,6 +74,13 @@ class Scheduler:
     def pages_of(self, slot: int) -> list[int]:
         return self.page_table[slot, : self._page_count[slot]].tolist()
 
+    def cached_pages(self, request: Request) -> list[int]:
+        """A hit ends inside no span that attends both ways."""
+        pages, size = self.pool.find(self._reusable_keys(request)), self.limits.page_size
+        while (cut := request.prompt.cut_before(len(pages) * size)) < len(pages) * size:
+            del pages[cut // size :]
+        return pages
+
     def schedule(self) -> Plan | None:
         """None if there are no positions to compute. Even then, `encoded.planned` may hold work."""
         self.encoded.begin_step()
@@ -143,13 +150,9 @@ class Scheduler:
         if not self.waiting or not self._free_slots:
             return None
         request = next(iter(self.waiting))
-        keys = self._reusable_keys(request)
-        shared = self.pool.find(keys)
+        keys, shared = self._reusable_keys(request), self.cached_pages(request)
         if len(shared) < len(keys) and self._is_on_its_way(len(shared), keys[len(shared)]):
             return None
-        size = self.limits.page_size
-        while (cut := request.prompt.cut_before(len(shared) * size)) < len(shared) * size:
-            del shared[cut // size :]
         pages = self.pool.acquire(self.limits.pages_for(request.length) - len(shared), shared)
         if pages is None:
             return None
@@ -159,7 +162,7 @@ class Scheduler:
         self.occupant[slot] = request
         self._give_pages(slot, pages)
         self._unbegun.add(request)
-        self._computed[slot] = len(shared) * size
+        self._computed[slot] = len(shared) * self.limits.page_size
         self.known[slot] = request.length
         self.final[slot] = len(request.prompt) + request.max_tokens - 1
         return request

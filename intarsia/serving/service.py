@@ -32,6 +32,7 @@ from intarsia.serving.images.rows import ImageRows
 from intarsia.serving.inputs import PromptReader, Tokenization
 from intarsia.serving.intake import Intake
 from intarsia.serving.programs import describe
+from intarsia.serving.reasoning import Thinking
 from intarsia.serving.sampling_params import SamplingParams
 from intarsia.serving.startup import set_up
 from intarsia.serving.tokenizer import Tokenizer
@@ -62,6 +63,7 @@ class Service:
         self.defaults = GenerationDefaults.read(
             options, folder, [self.tokenizer and self.tokenizer.eos_id, hf_config.get_text_config().eos_token_id]
         )
+        self.limits, self.thinking = limits, Thinking.of(self.tokenizer) if options.reasoning_parser else None
         self._images = ImageReader(model.config.vision, folder, options, limits) if model.config.vision else None
         template = self.tokenizer and find_template(options.chat_template, folder, self.tokenizer)
         reader = PromptReader(limits, self.tokenizer, options.enable_prompt_embeds, self._images, template)
@@ -79,19 +81,31 @@ class Service:
         self.model_config = ModelConfig(options.model, hf_config, limits.max_model_len)
         self.thread = EngineThread(Engine(limits, JaxDevice(weights, tower, programs), options.async_scheduling))
         weakref.finalize(self, self.thread.close)
-        self._intake = Intake(options, limits, reader, self.tokenizer, self.defaults)
+        self._intake = Intake(options, limits, reader, self.tokenizer, self.defaults, self.thinking)
         self._ids = itertools.count()
 
     def prepare(
         self,
         prompts: Sequence[Any],
-        each: Sequence[SamplingParams],
+        params: SamplingParams,
         how: Tokenization,
-        max_row_bytes: int | None = None,
+        admit: Callable[[int], None] = lambda row_bytes: None,
     ) -> list[Generation]:
         """Does its work on the caller's thread, and starts none on the engine's. Raises InputError."""
-        requests = self._intake.requests(prompts, each, how, max_row_bytes)
-        return [Generation(str(next(self._ids)), samples, self.tokenizer, self.thread.abort) for samples in requests]
+        self.thread.check()
+        requests = self._intake.requests(prompts, params, how, admit)
+        return [Generation(self.new_id(), samples, self.tokenizer, self.thread.abort) for samples in requests]
+
+    def new_id(self) -> str:
+        return str(next(self._ids))
+
+    def tokenize(self, prompt: Any, add_special_tokens: bool) -> list[int]:
+        return self._intake.reader.ids(prompt, add_special_tokens)
+
+    def tokenizer_for_users(self) -> Any:
+        if self.tokenizer is None:
+            raise ValueError("No tokenizer is loaded.")
+        return self.tokenizer.for_users
 
     def submit(self, generations: Sequence[Generation], notify: Callable[[int], None]) -> None:
         """`notify` is called on the engine's thread, with the index of a generation that is worth polling."""

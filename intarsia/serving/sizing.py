@@ -119,7 +119,8 @@ def _pages_that_fit(options: EngineConfig, model: Model, limits: Limits, device_
     if left < page_bytes:
         raise ValueError(
             f"The model does not fit: its weights take {weights / GIB:.1f} GiB of the {device_bytes / GIB:.1f} GiB "
-            "that JAX may use on each device, which leaves no room for a KV cache. Raise tensor_parallel_size."
+            "that JAX may use on each device, which leaves no room for a KV cache. "
+            "Raise tensor_parallel_size, or close other models."
         )
     return left // page_bytes
 

@@ -26,6 +26,7 @@ from intarsia.serving.programs import Model
 
 logger = logging.getLogger(__name__)
 
+_GRAIN = 2**28
 _FRACTION_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
 
 
@@ -66,7 +67,11 @@ def set_up(options: EngineConfig, target: Target | None = None) -> Setup:
     elif platform != "cpu":
         # On a GPU the allocator's limit is already the chosen share.
         share = 1 if platform == "gpu" else options.gpu_memory_utilization
-        memory = int(share * min(device.memory_stats()["bytes_limit"] for device in mesh.local_devices))
+        stats = [device.memory_stats() for device in mesh.local_devices]
+        # Another model, or a notebook's arrays. Rounded, so that the programs' keys on disk stay the same.
+        taken = round(max(one["bytes_in_use"] for one in stats) / _GRAIN) * _GRAIN
+        limit = min(one["bytes_limit"] for one in stats)
+        memory = min(int(share * limit), limit - taken)
     return Setup(checkpoint, folder, hf_config, mesh, model, sizing.choose_limits(options, model, memory))
 
 

@@ -153,9 +153,12 @@ class StepBuilder:
     def _bans(self, rows: np.ndarray, owners: np.ndarray) -> UInt32[np.ndarray, "rows words"] | None:
         bans = None
         for row in np.flatnonzero(rows["has_bans"]).tolist():
-            ids = owners[row].rules.banned_after(owners[row].output_ids)
-            rows["has_bans"][row] = len(ids) > 0
-            if len(ids):
+            request: Request = owners[row]
+            ids = request.rules.banned_after(request.output_ids)
+            words = request.grammar.banned_after(request.output_ids) if request.grammar else None
+            rows["has_bans"][row] = len(ids) > 0 or words is not None
+            if rows["has_bans"][row]:
                 bans = np.zeros((len(rows), self._limits.ban_words), np.uint32) if bans is None else bans
+                bans[row] = 0 if words is None else words[: self._limits.ban_words]
                 np.bitwise_or.at(bans[row], ids // 32, np.uint32(1) << ids % 32)
         return bans

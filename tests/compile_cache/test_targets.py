@@ -28,9 +28,12 @@ COLLECTIVE = re.compile(r"= (.*?) (all-reduce|all-gather|reduce-scatter|all-to-a
 
 def collectives(compiled):
     """The kind of each, whether it is in the loop over layers, and its largest count of elements."""
+    text = compiled.as_text()
+    # The GPU compiler leaves computations behind that nothing calls.
+    used = [part for part in text.split("\n\n") if not part.startswith("%") or f"={part.split()[0]}" in text]
     return [
         (found[2], "while/body" in line, max(math.prod(map(int, re.findall(r"\d+", shape))) for shape in shapes))
-        for line in compiled.as_text().splitlines()
+        for line in "\n".join(used).splitlines()
         if (found := COLLECTIVE.search(line)) and (shapes := re.findall(r"\[([\d,]*)\]", found[1]))
     ]
 

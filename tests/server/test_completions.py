@@ -155,7 +155,7 @@ def test_bad_rows_get_a_400_with_the_field_what_came_and_what_was_expected(compl
         ({"stream_options": {"include_usage": True}}, 400, "stream_options"),
         ({"best_of": 3}, 400, "best_of"),
         ({"suffix": "a"}, 400, "suffix"),
-        ({"response_format": {"type": "json_object"}}, 400, "response_format"),
+        ({"response_format": {"type": "json_schema"}}, 400, "response_format"),
         ({"use_beam_search": True}, 501, "use_beam_search"),
     ],
     ids=lambda value: str(value)[:40],

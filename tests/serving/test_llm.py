@@ -160,16 +160,8 @@ def test_a_failing_engine_raises_and_does_not_hang(start, monkeypatch):
 
 
 def test_the_public_names():
-    names = [
-        "CompletionOutput",
-        "ImageRows",
-        "InputError",
-        "LLM",
-        "Logprob",
-        "RequestOutput",
-        "RequestOutputKind",
-        "SamplingParams",
-    ]
+    names = """AsyncEngineArgs AsyncLLM CompletionOutput EmbedsPrompt ImageRows InputError LLM Logprob RequestOutput
+        RequestOutputKind SamplingParams StructuredOutputsParams TextPrompt TokensPrompt""".split()  # noqa: SIM905
     assert sorted(getattr(intarsia, name).__name__ for name in intarsia.__all__) == names
 
 

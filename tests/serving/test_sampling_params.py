@@ -171,7 +171,7 @@ def test_output_ends_at_the_context_length(llm):
         {"logit_bias": {1: float("nan")}},
         {"allowed_token_ids": []},
         {"bad_words": [3]},
-        {"structured_outputs": {"json": {}}},
+        {"structured_outputs": "json"},
     ],
     ids=lambda options: str(options)[:40],
 )

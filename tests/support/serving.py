@@ -48,6 +48,12 @@ def serve_in_thread(service, settings):
 
 @contextmanager
 def serve_in_process(command, log, **how):
+    with server_process(command, log, **how) as (url, _):
+        yield url
+
+
+@contextmanager
+def server_process(command, log, **how):
     with log.open("w") as file:
         process = subprocess.Popen([*command, "--port", "0"], stdout=file, stderr=file, **how)
 
@@ -56,7 +62,7 @@ def serve_in_process(command, log, **how):
         return re.search(r"Serving on (\S+)\n", log.read_text())
 
     try:
-        yield wait_for(address, 300)[1]
+        yield wait_for(address, 300)[1], process
     finally:
         process.terminate()
         process.wait(30)

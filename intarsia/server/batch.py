@@ -1,0 +1,87 @@
+"""Runs a file in OpenAI's batch format through the same code as the routes."""
+
+import asyncio
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from intarsia.server.batch_files import Line, Results
+from intarsia.server.body import parse_json
+from intarsia.server.chat import ChatWriter
+from intarsia.server.completions import CompletionWriter
+from intarsia.server.errors import ApiError
+from intarsia.server.reply import Reply
+from intarsia.server.settings import Settings
+from intarsia.server.writers import Writer
+from intarsia.serving.errors import InputError
+from intarsia.serving.service import Service
+
+logger = logging.getLogger(__name__)
+
+_WRITERS: dict[str, type[Writer[Any]]] = {"/v1/completions": CompletionWriter, "/v1/chat/completions": ChatWriter}
+# What may be under way at once: lines for each of the engine's slots, and bytes of rows.
+_PER_SLOT, _ROW_BYTES = 4, 2**30
+
+
+class BatchRunner:
+    def __init__(self, service: Service, settings: Settings, results: Results) -> None:
+        self._service, self._settings, self._results = service, settings, results
+        self.failures = 0
+
+    async def run(self, lines: Iterator[Line], bar: tqdm) -> None:
+        """Raises if the engine fails, and leaves the lines that were under way for the next run."""
+        running: set[asyncio.Task[None]] = set()
+        try:
+            while line := await asyncio.to_thread(next, lines, None):
+                entry, reply = await asyncio.to_thread(self._read, line)
+                if isinstance(reply, Reply):
+                    reply.start()
+                running.add(asyncio.create_task(self._finish(line.id, line.number, entry, reply, bar)))
+                while running and (self._is_full(len(running)) or any(task.done() for task in running)):
+                    done, running = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+                    await asyncio.gather(*done)
+        except Exception:  # the input broke off: keep what is under way
+            await asyncio.gather(*running, return_exceptions=True)
+            raise
+        await asyncio.gather(*running)
+
+    def _is_full(self, lines: int) -> bool:
+        requests, row_bytes = self._service.thread.load()
+        return max(lines, requests) >= _PER_SLOT * self._service.limits.slots or row_bytes >= _ROW_BYTES
+
+    def _read(self, line: Line) -> tuple[Any, Reply | Exception]:
+        """The line's custom_id, and its reply or what is wrong with it."""
+        custom_id = None
+        try:
+            if not isinstance(entry := parse_json([line.content]), dict):
+                raise InputError("A line must be a JSON object with custom_id, url and body.")
+            custom_id, url, body = map(entry.get, ("custom_id", "url", "body"))
+            writer = next(
+                (writer for path, writer in _WRITERS.items() if str(url).strip().rstrip("/").endswith(path)), None
+            )
+            if writer is None or str(entry.get("method") or "POST").upper() != "POST":
+                raise InputError(f"A line must POST to the url {' or '.join(_WRITERS)}.", "url")
+            if isinstance(body, dict):
+                body |= {"stream": False, "stream_options": None}
+            return custom_id, Reply(body, writer, self._service, self._settings, line.id, lambda *_: None)
+        except Exception as error:  # no line may stop the rest
+            if not isinstance(error, ApiError | InputError):
+                logger.exception("Line %d failed", line.number)
+            return custom_id, error
+
+    async def _finish(self, name: str, number: int, custom_id: Any, reply: Reply | Exception, bar: tqdm) -> None:
+        body, failure = None, reply if isinstance(reply, Exception) else None
+        try:
+            body = await reply.whole() if isinstance(reply, Reply) else None
+        except InputError as error:
+            failure = error
+        status, detail = 200, None
+        if failure:
+            self.failures += 1
+            status, body = (refusal := ApiError.of(failure)).status, refusal.body()
+            detail = body["error"] | {"message": f"Line {number}: {refusal}"}
+        response = {"status_code": status, "request_id": name, "body": body}
+        self._results.write({"id": name, "custom_id": custom_id, "response": response, "error": detail})
+        bar.update()

@@ -1,0 +1,100 @@
+"""The body of POST /v1/chat/completions."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BaseModel,
+    Field,
+)
+
+from intarsia.server.protocol import MAX_PARTS, MAX_TOOLS, GenerationRequest, Message, RequestBody
+from intarsia.server.settings import Settings
+from intarsia.server.tools import FORMATS
+from intarsia.serving.chat import Conversation
+from intarsia.serving.errors import InputError
+from intarsia.serving.service import Service
+
+
+class Function(BaseModel):
+    name: str = Field(pattern=r"^[A-Za-z0-9_.\-]+$", max_length=256)
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(BaseModel):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class ChatFields(RequestBody):
+    messages: Annotated[list[Message], Field(fail_fast=True, max_length=MAX_PARTS)] = Field([])
+    tools: Annotated[list[Tool], Field(fail_fast=True, max_length=MAX_TOOLS)] = Field([])
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    def take_conversation(self, settings: Settings) -> Conversation:
+        if self.chat_template and not settings.trust_request_chat_template:
+            raise InputError("chat_template needs --trust-request-chat-template.", "chat_template")
+        contents = (message.get("content") for message in self.messages)
+        if (parts := sum(len(content) for content in contents if isinstance(content, list))) > MAX_PARTS:
+            raise InputError(f"messages has {parts} parts; expected at most {MAX_PARTS}.", "messages")
+        chat = Conversation(
+            self.messages,
+            self.chat_template,
+            settings.chat_template_content_format,
+            self.add_generation_prompt,
+            self.continue_final_message,
+            [tool.model_dump(exclude_none=True) for tool in self.tools],
+            self.chat_template_kwargs,
+            self.extras(settings),
+        )
+        # All that `echo` repeats.
+        self.messages = [last for last in self.messages[-1:] if isinstance(last.get("content"), str)]
+        return chat
+
+
+class ChatRequest(ChatFields, GenerationRequest):
+    messages: Annotated[list[Message], Field(fail_fast=True, max_length=MAX_PARTS)]
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+    add_special_tokens: bool = False
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True
+
+    @property
+    def may_call_tools(self) -> bool:
+        return bool(self.tools) and self.tool_choice != "none"
+
+    def take_prompts(self, settings: Settings) -> list[Any]:
+        return [self.take_conversation(settings)]
+
+    def own_sampling(self, service: Service, settings: Settings) -> dict[str, Any]:
+        if self.top_logprobs and not self.logprobs:
+            raise InputError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        if not self.tools and self.tool_choice not in ("none", "auto"):
+            raise InputError("tool_choice needs tools.", "tool_choice")
+        most = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        own = {"logprobs": self.top_logprobs if self.logprobs else None, "max_tokens": most}
+        return own | self._for_tools(service, settings) if self.may_call_tools else own
+
+    def _for_tools(self, service: Service, settings: Settings) -> dict[str, Any]:
+        if not (settings.tool_call_parser and service.tokenizer):
+            raise InputError("Calling tools needs --tool-call-parser.", "tool_choice")
+        form = FORMATS[settings.tool_call_parser]
+        keeps_tags = {"skip_special_tokens": False} if form.opening else {}
+        if self.tool_choice == "auto":
+            if not settings.enable_auto_tool_choice:
+                raise InputError('The tool_choice "auto" needs --enable-auto-tool-choice.', "tool_choice")
+            return keeps_tags
+        schemas = {tool.function.name: tool.function.parameters for tool in self.tools}
+        if isinstance(self.tool_choice, Tool):
+            if (name := self.tool_choice.function.name) not in schemas:
+                raise InputError("tool_choice names a function that is not among the tools.", "tool_choice")
+            schemas = {name: schemas[name]}
+        several = self.tool_choice == "required" and self.parallel_tool_calls
+        return keeps_tags | {"structured_outputs": {"grammar": form.grammar(schemas, several, service.tokenizer)}}

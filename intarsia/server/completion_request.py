@@ -1,0 +1,80 @@
+"""The body of POST /v1/completions."""
+
+from typing import Annotated, Any
+
+from pydantic import (
+    Field,
+    field_validator,
+)
+
+from intarsia.server.protocol import MAX_CHOICES, MAX_PARTS, MAX_PROMPTS, GenerationRequest, Ids, Part, Tensor, Texts
+from intarsia.server.settings import Settings
+from intarsia.serving.errors import InputError
+from intarsia.serving.service import Service
+from intarsia.serving.tensors import Base64
+
+
+class CompletionRequest(GenerationRequest):
+    prompt: str | Ids | Texts | Annotated[list[Ids], Field(fail_fast=True)] | None = None
+    prompt_embeds: Tensor | Annotated[list[Tensor], Field(fail_fast=True)] | None = Field(
+        None,
+        description="A prompt of (T, hidden) rows, or several: the base64 of a torch.save, .npy or safetensors file.",
+    )
+    prompt_token_ids: Ids | None = None
+    prompt_is_token_ids: Annotated[list[bool], Field(fail_fast=True)] | None = None
+    prompt_parts: Annotated[list[Part], Field(fail_fast=True, max_length=MAX_PARTS)] | None = Field(
+        None, description="One prompt, of parts that are joined with nothing between."
+    )
+    max_tokens: int = 16
+    logprobs: int | None = None
+
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _false_is_off(cls, value: Any) -> Any:
+        return None if value is False else value
+
+    @property
+    def echoes_only(self) -> bool:
+        return self.echo and self.max_tokens == 0
+
+    def take_prompts(self, settings: Settings) -> list[Any]:
+        """Rows come first, as in vLLM."""
+        embeds = [self.prompt_embeds] if isinstance(self.prompt_embeds, str | Base64) else self.prompt_embeds or []
+        prompts: list[dict[str, Any]] = [{"prompt_embeds": payload} for payload in embeds]
+        if self.prompt_token_ids is not None or self.prompt_is_token_ids is not None:
+            if len(prompts) != 1:
+                raise InputError(
+                    "prompt_token_ids and prompt_is_token_ids go with one prompt_embeds; ids alone go in prompt.",
+                    "prompt_token_ids",
+                )
+            prompts[0] |= {
+                "prompt_token_ids": self.prompt_token_ids,
+                "prompt_is_token_ids": self.prompt_is_token_ids,
+            }
+        if self.prompt in ("", [""]) and (prompts or self.prompt_parts is not None):
+            self.prompt = None
+        if self.prompt_parts is not None:
+            if prompts or self.prompt:
+                raise InputError("prompt_parts cannot be sent with prompt or prompt_embeds.", "prompt_parts")
+            prompts = [{"prompt_parts": self.prompt_parts}]
+        if self.prompt or self.prompt == "":
+            is_single = isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
+            for one in [self.prompt] if is_single else self.prompt:
+                prompts.append({"prompt" if isinstance(one, str) else "prompt_token_ids": one})
+        self.prompt_embeds = self.prompt_parts = None
+
+        if not prompts:
+            raise InputError("One of prompt, prompt_embeds and prompt_parts must be given.", "prompt")
+        if len(prompts) > MAX_PROMPTS:
+            field = "prompt_embeds" if embeds else "prompt"
+            raise InputError(f"{field} holds {len(prompts)} prompts; expected at most {MAX_PROMPTS}.", field)
+        if len(prompts) * self.n > MAX_CHOICES:
+            raise InputError(f"n asks for {len(prompts) * self.n} choices; expected at most {MAX_CHOICES}.", "n")
+        return [prompt | self.extras(settings) for prompt in prompts]
+
+    def own_sampling(self, service: Service, settings: Settings) -> dict[str, Any]:
+        scores_prompt = self.echo and self.prompt_logprobs is None
+        return {
+            "prompt_logprobs": self.logprobs if scores_prompt else self.prompt_logprobs,
+            "max_tokens": 1 if self.echoes_only else self.max_tokens,  # that one is left out of the response
+        }

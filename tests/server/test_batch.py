@@ -1,0 +1,92 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from intarsia.cli import main
+from intarsia.server.batch_files import Results
+from tests.conftest import SMALL
+from tests.support.payloads import encoded
+from tests.support.serving import wait_for
+
+GREEDY = {"temperature": 0, "max_tokens": 4, "ignore_eos": True, "return_token_ids": True}
+
+
+def line(name, url="/v1/completions", **body):
+    return json.dumps({"custom_id": name, "method": "POST", "url": url, "body": GREEDY | body}, ensure_ascii=False)
+
+
+@pytest.fixture
+def batch(llm, folder_of, tmp_path):
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    flags = [f"--{name}={value}" for name, value in SMALL.items() if name != "use_tqdm_on_load"]
+
+    def run():
+        main(run.arguments)
+        return [json.loads(text) for text in target.read_bytes().splitlines()]
+
+    run.source, run.target = source, target
+    run.arguments = ["run-batch", "-i", str(source), "-o", str(target), "--model", str(folder_of("llama")), *flags]
+    return run
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+def test_good_lines_are_answered_and_bad_ones_explained(batch, llm, reference, encoding, newline):
+    rows, text = reference.random_rows(9), "é\u2028"
+    lines = [
+        line("rows", prompt_embeds=encoded(rows), stream=True),
+        "  ",
+        '{"custom_id": "cut',
+        line("chat", "/v1/chat/completions", messages=[{"role": "user", "content": text}]),
+        line("route", "/v1/embeddings"),
+        line("narrow", prompt_embeds=encoded(rows[:, 1:])),
+    ]
+    batch.source.write_text("\n".join(lines), encoding, newline=newline)
+    results = {result["custom_id"]: result for result in batch()}
+    assert results["rows"]["response"]["body"]["choices"][0]["token_ids"] == reference.generate(rows, 4)
+    assert results["chat"]["response"]["body"]["prompt_token_ids"] == llm.get_tokenizer().encode(f"user:{text}</s><s>")
+    errors = {name: result["error"]["message"][:22] for name, result in results.items() if result["error"]}
+    assert errors == {
+        None: "Line 3: The body is no",
+        "route": "Line 5: A line must PO",
+        "narrow": "Line 6: prompt_embeds ",
+    }
+
+
+def test_after_a_kill_no_line_is_lost_or_repeated(batch):
+    batch.source.write_text("\n".join(line(str(index % 500), prompt="a", max_tokens=20) for index in range(600)))
+    process = subprocess.Popen([sys.executable, "-m", "intarsia", *batch.arguments], stderr=subprocess.DEVNULL)
+    try:
+        wait_for(lambda: batch.target.exists() and batch.target.stat().st_size > 9000, 200)
+    finally:
+        process.kill()
+        process.wait()
+    before = batch.target.read_bytes()[:-7]  # as if the kill had come within a write
+    batch.target.write_bytes(before)
+    assert before.count(b"\n") < 590
+    results = batch()
+    assert sorted(int(result["custom_id"]) for result in results) == sorted(index % 500 for index in range(600))
+    assert batch.target.read_bytes().startswith(before[: before.rindex(b"\n")]) and batch() == results
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [("notes", "something other than results"), ('{"id":"batch1-' + "0" * 32 + '-1"}\n', "results of another input")],
+)
+def test_an_output_file_with_other_content_is_left_alone(batch, content, message):
+    batch.source.write_text(line("a", prompt="a"))
+    batch.target.write_text(content)
+    with pytest.raises(SystemExit, match=message):
+        batch()
+    assert batch.target.read_text() == content
+
+
+def test_two_runs_cannot_share_an_output_and_format_1_resumes(batch):
+    batch.source.write_text("{}")
+    batch.target.write_text('{"id":"batch1-44136fa355b3678a1146ad16f7e8649e-1","custom_id":"kept"}\n')
+    other = Results(batch.target)
+    with pytest.raises(SystemExit, match="Another run"):
+        batch()
+    other.close()
+    assert [result["custom_id"] for result in batch()] == ["kept"]

@@ -1,0 +1,101 @@
+import json
+import re
+
+import jsonschema
+import pydantic
+import pytest
+import torch
+
+from intarsia import InputError, SamplingParams, StructuredOutputsParams
+from intarsia.compile_cache import events
+from tests.support.reference import greedy
+from tests.support.tiny import EOS
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"n": {"type": "integer", "minimum": 3, "maximum": 70}, "kind": {"enum": ["é", "b"]}},
+    "required": ["n", "kind"],
+}
+
+
+class Answer(pydantic.BaseModel):
+    sure: bool
+
+
+def structured(count=100, **how):
+    return SamplingParams(n=4, seed=0, max_tokens=count, structured_outputs=StructuredOutputsParams(**how))
+
+
+CLOSED = {"disable_any_whitespace": True, "disable_additional_properties": True}
+KINDS = {
+    "schema": ({"json": SCHEMA, **CLOSED}, lambda text: jsonschema.validate(json.loads(text), SCHEMA) is None),
+    "schema as text": ({"json": json.dumps(SCHEMA), **CLOSED}, lambda text: set(json.loads(text)) == {"n", "kind"}),
+    "pydantic": ({"json": Answer, **CLOSED}, Answer.model_validate_json),
+    "regex": ({"regex": r"[a-c]{3}-\d"}, lambda text: re.fullmatch(r"[a-c]{3}-\d", text)),
+    "choice": ({"choice": ['a"b', "né\n", "a"]}, lambda text: text in ('a"b', "né\n", "a")),
+    "Lark": ({"grammar": 'start: "(" start ")" | "x"'}, lambda text: text.strip("()") == "x"),
+    "GBNF": ({"grammar": 'root ::= "a" [0-9] "b"'}, lambda text: re.fullmatch(r"a\db", text)),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_outputs_keep_their_form_beside_a_free_request(llm, reference, kind):
+    (how, is_valid), rows, before = KINDS[kind], reference.random_rows(20), events.compilations()
+    bound, free = llm.generate([{"prompt_embeds": rows}] * 2, [structured(**how), greedy()])
+    assert all(choice.finish_reason == "stop" and is_valid(choice.text) for choice in bound.outputs)
+    assert events.compilations() == before
+    reference.assert_same(free, rows)
+
+
+def test_greedy_takes_the_best_allowed_token_also_across_preemption(start, reference):
+    llm = start(num_gpu_blocks_override=18)
+    digits = llm.get_tokenizer().encode("0123456789")[1:]
+
+    def only_digits(logits, tokens):
+        return logits.where(
+            torch.isin(torch.arange(len(logits)), torch.tensor(digits if len(tokens) < 30 else [EOS])), -1e9
+        )
+
+    prompts = [reference.random_rows(9, seed) for seed in range(3)]
+    params = SamplingParams(temperature=0, max_tokens=40, ignore_eos=True, structured_outputs={"regex": "[0-9]{30}"})
+    for rows, output in zip(prompts, llm.generate([{"prompt_embeds": rows} for rows in prompts], params), strict=True):
+        assert output.outputs[0].token_ids == reference.generate(rows, 31, only_digits)
+    assert llm._service.statistics()["preemptions"] > 0
+
+
+def test_thinking_is_free_and_the_answer_is_bound(start):
+    llm = start(reasoning_parser="qwen3")
+    opening, closing = llm.get_tokenizer().convert_tokens_to_ids(["<think>", "</think>"])
+
+    def answer(prompt, **biases):
+        bias = {opening: biases.get("opens", -100), closing: biases.get("closes", 4)}
+        params = SamplingParams(
+            seed=1, max_tokens=120, logit_bias=bias | {EOS: -50}, structured_outputs={"choice": ["yes"]}
+        )
+        return llm.generate(prompt, params)[0].outputs[0].text
+
+    assert answer("a") == answer("a<think></think>\n\n", opens=100) == "yes"
+    assert re.fullmatch(r"(?s).+</think>yes", answer("a<think>\n", closes=3))
+    assert answer("a", opens=30, closes=100) == "<think></think>yes"
+
+
+@pytest.mark.parametrize(
+    ("how", "message"),
+    [
+        ({}, "exactly one of"),
+        ({"regex": "a", "choice": ["a"]}, "exactly one of"),
+        ({"choice": "abc"}, "list of texts"),
+        ({"choice": [1]}, "list of texts"),
+        ({"regex": "("}, "cannot be used"),
+        ({"json": "{"}, "not valid"),
+        ({"json": {"type": "thing"}}, "cannot be used"),
+        ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"grammar": "start: missing"}, "missing"),
+        ({"regex": "a" * (2**20 + 1)}, "at most 1048576"),
+        ({"structural_tag": "{}"}, "structural_tag is not supported"),
+    ],
+    ids=range(11),
+)
+def test_refusals(llm, how, message):
+    with pytest.raises(InputError, match=message):
+        llm.generate("a", SamplingParams(structured_outputs=how))
