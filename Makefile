@@ -20,7 +20,7 @@ test: $(VENV)/.has-test
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-install: $(VENV)/.has-test
-	$(BIN)/pytest -m install $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m install $(ARGS)
 
 test-newest: $(NEWEST)/.has-tpu
 	.ci/offline $(NEWEST)/bin/pytest -m 'not (install or every_target)' $(TORCH_FREE) $(ARGS)

@@ -1,17 +1,22 @@
 """LLM serving on JAX in which embedding rows are as ordinary as tokens.
 
-The names in `__all__` are the whole Python interface. Submodules are internal and change without notice.
+The names in `__all__` and `intarsia.client` are the whole Python interface. Other submodules are
+internal and change without notice.
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from intarsia.model.training import load_differentiable
+    from intarsia.serving.adapters import LoRARequest
     from intarsia.serving.async_llm import AsyncEngineArgs, AsyncLLM
     from intarsia.serving.errors import InputError
     from intarsia.serving.images.rows import ImageRows
     from intarsia.serving.llm import LLM
     from intarsia.serving.outputs import CompletionOutput, Logprob, RequestOutput
+    from intarsia.serving.own_encoder import Encoder
+    from intarsia.serving.pooling import EmbeddingRequestOutput
     from intarsia.serving.prompt_types import EmbedsPrompt, TextPrompt, TokensPrompt
     from intarsia.serving.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
@@ -21,9 +26,12 @@ __all__ = [
     "AsyncEngineArgs",
     "AsyncLLM",
     "CompletionOutput",
+    "EmbeddingRequestOutput",
     "EmbedsPrompt",
+    "Encoder",
     "ImageRows",
     "InputError",
+    "LoRARequest",
     "Logprob",
     "RequestOutput",
     "RequestOutputKind",
@@ -31,14 +39,18 @@ __all__ = [
     "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
+    "load_differentiable",
 ]
+
+_LIGHT = ("errors", "outputs", "sampling_params", "prompt_types", "images.rows", "adapters", "pooling")
+_HOMES = (*(f"serving.{home}" for home in (*_LIGHT, "own_encoder", "llm", "async_llm")), "model.training")
 
 
 def __getattr__(name: str) -> Any:
     # Lazy, so that a client can import the light names without waiting for JAX.
     if name in __all__:
-        for home in ("errors", "outputs", "sampling_params", "prompt_types", "images.rows", "llm", "async_llm"):
-            if hasattr(module := importlib.import_module(f"intarsia.serving.{home}"), name):
+        for home in _HOMES:
+            if hasattr(module := importlib.import_module(f"intarsia.{home}"), name):
                 return getattr(module, name)
     raise AttributeError(f"module 'intarsia' has no attribute {name!r}")
 

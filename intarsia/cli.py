@@ -19,6 +19,7 @@ from intarsia.server.settings import Settings
 from intarsia.serving.config import IGNORED, LACKING, EngineConfig
 
 _SWITCH = argparse.BooleanOptionalAction
+_NAMED = ("soft_prompts", "lora_modules")
 _SERVER_FLAGS: dict[str, dict[str, Any]] = {
     "host": {"help": "Default: 127.0.0.1."},
     "port": {"type": int, "help": "Default: 8000."},
@@ -26,6 +27,20 @@ _SERVER_FLAGS: dict[str, dict[str, Any]] = {
     "uvicorn_log_level": {"choices": ("critical", "error", "warning", "info", "debug", "trace")},
     "disable_uvicorn_access_log": {"action": _SWITCH, "help": "Log no line per request."},
 }
+
+
+class _Named(argparse.Action):
+    """Words that are NAME=PATH, vLLM's {"name": ..., "path": ...}, or a mapping of names to paths."""
+
+    def __call__(self, parser: Any, namespace: Any, words: Any, flag: Any = None) -> None:
+        named = vars(namespace).setdefault(self.dest, {})
+        for word in words:
+            if isinstance(given := _json(word), dict):
+                named |= {given["name"]: given["path"]} if given.keys() >= {"name", "path"} else given
+            elif all(pair := word.partition("=")):
+                named[pair[0]] = pair[2]
+            else:
+                parser.error(f"{flag} takes NAME=PATH, got {word!r}")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -113,6 +128,7 @@ def _add_flags(command: argparse.ArgumentParser, options: Sequence[Field[Any]]) 
         }
         shown = f" Default: {option.default}." if isinstance(option.default, int | float | str) else ""
         how = {"action": _SWITCH} if option.type is bool else {"nargs": "+"} if "list" in str(option.type) else how
+        how = {"nargs": "+", "action": _Named, "metavar": "NAME=PATH"} if option.name in _NAMED else how
         command.add_argument(*_flags(option.name), help=option.metadata["help"] + shown, **how)
     for name in (*IGNORED, *LACKING):
         how = {"action": _SWITCH} if name.startswith(("enable_", "disable_", "enforce_", "trust_")) else {"type": _json}
@@ -157,7 +173,7 @@ def _flags_in(path: Path) -> list[str]:
         if isinstance(value, bool):
             words.append(flag if value else "--" + f"no-{flag[2:]}".removeprefix("no-no-"))
         elif isinstance(value, list):
-            words += [flag, *map(str, value)]
+            words += [flag, *(json.dumps(item) if isinstance(item, dict) else str(item) for item in value)]
         elif value is not None:
             words.append(f"{flag}={json.dumps(value) if isinstance(value, dict) else value}")
     return words

@@ -111,3 +111,12 @@ def test_doctor_checks_and_times_each_kernel_and_fails_on_a_wrong_one(monkeypatc
     monkeypatch.setattr(doctor, "_time_kernels", lambda *_: None)
     with pytest.raises(SystemExit, match="FAILED"):
         main(["doctor"])
+
+
+def test_named_paths_in_each_spelling(tmp_path):
+    (tmp_path / "c.yaml").write_text("soft-prompts: {a: /x}\nlora-modules:\n- {name: b, path: /y}\n- c=/z=1")
+    assert parse_arguments(["serve", "m", "--config", str(tmp_path / "c.yaml")])[1] == {
+        "model": "m",
+        "soft_prompts": {"a": "/x"},
+        "lora_modules": {"b": "/y", "c": "/z=1"},
+    }

@@ -4,14 +4,21 @@ import nbclient
 import nbformat
 import pytest
 
+pytestmark = pytest.mark.install
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 @pytest.mark.parametrize(
     ("name", "expected"),
-    [("batch_from_embeddings", ["> Tokyo<", "16 cached", "Italy  Rome"]), ("image_features", ["(32, 576)", "cat"])],
+    [
+        ("batch_from_embeddings", ["> Tokyo<", "16 cached", "Italy  Rome"]),
+        ("image_features", ["(32, 576)", "cat"]),
+        ("new_sense", ["step 2: loss", "untrained:", "of 8 held-out digits", "8 Axes"]),
+    ],
 )
-def test_notebooks_run(name, expected):
+def test_notebooks_run(name, expected, monkeypatch):
+    monkeypatch.setenv("STEPS", "3")
+    monkeypatch.setenv("ASKED", "8")
     notebook = nbformat.read(EXAMPLES / f"{name}.ipynb", 4)
     client = nbclient.NotebookClient(notebook, timeout=300, resources={"metadata": {"path": EXAMPLES}})
     client.execute()

@@ -26,7 +26,7 @@ def run(target: str | None = None, **engine_args: Any) -> None:
 def _report(options: EngineConfig, setup: Setup, target: Target) -> None:
     model, limits = setup.model, setup.limits
     print(f"{options.model} on {setup.mesh.size} x {target.devices[0].device_kind}, with {model.backend.name}\n")
-    print(f"{'program':<16}{'seconds':>8}{'temporaries':>16}")
+    print(f"{'program':<28}{'seconds':>8}{'temporaries':>16}")
     temporaries = 0
     for program in describe(model, limits):
         start = time.perf_counter()
@@ -35,12 +35,12 @@ def _report(options: EngineConfig, setup: Setup, target: Target) -> None:
         except jax.errors.JaxRuntimeError as error:
             raise ValueError(f"{program.name} does not compile for {target.name}: {str(error)[:1000]}") from None
         temporaries = max(temporaries, used)
-        print(f"{program.name:<16}{time.perf_counter() - start:>8.1f}{used / 2**20:>12.1f} MiB", flush=True)
+        print(f"{program.name:<28}{time.perf_counter() - start:>8.1f}{used / 2**20:>12.1f} MiB", flush=True)
 
     buffers = buffer_specs(model, limits)
     cache = size_in_bytes(buffers.backbone.cache)
     sizes = {
-        "weights": size_in_bytes(model.weight_specs(limits)),
+        "weights": size_in_bytes([model.weight_specs(limits), [own.weights for own in model.encoders]]),
         "KV cache": cache,
         "other state": size_in_bytes(buffers) - cache,
         "temporaries": temporaries,
@@ -48,7 +48,7 @@ def _report(options: EngineConfig, setup: Setup, target: Target) -> None:
     total = sum(sizes.values())
     print("\nMemory per device")
     for name, size in (sizes | {"total": total, "available": target.memory_bytes}).items():
-        print(f"{name:<24}{size / GIB:>12.2f} GiB")
+        print(f"{name:<36}{size / GIB:>12.2f} GiB")
     if total > target.memory_bytes:
         raise ValueError(f"This does not fit {target.name}: make the KV cache smaller, or use more devices.")
     tokens, longest = limits.pages * limits.page_size, limits.max_model_len

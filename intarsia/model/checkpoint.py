@@ -69,7 +69,7 @@ class Checkpoint:
         files: dict[str, tuple[Path, str]] = {}
         for name in names:
             with _open(folder / name) as file:
-                files |= {_our_name(stored): (folder / name, stored) for stored in file.keys()}  # noqa: SIM118
+                files |= {our_name(stored): (folder / name, stored) for stored in file.keys()}  # noqa: SIM118
 
         def read(name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> np.ndarray:
             if name not in files:
@@ -117,7 +117,13 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _our_name(name: str) -> str:
+def read_tensors(path: Path) -> dict[str, np.ndarray]:
+    """All of a small file."""
+    with _open(path) as file:
+        return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+
+
+def our_name(name: str) -> str:
     for pattern, ours in _RENAMINGS:
         name = re.sub(pattern, ours, name)
     return name

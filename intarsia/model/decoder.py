@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,15 +11,22 @@ from jaxtyping import Bool, Float, Int
 
 from intarsia.model.activations import ACTIVATIONS
 from intarsia.model.config import DecoderConfig
+from intarsia.model.lora import Mix
 from intarsia.model.rope import rotate
 from intarsia.model.sharding import join_shards, shard_index, sum_shards
 from intarsia.model.weights import Layer, Weights
 from intarsia.ops.attention import NO_WINDOW
-from intarsia.ops.linear import Matrix, at_layer, linear, take_rows
+from intarsia.ops.linear import at_layer, linear, take_rows
 
 Cache = TypeVar("Cache")
 # (q, k, v, layer, window, cache) -> (output, cache)
 Attend = Callable[[Array, Array, Array, Array, Array, Cache], tuple[Array, Cache]]
+
+
+class Decoded(NamedTuple, Generic[Cache]):
+    hidden: Float[Array, "tokens hidden"]  # after the final norm
+    cache: Cache
+    tapped: Float[Array, "tokens hidden"]  # what each token's chosen layer got
 
 
 def embed(
@@ -49,37 +56,40 @@ def decode(
     attend: Attend[Cache],
     cache: Cache,
     live: Int[Array, ""] | None = None,
-) -> tuple[Float[Array, "tokens hidden"], Cache]:
-    """Every token's hidden state after the final norm. Tokens from `live` on are padding."""
+    taps: Int[Array, " tokens"] | None = None,
+    adapters: Mix | None = None,
+) -> Decoded[Cache]:
+    """Tokens from `live` on are padding. `taps` names a layer for each token."""
     ropes = list(dict.fromkeys(config.ropes))
     tables = jnp.stack([rope.table(positions, config.head_dim) for rope in ropes])
     table_of_layer = np.array([ropes.index(rope) for rope in config.ropes], np.int32)
     windows = np.array([window or NO_WINDOW for window in config.windows], np.int32)
-    norm, project = partial(_rms_norm, config), partial(linear, live=live)
+    norm = partial(_rms_norm, config)
 
-    def project_back(x: Array, weight: Matrix, bias: Array | None) -> Array:
-        y = sum_shards(project(x, weight), config.shards)
-        return y if bias is None else (y + bias).astype(y.dtype)
-
-    def run_layer(carry: tuple[Array, Cache], scanned: tuple[Any, ...]) -> tuple[tuple[Array, Cache], None]:
-        (x, cache), (index, window, table) = carry, scanned
+    def run_layer(carry: tuple[Array, Cache, Array], scanned: tuple[Any, ...]) -> tuple[Any, None]:
+        (x, cache, tapped), (index, window, table) = carry, scanned
         layer: Layer[Any] = at_layer(weights.layers, index)
+        tapped = tapped if taps is None else jnp.where(taps[:, None] == index, x, tapped)
 
-        qkv = project(norm(x, layer.attention_norm), layer.qkv, layer.qkv_bias).reshape(len(x), -1, config.head_dim)
+        def project(x: Array, name: str, shards: int = 1) -> Array:
+            """`shards` is how many hold a share of its input."""
+            y, bias = linear(x, getattr(layer, name), live=live), getattr(layer, f"{name}_bias")
+            y = sum_shards(adapters.add(name, index, x, y) if adapters else y, shards)
+            return y if bias is None else (y + bias).astype(y.dtype)
+
+        qkv = project(norm(x, layer.attention_norm), "qkv").reshape(len(x), -1, config.head_dim)
         q, k, v = jnp.split(qkv, [config.shard_heads, config.shard_heads + config.shard_kv_heads], 1)
         q, k = rotate(norm(q, layer.q_norm), tables[table]), rotate(norm(k, layer.k_norm), tables[table])
         attended, cache = attend(q, k, v, index, window, cache)
-        x += norm(project_back(attended.reshape(len(x), -1), layer.out, layer.out_bias), layer.post_attention_norm)
+        x += norm(project(attended.reshape(len(x), -1), "out", config.shards), layer.post_attention_norm)
 
-        gate, up = jnp.split(project(norm(x, layer.mlp_norm), layer.gate_up, layer.gate_up_bias), 2, 1)
-        x += norm(
-            project_back(ACTIVATIONS[config.activation](gate) * up, layer.down, layer.down_bias), layer.post_mlp_norm
-        )
-        return (x, cache), None
+        gate, up = jnp.split(project(norm(x, layer.mlp_norm), "gate_up"), 2, 1)
+        x += norm(project(ACTIVATIONS[config.activation](gate) * up, "down", config.shards), layer.post_mlp_norm)
+        return (x, cache, tapped), None
 
     indices = np.arange(config.layers, dtype=np.int32)
-    (x, cache), _ = lax.scan(run_layer, (x, cache), (indices, windows, table_of_layer))
-    return norm(x, weights.final_norm), cache
+    (x, cache, tapped), _ = lax.scan(run_layer, (x, cache, x), (indices, windows, table_of_layer))
+    return Decoded(norm(x, weights.final_norm), cache, tapped)
 
 
 def logits(

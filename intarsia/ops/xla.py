@@ -5,6 +5,7 @@ of tiles and blocks of keys, so memory follows the block sizes and work follows 
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +25,17 @@ def write_tokens(call: Attention, cache: Array, dtype: jnp.dtype) -> Array:
     page = jnp.where(batch.tokens.is_live, batch.page_table[batch.tokens.seq, batch.positions // page_size], pages)
     entries = jnp.stack([call.k, call.v], 1).reshape(-1, *entry).astype(dtype).view(cache.dtype)
     return cache.at[call.layer, page, batch.positions % page_size].set(entries, mode="drop")
+
+
+def dense_attention(
+    q: Float[Array, "tokens heads head_dim"], k: Array, v: Array, window: Array, scale: float, soft_cap: float | None
+) -> Float[Array, "tokens heads head_dim"]:
+    """Causal, over one sequence and no cache. Unlike the back ends' loops, it has a gradient."""
+    product = partial(jnp.einsum, precision=precision_for(q.dtype), preferred_element_type=jnp.float32)
+    behind = jnp.arange(len(q))[:, None] - jnp.arange(len(q))
+    scores = scaled(product("qhgd,khd->hgqk", q.reshape(len(q), k.shape[1], -1, q.shape[2]), k), scale, soft_cap)
+    weights = jax.nn.softmax(scores, where=(behind >= 0) & (behind < window)).astype(q.dtype)
+    return product("hgqk,khd->qhgd", weights, v).reshape(q.shape).astype(q.dtype)
 
 
 @dataclass(frozen=True)

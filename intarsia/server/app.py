@@ -4,36 +4,41 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic_core import to_json
-from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from intarsia import __version__
 from intarsia.server import schemas
 from intarsia.server.admission import Admission, Claim
-from intarsia.server.body import parse_json, read_body
+from intarsia.server.body import parse, read_body
 from intarsia.server.chat import ChatWriter
 from intarsia.server.chat_request import ChatRequest
 from intarsia.server.completion_request import CompletionRequest
 from intarsia.server.completions import CompletionWriter
+from intarsia.server.embeddings import EmbeddingRequest, EmbeddingWriter
 from intarsia.server.errors import ApiError
 from intarsia.server.metrics import Metrics
 from intarsia.server.middleware import NameRequests, RequireKey
 from intarsia.server.reply import Reply
 from intarsia.server.settings import Settings
-from intarsia.server.tokens import DetokenizeRequest, TokenizeRequest
+from intarsia.server.tokens import DetokenizeRequest, EmbedTokensRequest, TokenizeRequest
 from intarsia.server.writers import Writer
-from intarsia.serving.errors import EngineStoppedError, InputError
+from intarsia.serving.errors import BusyError, EngineStoppedError, InputError
+from intarsia.serving.images.urls import MOST_FETCHES
 from intarsia.serving.service import Service
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
+# Twice as many as may wait for URLs.
+_READERS = ThreadPoolExecutor(2 * MOST_FETCHES, "intarsia-reader")
 _ABOUT = "An OpenAI-compatible server whose prompts may hold embedding rows. Tensors are the base64 of a tensor file."
 
 
@@ -43,8 +48,12 @@ def create_app(service: Service, settings: Settings) -> FastAPI:
     document, started = schemas.Document(app), int(time.time())
     if settings.api_key:
         app.add_middleware(RequireKey, keys=settings.api_key)
+    if settings.allowed_origins:  # outside the key's check, since a browser's preflight carries none
+        app.add_middleware(
+            CORSMiddleware, allow_origins=settings.allowed_origins, allow_methods=["*"], allow_headers=["*"]
+        )
     app.add_middleware(NameRequests)
-    for kind in (ApiError, InputError, EngineStoppedError, HTTPException, ClientDisconnect, Exception):
+    for kind in (ApiError, BusyError, InputError, EngineStoppedError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _refuse)
 
     async def generate(request: Request, writer: type[Writer[Any]]) -> Response:
@@ -52,13 +61,17 @@ def create_app(service: Service, settings: Settings) -> FastAPI:
             name = request.scope["request_id"]
             reply = await _read(request, claim, lambda body: Reply(body, writer, service, settings, name, claim))
             reply.start(lambda: _hang_up(request), metrics)
-        if reply.body.stream:
+        if reply.streams:
             return StreamingResponse(reply.events(), media_type="text/event-stream")
         return await _as_json(await reply.whole())
 
-    async def convert(request: Request, kind: type[TokenizeRequest | DetokenizeRequest]) -> Response:
+    async def convert(
+        request: Request, kind: type[TokenizeRequest | DetokenizeRequest | EmbedTokensRequest]
+    ) -> Response:
         with admission.claim() as claim:
-            answer = await _read(request, claim, lambda body: kind.parse(body, settings).answer(service, settings))
+            answer = await _read(
+                request, claim, lambda body: kind.parse(body, service, settings).answer(service, settings)
+            )
         return await _as_json(answer)
 
     example: dict[str, Any] = {"prompt": "The capital of France is", "max_tokens": 8}
@@ -73,6 +86,16 @@ def create_app(service: Service, settings: Settings) -> FastAPI:
     async def chat_completions(request: Request) -> Response:
         """Answers messages, whose parts may be text, rows, pictures or image embeddings."""
         return await generate(request, ChatWriter)
+
+    @app.post("/v1/embeddings", **document.route(EmbeddingRequest, schemas.Embeddings, {"input": "Hello"}))
+    async def embeddings(request: Request) -> Response:
+        """Pools the final hidden states of text, ids or rows."""
+        return await generate(request, EmbeddingWriter)
+
+    @app.post("/v1/embed_tokens", **document.route(EmbedTokensRequest, schemas.Embeds, {"input": "Hello"}))
+    async def embed_tokens(request: Request) -> Response:
+        """The rows that stand for a text or for ids. Needs --enable-embed-tokens."""
+        return await convert(request, EmbedTokensRequest)
 
     @app.post("/tokenize", **document.route(TokenizeRequest, schemas.Tokens, {"prompt": "Hello"}))
     async def tokenize(request: Request) -> Response:
@@ -89,7 +112,10 @@ def create_app(service: Service, settings: Settings) -> FastAPI:
         """The names that requests may use."""
         card = {"object": "model", "created": started, "owned_by": "intarsia", "parent": None, "permission": []}
         card |= {"root": service.model_config.model, "max_model_len": service.model_config.max_model_len}
-        return {"object": "list", "data": [{"id": name} | card for name in settings.served_model_name]}
+        cards = [{"id": name} | card for name in settings.served_model_name]
+        for name, path in service.adapters.paths.items():
+            cards.append({"id": name} | card | {"root": str(path), "parent": settings.served_model_name[0]})
+        return {"object": "list", "data": cards}
 
     @app.get("/version")
     async def version() -> dict[str, str]:
@@ -113,7 +139,7 @@ def create_app(service: Service, settings: Settings) -> FastAPI:
 async def _read(request: Request, claim: Claim, use: Callable[[Any], Result]) -> Result:
     """Parsing, decoding and checking are work for a thread, not for the event loop."""
     chunks = await read_body(request, claim)
-    return await run_in_threadpool(lambda: use(parse_json(chunks)))
+    return await asyncio.get_running_loop().run_in_executor(_READERS, lambda: use(parse(chunks)))
 
 
 async def _as_json(content: Any) -> Response:

@@ -11,16 +11,21 @@ from intarsia.server.batch_files import Line, Results
 from intarsia.server.body import parse_json
 from intarsia.server.chat import ChatWriter
 from intarsia.server.completions import CompletionWriter
+from intarsia.server.embeddings import EmbeddingWriter
 from intarsia.server.errors import ApiError
 from intarsia.server.reply import Reply
 from intarsia.server.settings import Settings
 from intarsia.server.writers import Writer
-from intarsia.serving.errors import InputError
+from intarsia.serving.errors import EngineStoppedError, InputError
 from intarsia.serving.service import Service
 
 logger = logging.getLogger(__name__)
 
-_WRITERS: dict[str, type[Writer[Any]]] = {"/v1/completions": CompletionWriter, "/v1/chat/completions": ChatWriter}
+_WRITERS: dict[str, type[Writer[Any]]] = {
+    "/v1/completions": CompletionWriter,
+    "/v1/chat/completions": ChatWriter,
+    "/v1/embeddings": EmbeddingWriter,
+}
 # What may be under way at once: lines for each of the engine's slots, and bytes of rows.
 _PER_SLOT, _ROW_BYTES = 4, 2**30
 
@@ -64,8 +69,10 @@ class BatchRunner:
             if writer is None or str(entry.get("method") or "POST").upper() != "POST":
                 raise InputError(f"A line must POST to the url {' or '.join(_WRITERS)}.", "url")
             if isinstance(body, dict):
-                body |= {"stream": False, "stream_options": None}
+                body |= {"stream": None, "stream_options": None}
             return custom_id, Reply(body, writer, self._service, self._settings, line.id, lambda *_: None)
+        except EngineStoppedError:
+            raise
         except Exception as error:  # no line may stop the rest
             if not isinstance(error, ApiError | InputError):
                 logger.exception("Line %d failed", line.number)

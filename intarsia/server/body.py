@@ -6,6 +6,7 @@ interpreter lock throughout, so long base64 strings are lifted out first, and st
 
 import re
 import secrets
+from collections.abc import Callable
 from typing import Any
 
 from fastapi import Request
@@ -13,15 +14,16 @@ from pydantic_core import from_json
 
 from intarsia.server.admission import Claim
 from intarsia.server.errors import ApiError
-from intarsia.serving.tensors import Base64
+from intarsia.server.multipart import Form
+from intarsia.serving.tensors import TENSOR_FIELDS, Base64
 
 MAX_BODY_BYTES, MAX_VALUES = 2**30, 2**24
 _WINDOW = 2**20  # bytes searched while holding the lock
-_TENSOR_FIELDS = ("prompt_embeds", "data", "image_embeds", "image_positions")
+_WAYS = ("body", "prompt_embeds", "prompt_parts", "messages", "content", "image_embeds")
 _BASE64_START = re.compile(rb'"[A-Za-z0-9+/]{4096}')
 
 
-async def read_body(request: Request, claim: Claim) -> list[bytes]:
+async def read_body(request: Request, claim: Claim) -> list[bytes] | Form:
     def check(size: int) -> None:
         if size > MAX_BODY_BYTES:
             raise ApiError(413, f"The body is larger than {MAX_BODY_BYTES} bytes; send it in several requests.")
@@ -30,11 +32,27 @@ async def read_body(request: Request, claim: Claim) -> list[bytes]:
     # The declared size is refused at once, but not kept: a client that never sends it holds nothing.
     check(int(request.headers.get("content-length", 0)))
     check(size := 0)
-    chunks = []
+    kind = request.headers.get("content-type", "")
+    chunks: list[bytes] | Form = Form(kind) if kind.lower().startswith("multipart/form-data") else []
     async for chunk in request.stream():
         check(size := size + len(chunk))
         chunks.append(chunk)
     return chunks
+
+
+def parse(received: list[bytes] | Form) -> Any:
+    if not isinstance(received, Form):
+        return parse_json(received)
+    request, fields = received.take()
+
+    def attached(text: str) -> Any:
+        if not text.startswith("attachment:"):
+            return text
+        if (name := text.removeprefix("attachment:")) not in fields:
+            raise ApiError(400, f"The multipart form has no field named {name[:64]!r}.", kind="Bad Request")
+        return fields[name]
+
+    return _with_tensors(parse_json([request]), attached)
 
 
 def parse_json(chunks: list[bytes]) -> Any:
@@ -47,7 +65,7 @@ def parse_json(chunks: list[bytes]) -> Any:
         raise ApiError(413, f"The body has more than {MAX_VALUES} values; send rows as base64, or split the request.")
     if lifted:
         try:
-            content = _put_back(from_json(rest), lifted)
+            content = _with_tensors(from_json(rest), lambda name: lifted.pop(name, name))
             if not lifted:
                 return content
         except ValueError:
@@ -79,9 +97,10 @@ def _find(raw: bytes, byte: bytes, start: int, end: int) -> int:
     return next((place for place in places if place >= 0), end)
 
 
-def _put_back(value: Any, lifted: dict[str, Base64], in_tensor_field: bool = False) -> Any:
-    if isinstance(value, dict):
-        return {key: _put_back(item, lifted, key in _TENSOR_FIELDS) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_put_back(item, lifted, in_tensor_field) for item in value]
-    return lifted.pop(value, value) if in_tensor_field and isinstance(value, str) else value
+def _with_tensors(value: Any, replaced: Callable[[str], Any], key: str = "body") -> Any:
+    """Follows only the keys that lead to tensors: a schema or a tool may use the same names."""
+    if isinstance(value, dict) and key in _WAYS:
+        return {name: _with_tensors(item, replaced, name) for name, item in value.items()}
+    if isinstance(value, list) and key in _WAYS:
+        return [_with_tensors(item, replaced, key) for item in value]
+    return replaced(value) if key in TENSOR_FIELDS and isinstance(value, str) else value

@@ -5,12 +5,12 @@ from typing import Any
 
 from intarsia.server.chat_request import ChatRequest
 from intarsia.server.tools import FORMATS, ToolSplitter
-from intarsia.server.writers import Writer, finite
+from intarsia.server.writers import ChoiceWriter, finite
 from intarsia.serving.outputs import CompletionOutput, Logprob, RequestOutput
 from intarsia.serving.reasoning import ReasoningSplitter
 
 
-class ChatWriter(Writer[ChatRequest]):
+class ChatWriter(ChoiceWriter[ChatRequest]):
     body_type, id_prefix, objects = ChatRequest, "chatcmpl", ("chat.completion", "chat.completion.chunk")
 
     def write(self, output: RequestOutput, piece: CompletionOutput) -> dict[str, Any]:
@@ -43,7 +43,10 @@ class ChatWriter(Writer[ChatRequest]):
         state = self._thinking.state_after(self._generation.prompt_ids) if self._thinking else "answering"
         form = FORMATS.get(self._settings.tool_call_parser or "") if body.may_call_tools else None
         return [
-            (ReasoningSplitter(state), ToolSplitter(form, names, body.parallel_tool_calls) if form else None)
+            (
+                ReasoningSplitter(state),
+                ToolSplitter(form, names, body.parallel_tool_calls, body.tool_choice != "auto") if form else None,
+            )
             for _ in range(body.n)
         ]
 

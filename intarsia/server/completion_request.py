@@ -7,15 +7,27 @@ from pydantic import (
     field_validator,
 )
 
-from intarsia.server.protocol import MAX_CHOICES, MAX_PARTS, MAX_PROMPTS, GenerationRequest, Ids, Part, Tensor, Texts
+from intarsia.server.protocol import (
+    MAX_CHOICES,
+    MAX_PARTS,
+    MAX_PROMPTS,
+    GenerationRequest,
+    Ids,
+    Part,
+    RequestBody,
+    Tensor,
+    Texts,
+)
 from intarsia.server.settings import Settings
 from intarsia.serving.errors import InputError
 from intarsia.serving.service import Service
 from intarsia.serving.tensors import Base64
 
+Prompts = str | Ids | Texts | Annotated[list[Ids], Field(fail_fast=True)]
 
-class CompletionRequest(GenerationRequest):
-    prompt: str | Ids | Texts | Annotated[list[Ids], Field(fail_fast=True)] | None = None
+
+class PromptFields(RequestBody):
+    prompt: Prompts | None = None
     prompt_embeds: Tensor | Annotated[list[Tensor], Field(fail_fast=True)] | None = Field(
         None,
         description="A prompt of (T, hidden) rows, or several: the base64 of a torch.save, .npy or safetensors file.",
@@ -25,21 +37,12 @@ class CompletionRequest(GenerationRequest):
     prompt_parts: Annotated[list[Part], Field(fail_fast=True, max_length=MAX_PARTS)] | None = Field(
         None, description="One prompt, of parts that are joined with nothing between."
     )
-    max_tokens: int = 16
-    logprobs: int | None = None
 
-    @field_validator("logprobs", mode="before")
-    @classmethod
-    def _false_is_off(cls, value: Any) -> Any:
-        return None if value is False else value
-
-    @property
-    def echoes_only(self) -> bool:
-        return self.echo and self.max_tokens == 0
-
-    def take_prompts(self, settings: Settings) -> list[Any]:
+    def take_plain_prompts(self, settings: Settings, name: str) -> list[Any]:
         """Rows come first, as in vLLM."""
-        embeds = [self.prompt_embeds] if isinstance(self.prompt_embeds, str | Base64) else self.prompt_embeds or []
+        embeds = (
+            [self.prompt_embeds] if isinstance(self.prompt_embeds, str | Base64 | bytes) else self.prompt_embeds or []
+        )
         prompts: list[dict[str, Any]] = [{"prompt_embeds": payload} for payload in embeds]
         if self.prompt_token_ids is not None or self.prompt_is_token_ids is not None:
             if len(prompts) != 1:
@@ -64,13 +67,31 @@ class CompletionRequest(GenerationRequest):
         self.prompt_embeds = self.prompt_parts = None
 
         if not prompts:
-            raise InputError("One of prompt, prompt_embeds and prompt_parts must be given.", "prompt")
+            raise InputError(f"One of {name}, prompt_embeds and prompt_parts must be given.", name)
         if len(prompts) > MAX_PROMPTS:
-            field = "prompt_embeds" if embeds else "prompt"
+            field = "prompt_embeds" if embeds else name
             raise InputError(f"{field} holds {len(prompts)} prompts; expected at most {MAX_PROMPTS}.", field)
+        return [prompt | self.extras(settings) for prompt in prompts]
+
+
+class CompletionRequest(PromptFields, GenerationRequest):
+    max_tokens: int = 16
+    logprobs: int | None = None
+
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _false_is_off(cls, value: Any) -> Any:
+        return None if value is False else value
+
+    @property
+    def echoes_only(self) -> bool:
+        return self.echo and self.max_tokens == 0
+
+    def take_prompts(self, settings: Settings) -> list[Any]:
+        prompts = self.take_plain_prompts(settings, "prompt")
         if len(prompts) * self.n > MAX_CHOICES:
             raise InputError(f"n asks for {len(prompts) * self.n} choices; expected at most {MAX_CHOICES}.", "n")
-        return [prompt | self.extras(settings) for prompt in prompts]
+        return prompts
 
     def own_sampling(self, service: Service, settings: Settings) -> dict[str, Any]:
         scores_prompt = self.echo and self.prompt_logprobs is None

@@ -6,11 +6,11 @@ from itertools import accumulate
 from typing import Any
 
 from intarsia.server.completion_request import CompletionRequest
-from intarsia.server.writers import Writer, finite
+from intarsia.server.writers import ChoiceWriter, finite
 from intarsia.serving.outputs import CompletionOutput, Logprob, RequestOutput
 
 
-class CompletionWriter(Writer[CompletionRequest]):
+class CompletionWriter(ChoiceWriter[CompletionRequest]):
     body_type, id_prefix, objects = CompletionRequest, "cmpl", ("text_completion", "text_completion")
 
     @cached_property

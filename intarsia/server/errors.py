@@ -6,7 +6,7 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from intarsia.serving.errors import EngineStoppedError, InputError
+from intarsia.serving.errors import BusyError, EngineStoppedError, InputError
 
 _TYPES = {
     400: "BadRequestError",
@@ -30,6 +30,8 @@ class ApiError(Exception):
                 return error
             case InputError():
                 return cls(400, str(error), error.param)
+            case BusyError():
+                return cls(429, str(error))
             case EngineStoppedError():
                 return cls(503, str(error))
             case HTTPException():

@@ -44,7 +44,7 @@ _LACKING: dict[str, tuple[Any, ...]] = {
 _reported_fields: set[str] = set()
 
 Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
-Tensor = str | SkipJsonSchema[InstanceOf[Base64]]
+Tensor = str | SkipJsonSchema[InstanceOf[Base64] | InstanceOf[bytes]]
 Texts = Annotated[list[str], Field(fail_fast=True)]
 
 
@@ -57,10 +57,13 @@ class StreamOptions(BaseModel):
 class Part(TypedDict, total=False):
     """Has the field that its type names; `prompt_embeds` has `data`. Tensors are the base64 of a tensor file."""
 
-    type: Literal["text", "refusal", "token_ids", "prompt_embeds", "image_url", "image_embeds"]
+    type: Literal[
+        "text", "refusal", "token_ids", "prompt_embeds", "image_url", "image_embeds", "soft_prompt", "encoder"
+    ]
     text: str | None
     token_ids: Ids | None
-    data: Tensor | None
+    data: Tensor | list[Any] | None
+    name: str | None
     image_url: str | dict[str, str | None] | None
     image_embeds: Tensor | dict[str, Any] | None
     uuid: str | None
@@ -100,12 +103,12 @@ class RequestBody(BaseModel):
         return {name: value for name, value in body.items() if value is not None} if isinstance(body, dict) else body
 
     @classmethod
-    def parse(cls, content: Any, settings: Settings) -> Self:
+    def parse(cls, content: Any, service: Service, settings: Settings) -> Self:
         try:
             body = cls.model_validate(content)
         except ValidationError as error:
             raise _explained(error) from None
-        if body.model and body.model not in settings.served_model_name:
+        if body.model and body.model not in (*settings.served_model_name, *service.adapters.paths):
             message = f"The model `{body.model[:200]}` does not exist; `{settings.served_model_name[0]}` does."
             raise ApiError(404, message, "model")
         for name, value in (body.model_extra or {}).items():
@@ -122,20 +125,34 @@ class RequestBody(BaseModel):
         return {"cache_salt": self.cache_salt, "mm_processor_kwargs": self.mm_processor_kwargs}
 
 
-class GenerationRequest(RequestBody):
-    """What completions and chat share."""
+class EngineRequest(RequestBody):
+    """What every route that runs the model has."""
 
     add_special_tokens: bool = True
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] | None = None
+    request_id: str | None = Field(None, max_length=256)
+    user: str | None = None
+
+    @abstractmethod
+    def take_prompts(self, settings: Settings) -> list[Any]:
+        """The payloads are handed over, so that they are freed once decoded."""
+
+    @abstractmethod
+    def sampling_params(self, service: Service, settings: Settings) -> SamplingParams: ...
+
+    def tokenization(self) -> Tokenization:
+        return Tokenization(self.add_special_tokens, self.truncate_prompt_tokens, self.truncation_side)
+
+
+class GenerationRequest(EngineRequest):
+    """What completions and chat share."""
 
     stream: bool = False
     stream_options: StreamOptions | None = None
     echo: bool = False
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
-    request_id: str | None = Field(None, max_length=256)
-    user: str | None = None
     use_beam_search: bool = False
 
     n: int = Field(1, le=MAX_CHOICES)
@@ -161,12 +178,11 @@ class GenerationRequest(RequestBody):
     logit_bias: dict[str, float] | None = None
     allowed_token_ids: Ids | None = None
     bad_words: Texts | None = None
+    return_hidden_states: Literal["all", "last", "mean"] | None = Field(None, description="As a base64 .npy file.")
+    hidden_states_layer: int | None = None
+    latent_steps: int | None = Field(None, description="How often to feed the last hidden state back before sampling.")
     response_format: ResponseFormat | None = None
     structured_outputs: dict[str, Any] | None = Field(None, description="One of json, regex, choice and grammar.")
-
-    @abstractmethod
-    def take_prompts(self, settings: Settings) -> list[Any]:
-        """The payloads are handed over, so that they are freed once decoded."""
 
     @abstractmethod
     def own_sampling(self, service: Service, settings: Settings) -> dict[str, Any]:
@@ -179,6 +195,8 @@ class GenerationRequest(RequestBody):
             raise InputError("best_of is not supported, unless it equals n.", "best_of")
         if self.stream_options and not self.stream:
             raise InputError("stream_options needs stream to be true.", "stream_options")
+        if self.hidden_states_layer not in (None, -1) and not settings.enable_hidden_states_layer:
+            raise InputError("hidden_states_layer needs --enable-hidden-states-layer.", "hidden_states_layer")
         names, defaults = {field.name for field in fields(SamplingParams)}, service.defaults.sampling
         sent: dict[str, Any] = (
             vars(self) | {"structured_outputs": self._structure()} | self.own_sampling(service, settings)
@@ -189,9 +207,6 @@ class GenerationRequest(RequestBody):
         given["output_kind"] = RequestOutputKind.DELTA if self.stream else RequestOutputKind.FINAL_ONLY
         given.setdefault("max_tokens", defaults.get("max_tokens"))
         return SamplingParams(**defaults | given)
-
-    def tokenization(self) -> Tokenization:
-        return Tokenization(self.add_special_tokens, self.truncate_prompt_tokens, self.truncation_side)
 
     def _structure(self) -> dict[str, Any] | None:
         wanted = self.response_format

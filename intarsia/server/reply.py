@@ -16,9 +16,11 @@ from intarsia.server.errors import ApiError
 from intarsia.server.metrics import Metrics
 from intarsia.server.settings import Settings
 from intarsia.server.writers import Writer
+from intarsia.serving.adapters import LoRARequest
 from intarsia.serving.errors import EngineStoppedError, InputError
 from intarsia.serving.following import Follower
 from intarsia.serving.outputs import CompletionOutput, RequestOutput
+from intarsia.serving.sampling_params import RequestOutputKind
 from intarsia.serving.service import Service
 
 logger = logging.getLogger(__name__)
@@ -35,11 +37,12 @@ class Reply:
     ) -> None:
         """Decodes and checks everything, and starts nothing."""
         self._service, self._settings, self._name = service, settings, name
-        self.body = body = writer.body_type.parse(content, settings)
+        self.body = body = writer.body_type.parse(content, service, settings)
         params = body.sampling_params(service, settings)
+        self.streams, self._items = params.output_kind is RequestOutputKind.DELTA, writer.items
         self._head = {
             "id": f"{writer.id_prefix}-{body.request_id or name}",
-            "object": writer.objects[body.stream],
+            "object": writer.objects[self.streams],
             "created": int(time.time()),
             "model": body.model or settings.served_model_name[0],
             "system_fingerprint": None,
@@ -48,11 +51,13 @@ class Reply:
 
         def admit(row_bytes: int) -> None:
             if row_bytes > MAX_ROW_BYTES:
-                message = f"prompt_embeds decodes to {row_bytes} bytes or more; expected at most {MAX_ROW_BYTES}."
-                raise InputError(f"{message} Split the request.", "prompt_embeds")
-            claim(len(prompts) * body.n, row_bytes)
+                message = f"prompt_embeds decodes to {row_bytes} bytes or more, counting pixels and hidden states"
+                raise InputError(f"{message}; expected at most {MAX_ROW_BYTES}.", "prompt_embeds")
+            claim(len(prompts) * params.n, row_bytes)
 
-        self._generations = service.prepare(prompts, params, body.tokenization(), admit)
+        is_adapted = body.model in service.adapters.paths and body.model not in settings.served_model_name
+        lora = LoRARequest(body.model) if is_adapted else None
+        self._generations = service.prepare(prompts, params, body.tokenization(), admit, lora)
         self._writers = [writer(body, g, at, service, settings) for at, g in enumerate(self._generations)]
         self._watcher: asyncio.Task[None] | None = None
         self._metrics: Metrics | None = None
@@ -69,8 +74,8 @@ class Reply:
     async def whole(self) -> dict[str, Any]:
         pieces = [piece async for piece in self._pieces()]
         written = await asyncio.to_thread(lambda: [self._writers[at].write(out, piece) for at, out, piece in pieces])
-        choices = sorted((fields["choices"][0] for fields in written), key=lambda choice: choice["index"])
-        return self._head | written[0] | {"choices": choices, "usage": self._usage()}
+        choices = sorted((fields[self._items][0] for fields in written), key=lambda choice: choice["index"])
+        return self._head | written[0] | {self._items: choices, "usage": self._usage()}
 
     async def events(self) -> AsyncIterator[bytes]:
         options = self.body.stream_options
@@ -79,6 +84,7 @@ class Reply:
                 async for position, output, piece in pieces:
                     write = partial(self._piece_event, position, output, piece)
                     is_long = output.prompt_logprobs and piece.index not in self._writers[position].begun
+                    is_long = is_long or piece.hidden_states is not None
                     yield await asyncio.to_thread(write) if is_long else write()
             if options and options.include_usage:
                 yield _event(self._head | {"choices": [], "usage": self._usage()})

@@ -40,6 +40,7 @@ class Choice(BaseModel):
     stop_reason: int | str | None = Field(description="The stop string or stop token id that ended it.")
     logprobs: dict[str, Any] | None
     token_ids: list[int] | None = Field(description="With `return_token_ids`.")
+    hidden_states: str | None = Field(None, description="With `return_hidden_states`: the base64 of a .npy file.")
 
 
 class TextChoice(Choice):
@@ -82,6 +83,21 @@ class Tokens(BaseModel):
 
 class Text(BaseModel):
     prompt: str
+
+
+class Embeds(BaseModel):
+    embeds: str = Field(description="The base64 of a .npy file of shape (T, hidden).")
+
+
+class Embedding(BaseModel):
+    index: int
+    embedding: list[float] | str
+
+
+class Embeddings(BaseModel):
+    model: str
+    data: list[Embedding]
+    usage: Usage
 
 
 class Document:

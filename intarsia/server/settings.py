@@ -1,5 +1,6 @@
 """The server's own options. Each is a flag of `intarsia serve` and `run-batch`."""
 
+import json
 import os
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -20,6 +21,10 @@ class Settings:
     trust_request_mm_kwargs: bool = option(False, "Let a request set mm_processor_kwargs.")
     enable_auto_tool_choice: bool = option(False, "Let the model decide whether to call a tool.")
     tool_call_parser: str | None = option(None, "The format of the model's tool calls.", ("hermes", "llama3_json"))
+    # Each of these lets a client work out weights of the model.
+    enable_embed_tokens: bool = option(False, "Offer POST /v1/embed_tokens.")
+    enable_hidden_states_layer: bool = option(False, "Let a request set hidden_states_layer.")
+    allowed_origins: list[str] | None = option(None, "The origins of web pages that may call the server, or *.")
     max_waiting_requests: int = option(2**16, "Samples that may be waiting or running; then 429.", least=1)
     max_waiting_bytes: int = option(2**32, "Bytes of bodies, rows and pixels that may be held; then 429.", least=1)
 
@@ -35,5 +40,7 @@ class Settings:
         """Leaves the engine's options in `arguments`."""
         keys = [key for name in ("INTARSIA_API_KEY", "VLLM_API_KEY") if (key := os.environ.get(name))]
         given = {option.name: arguments.pop(option.name) for option in fields(cls) if option.name in arguments}
+        if (origins := given.get("allowed_origins")) and origins[0].startswith("["):  # vLLM takes a JSON list
+            given["allowed_origins"] = json.loads(origins[0])
         usual: dict[str, Any] = {"served_model_name": [arguments["model"]], "api_key": keys}
         return cls(**usual | given)

@@ -1,13 +1,15 @@
-"""POST /tokenize and /detokenize."""
+"""POST /tokenize, /detokenize and /v1/embed_tokens."""
 
 from typing import Any
 
 from intarsia.server.chat_request import ChatFields
+from intarsia.server.errors import ApiError
 from intarsia.server.protocol import Ids, RequestBody
 from intarsia.server.settings import Settings
 from intarsia.serving.errors import InputError
 from intarsia.serving.rules import check_ids
 from intarsia.serving.service import Service
+from intarsia.serving.tensors import to_npy_text
 from intarsia.serving.tokenizer import Tokenizer
 
 
@@ -41,6 +43,17 @@ class DetokenizeRequest(RequestBody):
     def answer(self, service: Service, settings: Settings) -> dict[str, Any]:
         check_ids(self.tokens, "tokens", service.model_config.get_vocab_size())
         return {"prompt": _tokenizer(service).backend.decode(self.tokens, skip_special_tokens=False)}
+
+
+class EmbedTokensRequest(RequestBody):
+    input: str | Ids
+    add_special_tokens: bool = True
+
+    def answer(self, service: Service, settings: Settings) -> dict[str, Any]:
+        if not settings.enable_embed_tokens:
+            raise ApiError(404, "This route needs --enable-embed-tokens.")
+        rows = service.embed_tokens(self.input, self.add_special_tokens, service.model_config.max_model_len)
+        return {"embeds": to_npy_text(rows)}
 
 
 def _tokenizer(service: Service) -> Tokenizer:

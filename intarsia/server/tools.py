@@ -52,14 +52,18 @@ FORMATS = {
 class ToolSplitter:
     """Splits text as it comes, and gives the same whole however it is cut. What turns out to be no call is content."""
 
-    def __init__(self, form: ToolFormat, names: Collection[str], several: bool) -> None:
-        self._form, self._names, self._several = form, names, several
+    def __init__(self, form: ToolFormat, names: Collection[str], several: bool, is_forced: bool = False) -> None:
+        self._form, self._names, self._several, self._is_forced = form, names, several, is_forced
         self.count = 0
         self._held, self._has_content = "", False
         self._call: _CallText | None = None
 
     def feed(self, text: str, is_last: bool) -> tuple[str, list[dict[str, Any]]]:
         """New content, and pieces of calls as a stream has them."""
+        content, pieces = self._split(text, is_last)
+        return "" if self._is_forced else content, pieces  # there, it could only be a call that was cut short
+
+    def _split(self, text: str, is_last: bool) -> tuple[str, list[dict[str, Any]]]:
         content = ""
         pieces: list[dict[str, Any]] = []
         while True:

@@ -3,13 +3,15 @@
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Generic, TypeVar
 
-from intarsia.server.protocol import GenerationRequest
+from intarsia.server.protocol import EngineRequest, GenerationRequest
 from intarsia.server.settings import Settings
 from intarsia.serving.generation import Generation
 from intarsia.serving.outputs import CompletionOutput, Logprob, RequestOutput
 from intarsia.serving.service import Service
+from intarsia.serving.tensors import to_npy_text
 
-Body = TypeVar("Body", bound=GenerationRequest)
+Body = TypeVar("Body", bound=EngineRequest)
+Generating = TypeVar("Generating", bound=GenerationRequest)
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 
@@ -18,23 +20,29 @@ class Writer(ABC, Generic[Body]):
     id_prefix: ClassVar[str]
     # The response's `object`, whole and streamed.
     objects: ClassVar[tuple[str, str]]
+    items: ClassVar[str] = "choices"
 
     def __init__(self, body: Body, generation: Generation, position: int, service: Service, settings: Settings) -> None:
         self._body, self._generation, self._settings = body, generation, settings
         self._tokenizer, self._thinking = service.tokenizer, service.thinking
-        self._first_index = position * body.n
+        self._position = position
         self.begun: set[int] = set()
-        self.generated = [0] * body.n
+        self.generated = [0] * generation.params.n
 
     @abstractmethod
     def write(self, output: RequestOutput, piece: CompletionOutput) -> dict[str, Any]:
         """The fields of a response that has this one choice."""
 
+
+class ChoiceWriter(Writer[Generating]):
     def _shared_fields(self, piece: CompletionOutput) -> dict[str, Any]:
         self.begun.add(piece.index)
         self.generated[piece.index] += len(piece.token_ids)
-        return {
-            "index": self._first_index + piece.index,
+        states: dict[str, Any] = (
+            {} if piece.hidden_states is None else {"hidden_states": to_npy_text(piece.hidden_states)}
+        )
+        return states | {
+            "index": self._position * self._body.n + piece.index,
             "finish_reason": piece.finish_reason,
             "stop_reason": piece.stop_reason,
             "token_ids": piece.token_ids if self._body.return_token_ids else None,

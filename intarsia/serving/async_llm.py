@@ -7,6 +7,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, Self
 
+from intarsia.serving.adapters import LoRARequest
 from intarsia.serving.chat import Conversation
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.errors import InputError
@@ -42,6 +43,7 @@ class AsyncLLM:
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         *,
+        lora_request: LoRARequest | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """One prompt's outputs, as its `output_kind` says. Cancelling or closing this aborts the request."""
@@ -51,7 +53,7 @@ class AsyncLLM:
             raise InputError(f"The request_id {name!r} is already running.", "request_id")
 
         async def start() -> Follower:
-            [generation] = await asyncio.to_thread(self._service.prepare, [prompt], params, how)
+            [generation] = await asyncio.to_thread(self._service.prepare, [prompt], params, how, lora=lora_request)
             generation.request_id = name
             return Follower(self._service, [generation])
 
@@ -69,11 +71,19 @@ class AsyncLLM:
         messages: Sequence[Any],
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
+        *,
+        lora_request: LoRARequest | None = None,
         **template_options: Any,
     ) -> AsyncGenerator[RequestOutput, None]:
         """`template_options` are those of `LLM.chat`, from `chat_template` to `chat_template_kwargs`."""
         chat = Conversation(messages, **template_options)
-        return self.generate(chat, sampling_params, request_id, tokenization_kwargs={"add_special_tokens": False})
+        return self.generate(
+            chat,
+            sampling_params,
+            request_id,
+            lora_request=lora_request,
+            tokenization_kwargs={"add_special_tokens": False},
+        )
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Its last output has the `finish_reason` "abort". An id that is not running is ignored."""

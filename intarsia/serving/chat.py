@@ -41,7 +41,8 @@ class ChatRenderer:
         self._tokenizer, self._template, self._placeholder, self._typed = tokenizer, template, placeholder, typed
         self._takes = lru_cache(16)(self._try_content)
 
-    def render(self, chat: Conversation) -> Segments:
+    def render(self, chat: Conversation, leads: Callable[[str | Insert], bool]) -> tuple[Segments, Segments]:
+        """The parts that go before the template, and the rest."""
         template = chat.chat_template or self._template
         if isinstance(template, dict):
             template = template.get("tool_use" if chat.tools and "tool_use" in template else "default")
@@ -55,8 +56,14 @@ class ChatRenderer:
             )
 
         messages = _read_messages(chat.messages)
+        leading: Segments = [part for message in messages for part in message["content"] if leads(part)]
+        for message in messages:
+            message["content"] = [part for part in message["content"] if not leads(part)]
+            if message["role"] == "developer" and "developer" not in template:  # which would drop it
+                message["role"] = "system"
         parts = [part for message in messages for part in message["content"]]
-        images, rows = ([p for p in parts if isinstance(p, Insert) and p.kind == kind] for kind in ("image", "rows"))
+        inserts = [part for part in parts if isinstance(part, Insert)]
+        images, rows = [p for p in inserts if p.kind == "image"], [p for p in inserts if p.kind != "image"]
         if images and not self._placeholder:
             raise InputError(
                 f"{images[0].field} is an image, but this model takes only text and rows.", images[0].field
@@ -69,21 +76,21 @@ class ChatRenderer:
             """None for an image that the template is to place."""
             if isinstance(part, str):
                 return part if places_images else self._defused(part)
-            return f"<{_SECRET}:{numbers[id(part)]}>" if part.kind == "rows" else None
+            return f"<{_SECRET}:{numbers[id(part)]}>" if part.kind != "image" else None
 
-        shown = [
-            self._defused(message | {"content": None})
-            | {"content": self._content(message["content"], as_text, places_images, template, chat)}
-            for message in messages
-        ]
-        options = {"tools": self._defused(chat.tools or None)} | self._defused(dict(chat.chat_template_kwargs or {}))
-        options |= {name: getattr(chat, name) for name in ("add_generation_prompt", "continue_final_message")}
         try:
+            shown = [
+                self._defused(message | {"content": None})
+                | {"content": self._content(message["content"], as_text, places_images, template, chat)}
+                for message in messages
+            ]
+            options = self._defused({"tools": chat.tools or None, **(chat.chat_template_kwargs or {})})
+            options |= {name: getattr(chat, name) for name in ("add_generation_prompt", "continue_final_message")}
             text = self._tokenizer.apply_chat_template(shown, template, options)
         except Exception as error:  # a template may raise anything
             cause = str(error).partition("Final message to continue")[0][:300]  # the rest would quote the prompt
             raise InputError(f"The chat template refused the messages: {cause}", "messages") from None
-        return self._split(text, images, rows)
+        return leading, self._split(text, images, rows)
 
     def _content(
         self,
@@ -184,5 +191,5 @@ def _with_parsed_arguments(calls: Any, where: str) -> list[dict[str, Any]]:
             {**call, "function": {**function, "arguments": json.loads(given) if isinstance(given, str) else given}}
             for call, function, given in functions
         ]
-    except (AttributeError, KeyError, TypeError, ValueError):
+    except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
         raise InputError(f"{where} must list calls that each have a function, with arguments in JSON.", where) from None

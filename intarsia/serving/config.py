@@ -21,6 +21,7 @@ IGNORED = (
     "enable_request_id_headers",
     "enforce_eager",
     "guided_decoding_backend",
+    "max_cpu_loras",
     "max_log_len",
     "max_seq_len_to_capture",
     "mm_processor_cache_gb",
@@ -31,7 +32,7 @@ IGNORED = (
 LACKING: dict[str, tuple[Any, ...]] = {
     "cpu_offload_gb": (0,),
     "data_parallel_size": (1,),
-    "enable_lora": (False,),
+    "fully_sharded_loras": (False,),
     "kv_cache_dtype": ("auto",),
     "logprobs_mode": ("raw_logprobs",),
     "pipeline_parallel_size": (1,),
@@ -103,6 +104,12 @@ class EngineConfig:
     allowed_local_media_path: str | None = option(None, "The folder that file URLs may read from.")
     allowed_media_domains: list[str] | None = option(None, "The hosts of image URLs. Default: any public one.")
     chat_template: str | None = option(None, "A Jinja template or its file, in place of the model's.")
+    soft_prompts: dict[str, Any] | None = option(None, "NAME=PATH of PEFT prompt-tuning folders or tensor files.")
+    encoders: list[Any] | None = option(None, "Your own, each as FILE.py:NAME or MODULE:NAME.")
+    enable_lora: bool = option(False, "Accept LoRA adapters.")
+    lora_modules: dict[str, Any] | None = option(None, "NAME=PATH of adapters that requests may name.")
+    max_loras: int = option(4, "Different adapters in one step.", least=1)
+    max_lora_rank: int = option(16, "The highest rank of an adapter.", least=1)
     reasoning_parser: str | None = option(None, "For a model that thinks before it answers.", ("qwen3",))
     async_scheduling: bool = option(True, "Launch each step before reading the one before it.")
     max_logprobs: int = option(20, "The most logprobs per position; -1 for the whole vocabulary.", least=-1)
@@ -116,6 +123,8 @@ class EngineConfig:
             raise ValueError(f"limit_mm_per_prompt must give a count from 0 up, got {self.image_limit!r}.")
         if unknown := set(self.limit_mm_per_prompt or ()) - {"image", "video", "audio"}:
             raise ValueError(f"limit_mm_per_prompt has the unknown keys {sorted(unknown)}; expected 'image'.")
+        if self.lora_modules and not self.enable_lora:
+            raise ValueError("lora_modules needs enable_lora.")
         if not 0 < self.gpu_memory_utilization <= 1:
             raise ValueError(f"gpu_memory_utilization must be in (0, 1], got {self.gpu_memory_utilization}.")
 

@@ -7,18 +7,21 @@ from typing import Any
 import numpy as np
 from jax import Array
 from jax.stages import Compiled
-from jaxtyping import Bool, Int, Shaped
+from jaxtyping import Bool, Float, Int, Shaped
 
 from intarsia.model.weights import Weights
-from intarsia.serving.step import Encode, Forward, Sample, SlotPages
+from intarsia.serving.step import Encode, Forward, PlaceAdapter, Sample, SlotPages, program_of
 
 
 @dataclass(frozen=True)
 class _Computed:
-    array: Array
+    arrays: tuple[Array, Array, Array]
 
     def finite(self) -> Bool[np.ndarray, " seqs"]:
-        return np.asarray(self.array)
+        return np.asarray(self.arrays[0])
+
+    def states(self, tapped: bool) -> Float[np.ndarray, "tokens hidden"]:
+        return np.asarray(self.arrays[1 + tapped])
 
 
 @dataclass(frozen=True)
@@ -34,27 +37,34 @@ class _Sampled:
 
 
 class JaxDevice:
-    def __init__(self, weights: Weights[Any], tower: Any, programs: Mapping[str, Compiled]) -> None:
-        self._weights, self._tower, self._programs = weights, tower, programs
+    def __init__(self, weights: Weights[Any], encoders: Mapping[str, Any], programs: Mapping[str, Compiled]) -> None:
+        self._weights, self._encoders, self._programs = weights, encoders, programs
         self.backbone, self.sampler, self._no_embeds, self._no_bans = programs["allocate"]()
 
     def encode(self, step: Encode) -> Array:
-        program = self._programs[f"encoder_{len(step.destinations)}"]
-        self.backbone, rows = program(self._tower, self.backbone, step.destinations, step.inputs)
+        program, weights = (
+            self._programs[program_of(step.bucket, len(step.destinations))],
+            self._encoders[step.bucket.encoder],
+        )
+        self.backbone, rows = program(weights, self.backbone, step.destinations, step.inputs)
         return rows
+
+    def look_up(self, ids: Int[np.ndarray, " ids"]) -> Array:
+        return self._programs["look_up"](self._weights, ids)
 
     def forward(self, step: Forward) -> _Computed:
         for setup in step.setups:
-            slot = np.int32(setup.slot)
-            if isinstance(setup, SlotPages):
-                self.backbone = self._programs["set_pages"](self.backbone, slot, setup.pages)
+            if isinstance(setup, PlaceAdapter):
+                self.backbone = self._programs["set_adapter"](self.backbone, np.int32(setup.index), setup.factors)
+            elif isinstance(setup, SlotPages):
+                self.backbone = self._programs["set_pages"](self.backbone, np.int32(setup.slot), setup.pages)
             else:
                 self.sampler = self._programs["set_options"](
-                    self.sampler, slot, setup.history, setup.bias, setup.listed
+                    self.sampler, np.int32(setup.slot), setup.history, setup.bias, setup.listed
                 )
         size = len(step.tokens)
         embeds = self._no_embeds[size] if step.embeds is None else step.embeds
-        self.backbone, finite = self._programs[f"backbone_{size}"](
+        self.backbone, results = self._programs[f"backbone_{size}"](
             self._weights,
             self.backbone,
             self.sampler.last_token,
@@ -62,7 +72,7 @@ class JaxDevice:
             _words(step.sequences),
             embeds,
         )
-        return _Computed(finite)
+        return _Computed(results)
 
     def sample(self, step: Sample) -> _Sampled:
         size = len(step.rows)

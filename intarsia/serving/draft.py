@@ -1,7 +1,8 @@
 """A prompt whose sizes are known and whose rows have not been copied yet."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -9,6 +10,11 @@ from jaxtyping import Bool, Float, Int
 from intarsia.serving.encoding import Encoding
 from intarsia.serving.errors import InputError
 from intarsia.serving.prompt import Placement, Prompt, Span
+from intarsia.serving.tensors import to_array
+from intarsia.serving.tensors.types import is_float
+from intarsia.serving.threads import in_shares
+
+_CHECKED_AT_ONCE = 2**19  # bytes, which stay in the processor's cache
 
 
 @dataclass(frozen=True)
@@ -51,7 +57,18 @@ class Draft:
     @property
     def row_bytes(self) -> int:
         held = (piece.rows for piece in self.pieces if piece.rows is not None)
-        return sum(rows.nbytes if isinstance(rows, Encoding) else rows.size * self.dtype.itemsize for rows in held)
+        return sum(
+            rows.nbytes if isinstance(rows, Encoding) else rows.size * _held_type(rows, self.dtype).itemsize
+            for rows in held
+        )
+
+    def __len__(self) -> int:
+        return sum(map(len, self.pieces))
+
+    def with_latent_steps(self, count: int, hidden_size: int) -> "Draft":
+        blank = np.broadcast_to(self.dtype.type(0), (count, hidden_size))
+        piece = Piece("latent_steps", rows=blank, placement=Placement(is_latent=True))
+        return replace(self, pieces=[*self.pieces, piece]) if count else self
 
     def ids(self) -> tuple[Int[np.ndarray, " tokens"], Bool[np.ndarray, " tokens"]]:
         """And whether each position has one of its own."""
@@ -71,17 +88,48 @@ class Draft:
         return Prompt(*self.ids(), tuple(spans), self.text, self.cache_salt, _rotary_offsets(spans, start))
 
 
+def read_rows(given: Any, width: int, field: str) -> Float[np.ndarray, "tokens hidden"]:
+    rows = to_array(given, field)
+    if not is_float(rows.dtype):
+        raise InputError(f"{field} has the element type {rows.dtype.name}; expected floats.", field)
+    if rows.shape[-1:] != (width,) or rows.ndim < 2 or rows.shape[:-2] not in ((), (1,)):
+        raise InputError(f"{field} has the shape {rows.shape}; expected (T, {width}) or (1, T, {width}).", field)
+    if rows.size == 0:
+        raise InputError(f"{field} has the shape {rows.shape}; expected at least one row.", field)
+    return rows[0] if rows.ndim == 3 else rows
+
+
 def own_copy(rows: np.ndarray, dtype: np.dtype, field: str, position: int = 0) -> Float[np.ndarray, "tokens hidden"]:
+    """Finite rows that nobody can change. A payload's are not copied, and 16-bit ones are widened only step by step."""
+    held = _held_type(rows, dtype)
     with np.errstate(all="ignore"):
-        cast = rows.astype(dtype, order="C")
-        finite = np.isfinite(cast).all(1)
-    if not finite.all():
+        rows = rows.astype(held, order="C", copy=not _fills_a_payload(rows))
+    # By their bits, since NumPy's own test is slow in 16 bits.
+    bits = rows.view(f"u{held.itemsize}")
+    infinity, magnitude = np.array(np.inf, held).view(bits.dtype), np.iinfo(bits.dtype).max >> 1
+    step = max(_CHECKED_AT_ONCE // rows[0].nbytes, 1)
+
+    def largest(starts: range) -> list[np.ndarray]:
+        return [(bits[start : start + step] & magnitude).max(1) for start in starts]
+
+    if not (finite := np.concatenate(in_shares(largest, range(0, len(rows), step), rows.nbytes)) < infinity).all():
         raise InputError(
-            f"{field} has NaN, infinity or a value too large for {cast.dtype.name}, first at position "
+            f"{field} has NaN, infinity or a value too large for {held.name}, first at position "
             f"{position + finite.argmin()} of the prompt; expected finite values.",
             field,
         )
-    return cast
+    return rows
+
+
+def _held_type(rows: np.ndarray, dtype: np.dtype) -> np.dtype:
+    return rows.dtype if dtype == np.float32 and rows.dtype.itemsize == 2 and rows.dtype.isnative else dtype
+
+
+def _fills_a_payload(rows: np.ndarray) -> bool:
+    owner: Any = rows
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    return isinstance(owner, bytes) and 0.9 * len(owner) <= rows.nbytes <= len(owner) and rows.flags.aligned
 
 
 def _rotary_offsets(spans: list[Span], length: int) -> Int[np.ndarray, "tokens+1 3"] | None:

@@ -1,12 +1,13 @@
 """Keeps the books of the device's table of encoded rows, and decides what each step encodes."""
 
 from collections import OrderedDict
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from jaxtyping import Bool, Int
 
-from intarsia.serving.encoding import Encoding
+from intarsia.serving.encoding import Bucket, Encoding, Unit
 from intarsia.serving.limits import Limits
 from intarsia.serving.prompt import Prompt
 from intarsia.serving.step import Encode
@@ -31,10 +32,25 @@ class EncoderCache:
         self._entries: OrderedDict[tuple[str | None, bytes], _Entry] = OrderedDict()
         self._free = np.arange(limits.encoder_rows, dtype=np.int32)
         self._step = self._spent = 0
-        self.planned: list[Encode] = []
+        self._planned: dict[Bucket, list[tuple[Unit, np.ndarray]]] = {}
 
     def begin_step(self) -> None:
-        self._step, self._spent, self.planned = self._step + 1, 0, []
+        self._step, self._spent, self._planned = self._step + 1, 0, {}
+
+    def calls(self) -> Iterator[Encode]:
+        """What this step encodes, in batches."""
+        for bucket, units in self._planned.items():
+            for start in range(0, len(units), most := bucket.batch_sizes[-1]):
+                yield self.call(bucket, units[start : start + most])
+
+    def call(self, bucket: Bucket, units: list[tuple[Unit, Int[np.ndarray, " rows"]]]) -> Encode:
+        """Each unit comes with its places in the table. Copies of the first fill the batch."""
+        size = min(size for size in bucket.batch_sizes if size >= len(units))
+        destinations = np.full((size, bucket.rows), self._limits.encoder_rows, np.int32)
+        for own, (_, places) in zip(destinations, units, strict=False):
+            own[: len(places)] = places
+        inputs = [unit.inputs for unit, _ in units] + [units[0][0].inputs] * (size - len(units))
+        return Encode(bucket, tuple(map(np.stack, zip(*inputs, strict=True))), destinations)
 
     def reach(self, prompt: Prompt, start: int, end: int) -> int:
         """Plans the encoding that positions `start:end` need. Returns how far the budget and the room go."""
@@ -69,11 +85,9 @@ class EncoderCache:
     def _plan(self, entry: _Entry, encoding: Encoding, index: int) -> bool:
         """A step's first unit is admitted whatever it costs."""
         unit, start = encoding.units[index], encoding.starts[index]
-        if self.planned and self._spent + unit.cost > self._limits.encoder_budget:
+        if self._planned and self._spent + unit.cost > self._limits.encoder_budget:
             return False
-        destinations = np.full(unit.bucket, self._limits.encoder_rows, np.int32)
-        destinations[: unit.rows] = entry.table_rows[start : start + unit.rows]
-        self.planned.append(Encode(unit.inputs, destinations))
+        self._planned.setdefault(unit.bucket, []).append((unit, entry.table_rows[start : start + unit.rows]))
         self._spent += unit.cost
         entry.is_encoded[index] = True
         return True

@@ -3,26 +3,42 @@
 import hashlib
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int
 
+TOWER = "image"
+
+
+class Bucket(NamedTuple):
+    """A shape of input that an encoder is compiled for, once for each batch size."""
+
+    encoder: str
+    number: int
+    rows: int  # that one input gives
+    batch_sizes: tuple[int, ...]
+
+    @classmethod
+    def of_tower(cls, rows: int) -> "Bucket":
+        return cls(TOWER, rows, rows, (1,))
+
 
 @dataclass(frozen=True, eq=False)
 class Unit:
-    """One call of the encoder's program for `bucket`, of whose rows the first `rows` count."""
+    """One input of an encoder, of whose rows the first `rows` count."""
 
-    bucket: int
+    bucket: Bucket
     inputs: tuple[np.ndarray, ...]
     rows: int
     cost: int
     key: bytes
 
     @classmethod
-    def of(cls, bucket: int, inputs: tuple[np.ndarray, ...], rows: int, cost: int) -> "Unit":
-        inputs, key = tuple(map(np.ascontiguousarray, inputs)), hashlib.sha256(str(bucket).encode())
+    def of(cls, bucket: Bucket, inputs: tuple[np.ndarray, ...], rows: int, cost: int) -> "Unit":
+        key = hashlib.sha256(repr(bucket).encode())
         for array in inputs:
-            key.update(array.data)
+            key.update(array.ravel().view(np.uint8).data)
         return cls(bucket, inputs, rows, cost, key.digest())
 
 

@@ -15,7 +15,7 @@ from intarsia.serving.outputs import Logprob
 from intarsia.serving.prompt import Prompt
 from intarsia.serving.request import Request
 from intarsia.serving.scheduler import Plan, Scheduler
-from intarsia.serving.step import DRAW, NONE_ALLOWED, NOT_FINITE, Computed, Device, Encode, Sample, Sampled
+from intarsia.serving.step import DRAW, LOOK_UP_IDS, NONE_ALLOWED, NOT_FINITE, Computed, Device, Sample, Sampled
 from intarsia.serving.step_builder import StepBuilder
 
 _FAILURES = {
@@ -40,7 +40,7 @@ class Engine:
         self.counters, self.token_gaps = Counters(), Durations()
         self._builder = StepBuilder(self.scheduler)
         self._device, self._run_ahead = device, run_ahead
-        self._in_flight: tuple[Plan, Computed, list[_Slice]] | None = None
+        self._in_flight: tuple[Plan, Computed, list[_Slice], list[int]] | None = None
         self._prompt_users: Counter[Prompt] = Counter()  # the n samples of a prompt share its rows
         self._to_notify: list[Request] = []
 
@@ -64,13 +64,15 @@ class Engine:
 
     def encode(self, unit: Unit) -> ArrayLike:
         """For a caller who wants the rows themselves. They stay out of the encoder cache."""
-        nowhere = np.full(unit.bucket, self.scheduler.limits.encoder_rows, np.int32)
-        return self._device.encode(Encode(unit.inputs, nowhere))
+        return self._device.encode(self.scheduler.encoded.call(unit.bucket, [(unit, np.zeros(0, np.int32))]))
+
+    def look_up(self, ids: np.ndarray) -> ArrayLike:
+        return self._device.look_up(np.resize(ids.astype(np.int32), LOOK_UP_IDS))
 
     def step(self) -> None:
         """Launches backbone n+1, reads the tokens of step n, then launches sampler n+1."""
         plan = self.scheduler.schedule()
-        for encode in self.scheduler.encoded.planned:
+        for encode in self.scheduler.encoded.calls():
             self._device.encode(encode)
             self.counters.encoder_calls += 1
         if plan:
@@ -80,7 +82,7 @@ class Engine:
         self._read_results()
         if plan:
             slices = [_Slice(s, owners, self._device.sample(s)) for s, owners in self._builder.samples(plan)]
-            self._in_flight = plan, computed, slices
+            self._in_flight = plan, computed, slices, self._builder.watched(plan)
         if not self._run_ahead:
             self._read_results()
         # Last, so that whoever wakes up competes for the interpreter while the device is busy.
@@ -89,14 +91,16 @@ class Engine:
     def _read_results(self) -> None:
         if self._in_flight is None:
             return
-        (plan, computed, slices), self._in_flight = self._in_flight, None
+        (plan, computed, slices, watched), self._in_flight = self._in_flight, None
         results = [part.result.tokens().tolist() for part in slices]
-        if plan.chunks:
+        if plan.chunks or watched:
             # Before pages are published: within a chunk, one infinity can spoil the positions before it.
             for request in plan.requests[~computed.finite()[: len(plan.requests)]]:
                 if request.finish_reason is None:
                     self._fail(request, NOT_FINITE)
         self.scheduler.step_ended(plan)
+        if watched:
+            self._record_states(plan, computed, watched)
         now = time.monotonic()
         for part, tokens in zip(slices, results, strict=True):
             if part.sample.rows["wants_logprobs"].any():
@@ -124,6 +128,19 @@ class Engine:
             self._finish(request, "length")
         elif request.streams:
             self._to_notify.append(request)
+
+    @staticmethod
+    def _record_states(plan: Plan, computed: Computed, watched: list[int]) -> None:
+        ends = np.cumsum(plan.ends - plan.starts)
+        for index in watched:
+            request: Request = plan.requests[index]
+            start, end = int(plan.starts[index]), int(plan.ends[index])
+            if request.finish_reason is None and request.unknown_rows:
+                request.record_latent(end, computed.states(tapped=False)[ends[index] - 1])
+            if request.finish_reason is None and request.states and end > request.states.next:
+                request.states.record(
+                    start, computed.states(request.tap is not None)[ends[index] - (end - start) : ends[index]]
+                )
 
     def _record_logprobs(self, part: _Slice, tokens: list[int]) -> None:
         ranks, best, values = part.result.logprobs()

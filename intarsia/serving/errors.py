@@ -16,3 +16,7 @@ class InputError(ValueError):
 
 class EngineStoppedError(RuntimeError):
     """The engine has failed or has been closed."""
+
+
+class BusyError(RuntimeError):
+    """The same request may succeed later."""

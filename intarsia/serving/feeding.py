@@ -20,7 +20,12 @@ _PER_SLOT, _ROW_BYTES = 4, 2**30
 
 class Feed:
     def __init__(
-        self, service: Service, prompts: Iterable[Any], each: Iterable[SamplingParams], how: Tokenization
+        self,
+        service: Service,
+        prompts: Iterable[Any],
+        each: Iterable[SamplingParams],
+        loras: Iterable[Any],
+        how: Tokenization,
     ) -> None:
         """A list is checked to its end now. Of any other iterable, only the first share is."""
         self._service, self._how = service, how
@@ -28,7 +33,7 @@ class Feed:
         self._most = _PER_SLOT * service.limits.slots
         self._live: dict[int, Generation] = {}
         self._bytes = 0
-        numbered = enumerate(_paired(prompts, each))
+        numbered = enumerate(_paired(prompts, each, loras))
         if isinstance(prompts, Sequence):
             self._source = self._checked(list(numbered))
         else:
@@ -69,7 +74,7 @@ class Feed:
             self._bytes += generation.row_bytes
             yield generation
 
-    def _checked(self, numbered: list[tuple[int, tuple[Any, SamplingParams]]]) -> Iterator[Generation]:
+    def _checked(self, numbered: list[tuple[int, tuple[Any, SamplingParams, Any]]]) -> Iterator[Generation]:
         """Keeps what it prepared while that fits the budget, and prepares the rest again when their turn comes."""
         kept, size = [], 0
         for index, pair in numbered:
@@ -81,9 +86,9 @@ class Feed:
         kept.reverse()
         return itertools.chain((kept.pop() for _ in range(len(kept))), rest)
 
-    def _prepare(self, index: int, prompt: Any, params: SamplingParams) -> Generation:
+    def _prepare(self, index: int, prompt: Any, params: SamplingParams, lora: Any) -> Generation:
         with naming(None if self.total == 1 else index):
-            [generation] = self._service.prepare([prompt], params, self._how)
+            [generation] = self._service.prepare([prompt], params, self._how, lora=lora)
         generation.index = index
         return generation
 
@@ -92,9 +97,13 @@ def _put(ready: "queue.SimpleQueue[int]", indices: list[int], position: int) -> 
     ready.put(indices[position])
 
 
-def _paired(prompts: Iterable[Any], each: Iterable[SamplingParams]) -> Iterator[tuple[Any, SamplingParams]]:
-    params = iter(each)
+def _paired(
+    prompts: Iterable[Any], each: Iterable[SamplingParams], loras: Iterable[Any]
+) -> Iterator[tuple[Any, SamplingParams, Any]]:
+    options = zip(each, loras, strict=False)
     for prompt in prompts:
-        if (own := next(params, None)) is None:
-            raise InputError("sampling_params must be one SamplingParams, or one for each prompt.", "sampling_params")
-        yield prompt, own
+        if (own := next(options, None)) is None:
+            raise InputError(
+                "sampling_params and lora_request must each be one, or one for each prompt.", "sampling_params"
+            )
+        yield prompt, *own

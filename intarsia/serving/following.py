@@ -35,7 +35,7 @@ class Follower:
                     generation = self._generations[index]
                     if (
                         output := await asyncio.to_thread(generation.poll)
-                        if generation.awaits_scores
+                        if generation.is_slow_to_poll
                         else generation.poll()
                     ):
                         unfinished -= output.finished

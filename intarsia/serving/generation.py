@@ -22,12 +22,14 @@ class Generation:
         requests: list[Request],
         tokenizer: Tokenizer | None,
         abort: Callable[[Request], None],
+        lora_request: object = None,
     ) -> None:
         self.request_id, self.requests, self.params = request_id, requests, requests[0].params
-        self.prompt_ids: list[int] = requests[0].prompt.ids.tolist()
-        self.has_id, self.row_bytes, self.index = requests[0].prompt.has_id, requests[0].prompt.row_bytes, 0
+        given = len(requests[0].prompt) - self.params.latent_steps
+        self.prompt_ids: list[int] = requests[0].prompt.ids[:given].tolist()
+        self.has_id, self.row_bytes, self.index = requests[0].prompt.has_id[:given], requests[0].prompt.row_bytes, 0
         self._tokenizer = tokenizer if self.params.detokenize else None
-        self._abort = abort
+        self._abort, self.lora_request = abort, lora_request
         self._scored: list[dict[int, Logprob] | None] | None = None
         self._choices = [_Choice(index, request, self._tokenizer) for index, request in enumerate(requests)]
         for request in requests:
@@ -41,6 +43,10 @@ class Generation:
     def awaits_scores(self) -> bool:
         """Whether the next output brings the prompt's logprobs, which take a while to write out."""
         return self.params.prompt_logprobs is not None and self._scored is None
+
+    @property
+    def is_slow_to_poll(self) -> bool:
+        return self.awaits_scores or self.params.return_hidden_states == "all"
 
     @property
     def finish_reasons(self) -> list[str | None]:
@@ -79,6 +85,7 @@ class Generation:
             finished=self.finished,
             metrics=leader.times,
             num_cached_tokens=self.cached_tokens,
+            lora_request=self.lora_request,
             index=self.index,
         )
 
@@ -113,7 +120,7 @@ class _Choice:
         text_end = len(self._text) - (0 if self.finish_reason else self._possible_stop())
         text_start, token_start = (self._sent_text, self._sent_tokens) if is_delta else (0, 0)
         self._sent_text, self._sent_tokens = text_end, self._tokens
-        scored = self.request.wants_logprobs
+        scored, states = self.request.wants_logprobs, self.request.states
         return CompletionOutput(
             index=self.index,
             text=self._text[text_start:text_end],
@@ -122,6 +129,7 @@ class _Choice:
             logprobs=self.request.logprobs[token_start : self._tokens] if scored else None,
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,
+            hidden_states=states.result(self._tokens) if states and self.finish_reason else None,
         )
 
     @cached_property

@@ -1,8 +1,11 @@
 """Structured outputs: llguidance says which tokens may come next, and the sampler bans the rest."""
 
 import json
+import os
+import subprocess
+import sys
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -15,6 +18,14 @@ from intarsia.serving.tokenizer import Tokenizer
 
 MAX_GRAMMAR_CHARACTERS = 2**20
 _FIELD = "structured_outputs"
+_SURELY_SAFE, _TRIAL_SECONDS = 2048, 10
+# With a quarter of a thread's usual stack, so that what passes has room to spare.
+_TRIAL = """
+import sys, threading, llguidance
+grammar = sys.stdin.buffer.read().decode()
+threading.stack_size(2**21)
+threading.Thread(target=lambda: llguidance.LLMatcher(llguidance.LLTokenizer("byte"), grammar).compute_bitmask()).start()
+"""
 
 
 class Grammar:
@@ -60,6 +71,8 @@ class GrammarCompiler:
             grammar = _translated(params)
         except (ValueError, TypeError, RecursionError) as error:
             raise InputError(f"{_FIELD} is not valid: {str(error)[:500]}", _FIELD) from None
+        if len(grammar) > _SURELY_SAFE:
+            _try_elsewhere(grammar)
         matcher = LLMatcher(self._vocabulary, grammar, log_level=0)
         if not matcher.is_error():
             matcher.compute_bitmask()  # some faults show only now
@@ -81,6 +94,21 @@ class GrammarCompiler:
             return LLTokenizer(self._tokenizer.backend.to_str(), size, self._eos_ids)
         except ValueError as error:
             raise InputError(f"{_FIELD} does not work with this model's tokenizer: {error}", _FIELD) from None
+
+
+@lru_cache(64)
+def _try_elsewhere(grammar: str) -> None:
+    """llguidance recurses along a chain of rules, and a long one overflows the stack, which ends the process."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    try:
+        command = [sys.executable, "-c", _TRIAL]
+        subprocess.run(
+            command, input=grammar.encode(), capture_output=True, timeout=_TRIAL_SECONDS, check=True, env=environment
+        )
+    except subprocess.SubprocessError:
+        raise InputError(
+            f"{_FIELD} is nested too deeply, or takes over {_TRIAL_SECONDS} s to compile.", _FIELD
+        ) from None
 
 
 def _translated(params: StructuredOutputsParams) -> str:

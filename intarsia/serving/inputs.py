@@ -6,24 +6,26 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from jaxtyping import Float
 
 from intarsia.serving.chat import ChatRenderer, Conversation
-from intarsia.serving.draft import Draft, Piece, cut
+from intarsia.serving.draft import Draft, Piece, cut, read_rows
 from intarsia.serving.errors import InputError
 from intarsia.serving.images import forms
 from intarsia.serving.images.reader import ImageReader
 from intarsia.serving.limits import Limits
+from intarsia.serving.own_encoder import LoadedEncoder
 from intarsia.serving.parts import Insert, Segments, read_part
 from intarsia.serving.rules import check_ids
+from intarsia.serving.soft_prompts import SoftPrompt
 from intarsia.serving.tensors import to_array
-from intarsia.serving.tensors.types import is_float
 from intarsia.serving.tokenizer import Tokenizer
 
 _CONTENT_KEYS = ("prompt", "prompt_token_ids", "prompt_embeds", "prompt_is_token_ids", "prompt_parts")
+Loaded = TypeVar("Loaded")
 _MOST_TOKENIZED = 2**20
 _KEYS = (*_CONTENT_KEYS, "multi_modal_data", "multi_modal_uuids", "mm_processor_kwargs", "cache_salt")
 
@@ -59,9 +61,12 @@ class PromptReader:
         limits: Limits,
         tokenizer: Tokenizer | None,
         accepts_rows: bool,
-        images: ImageReader | None = None,
-        chat_template: Any = None,
+        images: ImageReader | None,
+        chat_template: Any,
+        soft_prompts: Mapping[str, SoftPrompt],
+        encoders: Mapping[str, LoadedEncoder],
     ) -> None:
+        self._soft_prompts, self._encoders = soft_prompts, encoders
         self._limits, self._tokenizer, self._accepts_rows, self._images = limits, tokenizer, accepts_rows, images
         self._placeholder = typed = None
         if images and tokenizer:
@@ -85,8 +90,8 @@ class PromptReader:
         if isinstance(given, Conversation):
             if self._chat is None:
                 raise InputError("Chat needs a tokenizer, and none is loaded.", "messages")
-            field, segments = "messages", self._chat.render(given)
-            pieces = self._joined(segments, field, form, how)
+            field, (leading, segments) = "messages", self._chat.render(given, self._leads)
+            pieces = self._joined(leading, field, form, how.plain()) + self._joined(segments, field, form, how)
             text = segments[0] if len(segments) == 1 else None
         elif field == "prompt_parts":
             pieces = self._parts(form, how)
@@ -113,12 +118,13 @@ class PromptReader:
             raise InputError(f"prompt_parts must be a list, got {type(given).__name__}.", "prompt_parts")
         parts = [read_part(part, f"prompt_parts[{index}]") for index, part in enumerate(given)]
         pieces = []
-        if parts and isinstance(parts[0], str) and how.add_special_tokens and self._tokenizer:
-            pieces.append(self._ids(self._tokenizer.leading_ids, "prompt_parts"))
+        first = next((at for at, part in enumerate(parts) if isinstance(part, str) or part.kind != "soft_prompt"), None)
         each = self._with_images(parts, form)
         self._count_images([segment for segments in each for segment in segments], "prompt_parts")
         length = 0
         for index, segments in enumerate(each):
+            if index == first and isinstance(parts[index], str) and how.add_special_tokens and self._tokenizer:
+                pieces.append(self._ids(self._tokenizer.leading_ids, "prompt_parts"))
             pieces += (new := self._joined(segments, f"prompt_parts[{index}]", form, how.plain()))
             self._stop_early(length := length + sum(map(len, new)), "prompt_parts", how, index + 1 < len(each))
         return pieces
@@ -188,8 +194,15 @@ class PromptReader:
             return [self._ids(segment.content, segment.field)]
         if segment.kind == "rows":
             return [Piece(segment.field, rows=self._rows(segment.content, segment.field))]
+        if segment.kind == "soft_prompt":
+            return [Piece(segment.field, rows=_named(self._soft_prompts, segment).rows)]
+        if segment.kind == "encoder":
+            return [Piece(segment.field, rows=_named(self._encoders, segment).read(segment.content, segment.field))]
         assert self._images
-        return self._images.read(segment.content, segment.field, form, segment.uuid)
+        return self._images.read(segment.content, segment.field, form, segment.name)
+
+    def _leads(self, part: str | Insert) -> bool:
+        return isinstance(part, Insert) and part.kind == "soft_prompt" and _named(self._soft_prompts, part).leads
 
     def _count_images(self, segments: Segments, field: str) -> None:
         images = [segment for segment in segments if isinstance(segment, Insert) and segment.kind == "image"]
@@ -242,14 +255,7 @@ class PromptReader:
     def _rows(self, given: Any, field: str) -> Float[np.ndarray, "tokens hidden"]:
         if not self._accepts_rows:
             raise InputError(f"{field} holds rows, which enable_prompt_embeds=False has switched off.", field)
-        rows, width = to_array(given, field), self._limits.hidden_size
-        if not is_float(rows.dtype):
-            raise InputError(f"{field} has the element type {rows.dtype.name}; expected floats.", field)
-        if rows.shape[-1:] != (width,) or rows.ndim < 2 or rows.shape[:-2] not in ((), (1,)):
-            raise InputError(f"{field} has the shape {rows.shape}; expected (T, {width}) or (1, T, {width}).", field)
-        if rows.size == 0:
-            raise InputError(f"{field} has the shape {rows.shape}; expected at least one row.", field)
-        return rows[0] if rows.ndim == 3 else rows
+        return read_rows(given, self._limits.hidden_size, field)
 
     def _kept(self, total: int, field: str, how: Tokenization) -> int:
         most, keep = self._limits.max_model_len - 1, how.truncate_prompt_tokens
@@ -263,6 +269,14 @@ class PromptReader:
                 field,
             )
         return length
+
+
+def _named(loaded: Mapping[str, Loaded], part: Insert) -> Loaded:
+    if part.name is None or part.name not in loaded:
+        raise InputError(
+            f"{part.field} names no {part.kind} that is loaded; these are: {', '.join(loaded) or 'none'}.", part.field
+        )
+    return loaded[part.name]
 
 
 def _as_form(given: Any) -> dict[str, Any]:

@@ -6,7 +6,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from intarsia.model.lora import Adapter
 from intarsia.serving.config import EngineConfig
+from intarsia.serving.draft import Draft
 from intarsia.serving.errors import InputError
 from intarsia.serving.generation_defaults import GenerationDefaults
 from intarsia.serving.grammar import GrammarCompiler
@@ -17,6 +19,7 @@ from intarsia.serving.reasoning import Thinking
 from intarsia.serving.request import Request
 from intarsia.serving.rules import TokenRules
 from intarsia.serving.sampling_params import SamplingParams
+from intarsia.serving.states import States
 from intarsia.serving.tokenizer import Tokenizer
 
 
@@ -39,7 +42,12 @@ class Intake:
         self._last: tuple[SamplingParams, TokenRules, Any] | None = None
 
     def requests(
-        self, prompts: Sequence[Any], params: SamplingParams, how: Tokenization, admit: Callable[[int], None]
+        self,
+        prompts: Sequence[Any],
+        params: SamplingParams,
+        how: Tokenization,
+        admit: Callable[[int], None],
+        adapter: Adapter | None,
     ) -> list[list[Request]]:
         """The `n` requests of each prompt. `admit` sees the bytes of all rows before the first is copied."""
         # Callers pass a copy of their own, often the same one for prompt after prompt.
@@ -48,23 +56,49 @@ class Intake:
         drafts, size = [], 0
         for index, prompt in enumerate(prompts):
             with naming(index if len(prompts) > 1 else None):
-                drafts.append(self.reader.read(prompt, how))
-            admit(size := size + drafts[-1].row_bytes)
+                drafts.append(draft := self._with_latent_steps(self.reader.read(prompt, how), params.latent_steps))
+            states = params.n * States.most_rows(
+                params.return_hidden_states, len(draft), self._max_tokens(params, len(draft))
+            )
+            admit(size := size + draft.row_bytes + 4 * states * self._limits.hidden_size)
+            del draft
         drafts.reverse()  # popped, so that a payload goes as soon as its rows are copied
         requests = []
         for index in range(len(prompts)):
             with naming(index if len(prompts) > 1 else None):
-                requests.append(self._samples(drafts.pop().build(), *last))
+                requests.append(self._samples(drafts.pop().build(), *last, adapter))
         return requests
+
+    def _with_latent_steps(self, draft: Draft, count: int) -> Draft:
+        if count > (room := self._limits.max_model_len - 1 - len(draft)):
+            raise InputError(f"latent_steps is {count}, but the prompt leaves room for {room}.", "latent_steps")
+        return draft.with_latent_steps(count, self._limits.hidden_size)
+
+    def _max_tokens(self, params: SamplingParams, prompt_length: int) -> int:
+        caps = params.max_tokens, self._defaults.max_tokens_cap, self._limits.max_model_len - prompt_length
+        return min(filter(None, caps))
+
+    def _tap(self, layer: int | None) -> int | None:
+        """As an index into transformers' `hidden_states`, whose last is the final one."""
+        if layer is not None and not -self._limits.layers - 1 <= layer <= self._limits.layers:
+            raise InputError(
+                f"hidden_states_layer is {layer}; expected 0 to {self._limits.layers}.", "hidden_states_layer"
+            )
+        return None if layer in (None, -1, self._limits.layers) else (layer or 0) % (self._limits.layers + 1)
 
     def _matcher(self, params: SamplingParams) -> Any:
         return (
             self._grammars.compile(params.structured_outputs) if self._grammars and params.structured_outputs else None
         )
 
-    def _samples(self, prompt: Prompt, params: SamplingParams, rules: TokenRules, matcher: Any) -> list[Request]:
-        caps = params.max_tokens, self._defaults.max_tokens_cap, self._limits.max_model_len - len(prompt)
-        keys = PageKeys.of(prompt, self._limits.page_size) if self._caches_prefixes else None
+    def _samples(
+        self, prompt: Prompt, params: SamplingParams, rules: TokenRules, matcher: Any, adapter: Adapter | None
+    ) -> list[Request]:
+        keys = (
+            PageKeys.of(prompt, self._limits.page_size, adapter.key if adapter else b"")
+            if self._caches_prefixes
+            else None
+        )
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         # The first sample scores the prompt for all of them.
         unscored = params if params.prompt_logprobs is None or params.n == 1 else replace(params, prompt_logprobs=None)
@@ -73,10 +107,12 @@ class Intake:
                 prompt,
                 unscored if index else params,
                 rules,
-                min(filter(None, caps)),
+                self._max_tokens(params, len(prompt)),
                 seed + index,
                 keys and keys.copy(),
                 self._grammars.start(matcher, prompt.ids) if self._grammars and matcher else None,
+                adapter,
+                self._tap(params.hidden_states_layer),
             )
             for index in range(params.n)
         ]

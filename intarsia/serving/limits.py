@@ -19,10 +19,13 @@ class Limits:
     pages: int
     token_buckets: Ladder
     row_buckets: Ladder
-    # Rows per call of the vision tower, rows in the encoder cache, and patches per step. None if no tower is loaded.
+    # Rows per call of the vision tower, if one is loaded; rows in the encoder cache; and patches per step.
     encoder_buckets: tuple[int, ...] = ()
     encoder_rows: int = 0
     encoder_budget: int = 0
+    adapter_slots: int = 0
+    adapter_rank: int = 0
+    layers: int = 1
 
     @property
     def token_budget(self) -> int:

@@ -12,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 from tqdm.auto import tqdm
 
+from intarsia.serving.adapters import LoRARequest
 from intarsia.serving.chat import Conversation
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.display import PromptStrip
@@ -21,6 +22,7 @@ from intarsia.serving.feeding import Feed
 from intarsia.serving.images.rows import ImageRows
 from intarsia.serving.inputs import Tokenization
 from intarsia.serving.outputs import Outputs, RequestOutput
+from intarsia.serving.pooling import EmbeddingOutput, EmbeddingRequestOutput, pooled, pooling_params
 from intarsia.serving.sampling_params import RequestOutputKind, SamplingParams
 from intarsia.serving.service import ModelConfig, Service
 
@@ -57,7 +59,7 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: Any = True,
-        lora_request: None = None,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         priority: Sequence[int] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
@@ -67,11 +69,12 @@ class LLM:
         A prompt is text, a list of ids, or a dict: `{"prompt_embeds": rows}` with rows of shape (T, hidden), or
         `{"prompt_parts": ["text", rows, [1, 2, 3]]}`. docs/prompts.md has the rest.
         """
-        for name, value in (("lora_request", lora_request), ("priority", any(priority or ()))):
-            if value:
-                raise InputError(f"{name} is not supported.", name)
+        if any(priority or ()):
+            raise InputError("priority is not supported.", "priority")
         expected = length_hint(prompts) or None
-        feed = self._feed(prompts, sampling_params, tokenization_kwargs, mm_processor_kwargs, final_only=True)
+        feed = self._feed(
+            prompts, sampling_params, lora_request, tokenization_kwargs, mm_processor_kwargs, final_only=True
+        )
         make_bar, outputs = use_tqdm if callable(use_tqdm) else tqdm, Outputs()
         try:
             with (
@@ -96,6 +99,7 @@ class LLM:
         prompts: Any,
         sampling_params: SamplingParams | Iterable[SamplingParams] | None = None,
         *,
+        lora_request: LoRARequest | Iterable[LoRARequest | None] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> Generator[RequestOutput, None, None]:
@@ -103,7 +107,9 @@ class LLM:
 
         The `output_kind` says what each holds: all so far, what is new, or only finished outputs.
         """
-        feed = self._feed(prompts, sampling_params, tokenization_kwargs, mm_processor_kwargs, final_only=False)
+        feed = self._feed(
+            prompts, sampling_params, lora_request, tokenization_kwargs, mm_processor_kwargs, final_only=False
+        )
         return feed.outputs()
 
     def draw(self, prompt: Any) -> PromptStrip:
@@ -118,7 +124,7 @@ class LLM:
         messages: Sequence[Any],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         use_tqdm: Any = True,
-        lora_request: None = None,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         priority: Sequence[int] | None = None,
         chat_template: str | None = None,
         chat_template_content_format: str = "auto",
@@ -142,6 +148,24 @@ class LLM:
             tokenization_kwargs={"add_special_tokens": False, **(tokenization_kwargs or {})},
         )
 
+    def embed(
+        self, prompts: Any, *, pooling: str = "last", normalize: bool = True, **options: Any
+    ) -> list[EmbeddingRequestOutput]:
+        """Each prompt's final hidden states, pooled: the "last" or their "mean". `options` are those of `generate`."""
+        return [
+            EmbeddingRequestOutput(
+                one.request_id,
+                EmbeddingOutput(pooled(one, normalize).tolist()),
+                one.prompt_token_ids,
+                one.num_cached_tokens,
+            )
+            for one in self.generate(prompts, pooling_params(pooling), **options)
+        ]
+
+    def embed_tokens(self, text_or_ids: Any, *, add_special_tokens: bool = True) -> np.ndarray:
+        """The (T, hidden) rows that stand for a text or for ids, in float32."""
+        return self._service.embed_tokens(text_or_ids, add_special_tokens)
+
     def encode_images(self, images: Any, *, mm_processor_kwargs: Mapping[str, Any] | None = None) -> list[ImageRows]:
         """For each picture, or for the only one: the rows that it would be in a prompt, with their layout."""
         return self._service.encode_images(images, mm_processor_kwargs or {})
@@ -157,7 +181,9 @@ class LLM:
         self._service.thread.reset_prefix_cache()
         return True
 
-    def _feed(self, prompts: Any, params: Any, tokenization: Any, processor_options: Any, final_only: bool) -> Feed:
+    def _feed(
+        self, prompts: Any, params: Any, lora: Any, tokenization: Any, processor_options: Any, final_only: bool
+    ) -> Feed:
         def own(given: Any) -> SamplingParams:
             """A copy, which also checks fields that were set after construction."""
             if not isinstance(given, SamplingParams):
@@ -167,14 +193,14 @@ class LLM:
             return replace(given, output_kind=RequestOutputKind.FINAL_ONLY if final_only else given.output_kind)
 
         many, params = _as_many(prompts), self.get_default_sampling_params() if params is None else params
-        if isinstance(many, list) and isinstance(params, list | tuple) and len(params) != len(many):
-            raise InputError(
-                f"sampling_params must be one SamplingParams, or a list of {len(many)}.", "sampling_params"
-            )
+        for name, given in (("sampling_params", params), ("lora_request", lora)):
+            if isinstance(many, list) and isinstance(given, list | tuple) and len(given) != len(many):
+                raise InputError(f"{name} must be one for all prompts, or a list of {len(many)}.", name)
+        loras = lora if isinstance(lora, Iterable) else itertools.repeat(lora)
         each = map(own, params) if isinstance(params, Iterable) else itertools.repeat(own(params))
         ready = (_with_processor_options(prompt, processor_options) for prompt in many)
         return Feed(
-            self._service, list(ready) if isinstance(many, list) else ready, each, Tokenization.of(tokenization)
+            self._service, list(ready) if isinstance(many, list) else ready, each, loras, Tokenization.of(tokenization)
         )
 
 

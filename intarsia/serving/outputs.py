@@ -1,6 +1,9 @@
 """Results, with vLLM's names."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
 
 from intarsia.serving.display import outputs_table
 
@@ -25,6 +28,8 @@ class CompletionOutput:
     finish_reason: str | None = None
     # The stop string or stop token id, or what the error was. None for the model's own end of text.
     stop_reason: int | str | None = None
+    # In the last output, if `return_hidden_states` asked for them.
+    hidden_states: np.ndarray | None = field(default=None, compare=False)
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -53,7 +58,7 @@ class RequestOutput:
     finished: bool
     metrics: RequestMetrics
     num_cached_tokens: int
-    lora_request: None = None
+    lora_request: Any = None
     # The prompt's place among those of its call.
     index: int = 0
 

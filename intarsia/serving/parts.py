@@ -17,6 +17,8 @@ _CONTENT = {
     "refusal": "refusal",
     "token_ids": "token_ids",
     "prompt_embeds": "data",
+    "soft_prompt": "name",
+    "encoder": "data",
     "image_url": "image_url",
     "image_embeds": "image_embeds",
     "image_pil": "image_pil",
@@ -25,10 +27,10 @@ _CONTENT = {
 
 @dataclass(frozen=True)
 class Insert:
-    kind: Literal["ids", "rows", "image"]
+    kind: Literal["ids", "rows", "image", "soft_prompt", "encoder"]
     content: Any
     field: str
-    uuid: str | None = None
+    name: str | None = None  # of the soft prompt or the encoder; or an image's uuid
 
 
 # A prompt before tokenizing. None keeps the texts on its two sides from forming one token.
@@ -55,6 +57,10 @@ def read_part(part: Any, field: str) -> str | Insert:
         if not isinstance(uuid, str | None):
             raise InputError(f"{field}.uuid must be text.", field)
         return Insert("image", _image(kind, content, field), field, uuid)
+    if kind in ("soft_prompt", "encoder") and content is not None:
+        if not isinstance(name := part.get("name"), str):
+            raise InputError(f"{field} is of type {kind}, and so needs a name.", field)
+        return Insert("encoder" if kind == "encoder" else "soft_prompt", content, field, name)
     if content is None or (kind in ("text", "refusal") and not isinstance(content, str)):
         raise InputError(f"{field} is of type {kind}, and so needs {_CONTENT[kind]!r}.", field)
     return content if kind in ("text", "refusal") else Insert("ids" if kind == "token_ids" else "rows", content, field)

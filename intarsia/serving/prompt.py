@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from intarsia.serving.encoding import Encoding
+from intarsia.serving.threads import in_shares
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +22,8 @@ class Placement:
     # For the rotary embedding: each row's position from the span's own, and how far on the next token is.
     positions: Int[np.ndarray, "rows 3"] | None = None
     extent: int = 0
+    # The rows are the model's own hidden states, filled in as they are computed.
+    is_latent: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,10 +40,20 @@ class Span:
     def is_plain(self) -> bool:
         """Whether each row is its own content, so that spans that begin alike share pages."""
         placement = self.placement
-        return isinstance(self.rows, np.ndarray) and not placement.attends_both_ways and placement.positions is None
+        is_special = placement.attends_both_ways or placement.is_latent or placement.positions is not None
+        return isinstance(self.rows, np.ndarray) and not is_special
+
+    @property
+    def mark(self) -> int:
+        """What stands in for its ids in a page's key: a number below 0 that says how to read its `content`."""
+        if isinstance(self.rows, Encoding) or self.placement.is_latent:
+            return -1 - self.placement.is_latent
+        return -3 - 2 * ("bfloat16", "float16", "float32").index(self.rows.dtype.name) - self.is_plain
 
     def content(self, first: int, last: int) -> memoryview | bytes:
         """Bytes that identify these of its rows to the prefix cache."""
+        if self.placement.is_latent:  # they follow from what is before them
+            return b""
         if isinstance(self.rows, np.ndarray) and self.is_plain:
             return self.rows[first:last].view(np.uint8).data
         return self._key + np.array([first, last], np.int64).tobytes()
@@ -48,7 +61,9 @@ class Span:
     @cached_property
     def _key(self) -> bytes:
         placement = self.placement
-        whole = hashlib.sha256(repr((len(self.rows), placement.attends_both_ways, placement.extent)).encode())
+        whole = hashlib.sha256(
+            repr((len(self.rows), placement.attends_both_ways, placement.extent, self.mark)).encode()
+        )
         whole.update(self.rows.key if isinstance(self.rows, Encoding) else self.rows.view(np.uint8).data)
         whole.update(b"" if placement.positions is None else placement.positions.tobytes())
         return whole.digest()
@@ -97,18 +112,24 @@ class PageKeys:
         self._unfinished, self._page_size, self._prompt_length = unfinished, page_size, prompt_length
 
     @classmethod
-    def of(cls, prompt: Prompt, page_size: int) -> "PageKeys":
+    def of(cls, prompt: Prompt, page_size: int, adapter: bytes = b"") -> "PageKeys":
         """Reads every row, so it runs before the engine's thread gets the request."""
         # Ids under rows do not reach the model; a negative mark stands for a row instead.
         fed = prompt.ids.astype(np.int32)
         for span in prompt.spans:
-            fed[span.start : span.end] = -1 if span.is_plain else -2
-        keys = [hashlib.sha256(ascii(prompt.cache_salt).encode()).digest()]
-        for start in range(0, len(prompt) + 1, page_size):
-            rows = hashlib.sha256()
-            for span, first, last in prompt.overlaps(start, start + page_size):
-                rows.update(span.content(first - span.start, last - span.start))
-            page = hashlib.sha256(keys[-1] + rows.digest() + fed[start : start + page_size].tobytes())
+            fed[span.start : span.end] = span.mark
+
+        def digests(starts: range) -> list[bytes]:
+            hashes = [hashlib.sha256() for _ in starts]
+            for rows, start in zip(hashes, starts, strict=True):
+                for span, first, last in prompt.overlaps(start, start + page_size):
+                    rows.update(span.content(first - span.start, last - span.start))
+            return [rows.digest() for rows in hashes]
+
+        starts = range(0, len(prompt) + 1, page_size)
+        keys = [hashlib.sha256(ascii((prompt.cache_salt, adapter)).encode()).digest()]
+        for start, rows in zip(starts, in_shares(digests, starts, prompt.row_bytes), strict=True):
+            page = hashlib.sha256(keys[-1] + rows + fed[start : start + page_size].tobytes())
             keys.append(page.digest())
         return cls(keys[1:-1], page, page_size, len(prompt))
 

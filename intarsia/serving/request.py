@@ -12,8 +12,10 @@ from intarsia.serving.outputs import Logprob, RequestMetrics
 from intarsia.serving.prompt import PageKeys, Prompt
 from intarsia.serving.rules import TokenRules
 from intarsia.serving.sampling_params import SamplingParams
+from intarsia.serving.states import States
 
 if TYPE_CHECKING:
+    from intarsia.model.lora import Adapter
     from intarsia.serving.grammar import Grammar
 
 
@@ -32,6 +34,8 @@ class Request:
     seed: int = 0
     page_keys: PageKeys | None = None  # None switches the prefix cache off
     grammar: "Grammar | None" = None
+    adapter: "Adapter | None" = None
+    tap: int | None = None  # the layer whose input it wants as its hidden states, in place of the final ones
     # Called on the engine's thread when the request ends and, if it `streams`, after each token.
     notify: Callable[[], None] = lambda: None
     streams: bool = False
@@ -45,14 +49,33 @@ class Request:
     times: RequestMetrics = field(default_factory=lambda: RequestMetrics(time.time(), time.monotonic()))
     # The prompt positions, in order, whose prediction of the next id is wanted and not yet launched.
     unscored: Int[np.ndarray, " positions"] = field(init=False)
+    states: States | None = field(init=False)
+    # The prompt's last rows, if they are latent, that the host has yet to see.
+    unknown_rows: int = field(init=False)
 
     def __post_init__(self) -> None:
         wanted = self.params.prompt_logprobs is not None
         self.unscored = np.flatnonzero(self.prompt.has_id[1:]) if wanted else np.zeros(0, np.int64)
+        mode, self.unknown_rows = self.params.return_hidden_states, self.params.latent_steps
+        self.states = States(mode, len(self.prompt)) if mode else None
 
     @property
     def length(self) -> int:
-        return len(self.prompt) + len(self.output_ids)
+        """The positions that the host can feed."""
+        return len(self.prompt) - self.unknown_rows + len(self.output_ids)
+
+    @property
+    def first_wanted(self) -> int:
+        """The first position whose output has to be computed, and not just found in the prefix cache."""
+        return min(self.length - 1, *self.unscored[:1], self.states.next if self.states else self.length)
+
+    def record_latent(self, end: int, last_hidden: np.ndarray) -> None:
+        """Keeps the row that position `end` is fed, in case it must be recomputed."""
+        if self.unknown_rows and end == self.length:
+            rows = self.prompt.spans[-1].rows
+            assert isinstance(rows, np.ndarray)
+            rows[-self.unknown_rows] = last_hidden
+            self.unknown_rows -= 1
 
     @property
     def wants_logprobs(self) -> bool:

@@ -76,6 +76,9 @@ class SamplingParams:
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
+    return_hidden_states: str | None = None
+    hidden_states_layer: int | None = None
+    latent_steps: int = 0
     extra_args: dict[str, Any] | None = None
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
@@ -92,6 +95,10 @@ class SamplingParams:
             raise InputError(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens}).", "min_tokens")
         if self.stop and not self.detokenize:
             raise InputError("stop strings need detokenize=True.", "stop")
+        if self.return_hidden_states not in (None, "all", "last", "mean"):
+            raise InputError("return_hidden_states must be 'all', 'last' or 'mean'.", "return_hidden_states")
+        if self.hidden_states_layer is not None and not self.return_hidden_states:
+            raise InputError("hidden_states_layer needs return_hidden_states.", "hidden_states_layer")
         if self.structured_outputs is not None:
             self.structured_outputs = _structure(self.structured_outputs)
 
@@ -110,12 +117,14 @@ class SamplingParams:
             ("repetition_penalty", Real, lambda x: 0 < x < 1e38, "finite and above 0"),
             ("seed", Integral, lambda x: True, "an integer"),
             ("max_tokens", Integral, lambda x: x >= 1, "an integer from 1 up"),
+            ("latent_steps", Integral, lambda x: x >= 0, "an integer from 0 up"),
+            ("hidden_states_layer", Integral, lambda x: True, "an integer"),
             ("min_tokens", Integral, lambda x: x >= 0, "an integer from 0 up"),
             ("logprobs", Integral, lambda x: x >= -1, "an integer from 0 up, or -1 for all"),
             ("prompt_logprobs", Integral, lambda x: x >= -1, "an integer from 0 up, or -1 for all"),
         ):
             value = getattr(self, name)
-            if value is None and name in ("seed", "max_tokens", "logprobs", "prompt_logprobs"):
+            if value is None and name in ("seed", "max_tokens", "logprobs", "prompt_logprobs", "hidden_states_layer"):
                 continue
             if not isinstance(value, kind) or not allowed(value):
                 raise InputError(f"{name} must be {rule}, got {value!r}.", name)

@@ -58,6 +58,8 @@ class Scheduler:
         self._computed = np.zeros(limits.slots, np.int64)
         self.final = np.zeros(limits.slots, np.int64)  # positions computed at max_tokens; 0 in a free slot
         self._page_count = np.zeros(limits.slots, np.int64)
+        self.adapter = np.full(limits.slots, -1, np.int32)  # its place on the device
+        self._adapter_keys = [b""] * limits.adapter_slots
 
     def add(self, request: Request) -> None:
         self.waiting[request] = None
@@ -82,7 +84,7 @@ class Scheduler:
         return pages
 
     def schedule(self) -> Plan | None:
-        """None if there are no positions to compute. Even then, `encoded.planned` may hold work."""
+        """None if there are no positions to compute. Even then, `encoded.calls` may hold work."""
         self.encoded.begin_step()
         preemptions = self.preemptions
         decodes = self._schedule_decodes()
@@ -150,6 +152,8 @@ class Scheduler:
         if not self.waiting or not self._free_slots:
             return None
         request = next(iter(self.waiting))
+        if (adapter := self._place_for(request.adapter.key) if request.adapter else -1) is None:
+            return None
         keys, shared = self._reusable_keys(request), self.cached_pages(request)
         if len(shared) < len(keys) and self._is_on_its_way(len(shared), keys[len(shared)]):
             return None
@@ -159,7 +163,7 @@ class Scheduler:
 
         del self.waiting[request]
         slot = self.running[request] = self._prefilling[request] = self._free_slots.pop()
-        self.occupant[slot] = request
+        self.occupant[slot], self.adapter[slot] = request, adapter
         self._give_pages(slot, pages)
         self._unbegun.add(request)
         self._computed[slot] = len(shared) * self.limits.page_size
@@ -167,12 +171,20 @@ class Scheduler:
         self.final[slot] = len(request.prompt) + request.max_tokens - 1
         return request
 
+    def _place_for(self, key: bytes) -> int | None:
+        """The adapter's own, an empty one, or one that no running request uses."""
+        if key not in self._adapter_keys:
+            idle = set(range(len(self._adapter_keys))) - set(self.adapter[self.final > 0].tolist())
+            if not idle:
+                return None
+            self._adapter_keys[min(idle, key=lambda index: bool(self._adapter_keys[index]))] = key
+        return self._adapter_keys.index(key)
+
     def _reusable_keys(self, request: Request) -> list[bytes]:
         """A hit stops before the first position whose output is wanted."""
         if request.page_keys is None:
             return []
-        first_wanted = request.unscored[0] if len(request.unscored) else request.length - 1
-        return request.page_keys.extend(request.output_ids)[: first_wanted // self.limits.page_size]
+        return request.page_keys.extend(request.output_ids)[: request.first_wanted // self.limits.page_size]
 
     def _is_on_its_way(self, index: int, key: bytes) -> bool:
         """Whether a prefill is about to publish this page: waiting a step or two beats computing it twice."""

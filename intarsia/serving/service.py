@@ -10,17 +10,21 @@ from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
+from jax.sharding import NamedSharding
 from PIL import Image
 
 from intarsia.compile_cache import events
 from intarsia.compile_cache.programs import load_or_compile
 from intarsia.model.checkpoint import Checkpoint
 from intarsia.model.loader import load_weights, read_dummy
+from intarsia.model.sharding import REPLICATED
+from intarsia.serving.adapters import Adapters, LoRARequest
 from intarsia.serving.chat import find_template
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.device import JaxDevice
-from intarsia.serving.encoding import Encoding
+from intarsia.serving.encoding import TOWER, Encoding
 from intarsia.serving.engine import Engine
 from intarsia.serving.engine_thread import EngineThread
 from intarsia.serving.errors import InputError
@@ -34,7 +38,9 @@ from intarsia.serving.intake import Intake
 from intarsia.serving.programs import describe
 from intarsia.serving.reasoning import Thinking
 from intarsia.serving.sampling_params import SamplingParams
+from intarsia.serving.soft_prompts import load_soft_prompt
 from intarsia.serving.startup import set_up
+from intarsia.serving.step import LOOK_UP_IDS
 from intarsia.serving.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -66,7 +72,10 @@ class Service:
         self.limits, self.thinking = limits, Thinking.of(self.tokenizer) if options.reasoning_parser else None
         self._images = ImageReader(model.config.vision, folder, options, limits) if model.config.vision else None
         template = self.tokenizer and find_template(options.chat_template, folder, self.tokenizer)
-        reader = PromptReader(limits, self.tokenizer, options.enable_prompt_embeds, self._images, template)
+        soft = {name: load_soft_prompt(name, source, limits) for name, source in (options.soft_prompts or {}).items()}
+        own = {encoder.name: encoder for encoder in model.encoders}
+        reader = PromptReader(limits, self.tokenizer, options.enable_prompt_embeds, self._images, template, soft, own)
+        self.adapters = Adapters(options, checkpoint, model.config, limits)
 
         logger.info(
             f"{options.model} on {mesh.size} x {mesh.devices.flat[0].device_kind} with the {model.backend.name} "
@@ -78,8 +87,11 @@ class Service:
         weights, tower = load_weights(sources, read, model.backend, model.weight_dtype, mesh, options.use_tqdm_on_load)
         programs = load_or_compile(describe(model, limits), mesh, options.use_tqdm_on_load)
 
+        encoders = {name: jax.device_put(one.weights, NamedSharding(mesh, REPLICATED)) for name, one in own.items()}
         self.model_config = ModelConfig(options.model, hf_config, limits.max_model_len)
-        self.thread = EngineThread(Engine(limits, JaxDevice(weights, tower, programs), options.async_scheduling))
+        self.thread = EngineThread(
+            Engine(limits, JaxDevice(weights, encoders | {TOWER: tower}, programs), options.async_scheduling)
+        )
         weakref.finalize(self, self.thread.close)
         self._intake = Intake(options, limits, reader, self.tokenizer, self.defaults, self.thinking)
         self._ids = itertools.count()
@@ -90,17 +102,30 @@ class Service:
         params: SamplingParams,
         how: Tokenization,
         admit: Callable[[int], None] = lambda row_bytes: None,
+        lora: LoRARequest | None = None,
     ) -> list[Generation]:
         """Does its work on the caller's thread, and starts none on the engine's. Raises InputError."""
         self.thread.check()
-        requests = self._intake.requests(prompts, params, how, admit)
-        return [Generation(self.new_id(), samples, self.tokenizer, self.thread.abort) for samples in requests]
+        requests = self._intake.requests(prompts, params, how, admit, self.adapters.find(lora))
+        return [Generation(self.new_id(), samples, self.tokenizer, self.thread.abort, lora) for samples in requests]
 
     def new_id(self) -> str:
         return str(next(self._ids))
 
     def tokenize(self, prompt: Any, add_special_tokens: bool) -> list[int]:
         return self._intake.reader.ids(prompt, add_special_tokens)
+
+    def embed_tokens(self, given: Any, add_special_tokens: bool, most: int | None = None) -> np.ndarray:
+        ids = np.array(
+            self.tokenize(given if isinstance(given, str) else {"prompt_token_ids": given}, add_special_tokens)
+        )
+        if most and len(ids) > most:
+            raise InputError(f"input has {len(ids)} tokens; expected at most {most}.", "input")
+        rows = np.empty((len(ids), self.limits.hidden_size), np.float32)
+        for start in range(0, len(ids), LOOK_UP_IDS):
+            some = ids[start : start + LOOK_UP_IDS]
+            rows[start : start + len(some)] = np.asarray(self.thread.call(methodcaller("look_up", some)))[: len(some)]
+        return rows
 
     def tokenizer_for_users(self) -> Any:
         if self.tokenizer is None:
@@ -125,7 +150,7 @@ class Service:
             assert isinstance(encoding, Encoding)
             # One call at a time, so that running requests get their steps between.
             rows = [
-                np.asarray(self.thread.call(methodcaller("encode", u)), np.float32)[: u.rows] for u in encoding.units
+                np.asarray(self.thread.call(methodcaller("encode", u)), np.float32)[0, : u.rows] for u in encoding.units
             ]
             encoded.append(ImageRows(np.concatenate(rows)[encoding.order], positions, grid))
         return encoded

@@ -11,7 +11,6 @@ import numpy as np
 from intarsia.compile_cache.buckets import Ladder
 from intarsia.compile_cache.targets import GIB
 from intarsia.model.config import DecoderConfig
-from intarsia.model.vision.base import Vision
 from intarsia.ops.registry import make_backend
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.limits import Limits
@@ -68,12 +67,14 @@ def choose_limits(options: EngineConfig, model: Model, device_bytes: int | None)
         slots=slots,
         page_size=model.backend.page_size,
         pages=1,
+        layers=config.layers,
+        adapter_slots=options.max_loras * options.enable_lora,
+        adapter_rank=options.max_lora_rank,
         token_buckets=Ladder.up_to(budget, small),
         # At least 16 rows, or prompt logprobs would read the head once for every few positions.
         row_buckets=Ladder.up_to(min(max(slots, 16), budget), small),
     )
-    if config.vision and options.image_limit:
-        limits = _with_encoder(options, config.vision, limits, on_cpu)
+    limits = _with_encoders(options, model, limits)
     pages = options.num_gpu_blocks_override or _pages_that_fit(options, model, limits, device_bytes)
     room = pages * limits.page_size
     if room < (options.max_model_len or 2):
@@ -93,14 +94,17 @@ def size_in_bytes(specs: Any) -> int:
     return sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in jax.tree.leaves(specs))
 
 
-def _with_encoder(options: EngineConfig, vision: Vision, limits: Limits, on_cpu: bool) -> Limits:
+def _with_encoders(options: EngineConfig, model: Model, limits: Limits) -> Limits:
     row_bytes = limits.hidden_size * limits.activation_dtype.itemsize
     rows = options.encoder_cache_bytes // row_bytes if options.encoder_cache_bytes else _ENCODER_ROWS
-    buckets = vision.buckets(max(min(rows, limits.max_model_len), 1))
-    if rows < buckets[-1]:
-        raise ValueError(f"encoder_cache_bytes must be at least {buckets[-1] * row_bytes}, to hold one tile.")
-    budget = options.max_num_encoder_patches or (1024 if on_cpu else 16384)
-    return replace(limits, encoder_buckets=buckets, encoder_rows=rows, encoder_budget=budget)
+    # A picture that is resized to fit leaves a quarter of the context for the text and the answer.
+    vision, most = model.config.vision, max(min(rows, limits.max_model_len * 3 // 4), 1)
+    buckets = vision.buckets(most) if vision and options.image_limit else ()
+    largest = max([0, *buckets, *(bucket.rows for own in model.encoders for bucket in own.buckets.values())])
+    if rows < largest:
+        raise ValueError(f"encoder_cache_bytes must be at least {largest * row_bytes}, to hold one tile or input.")
+    budget = options.max_num_encoder_patches or (1024 if model.backend.on_cpu else 16384)
+    return replace(limits, encoder_buckets=buckets, encoder_rows=rows if largest else 0, encoder_budget=budget)
 
 
 def _pages_that_fit(options: EngineConfig, model: Model, limits: Limits, device_bytes: int | None) -> int:
@@ -114,7 +118,7 @@ def _pages_that_fit(options: EngineConfig, model: Model, limits: Limits, device_
             min(_CPU_CACHE_BYTES // (page_bytes * model.config.shards), limits.slots * limits.pages_per_request),
             asked_for,
         )
-    weights = size_in_bytes(model.weight_specs(limits))
+    weights = size_in_bytes([model.weight_specs(limits), [own.weights for own in model.encoders]])
     left = device_bytes - weights - size_in_bytes(buffers) - _working_bytes(model.config, limits)
     if left < page_bytes:
         raise ValueError(

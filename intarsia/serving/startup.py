@@ -22,6 +22,7 @@ from intarsia.ops.check import Heads, largest_error
 from intarsia.serving import sizing
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.limits import Limits
+from intarsia.serving.own_encoder import LoadedEncoder
 from intarsia.serving.programs import Model
 
 logger = logging.getLogger(__name__)
@@ -60,6 +61,10 @@ def set_up(options: EngineConfig, target: Target | None = None) -> Setup:
         model = sizing.choose_model(options, config, hf_config.dtype, platform)
     else:
         model = checked_model(options, config, hf_config.dtype, mesh)
+    encoders = tuple(LoadedEncoder(given, config.hidden_size) for given in options.encoders or ())
+    if len({own.name for own in encoders}) < len(encoders):
+        raise ValueError("Two of the encoders have the same name.")
+    model = replace(model, encoders=encoders)
 
     memory = None
     if target:

@@ -10,11 +10,14 @@ import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped, UInt32
 from numpy.typing import ArrayLike
 
+from intarsia.serving.encoding import Bucket
+
 TOKEN = np.dtype(
     [
         ("id", "i4"),  # SAMPLED stands for the slot's last token, which the host may not have seen yet
-        ("is_token", "i4"),  # 0 where the row of `embeds` is fed instead
-        ("encoded_row", "i4"),  # where that row is in the encoder cache instead, or NOT_ENCODED
+        ("source", "i4"),  # of what is fed: a row of the encoder cache, or LOOKED_UP, UPLOADED or LATENT
+        ("adapter", "i4"),  # its place on the device, or -1
+        ("tap", "i4"),  # the layer whose input to keep
         ("position", "i4", 3),  # for the rotary embedding, which may have three axes
         ("last_visible", "i4"),
         ("slot", "i4"),  # past the last slot in padding
@@ -44,7 +47,9 @@ ROW = np.dtype(
         ("index", "i4"),
     ]
 )
-SAMPLED = DRAW = NOT_ENCODED = -1
+SAMPLED = DRAW = -1
+LOOKED_UP, UPLOADED, LATENT = -1, -2, -3
+LOOK_UP_IDS = 256
 # In place of a token in a result.
 NOT_FINITE, NONE_ALLOWED = -1, -2
 
@@ -68,16 +73,27 @@ class SlotOptions:
 
 
 @dataclass(frozen=True)
-class Encode:
-    """One call of the encoder, and where in the encoder cache its rows go. Places past the cache's end are dropped."""
+class PlaceAdapter:
+    index: int
+    factors: dict[str, tuple[np.ndarray, np.ndarray]]
 
+
+@dataclass(frozen=True)
+class Encode:
+    """One call of an encoder, and where in the encoder cache its rows go. Places past the cache's end are dropped."""
+
+    bucket: Bucket
     inputs: tuple[np.ndarray, ...]
-    destinations: Int[np.ndarray, " bucket"]
+    destinations: Int[np.ndarray, "batch rows"]
+
+
+def program_of(bucket: Bucket, batch: int) -> str:
+    return f"encoder_{bucket.encoder}_{bucket.number}x{batch}"
 
 
 @dataclass(frozen=True)
 class Forward:
-    setups: list[SlotPages | SlotOptions]
+    setups: list[SlotPages | SlotOptions | PlaceAdapter]
     tokens: Shaped[np.ndarray, " tokens"]
     sequences: Shaped[np.ndarray, " seqs"]
     embeds: Float[np.ndarray, "tokens hidden"] | None  # None when the step has no rows
@@ -97,6 +113,9 @@ class Computed(Protocol):
     def finite(self) -> Bool[np.ndarray, " seqs"]:
         """Whether each sequence's hidden states were."""
 
+    def states(self, tapped: bool) -> Float[np.ndarray, "tokens hidden"]:
+        """Each token's, after the final norm or at its tap."""
+
 
 class Sampled(Protocol):
     """A `Sample`'s result. Reading it waits for the device."""
@@ -112,6 +131,8 @@ class Device(Protocol):
 
     def encode(self, step: Encode) -> ArrayLike:
         """The rows too. Making them a NumPy array waits for the device."""
+
+    def look_up(self, ids: Int[np.ndarray, " LOOK_UP_IDS"]) -> ArrayLike: ...
 
     def forward(self, step: Forward) -> Computed: ...
 

@@ -11,12 +11,15 @@ from intarsia.serving.sampling_params import MAX_LISTED_IDS
 from intarsia.serving.scheduler import Chunk, Plan, Scheduler
 from intarsia.serving.step import (
     DRAW,
-    NOT_ENCODED,
+    LATENT,
+    LOOKED_UP,
     ROW,
     SAMPLED,
     SEQUENCE,
     TOKEN,
+    UPLOADED,
     Forward,
+    PlaceAdapter,
     Sample,
     SlotOptions,
     SlotPages,
@@ -30,6 +33,13 @@ class StepBuilder:
         self._rows = np.zeros(self._limits.slots, ROW)
         self._prompt_length = np.zeros(self._limits.slots, np.int64)
         self._rotary_offset = np.zeros(self._limits.slots, np.int64)
+        self._tap = np.zeros(self._limits.slots, np.int32)
+        self._is_watched = np.zeros(self._limits.slots, bool)
+        self._placed: dict[int, bytes] = {}  # the adapters on the device
+
+    def watched(self, plan: Plan) -> list[int]:
+        """The sequences whose hidden states the host wants."""
+        return np.flatnonzero(self._is_watched[plan.slots]).tolist()
 
     def forward(self, plan: Plan) -> Forward:
         limits, counts = self._limits, plan.ends - plan.starts
@@ -41,13 +51,16 @@ class StepBuilder:
         used["slot"], used["kv_len"], used["tokens"] = plan.slots, plan.ends, counts
 
         tokens = np.zeros(bucket, TOKEN)
-        tokens["is_token"], tokens["encoded_row"], tokens["slot"] = 1, NOT_ENCODED, limits.slots
+        tokens["source"], tokens["adapter"], tokens["slot"] = LOOKED_UP, -1, limits.slots
         live, index = tokens[:total], np.repeat(plan.starts - offsets, counts) + np.arange(total)
         live["id"], live["slot"], live["last_visible"] = SAMPLED, np.repeat(plan.slots, counts), index
         live["page_index"] = index // limits.page_size
         live["page"] = self._scheduler.page_table[live["slot"], live["page_index"]]
         setups = [setup for chunk in plan.chunks if chunk.is_first for setup in self._set_up(chunk)]
         live["position"] = (index + self._rotary_offset[live["slot"]])[:, None]
+        live["adapter"], live["tap"] = self._scheduler.adapter[live["slot"]], self._tap[live["slot"]]
+        decodes = len(plan.slots) - len(plan.chunks)
+        live["source"][:decodes][index[:decodes] < self._prompt_length[plan.slots[:decodes]]] = LATENT
 
         embeds = None
         for chunk, offset in self._chunks(plan):
@@ -59,11 +72,11 @@ class StepBuilder:
                 own["position"] = index[:, None] + prompt.rotary_offsets.take(index, 0, mode="clip")
             for span, first, last in prompt.overlaps(chunk.start, chunk.end):
                 here, there = slice(shift + first, shift + last), slice(first - span.start, last - span.start)
-                tokens["is_token"][here] = 0
+                tokens["source"][here] = UPLOADED
                 if span.placement.attends_both_ways:
                     tokens["last_visible"][here] = span.end - 1
                 if isinstance(span.rows, Encoding):
-                    tokens["encoded_row"][here] = self._scheduler.encoded.find(prompt.cache_salt, span.rows)[there]
+                    tokens["source"][here] = self._scheduler.encoded.find(prompt.cache_salt, span.rows)[there]
                 else:
                     embeds = (
                         np.zeros((bucket, limits.hidden_size), limits.activation_dtype) if embeds is None else embeds
@@ -77,7 +90,9 @@ class StepBuilder:
         Built after the previous step has been read, since bans depend on its tokens and it may end requests.
         """
         alive = self._scheduler.final[plan.slots] > 0
-        drawing = np.flatnonzero(alive & (plan.ends >= self._scheduler.known[plan.slots]))
+        drawing = np.flatnonzero(
+            alive & (plan.ends >= np.maximum(self._scheduler.known, self._prompt_length)[plan.slots])
+        )
         rows, owners = self._rows[plan.slots[drawing]], plan.requests[drawing]
         rows["token"] = np.cumsum(plan.ends - plan.starts)[drawing] - 1
         rows["index"] = (plan.ends - self._prompt_length[plan.slots])[drawing]
@@ -103,13 +118,9 @@ class StepBuilder:
             yield chunk, offset
             offset += chunk.end - chunk.start
 
-    def _set_up(self, chunk: Chunk) -> Iterator[SlotPages | SlotOptions]:
+    def _set_up(self, chunk: Chunk) -> Iterator[SlotPages | SlotOptions | PlaceAdapter]:
         request, slot, params = chunk.request, chunk.slot, chunk.request.params
-        penalised = (params.repetition_penalty, params.frequency_penalty, params.presence_penalty) != (
-            1,
-            0,
-            0,
-        )
+        penalised = (params.repetition_penalty, params.frequency_penalty, params.presence_penalty) != (1, 0, 0)
         is_adjusted = penalised or request.rules.has_bias
         fields = vars(params) | {
             "is_live": True,
@@ -128,6 +139,10 @@ class StepBuilder:
         self._prompt_length[slot] = len(request.prompt)
         offsets = request.prompt.rotary_offsets
         self._rotary_offset[slot] = 0 if offsets is None else offsets[-1, 0]
+        self._tap[slot], self._is_watched[slot] = request.tap or 0, bool(request.states or request.unknown_rows)
+        if request.adapter and self._placed.get(index := int(self._scheduler.adapter[slot])) != request.adapter.key:
+            self._placed[index] = request.adapter.key
+            yield PlaceAdapter(index, request.adapter.factors)
         if chunk.start > 0:
             yield SlotPages(slot, self._scheduler.page_table[slot].copy())
         if is_adjusted or params.logprob_token_ids:

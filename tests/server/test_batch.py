@@ -39,7 +39,7 @@ def test_good_lines_are_answered_and_bad_ones_explained(batch, llm, reference, e
         "  ",
         '{"custom_id": "cut',
         line("chat", "/v1/chat/completions", messages=[{"role": "user", "content": text}]),
-        line("route", "/v1/embeddings"),
+        line("route", "/v1/score"),
         line("narrow", prompt_embeds=encoded(rows[:, 1:])),
     ]
     batch.source.write_text("\n".join(lines), encoding, newline=newline)
@@ -90,3 +90,11 @@ def test_two_runs_cannot_share_an_output_and_format_1_resumes(batch):
         batch()
     other.close()
     assert [result["custom_id"] for result in batch()] == ["kept"]
+
+
+def test_lines_that_meet_a_failed_engine_are_left_for_the_next_run(batch, monkeypatch):
+    batch.source.write_text("\n".join(line(str(index), prompt="a") for index in range(50)))
+    with monkeypatch.context() as broken, pytest.raises(SystemExit, match="The same command resumes"):
+        broken.setattr("intarsia.serving.device.JaxDevice.forward", None)
+        batch()
+    assert [result["error"] for result in batch()] == [None] * 50

@@ -33,6 +33,7 @@ def test_the_json_parser_never_sees_the_rows(monkeypatch, window):
         json.dumps({"data": f'he said "{LONG}'}),
         json.dumps({"prompt": f'he said "{LONG}" twice'}),
         json.dumps({LONG: 1}),
+        json.dumps({"tools": [{"default": {"data": LONG}}]}),
         json.dumps({"prompt_embeds": LONG + "\n"}),
         json.dumps({"prompt_embeds": LONG}).replace("/", "\\/"),
     ],

@@ -138,9 +138,22 @@ def test_sigterm_drains_and_the_log_has_ids_but_no_prompts(llm, folder_of, tmp_p
 
 def test_schemathesis_finds_no_server_error_and_no_undocumented_answer(llm, tmp_path):
     settings = Settings(["tiny"], enable_auto_tool_choice=True, tool_call_parser="hermes", max_waiting_requests=8)
+    allowed = '[checks.not_a_server_error]\nexpected-statuses = ["2xx", "4xx", "501"]'  # 501 is for beam search
+    (tmp_path / "schemathesis.toml").write_text(allowed)
     checks = "--checks=not_a_server_error,status_code_conformance,response_schema_conformance"
     with serve_in_thread(llm._service, settings) as url:
         command = [Path(sys.executable).with_name("schemathesis"), "run", f"{url}/openapi.json", checks]
         how = ["--phases=examples,fuzzing", "--max-examples=40", "--seed=0", "--suppress-health-check=all"]
         run = subprocess.run([*command, *how], cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[-6000:]
+
+
+def test_only_listed_origins_pass_a_browsers_preflight(llm):
+    with serve_in_thread(llm._service, Settings(["tiny"], ["key"], allowed_origins=["https://mine.test"])) as url:
+        statuses = [
+            httpx.options(
+                f"{url}/v1/completions", headers={"Origin": origin, "Access-Control-Request-Method": "POST"}
+            ).status_code
+            for origin in ("https://mine.test", "https://other.test")
+        ]
+    assert statuses == [200, 400]

@@ -103,3 +103,7 @@ def test_a_uuid_never_yields_other_content(vision_of):
     assert ask(second, "mine") == ask(second, None)
     with pytest.raises(InputError, match="different contents"):
         ask(None, "mine")
+
+
+def test_a_developer_message_is_a_system_one_to_a_template_that_knows_no_such_role(llm):
+    assert llm.chat([{"role": "developer", "content": "a"}], greedy(1))[0].prompt == "<s>system:a</s><s>"

@@ -54,7 +54,7 @@ def test_every_form_of_one_prompt_gives_the_same_output(llm, reference):
 def test_results_are_in_input_order_and_the_bar_counts_them(llm, capsys):
     outputs = llm.generate(([index] for index in range(6)), [greedy(20 - 3 * index) for index in range(6)])
     assert [(o.prompt_token_ids, len(o.outputs[0].token_ids)) for o in outputs] == [([i], 20 - 3 * i) for i in range(6)]
-    assert "6/6" in capsys.readouterr().err
+    assert "6 prompts [" in capsys.readouterr().err
     assert llm.generate([], use_tqdm=False) == []
     assert capsys.readouterr().err == ""
 
@@ -85,7 +85,7 @@ def test_truncation_cuts_rows_as_it_cuts_tokens(llm, reference, how, kept):
         ({"prompt_embeds": ROWS.astype(complex)}, "complex128"),
         ({"prompt_embeds": ROWS.astype(np.float64) * 1e300}, "too large for float32"),
         ({"prompt_parts": ["ab", ROWS * np.inf]}, r"prompt_parts\[1\] has NaN, infinity .* position 3"),
-        ({"prompt_parts": [{"type": "soft_prompt"}]}, r"prompt_parts\[0\] must have one of these as its type"),
+        ({"prompt_parts": [{"type": "video"}]}, r"prompt_parts\[0\] must have one of these as its type"),
         ({"prompt_parts": "text"}, "must be a list"),
         ({"prompt_parts": []}, "prompt_parts is empty"),
         ({"prompt_parts": ["a"], "prompt": "b"}, "stands alone"),
@@ -160,8 +160,9 @@ def test_a_failing_engine_raises_and_does_not_hang(start, monkeypatch):
 
 
 def test_the_public_names():
-    names = """AsyncEngineArgs AsyncLLM CompletionOutput EmbedsPrompt ImageRows InputError LLM Logprob RequestOutput
-        RequestOutputKind SamplingParams StructuredOutputsParams TextPrompt TokensPrompt""".split()  # noqa: SIM905
+    names = """AsyncEngineArgs AsyncLLM CompletionOutput EmbeddingRequestOutput EmbedsPrompt Encoder ImageRows
+        InputError LLM LoRARequest Logprob RequestOutput
+        RequestOutputKind SamplingParams StructuredOutputsParams TextPrompt TokensPrompt load_differentiable""".split()  # noqa: SIM905
     assert sorted(getattr(intarsia, name).__name__ for name in intarsia.__all__) == names
 
 

@@ -93,8 +93,18 @@ def test_thinking_is_free_and_the_answer_is_bound(start):
         ({"grammar": "start: missing"}, "missing"),
         ({"regex": "a" * (2**20 + 1)}, "at most 1048576"),
         ({"structural_tag": "{}"}, "structural_tag is not supported"),
+        (
+            {"grammar": "start: a0\n" + "".join(f'a{n}: "x" a{n + 1}\n' for n in range(9000)) + 'a9000: "y"'},
+            "too deeply",
+        ),
+        (
+            {"json": {"$ref": "#/$defs/0", "$defs": {n: {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(5000)}}},
+            "too deeply",
+        ),
+        ({"grammar": "start: " + "(" * 900 + '"a"' + ")" * 900}, "cannot be used"),
+        ({"regex": "(" * 900 + "a" + ")" * 900}, "cannot be used"),
     ],
-    ids=range(11),
+    ids=range(15),
 )
 def test_refusals(llm, how, message):
     with pytest.raises(InputError, match=message):

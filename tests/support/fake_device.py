@@ -10,7 +10,7 @@ import numpy as np
 
 from intarsia.compile_cache.buckets import Ladder
 from intarsia.serving.limits import Limits
-from intarsia.serving.step import DRAW, SAMPLED, SlotPages
+from intarsia.serving.step import DRAW, LOOKED_UP, SAMPLED, SlotPages
 
 VOCAB = 7
 POISON = 1009  # a row that makes its sequence infinite
@@ -90,7 +90,7 @@ class FakeDevice:
             self.page_table[token["slot"], token["page_index"]] = token["page"]
             value = self.last_token[token["slot"]] if token["id"] == SAMPLED else token["id"]
             self.cache[token["page"], token["position"][0] % size] = (
-                value if token["is_token"] else 1000 + step.embeds[index, 0]
+                value if token["source"] == LOOKED_UP else 1000 + step.embeds[index, 0]
             )
         self.hidden, finite = [], []
         for slot, kv_len, tokens in step.sequences.tolist():

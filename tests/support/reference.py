@@ -34,6 +34,18 @@ class Reference:
     def logits(self, rows):
         return self.model(inputs_embeds=torch.tensor(rows)[None].to(self.model.dtype)).logits[0].float()
 
+    def states(self, rows, layer=-1):
+        return (
+            self.model(inputs_embeds=torch.tensor(rows)[None], output_hidden_states=True)
+            .hidden_states[layer][0]
+            .numpy()
+        )
+
+    def with_latent_steps(self, rows, count):
+        for _ in range(count):
+            rows = np.concatenate([rows, self.states(rows)[-1:]])
+        return rows
+
     def logprobs(self, rows):
         return self.logits(rows).log_softmax(-1).numpy()
 

@@ -13,7 +13,7 @@ from intarsia.model.config import DecoderConfig
 from intarsia.model.families.llama import llama, mistral
 from intarsia.model.families.qwen import qwen2
 from intarsia.model.vision import vit
-from intarsia.model.vision.base import UNSPLIT, Cut, Layout, Vision
+from intarsia.model.vision.base import UNSPLIT, Cut, Grid, Layout, Vision
 from intarsia.model.weights import Part, Source
 from intarsia.ops.backend import Backend
 
@@ -71,6 +71,9 @@ class LlavaNext(Llava):
 
     def buckets(self, most_rows: int) -> tuple[int, ...]:
         return (self.tile_rows + 1,)
+
+    def rows_in(self, grid: Grid) -> int:
+        return 0  # it depends on the padding, which the grid does not tell
 
     def cut(self, processed: Mapping[str, Any], buckets: tuple[int, ...]) -> Cut:
         from transformers.image_processing_utils import select_best_resolution

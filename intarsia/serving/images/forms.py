@@ -89,7 +89,12 @@ def _from_dict(given: Mapping[str, Any], vision: Vision, field: str) -> list[Emb
     if (grids[:, 0] != 1).any() or grids.min() < 0:
         raise InputError(f"{field}.image_grid_thw must be (1, height, width); video is not supported.", field)
     if len(batch) == 1 < len(grids) and positions is None:  # the images' rows end to end
-        batch = np.split(batch[0], np.cumsum([vision.rows_in(_grid(grid)) for grid in grids[:-1]]))
+        counts = [vision.rows_in(_grid(grid)) for grid in grids]
+        if not all(counts) or sum(counts) != len(batch[0]):
+            raise InputError(
+                f"{field} has rows that its grids do not divide; send a list of one dict per image.", field
+            )
+        batch = np.split(batch[0], np.cumsum(counts[:-1]))
     if len(batch) != len(grids) or (positions is not None and [len(positions)] != list(map(len, batch))):
         raise InputError(
             f"{field} needs one grid for each image, and image_positions one image and one each row.", field

@@ -2,9 +2,13 @@
 
 import io
 import math
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
 from intarsia.serving.errors import InputError
 
@@ -14,6 +18,24 @@ MAX_PIXELS = 178_956_970  # vLLM's and Pillow's limit
 MAX_ASPECT = 200
 # Not all that Pillow reads: some of its formats start other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+_TURNS = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
+_LARGE = 2**24
+_one_per_core, _one_large = threading.BoundedSemaphore(os.cpu_count() or 1), threading.Lock()
+
+
+@contextmanager
+def turn_to_decode(picture: Image.Image) -> Iterator[None]:
+    """A small file can become 18 bytes a pixel on its way to the tower, so few are worked on at once."""
+    with _one_large if math.prod(picture.size) > _LARGE else nullcontext(), _one_per_core:
+        yield
 
 
 def from_file(data: bytes, field: str) -> Image.Image:
@@ -50,9 +72,13 @@ def to_rgb(picture: Image.Image, field: str) -> Image.Image:
     """An animation gives its current frame, and what is transparent becomes white."""
     _check_size(picture.size, field)
     try:
-        picture = ImageOps.exif_transpose(picture)
+        picture.load()
     except Exception as error:
         raise InputError(f"{field} is a damaged picture ({type(error).__name__}).", field) from None
+    turn = None
+    with suppress(Exception):  # sloppy metadata is no reason to refuse the pixels
+        turn = _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
+    picture = picture if turn is None else picture.transpose(Image.Transpose[turn])
     if picture.mode.startswith(("I", "F")):  # Pillow would clip these to 255
         values = np.asarray(picture)
         is_wide = picture.mode == "I" and 255 < values.max() < 2**16 and values.min() >= 0

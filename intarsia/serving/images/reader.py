@@ -13,7 +13,7 @@ from PIL import Image
 from intarsia.model.vision.base import Layout, Vision
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.draft import Piece, own_copy
-from intarsia.serving.encoding import Encoding, Unit
+from intarsia.serving.encoding import Bucket, Encoding, Unit
 from intarsia.serving.errors import InputError
 from intarsia.serving.images import forms, pictures
 from intarsia.serving.images.forms import Embeddings, Url
@@ -85,9 +85,10 @@ class ImageReader:
             raise InputError(f"{field} is a picture, but {cause}: only embeddings are accepted.", field)
         if isinstance(image, Url):
             image = pictures.from_file(self._urls.read(image.url, field), field)
-        image = pictures.to_rgb(image, field)
-        digest = hashlib.sha256(ascii((image.size, options)).encode() + image.tobytes()).digest()
-        prepared = self._recall.get(salt, digest) or self._from_picture(self._processor, image, field, options)
+        with pictures.turn_to_decode(image):
+            image = pictures.to_rgb(image, field)
+            digest = hashlib.sha256(ascii((image.size, options)).encode() + image.tobytes()).digest()
+            prepared = self._recall.get(salt, digest) or self._from_picture(self._processor, image, field, options)
         self._recall.keep(salt, digest, prepared, prepared.rows.nbytes, uuid)
         return prepared
 
@@ -124,7 +125,7 @@ class ImageReader:
             cut = self.vision.cut(processed, buckets)
         except ValueError as error:
             raise InputError(f"{field} {error}.", field) from None
-        units = tuple(Unit.of(cut.bucket, (shift, *call), cut.rows, cut.patches) for call in cut.calls)
+        units = tuple(Unit.of(Bucket.of_tower(cut.bucket), (shift, *call), cut.rows, cut.patches) for call in cut.calls)
         return Prepared(Encoding(units, cut.order), cut.layout)
 
     def _piece(self, prepared: Prepared, which: np.ndarray, field: str) -> Piece:

@@ -1,12 +1,12 @@
 """An image's rows with their layout, as users hold them."""
 
-import io
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pybase64
 from jaxtyping import Float, Int
+
+from intarsia.serving.tensors import to_npy_text
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,9 +35,4 @@ class ImageRows:
 
     def to_part(self) -> dict[str, Any]:
         """A content part of a chat message, ready for JSON."""
-        return {"type": "image_embeds", "image_embeds": {name: _encoded(x) for name, x in self.to_dict().items()}}
-
-
-def _encoded(array: np.ndarray) -> str:
-    np.save(file := io.BytesIO(), array)
-    return pybase64.b64encode_as_string(file.getvalue())
+        return {"type": "image_embeds", "image_embeds": {name: to_npy_text(x) for name, x in self.to_dict().items()}}

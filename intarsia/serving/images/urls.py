@@ -13,11 +13,13 @@ from urllib.parse import SplitResult, quote, urljoin, urlsplit
 from urllib.request import url2pathname
 
 from intarsia import __version__
-from intarsia.serving.errors import InputError
+from intarsia.serving.errors import BusyError, InputError
 from intarsia.serving.images import pictures
 from intarsia.serving.tensors import decode_base64
 
 SECONDS = 5.0
+MOST_FETCHES = 64
+_fetches = threading.BoundedSemaphore(MOST_FETCHES)
 _MOST_REDIRECTS = 5
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 
@@ -38,7 +40,7 @@ class UrlReader:
             raise InputError(f"{field} must be an http, https, data or file URL.", field)
         try:
             return self._read_file(urlsplit(url), field) if scheme == "file" else self._download(url.strip(), field)
-        except InputError:
+        except (BusyError, InputError):
             raise
         except TimeoutError:
             raise InputError(f"{field} did not arrive within {SECONDS:g} seconds.", field) from None
@@ -71,10 +73,13 @@ class UrlReader:
                 with suppress(Exception):  # nobody is waiting any more
                     result.set_exception(error)
 
+        if not _fetches.acquire(blocking=False):
+            raise BusyError(f"{MOST_FETCHES} images are being fetched. Try again later, or send a data URL.")
         threading.Thread(target=work, daemon=True, name="intarsia-fetch").start()
         try:
             return result.result(SECONDS)
         finally:
+            _fetches.release()
             result.cancel()
             for connection in opened:
                 with suppress(OSError), connection:

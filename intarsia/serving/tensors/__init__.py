@@ -17,6 +17,8 @@ from intarsia.serving.errors import InputError
 from intarsia.serving.tensors import torch_file
 from intarsia.serving.tensors.types import SAFETENSORS_TYPES, FormatError, element_type
 
+# The keys of a request under which a string is a file.
+TENSOR_FIELDS = ("prompt_embeds", "data", "image_embeds", "image_positions")
 _NPY_MAGIC = b"\x93NUMPY"
 _TO_STANDARD_ALPHABET = bytes.maketrans(b"-_", b"+/")
 _MAX_HEADER_BYTES = 2**20
@@ -40,6 +42,27 @@ def to_array(value: Any, field: str) -> np.ndarray:
         return _from_torch(value) if hasattr(value, "detach") else _from_array(value)
     except FormatError as error:
         raise InputError(f"{field} {error}.", field) from None
+
+
+def to_file(rows: Any) -> bytes:
+    """As safetensors, which has bfloat16."""
+    if str(getattr(rows, "dtype", "")) == "torch.bfloat16":
+        rows = _from_torch(rows).astype(element_type("bfloat16"))
+    array = to_array(rows, "The array")
+    array = (
+        array.astype(array.dtype.newbyteorder("<"), order="C", copy=False) if array.dtype.byteorder == ">" else array
+    )
+    code = next((code for code, name in SAFETENSORS_TYPES.items() if name == array.dtype.name), None)
+    if code is None:
+        raise InputError(f"The array has the element type {array.dtype.name}; expected numbers.")
+    header = json.dumps({"rows": {"dtype": code, "shape": array.shape, "data_offsets": [0, array.nbytes]}}).encode()
+    header += b" " * (-len(header) % 8)
+    return b"".join([len(header).to_bytes(8, "little"), header, array.ravel().view(np.uint8).data])
+
+
+def to_npy_text(array: np.ndarray) -> str:
+    np.save(file := io.BytesIO(), array)
+    return pybase64.b64encode_as_string(file.getbuffer())
 
 
 def decode_base64(given: str | Base64, field: str, of: str = f"a {_FORMATS} file") -> bytes:

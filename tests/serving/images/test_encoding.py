@@ -169,7 +169,7 @@ def test_bare_rows_render_as_an_unsplit_image_and_need_no_tower(start, vision_fo
     towerless = start(vision_folder_of("idefics3"), limit_mm_per_prompt={"image": 0}, max_num_batched_tokens=1)
     [rows] = llm.encode_images(image, mm_processor_kwargs=unsplit)
     reference.assert_same(towerless.generate(prompt_of(rows.rows), greedy(2))[0], "<image>?", [image], **unsplit)
-    assert towerless._service.thread.engine._device._tower is None
+    assert towerless._service.thread.engine._device._encoders == {"image": None}
     with pytest.raises(InputError, match="limit_mm_per_prompt is 0: only embeddings"):
         towerless.generate(prompt_of(image))
 
@@ -204,6 +204,7 @@ ROWS = np.ones((6, HIDDEN), np.float32)
         ("llava", prompt_of(picture(16, 16), mm_processor_kwargs={"crop_size": 8}), "the tower takes 16 square"),
         ("llava", {"prompt": "a", "multi_modal_data": {"video": ROWS}}, "only key is 'image'"),
         ("llava", {"prompt_embeds": ROWS, "multi_modal_data": {"image": ROWS}}, "use prompt_parts"),
+        ("llava-next", prompt_of({"image_embeds": ROWS, "image_grid_thw": [[1, 1, 2]] * 2}), "do not divide"),
         ("qwen", prompt_of(ROWS), "image_grid_thw"),
         ("qwen", prompt_of({"image_embeds": ROWS, "image_grid_thw": [1, 4, 4]}), "6 rows where its grid has 4"),
         (

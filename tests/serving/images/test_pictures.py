@@ -4,7 +4,7 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from intarsia import InputError
 from intarsia.serving.images import pictures
@@ -90,3 +90,10 @@ def test_bad_files_are_refused(data, message):
 def test_normalised_pixels_are_refused():
     with pytest.raises(InputError, match="before normalising"):
         pictures.from_array(COLOURS / 255 - 0.5, "image")
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_turns_as_pillow_turns_it(orientation):
+    (exif := Image.Exif())[0x0112] = orientation
+    data = saved(Image.fromarray(np.arange(18, dtype=np.uint8).reshape(2, 3, 3)), "PNG", exif=exif)
+    np.testing.assert_array_equal(read(data), ImageOps.exif_transpose(Image.open(io.BytesIO(data))))

@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from intarsia import InputError
+from intarsia.serving.errors import BusyError
 from intarsia.serving.images import pictures, urls
 from intarsia.serving.images.urls import UrlReader, is_public
 
@@ -115,3 +116,10 @@ def test_files_only_from_the_allowed_folder(tmp_path):
             reader.read(allowed.as_uri() + name, "url")
     with pytest.raises(InputError, match="needs allowed_local_media_path"):
         UrlReader().read((allowed / "a b").as_uri(), "url")
+
+
+def test_fetches_beyond_the_limit_are_turned_away(dialled, monkeypatch):
+    monkeypatch.setattr(urls, "_fetches", threading.BoundedSemaphore(1))
+    assert [UrlReader().read("http://public.test/a", "url") for _ in range(2)] == [b"public.test/a"] * 2
+    with urls._fetches, pytest.raises(BusyError):
+        UrlReader().read("http://public.test/a", "url")

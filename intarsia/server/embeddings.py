@@ -1,0 +1,51 @@
+"""POST /v1/embeddings."""
+
+from typing import Any, Literal
+
+import pybase64
+from pydantic import Field
+
+from intarsia.server.chat_request import ChatFields
+from intarsia.server.completion_request import PromptFields, Prompts
+from intarsia.server.protocol import EngineRequest
+from intarsia.server.settings import Settings
+from intarsia.server.writers import Writer
+from intarsia.serving.errors import InputError
+from intarsia.serving.outputs import CompletionOutput, RequestOutput
+from intarsia.serving.pooling import pooled, pooling_params
+from intarsia.serving.sampling_params import SamplingParams
+from intarsia.serving.service import Service
+
+
+class EmbeddingRequest(PromptFields, ChatFields, EngineRequest):
+    """Has `input`, `prompt_embeds`, `prompt_parts` or `messages`."""
+
+    prompt: Prompts | None = Field(None, alias="input")
+    pooling: Literal["last", "mean"] = "last"
+    normalize: bool = True
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+    add_generation_prompt: bool = False
+
+    def take_prompts(self, settings: Settings) -> list[Any]:
+        if not self.messages:
+            return self.take_plain_prompts(settings, "input")
+        if self.prompt or self.prompt_embeds or self.prompt_parts:
+            raise InputError("messages cannot be sent with another input.", "messages")
+        self.add_special_tokens &= "add_special_tokens" in self.model_fields_set
+        return [self.take_conversation(settings)]
+
+    def sampling_params(self, service: Service, settings: Settings) -> SamplingParams:
+        if self.dimensions not in (None, size := service.model_config.get_hidden_size()):
+            raise InputError(f"dimensions other than the model's {size} are not supported.", "dimensions")
+        return pooling_params(self.pooling)
+
+
+class EmbeddingWriter(Writer[EmbeddingRequest]):
+    body_type, id_prefix, objects, items = EmbeddingRequest, "embd", ("list", "list"), "data"
+
+    def write(self, output: RequestOutput, piece: CompletionOutput) -> dict[str, Any]:
+        vector = pooled(output, self._body.normalize).astype("<f4")
+        as_text = self._body.encoding_format == "base64"
+        embedding = pybase64.b64encode_as_string(vector.tobytes()) if as_text else vector.tolist()
+        return {"data": [{"object": "embedding", "index": self._position, "embedding": embedding}]}

@@ -1,0 +1,133 @@
+"""LoRA and soft prompts, against peft."""
+
+import json
+import shutil
+
+import numpy as np
+import peft
+import pytest
+import torch
+
+from intarsia import InputError, LoRARequest
+from intarsia.compile_cache import events
+from tests.support.adapted import save_adapter
+from tests.support.reference import TOLERANCE, assert_logprobs, first_logprobs, greedy
+from tests.support.tiny import HIDDEN
+
+CONFIGS = {
+    "all": peft.LoraConfig(r=4, lora_alpha=8, target_modules="all-linear"),
+    "usual": peft.LoraConfig(r=2, lora_alpha=9, use_rslora=True, layers_to_transform=[0, 2]),
+    "patterns": peft.LoraConfig(
+        r=3,
+        target_modules=["k_proj", "up_proj", "down_proj"],
+        rank_pattern={"up_proj": 1},
+        alpha_pattern={"layers.1.mlp.down_proj": 30},
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def adapters(folder_of, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("adapters")
+    return {
+        LoRARequest(name, 1, str(folder / name)): save_adapter(folder_of("llama"), folder / name, config)
+        for name, config in CONFIGS.items()
+    }
+
+
+@pytest.fixture(scope="module")
+def adapted(start):
+    return start(enable_lora=True, max_loras=2, max_lora_rank=4, num_gpu_blocks_override=18)
+
+
+@pytest.mark.parametrize("shards", [1, 4])
+def test_more_adapters_than_places_in_one_batch(start, adapted, adapters, reference, shards):
+    options = {"max_loras": 2, "max_lora_rank": 4, "num_gpu_blocks_override": 18, "max_num_batched_tokens": 4}
+    llm = adapted if shards == 1 else start(enable_lora=True, tensor_parallel_size=shards, **options)
+    references, parts, before = (
+        adapters | {None: reference},
+        [[4, 5, 6], reference.random_rows(11)],
+        events.compilations(),
+    )
+    asked = list(references) * 3
+    outputs = llm.generate([{"prompt_parts": parts}] * len(asked), greedy(14), lora_request=asked)
+    assert events.compilations() == before and llm._service.statistics()["preemptions"] > 0
+    for lora, output in zip(asked, outputs, strict=True):
+        references[lora].assert_same(output, reference.rows(*parts))
+        assert output.lora_request == lora
+    assert (
+        min(np.abs(first_logprobs(output) - first_logprobs(outputs[3])).max() for output in outputs[:3]) > 2 * TOLERANCE
+    )
+
+
+def test_pages_are_shared_only_within_an_adapter(adapted, adapters):
+    first, second, _ = adapters
+    adapted.reset_prefix_cache()
+    hits = [
+        adapted.generate([7] * 9, greedy(1), lora_request=lora)[0].num_cached_tokens
+        for lora in (first, None, second, first)
+    ]
+    assert hits == [0, 0, 0, 8]
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"use_dora": True}, "use_dora=True"),
+        ({"modules_to_save": ["norm"]}, "modules_to_save"),
+        ({"bias": "all"}, "bias='all'"),
+        ({"target_modules": ["lm_head"]}, "lm_head"),
+        ({"r": 5}, "max_lora_rank is 4"),
+    ],
+)
+def test_what_an_adapter_needs_and_we_lack_is_refused_by_name(adapted, folder_of, tmp_path, config, message):
+    save_adapter(folder_of("llama"), tmp_path, peft.LoraConfig(**{"r": 2} | config))
+    with pytest.raises(InputError, match=message):
+        adapted.generate("a", lora_request=LoRARequest("mine", 1, str(tmp_path)))
+
+
+def test_other_refusals(adapted, llm, adapters, folder_of, tmp_path):
+    lora = next(iter(adapters))
+    save_adapter(folder_of("qwen3"), tmp_path / "other", CONFIGS["usual"])
+    path = shutil.copytree(lora.lora_path, tmp_path / "pissa") / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"init_lora_weights": "pissa"}))
+    for engine, request, message in (
+        (llm, lora, "needs enable_lora"),
+        (adapted, LoRARequest("absent"), "not among lora_modules"),
+        (adapted, LoRARequest("other", 1, str(tmp_path / "other")), "this model's is"),
+        (adapted, LoRARequest("pissa", 1, str(path.parent)), "init_lora_weights"),
+    ):
+        with pytest.raises(InputError, match=message):
+            engine.generate("a", lora_request=request)
+
+
+def test_soft_prompts(start, folder_of, reference, tmp_path):
+    tuned = save_adapter(
+        folder_of("llama"), tmp_path / "peft", peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=9)
+    )
+    torch.save(torch.tensor(rows := reference.random_rows(3)), tmp_path / "rows.pt")
+    llm = start(soft_prompts={"tuned": tmp_path / "peft", "file": tmp_path / "rows.pt"}, enable_prompt_embeds=False)
+    encode, (first, second) = (
+        llm.get_tokenizer().encode,
+        ({"type": "soft_prompt", "name": name} for name in ("tuned", "file")),
+    )
+
+    [plain] = llm.generate({"prompt_parts": [first, "Hi"]}, greedy(1))
+    [chat] = llm.chat([{"role": "user", "content": ["Hi", first]}], greedy(1))
+    for output, ids in ((plain, encode("Hi")), (chat, encode("user:Hi</s><s>"))):
+        expected = tuned.model(input_ids=torch.tensor([ids])).logits[0, -1].log_softmax(0).numpy()
+        assert_logprobs(output.outputs[0].logprobs[0], expected)
+    assert chat.num_cached_tokens == 8
+    [in_place] = llm.chat([{"role": "user", "content": [second]}], greedy())
+    reference.assert_same(in_place, reference.rows(encode("user:"), rows, encode("</s><s>")[1:]))
+    with pytest.raises(InputError, match="these are: tuned, file"):
+        llm.generate({"prompt_parts": [{"type": "soft_prompt", "name": "other"}]})
+
+
+def test_a_soft_prompt_that_does_not_fit_stops_the_start(start, adapters):
+    for source, message in (
+        (np.ones((2, HIDDEN + 1)), r"expected \(T, 48\)"),
+        (next(iter(adapters)).lora_path, "peft_type LORA"),
+    ):
+        with pytest.raises(ValueError, match=f"The soft prompt 'mine' has .*{message}"):
+            start(soft_prompts={"mine": source})
