@@ -1,4 +1,4 @@
-"""How far 16-bit serving is from float32: `python -m benchmarks.accuracy`."""
+"""How far 16-bit and 8-bit serving is from float32: `python -m benchmarks.accuracy`."""
 
 import argparse
 from pathlib import Path
@@ -17,7 +17,8 @@ def transformers_logprobs(model: str, dtype: str, ids: list[int]) -> np.ndarray:
 
 
 def intarsia_logprobs(model: str, dtype: str, ids: list[int]) -> np.ndarray:
-    llm = LLM(model, dtype=dtype, max_logprobs=-1, max_num_batched_tokens=64, use_tqdm_on_load=False)
+    option = {"quantization" if dtype == "int8" else "dtype": dtype}
+    llm = LLM(model, **option, max_logprobs=-1, max_num_batched_tokens=64, use_tqdm_on_load=False)
     params = SamplingParams(max_tokens=1, logprobs=-1, detokenize=False)
     rows = []
     for end in range(1, len(ids)):  # one position at a time, since a whole vocabulary of `Logprob`s is large
@@ -39,6 +40,8 @@ def main() -> None:
     for name, compute, dtype in [
         ("Intarsia", intarsia_logprobs, "float32"),
         ("Intarsia", intarsia_logprobs, "auto"),
+        ("Intarsia", intarsia_logprobs, "bfloat16"),
+        ("Intarsia", intarsia_logprobs, "int8"),
         ("transformers", transformers_logprobs, "bfloat16"),
     ]:
         found = compute(args.model, dtype, ids)

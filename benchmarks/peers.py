@@ -5,7 +5,9 @@ Each engine lives in a process of its own. They take turns, round by round, so t
 
 import argparse
 import multiprocessing
+import re
 import statistics
+import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
@@ -17,11 +19,14 @@ import numpy as np
 
 from benchmarks.engines import CORES, ENGINES, Generate
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
 
 class Workload(NamedTuple):
     prompts: np.ndarray
     generated: int
     counted: int  # the tokens that the rate is of
+    from_first_token: bool = False
 
 
 _generate: Generate
@@ -34,9 +39,19 @@ def start_engine(name: str, model: str) -> None:
 
 def time_once(workload: Workload) -> tuple[float, list[list[int]]]:
     time.sleep(0.3)  # the last engine's threads spin for a while before they sleep
-    start = time.perf_counter()
-    tokens = _generate(workload.prompts, workload.generated)
-    return workload.counted / (time.perf_counter() - start), tokens
+    start = time.monotonic()
+    tokens, first = _generate(workload.prompts, workload.generated)
+    return workload.counted / (time.monotonic() - (first if workload.from_first_token else start)), tokens
+
+
+def random_model(shape: str, folder: str) -> str:
+    """All engines load the same made-up weights."""
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(shape)
+    transformers.AutoModelForCausalLM.from_config(config, dtype="bfloat16").save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)
+    return folder
 
 
 def make_workloads(model: str) -> dict[str, Workload]:
@@ -44,12 +59,13 @@ def make_workloads(model: str) -> dict[str, Workload]:
     import transformers
 
     text = " ".join((Path(__file__).parents[1] / "LICENSE").read_text().split())
-    ids = np.array(transformers.AutoTokenizer.from_pretrained(model)(text * 2).input_ids)
+    ids = np.array(transformers.AutoTokenizer.from_pretrained(model)(text * 3).input_ids)
     table = transformers.AutoModelForCausalLM.from_pretrained(model, dtype="float32").get_input_embeddings().weight
     return {
         "decode": Workload(ids[None, :8], 64, 64),
         "prefill": Workload(table.detach().numpy()[ids[None, :512]], 1, 512),
         "batch": Workload(ids[: 16 * 128].reshape(16, 128), 64, 16 * 64),
+        "long decode": Workload(table.detach().numpy()[ids[None, :4096]], 65, 64, from_first_token=True),
     }
 
 
@@ -61,39 +77,69 @@ def report(rates: dict[str, dict[str, list[float]]], firsts: dict[str, list[int]
         cells = [f"{statistics.median(r):.0f} ({min(r):.0f} to {max(r):.0f})" for r in of_engine.values()]
         same = f"{np.equal(firsts[name], reference).sum()} of {len(reference)}" if reference else ""
         print(f"| {name} | {' | '.join(cells)} | {same} |")
-    if len(rates) > 1:
-        medians = np.array([[statistics.median(r) for r in of_engine.values()] for of_engine in rates.values()])
-        ratios = " | ".join(f"**{ratio:.2f} x**" for ratio in medians[0] / medians[1:].max(0))
-        print(f"| **Intarsia over the fastest peer** | {ratios} | |")
+    for name, ratios in ratios_of(rates).items():
+        print(f"| **{name} over its fastest peer** | {' | '.join(f'**{ratio:.2f} x**' for ratio in ratios)} | |")
+
+
+def ratios_of(rates: dict[str, dict[str, list[float]]]) -> dict[str, np.ndarray]:
+    """A peer has weights of the same width."""
+    medians = {name: np.array(list(map(statistics.median, of_engine.values()))) for name, of_engine in rates.items()}
+    ratios = {}
+    for ours in (name for name in medians if name.startswith("Intarsia")):
+        peers = [m for name, m in medians.items() if "Intarsia" not in name and ("Q8" in name) == ("int8" in ours)]
+        ratios |= {ours: medians[ours] / np.max(peers, 0)} if peers else {}
+    return ratios
+
+
+def plot(rates: dict[str, dict[str, list[float]]], path: str) -> None:
+    import matplotlib.pyplot as plt
+
+    plt.rcParams["svg.fonttype"] = "none"
+    figure, axes = plt.subplots(1, len(rates["Intarsia"]), figsize=(11, 3.4), sharey=True, layout="constrained")
+    for axis, work in zip(axes, rates["Intarsia"], strict=True):
+        colours = ["#c8641e" if name.startswith("Intarsia") else "#999" for name in rates]
+        axis.barh(list(rates), [statistics.median(of_engine[work]) for of_engine in rates.values()], color=colours)
+        axis.set(title=work, xlabel="tokens/s")
+    axes[0].invert_yaxis()
+    figure.savefig(path)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=MODEL, help="A model, or a folder of configs/shapes.")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--peers", default="", help="Run only the peers whose name holds this.")
+    parser.add_argument("--engines", default="", help="A pattern for the names of those to run beside Intarsia.")
+    parser.add_argument("--workloads", default="", help="A pattern for the names of those to run.")
+    parser.add_argument("--plot", help="An image file to write.")
     args = parser.parse_args()
 
-    workloads = make_workloads(args.model)
-    names = [name for name in ENGINES if name == "Intarsia" or args.peers in name]
-    rates = {name: {work: [] for work in workloads} for name in names}
-    firsts = {name: [] for name in names}
     with ExitStack() as stack:
+        model = args.model
+        if Path(model).is_dir() and not any(Path(model).glob("*.safetensors")):
+            model = random_model(model, stack.enter_context(tempfile.TemporaryDirectory()))
+        workloads = {name: work for name, work in make_workloads(model).items() if re.search(args.workloads, name)}
+        names = [name for name in ENGINES if name == "Intarsia" or re.search(args.engines, name)]
+        rates = {name: {work: [] for work in workloads} for name in names}
+        firsts = {name: [] for name in names}
         spawn = multiprocessing.get_context("spawn")
         workers = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in names}
         for name, worker in workers.items():
             print(f"Starting and warming up {name}", flush=True)
-            worker.submit(start_engine, name, args.model).result()
-            for workload in workloads.values():
+            worker.submit(start_engine, name, model).result()
+            for workload in (work for work in workloads.values() if not work.from_first_token):
                 firsts[name] += [tokens[0] for tokens in worker.submit(time_once, workload).result()[1]]
         for number in range(args.rounds):
             print(f"Round {number + 1} of {args.rounds}", flush=True)
             for work, workload in workloads.items():
+                if workload.from_first_token and number % 3:  # its prefill takes minutes
+                    continue
                 for name, worker in workers.items():
                     rates[name][work].append(worker.submit(time_once, workload).result()[0])
     packages = ", ".join(f"{name} {version(name)}" for name in ("jax", "llama-cpp-python", "transformers", "torch"))
     print(f"\n{args.model} on {CORES} cores; {packages}")
     report(rates, firsts)
+    if args.plot:
+        plot(rates, args.plot)
 
 
 if __name__ == "__main__":

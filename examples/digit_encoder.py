@@ -6,7 +6,7 @@ from flax import linen
 from intarsia import Encoder
 
 ROWS, HIDDEN = 2, 576
-EMBEDDING_DEVIATION = 0.13  # rows of the tokens' own scale train best
+EMBEDDING_DEVIATION = 0.13  # so that the rows start at the scale of the model's tokens
 
 
 class DigitEncoder(linen.Module):

@@ -27,6 +27,15 @@ _SERVER_FLAGS: dict[str, dict[str, Any]] = {
     "uvicorn_log_level": {"choices": ("critical", "error", "warning", "info", "debug", "trace")},
     "disable_uvicorn_access_log": {"action": _SWITCH, "help": "Log no line per request."},
 }
+_BENCH_FLAGS: dict[str, dict[str, Any]] = {
+    "url": {"help": "A server of this model to measure, such as http://127.0.0.1:8000."},
+    "num_prompts": {"type": int, "help": "Default: 16."},
+    "max_concurrency": {"type": int, "help": "Default: all at once."},
+    "input_len": {"type": int, "help": "Default: 128."},
+    "output_len": {"type": int, "help": "Default: 64."},
+    "rows": {"action": _SWITCH, "help": "Send rows in place of tokens."},
+    "peer": {"action": _SWITCH, "help": "Also time transformers. Default: if torch has a GPU."},
+}
 
 
 class _Named(argparse.Action):
@@ -71,7 +80,8 @@ def parse_arguments(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
     if command != "doctor" and "model" not in given:
         parser.error(f"name a model: intarsia {command} MODEL")
     # Each takes the server's flags and drops what it has no use for, so that one config file serves all.
-    unused = {"run-batch": [*_SERVER_FLAGS], "compile": [*_SERVER_FLAGS, *Settings.__annotations__]}.get(command, [])
+    settings = {"compile": Settings.__annotations__, "bench": Settings.__annotations__.keys() - {"api_key"}}
+    unused = [*_SERVER_FLAGS, *settings.get(command, ())] if command != "serve" else []
     given = {name: value for name, value in given.items() if name not in unused}
     return command, given
 
@@ -83,6 +93,7 @@ def _parser() -> argparse.ArgumentParser:
     for name, about in (
         ("serve", "Serve a model over an OpenAI-compatible API."),
         ("run-batch", "Run a file of requests in OpenAI's batch format, resuming where an earlier run stopped."),
+        ("bench", "Measure throughput and latency, in this process or against a server."),
         ("compile", "Fill the compile cache, or with --target, compile for hardware that is not attached."),
     ):
         usage = f"intarsia {name} MODEL [options]"
@@ -93,6 +104,8 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--config", metavar="FILE", help="A YAML file of these options. Flags win over it.")
         if name == "compile":
             command.add_argument("--target", help="Such as v5e-4, v6e-8, tpu7x-8, A100, H100-2 or B200.")
+        for option, how in _BENCH_FLAGS.items() if name == "bench" else ():
+            command.add_argument(_flag(option), **how)
         if name == "run-batch":
             command.add_argument("-i", "--input-file", help="One request per line.")
             command.add_argument("-o", "--output-file", help="One result per line, in the order of finishing.")
@@ -124,7 +137,7 @@ def _add_flags(command: argparse.ArgumentParser, options: Sequence[Field[Any]]) 
     for option in options:
         how: dict[str, Any] = {
             "type": readers.get(option.type, str),
-            "choices": option.metadata.get("choices"),
+            "metavar": "|".join(option.metadata.get("choices") or ()) or None,
         }
         shown = f" Default: {option.default}." if isinstance(option.default, int | float | str) else ""
         how = {"action": _SWITCH} if option.type is bool else {"nargs": "+"} if "list" in str(option.type) else how

@@ -8,7 +8,10 @@ from intarsia.cli import main, parse_arguments
 from intarsia.commands import doctor
 from intarsia.commands.serve import _bind
 from intarsia.compile_cache import events
+from intarsia.server.settings import Settings
 from intarsia.serving.config import EngineConfig
+from tests.conftest import SMALL
+from tests.support.serving import serve_in_thread
 
 ROOT = Path(__file__).parents[1]
 
@@ -71,7 +74,7 @@ def test_vllms_spellings_of_a_mapping(words):
 
 
 def test_what_is_lacking_is_refused_by_name():
-    with pytest.raises(SystemExit, match="quantization='fp8' is not supported"):
+    with pytest.raises(SystemExit, match="quantization 'fp8' is not supported"):
         main(["serve", "m", "--quantization", "fp8"])
 
 
@@ -120,3 +123,23 @@ def test_named_paths_in_each_spelling(tmp_path):
         "soft_prompts": {"a": "/x"},
         "lora_modules": {"b": "/y", "c": "/z=1"},
     }
+
+
+def test_bench_offline_beside_transformers_and_against_a_url(llm, folder_of, capsys):
+    flags = [f"--{name}={value}" for name, value in SMALL.items() if name != "use_tqdm_on_load"]
+    work = [
+        "bench",
+        str(folder_of("llama")),
+        "--num-prompts=6",
+        "--max-concurrency=4",
+        "--input-len=9",
+        "--output-len=5",
+    ]
+    main([*work, *flags, "--load-format=dummy", "--peer"])
+    report = capsys.readouterr().out
+    assert all(text in report for text in ("30 tokens in", "between tokens", "of that roofline", "transformers: "))
+    with serve_in_thread(llm._service, Settings(["tiny"], ["key"])) as url:
+        main([*work, "--rows", "--url", url, "--api-key", "key"])
+        assert "9 rows in" in (report := capsys.readouterr().out) and "30 tokens in" in report
+        with pytest.raises(SystemExit, match="answered 401"):
+            main([*work, "--url", url])

@@ -2,7 +2,6 @@
 
 import platform
 import sys
-import time
 from collections.abc import Callable
 from functools import partial
 from importlib import metadata
@@ -20,6 +19,7 @@ from intarsia.ops.check import Heads, causal_batch, largest_error
 from intarsia.ops.cpu import CpuBackend
 from intarsia.ops.linear import linear
 from intarsia.ops.registry import make_backend
+from intarsia.ops.roofline import Roofline, best_seconds
 
 _PACKAGES = ("jax", "jaxlib", "libtpu", "jax-cuda13-plugin", "jax-cuda12-plugin", "flax", "numpy", "transformers")
 # Query heads, KV heads, head size and soft cap: of SmolLM2, a head size of 96, Llama 3 and Gemma 2.
@@ -80,11 +80,8 @@ def _matmul_error(backend: Backend, dtype: np.dtype) -> float:
 def _time_kernels(backends: dict[str, Backend], dtype: np.dtype) -> None:
     on_cpu = backends["xla"].on_cpu
     size, seqs, context = _CPU_SIZES if on_cpu else _ACCELERATOR_SIZES
-    block, square = jnp.ones((8 * size, 4 * size if on_cpu else size), jnp.float32), jnp.ones((size, size), dtype)
-    bandwidth = block.nbytes / _seconds(jax.jit(lambda x: x.sum(1)), block)
-    rate = 2 * size**3 / _seconds(jax.jit(jnp.matmul), square, square)
-    del block, square
-    print(f"\nMeasured with plain XLA: reading {bandwidth / 1e9:.0f} GB/s, {dtype} matmul {rate / 1e9:,.0f} GFLOP/s")
+    bandwidth, rate = roofline = Roofline.measure(size, dtype)
+    print(f"\n{roofline}")
 
     def show(name: str, seconds: float, work: float, is_bytes: bool) -> None:
         limit, unit = (bandwidth, "GB/s") if is_bytes else (rate, "GFLOP/s")
@@ -115,7 +112,7 @@ def _time_kernels(backends: dict[str, Backend], dtype: np.dtype) -> None:
             jnp.ones(spec.shape, backend.cache_dtype).view(spec.dtype), (rows, size), backend.cache_dtype
         )
         for tokens, work in ((1, 2 * rows * size), (512, 2 * 512 * rows * size)):
-            seconds = _seconds(jax.jit(linear), jnp.ones((tokens, size), dtype), matrix)
+            seconds = best_seconds(jax.jit(linear), jnp.ones((tokens, size), dtype), matrix)
             show(f"{name}: matmul, {tokens} x {size} x {rows}", seconds, work, tokens == 1)
 
 
@@ -138,14 +135,4 @@ def _attention_seconds(backend: Backend, heads: Heads, seqs: int, count: int, co
         out, held[0] = attend_layers(call, held[0])
         return out
 
-    return _seconds(once, heads.random_call(batch, 0, NO_WINDOW)) / layers
-
-
-def _seconds(function: Callable[..., Array], *arguments: Any) -> float:
-    """The best of a few calls, after one that compiles."""
-    times = []
-    for _ in range(5):
-        start = time.perf_counter()
-        function(*arguments).block_until_ready()
-        times.append(time.perf_counter() - start)
-    return min(times[1:])
+    return best_seconds(once, heads.random_call(batch, 0, NO_WINDOW)) / layers

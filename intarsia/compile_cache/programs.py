@@ -5,6 +5,7 @@ import logging
 import os
 import pickle
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from intarsia.ops import host
 
 logger = logging.getLogger(__name__)
 
+_MOST_THREADS = 8
 _JAX_SETTINGS = ("jax_enable_x64", "jax_default_matmul_precision", "jax_threefry_partitionable")
 
 
@@ -57,18 +59,28 @@ class Program:
 
 
 def load_or_compile(programs: Sequence[Program], mesh: Mesh, progress: bool) -> dict[str, Compiled]:
-    ready: dict[str, Compiled] = {}
-    built, writable, environment = 0, True, _environment(mesh)
-    for program in tqdm(programs, desc="Preparing programs", unit=" programs", disable=not progress):
+    environment, writable = _environment(mesh), True
+
+    def prepare(program: Program) -> tuple[str, Compiled, bool, bool]:
+        """Its entry, itself, whether it was compiled, and whether it can be stored."""
         entry = f"{program.name}-{host.digest(environment, program.static, program.arguments)}.xla"
-        if (compiled := _load(entry, mesh)) is None:
-            hits = events.jax_cache_hits()
-            compiled = program.compile(mesh)
-            built += 1
-            # What came out of JAX's own cache serialises to a file that loads, and then fails when run.
-            if writable and events.jax_cache_hits() == hits:
-                writable = _store(entry, compiled)
-        ready[program.name] = compiled
+        if (compiled := _load(entry, mesh)) is not None:
+            return entry, compiled, False, False
+        hits = events.jax_cache_hits()
+        # What came out of JAX's own cache serialises to a file that loads, and then fails when run.
+        return entry, program.compile(mesh), True, events.jax_cache_hits() == hits
+
+    ready: dict[str, Compiled] = {}
+    built, pool = 0, ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
+    try:
+        prepared = tqdm(
+            pool.map(prepare, programs), "Preparing programs", len(programs), unit=" programs", disable=not progress
+        )
+        for (entry, compiled, is_new, is_storable), program in zip(prepared, programs, strict=True):
+            ready[program.name], built = compiled, built + is_new
+            writable = writable and (not is_storable or _store(entry, compiled))
+    finally:
+        pool.shutdown(cancel_futures=True)
     logger.info("Compiled %d programs and loaded %d from %s", built, len(ready) - built, host.cache_dir())
     return ready
 

@@ -1,10 +1,11 @@
 """Streams weights to the device a piece at a time, fusing and packing them on the way."""
 
+import itertools
 import math
 import re
 import zlib
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Iterable, Iterator
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -18,6 +19,7 @@ from intarsia.model.checkpoint import ReadTensor
 from intarsia.model.sharding import SHARDED, whole_spec
 from intarsia.model.weights import Part, Source
 from intarsia.ops.backend import Backend
+from intarsia.ops.int8 import Int8Matrix, quantized
 
 _PIECE_ROWS = 8192
 
@@ -28,18 +30,24 @@ def load_weights(tree: Any, read: ReadTensor, backend: Backend, dtype: np.dtype,
     total = len(devices) * sum(math.prod(source.shape) * (source.layers or 1) for source in jax.tree.leaves(tree))
     assemble = assemble_on_host if backend.on_cpu else assemble_on_device
 
-    def pieces(source: Source, shard: int) -> Iterator[np.ndarray]:
+    def pieces(source: Source, shard: int, scales: list[np.ndarray]) -> Iterator[np.ndarray]:
         for piece in _read_pieces(source, shard, read):
             bar.update(piece.size)
-            piece = backend.pack(piece.astype(dtype, copy=False)) if piece.ndim == 2 else piece
+            if source.is_int8:
+                piece, scale = quantized(piece)
+                scales.append(scale[None] if source.layers else scale)
+            if piece.ndim == 2:
+                piece = backend.pack(piece.astype(_type(source, dtype), copy=False))
             yield piece[None] if source.layers else piece
 
+    def joined(spec: jax.ShapeDtypeStruct, each: Iterable[Iterator[np.ndarray]]) -> Array:
+        shards, whole = list(map(partial(assemble, spec), each, devices)), whole_spec(spec, mesh, SHARDED)
+        return jax.make_array_from_single_device_arrays(whole.shape, whole.sharding, shards)
+
     def load(source: Source) -> Any:
-        spec = _stored_spec(source, backend, dtype)
-        shards = [assemble(spec, pieces(source, shard), device) for shard, device in enumerate(devices)]
-        whole = whole_spec(spec, mesh, SHARDED)
-        array = jax.make_array_from_single_device_arrays(whole.shape, whole.sharding, shards)
-        return _leaf(source, array, backend, dtype)
+        scales: list[list[np.ndarray]] = [[] for _ in devices]
+        stored = joined(_stored_spec(source, backend, dtype), map(partial(pieces, source), itertools.count(), scales))
+        return _leaf(source, stored, source.is_int8 and joined(_scales_spec(source), map(iter, scales)), backend, dtype)
 
     with tqdm(total=total, desc="Loading weights", unit=" weights", unit_scale=True, disable=not progress) as bar:
         return jax.tree.map(load, tree)
@@ -47,7 +55,7 @@ def load_weights(tree: Any, read: ReadTensor, backend: Backend, dtype: np.dtype,
 
 def weight_specs(tree: Any, backend: Backend, dtype: np.dtype) -> Any:
     """The shapes and types of one shard of what `load_weights` gives."""
-    return jax.tree.map(lambda source: _leaf(source, _stored_spec(source, backend, dtype), backend, dtype), tree)
+    return jax.tree.map(lambda s: _leaf(s, _stored_spec(s, backend, dtype), _scales_spec(s), backend, dtype), tree)
 
 
 def read_dummy(name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> np.ndarray:
@@ -114,9 +122,20 @@ def _stored_spec(source: Source, backend: Backend, dtype: np.dtype) -> jax.Shape
     stack = (source.layers,) if source.layers else ()
     if len(source.shape) == 1:
         return jax.ShapeDtypeStruct(stack + source.shape, np.float32)
-    packed = backend.packed_spec(source.shape[0], source.shape[1], dtype)
+    packed = backend.packed_spec(source.shape[0], source.shape[1], _type(source, dtype))
     return jax.ShapeDtypeStruct(stack + packed.shape, packed.dtype)
 
 
-def _leaf(source: Source, stored: Any, backend: Backend, dtype: np.dtype) -> Any:
-    return stored if len(source.shape) == 1 else backend.matrix(stored, source.shape, dtype, source.may_round)
+def _scales_spec(source: Source) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((*filter(None, [source.layers]), source.shape[0]), np.float32)
+
+
+def _type(source: Source, dtype: np.dtype) -> np.dtype:
+    return np.dtype(np.int8) if source.is_int8 else dtype
+
+
+def _leaf(source: Source, stored: Any, scales: Any, backend: Backend, dtype: np.dtype) -> Any:
+    if len(source.shape) == 1:
+        return stored
+    matrix = backend.matrix(stored, source.shape, _type(source, dtype), source.may_round)
+    return Int8Matrix(matrix, scales) if source.is_int8 else matrix

@@ -71,6 +71,7 @@ class Source:
     # If set, the names hold `{layer}` and the leaf stacks this many.
     layers: int | None = None
     may_round: bool = False  # as `Backend.matrix` takes it
+    is_int8: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -43,8 +43,9 @@ def linear(
 ) -> Float[Array, "tokens out"]:
     """`x @ weight.T + bias`. Rows from `live` on are padding, which a kernel may skip."""
     if isinstance(weight, CustomMatrix):
-        y = weight.multiply(x, live)
+        y = weight.multiply(x, live).astype(dtype or x.dtype)
     else:
+        weight = weight.astype(x.dtype) if weight.dtype == jnp.int8 else weight
         y = jnp.einsum(
             "ti,oi->to", x, weight, precision=precision_for(x.dtype), preferred_element_type=dtype or x.dtype
         )

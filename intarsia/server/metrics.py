@@ -23,6 +23,8 @@ _READINGS = {
     "vllm:prefix_cache_hits": (CounterMetricFamily, "cached_tokens", "Positions found in the prefix cache."),
     "vllm:num_preemptions": (CounterMetricFamily, "preemptions", "Times that a request gave up its pages."),
     "intarsia:compilations": (CounterMetricFamily, "compilations", "XLA compilations in this process."),
+    "vllm:spec_decode_num_draft_tokens": (CounterMetricFamily, "guesses", "Tokens guessed."),
+    "vllm:spec_decode_num_accepted_tokens": (CounterMetricFamily, "accepted_guesses", "Tokens guessed right."),
     "intarsia:encoder_calls": (CounterMetricFamily, "encoder_calls", "Tiles or pictures encoded."),
     "intarsia:padding_tokens": (CounterMetricFamily, "padding_tokens", "Positions that only filled a bucket."),
     "intarsia:request_embedding_bytes": (GaugeMetricFamily, "row_bytes", "Bytes of rows held by live requests."),

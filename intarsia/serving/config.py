@@ -36,10 +36,8 @@ LACKING: dict[str, tuple[Any, ...]] = {
     "kv_cache_dtype": ("auto",),
     "logprobs_mode": ("raw_logprobs",),
     "pipeline_parallel_size": (1,),
-    "quantization": (),
     "runner": ("auto", "generate"),
     "scheduling_policy": ("fcfs",),
-    "speculative_config": (),
     "task": ("auto", "generate"),
     "tokenizer_mode": ("auto", "hf"),
 }
@@ -78,6 +76,8 @@ class EngineConfig:
         "auto keeps weights and KV cache in 16 bits; float32 is exact throughout.",
         ("auto", "bfloat16", "float16", "half", "float32", "float"),
     )
+    quantization: str | None = option(None, "int8 rounds the weights as they load.", ("int8",))
+    speculative_config: dict[str, Any] | None = option(None, 'As in {"method": "ngram", "num_speculative_tokens": 4}.')
     tensor_parallel_size: int = option(1, "How many devices share the model.", least=1)
     attention_backend: str = option(
         "auto",

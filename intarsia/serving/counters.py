@@ -15,6 +15,8 @@ class Counters:
     padding_tokens: int = 0
     row_bytes: int = 0
     encoder_calls: int = 0
+    guesses: int = 0
+    accepted_guesses: int = 0
 
 
 @dataclass

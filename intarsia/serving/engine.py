@@ -18,6 +18,7 @@ from intarsia.serving.scheduler import Plan, Scheduler
 from intarsia.serving.step import DRAW, LOOK_UP_IDS, NONE_ALLOWED, NOT_FINITE, Computed, Device, Sample, Sampled
 from intarsia.serving.step_builder import StepBuilder
 
+_UNWANTED = -3  # in place of a token
 _FAILURES = {
     NOT_FINITE: "The model's logits stopped being finite. If the prompt has rows, check their scale; "
     "otherwise try dtype float32.",
@@ -39,7 +40,8 @@ class Engine:
         self.scheduler = Scheduler(limits)
         self.counters, self.token_gaps = Counters(), Durations()
         self._builder = StepBuilder(self.scheduler)
-        self._device, self._run_ahead = device, run_ahead
+        # A guess needs the token before it.
+        self._device, self._run_ahead = device, run_ahead and not limits.speculation
         self._in_flight: tuple[Plan, Computed, list[_Slice], list[int]] | None = None
         self._prompt_users: Counter[Prompt] = Counter()  # the n samples of a prompt share its rows
         self._to_notify: list[Request] = []
@@ -101,18 +103,35 @@ class Engine:
         self.scheduler.step_ended(plan)
         if watched:
             self._record_states(plan, computed, watched)
+        guessing = [chunk for chunk in plan.chunks if chunk.guesses]
+        if guessing:
+            self._check_guesses(slices, results)
         now = time.monotonic()
         for part, tokens in zip(slices, results, strict=True):
             if part.sample.rows["wants_logprobs"].any():
                 self._record_logprobs(part, tokens)
             targets = part.sample.rows["target"].tolist()
             for request, token, target in zip(part.owners.tolist(), tokens, targets, strict=False):
-                if request.finish_reason is not None:
+                if request.finish_reason is not None or token == _UNWANTED:
                     continue
                 if token < 0:
                     self._fail(request, token)
                 elif target == DRAW:
                     self._append(request, token, now)
+        for chunk in guessing:
+            self.scheduler.guesses_checked(chunk)
+
+    def _check_guesses(self, slices: list[_Slice], results: list[list[int]]) -> None:
+        """Strikes out the draws that came after a wrong guess."""
+        wrong: set[Request] = set()
+        for part, tokens in zip(slices, results, strict=True):
+            for row, (request, index) in enumerate(zip(part.owners, part.sample.rows["index"].tolist(), strict=False)):
+                if request in wrong:
+                    tokens[row] = _UNWANTED
+                elif request.guessed and (place := index - len(request.output_ids)) < len(request.guessed):
+                    is_right = tokens[row] == request.guessed[place]
+                    self.counters.accepted_guesses += is_right
+                    wrong.update([] if is_right else [request])
 
     def _append(self, request: Request, token: int, now: float) -> None:
         if request.output_ids:
@@ -191,6 +210,7 @@ class Engine:
     def _count_step(self, plan: Plan, bucket: int) -> None:
         self.counters.padding_tokens += bucket - int((plan.ends - plan.starts).sum())
         for chunk in plan.chunks:
+            self.counters.guesses += chunk.guesses
             if chunk.request.cached_tokens is None:
                 chunk.request.cached_tokens = chunk.start
                 chunk.request.times.scheduled_ts = time.monotonic()

@@ -19,6 +19,7 @@ from intarsia.serving.reasoning import Thinking
 from intarsia.serving.request import Request
 from intarsia.serving.rules import TokenRules
 from intarsia.serving.sampling_params import SamplingParams
+from intarsia.serving.speculation import Guesser
 from intarsia.serving.states import States
 from intarsia.serving.tokenizer import Tokenizer
 
@@ -100,6 +101,9 @@ class Intake:
             else None
         )
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+        # Penalties and bans follow the tokens before, and states are recorded before guesses are checked.
+        may_guess = not (rules.has_penalties or rules.has_bans or params.return_hidden_states)
+        speculation = self._limits.speculation
         # The first sample scores the prompt for all of them.
         unscored = params if params.prompt_logprobs is None or params.n == 1 else replace(params, prompt_logprobs=None)
         return [
@@ -113,6 +117,7 @@ class Intake:
                 self._grammars.start(matcher, prompt.ids) if self._grammars and matcher else None,
                 adapter,
                 self._tap(params.hidden_states_layer),
+                guesser=Guesser(speculation, prompt) if speculation and may_guess else None,
             )
             for index in range(params.n)
         ]

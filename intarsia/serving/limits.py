@@ -3,6 +3,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from intarsia.compile_cache.buckets import Ladder
+from intarsia.serving.speculation import Speculation
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Limits:
     adapter_slots: int = 0
     adapter_rank: int = 0
     layers: int = 1
+    speculation: Speculation | None = None
 
     @property
     def token_budget(self) -> int:

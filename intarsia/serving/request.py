@@ -12,6 +12,7 @@ from intarsia.serving.outputs import Logprob, RequestMetrics
 from intarsia.serving.prompt import PageKeys, Prompt
 from intarsia.serving.rules import TokenRules
 from intarsia.serving.sampling_params import SamplingParams
+from intarsia.serving.speculation import Guesser
 from intarsia.serving.states import States
 
 if TYPE_CHECKING:
@@ -39,7 +40,9 @@ class Request:
     # Called on the engine's thread when the request ends and, if it `streams`, after each token.
     notify: Callable[[], None] = lambda: None
     streams: bool = False
+    guesser: Guesser | None = None
 
+    guessed: list[int] = field(default_factory=list)  # what the step in flight feeds after the last output
     output_ids: list[int] = field(default_factory=list)
     logprobs: list[dict[int, Logprob]] = field(default_factory=list)
     prompt_logprobs: dict[int, dict[int, Logprob]] = field(default_factory=dict)
@@ -83,4 +86,4 @@ class Request:
 
     def ids(self, start: int, end: int) -> Int[np.ndarray, " tokens"]:
         generated = self.output_ids[max(start - len(self.prompt), 0) : max(end - len(self.prompt), 0)]
-        return np.concatenate([self.prompt.ids[start:end], np.array(generated, np.int32)])
+        return np.concatenate([self.prompt.ids[start:end], np.array(generated + self.guessed, np.int32)])

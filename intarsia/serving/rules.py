@@ -24,6 +24,7 @@ class TokenRules:
         )
         self.stop_ids = frozenset((*ends, *(params.stop_token_ids or ())))
         self.has_bans = bool(bad_words or params.min_tokens or params.structured_outputs)
+        self.has_penalties = bool(params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty)
         self.has_bias = bool(params.logit_bias or params.allowed_token_ids)
 
         self._vocab_size, self._min_tokens = vocab_size, params.min_tokens

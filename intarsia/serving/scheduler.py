@@ -1,6 +1,7 @@
 """Decides what each step computes. It deals in counts and pages only, never in tokens or rows."""
 
 from collections import OrderedDict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ class Chunk(NamedTuple):
     start: int
     end: int
     is_first: bool
+    guesses: int = 0  # how many of the last positions hold guessed tokens
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,10 @@ class Scheduler:
         budget = self.limits.token_budget - len(decodes)
         # A request that was just preempted may still have a token in flight, and memory is short anyway.
         chunks = self._schedule_chunks(budget, may_admit=self.preemptions == preemptions)
+        if self.limits.speculation:
+            budget -= sum(chunk.end - chunk.start for chunk in chunks)
+            guesses = list(self._schedule_guesses(decodes, budget))
+            decodes, chunks = np.setdiff1d(decodes, [chunk.slot for chunk in guesses]), guesses + chunks
         if not chunks and not len(decodes):
             return None
         slots = np.concatenate([decodes, np.array([chunk.slot for chunk in chunks], np.int64)])
@@ -102,16 +108,41 @@ class Scheduler:
 
     def step_ended(self, plan: Plan) -> None:
         """Offers the pages that the step filled to later prompts."""
-        firsts, lasts = plan.starts // self.limits.page_size, plan.ends // self.limits.page_size
-        for index in np.flatnonzero(lasts > firsts).tolist():
-            request, slot = plan.requests[index], plan.slots[index]
-            if request.page_keys and self.occupant[slot] is request:
-                keys = request.page_keys.extend(request.output_ids)
-                for page in range(firsts[index], lasts[index]):
-                    self.pool.publish(int(self.page_table[slot, page]), keys[page])
+        ends = plan.ends.copy()
+        ends[len(ends) - len(plan.chunks) :] -= np.array([chunk.guesses for chunk in plan.chunks], np.int64)
+        for index in np.flatnonzero(ends // self.limits.page_size > plan.starts // self.limits.page_size).tolist():
+            self._publish(plan.requests[index], plan.slots[index], plan.starts[index], ends[index])
         for chunk in plan.chunks:
             if chunk.end == self.known[chunk.slot]:
                 self._prefilling.pop(chunk.request, None)
+
+    def guesses_checked(self, chunk: Chunk) -> None:
+        """Takes back the positions of those that were wrong."""
+        chunk.request.guessed = []
+        if self.occupant[chunk.slot] is chunk.request:
+            self._computed[chunk.slot] = end = chunk.request.length - 1
+            self._publish(chunk.request, chunk.slot, chunk.start + 1, end)
+
+    def _publish(self, request: Request, slot: int, start: int, end: int) -> None:
+        if request.page_keys and self.occupant[slot] is request:
+            keys = request.page_keys.extend(request.output_ids)
+            for page in range(start // self.limits.page_size, end // self.limits.page_size):
+                self.pool.publish(int(self.page_table[slot, page]), keys[page])
+
+    def _schedule_guesses(self, decodes: Int[np.ndarray, " decodes"], budget: int) -> Iterator[Chunk]:
+        """With the budget and the pages that are left over. Even with no guess, the host says which token is fed."""
+        for slot in decodes.tolist():
+            request, start = self.occupant[slot], int(self._computed[slot])
+            if request.guesser and request.output_ids:
+                room = (self._page_count[slot] + self.pool.available) * self.limits.page_size
+                request.guessed = request.guesser.guess(
+                    request.output_ids, min(budget, min(room, self.final[slot]) - start - 1)
+                )
+                budget, end = budget - len(request.guessed), start + 1 + len(request.guessed)
+                self._give_pages(
+                    slot, self.pool.acquire(max(self.limits.pages_for(end) - self._page_count[slot], 0)) or []
+                )
+                yield Chunk(request, slot, start, end, False, len(request.guessed))
 
     def _schedule_decodes(self) -> Int[np.ndarray, " decodes"]:
         decodes = np.flatnonzero((self._computed >= self.known) & (self._computed < self.final))

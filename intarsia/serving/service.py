@@ -69,7 +69,8 @@ class Service:
         self.defaults = GenerationDefaults.read(
             options, folder, [self.tokenizer and self.tokenizer.eos_id, hf_config.get_text_config().eos_token_id]
         )
-        self.limits, self.thinking = limits, Thinking.of(self.tokenizer) if options.reasoning_parser else None
+        self.model, self.limits = model, limits
+        self.thinking = Thinking.of(self.tokenizer) if options.reasoning_parser else None
         self._images = ImageReader(model.config.vision, folder, options, limits) if model.config.vision else None
         template = self.tokenizer and find_template(options.chat_template, folder, self.tokenizer)
         soft = {name: load_soft_prompt(name, source, limits) for name, source in (options.soft_prompts or {}).items()}
@@ -79,8 +80,8 @@ class Service:
 
         logger.info(
             f"{options.model} on {mesh.size} x {mesh.devices.flat[0].device_kind} with the {model.backend.name} "
-            f"back end: {model.weight_dtype} weights, and a {model.backend.cache_dtype} KV cache for "
-            f"{limits.pages * limits.page_size} positions"
+            f"back end: {options.quantization or model.weight_dtype} weights, and a "
+            f"{model.backend.cache_dtype} KV cache for {limits.pages * limits.page_size} positions"
         )
         read = read_dummy if options.load_format == "dummy" else checkpoint.tensor_reader(folder)
         sources = model.sources(with_tower=bool(limits.encoder_buckets))

@@ -15,6 +15,7 @@ from intarsia.ops.registry import make_backend
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.limits import Limits
 from intarsia.serving.programs import Model, buffer_specs
+from intarsia.serving.speculation import Speculation
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +44,9 @@ def choose_model(options: EngineConfig, config: DecoderConfig, stored_dtype: obj
         block_queries=options.attention_block_queries,
         block_keys=options.attention_block_keys,
     )
-    return Model(config, backend, np.dtype(weights), may_round=name == "bfloat16")
+    return Model(
+        config, backend, np.dtype(weights), may_round=name == "bfloat16", is_int8=options.quantization == "int8"
+    )
 
 
 def choose_limits(options: EngineConfig, model: Model, device_bytes: int | None) -> Limits:
@@ -68,9 +71,10 @@ def choose_limits(options: EngineConfig, model: Model, device_bytes: int | None)
         page_size=model.backend.page_size,
         pages=1,
         layers=config.layers,
+        speculation=Speculation.of(options.speculative_config) if options.speculative_config else None,
         adapter_slots=options.max_loras * options.enable_lora,
         adapter_rank=options.max_lora_rank,
-        token_buckets=Ladder.up_to(budget, small),
+        token_buckets=Ladder.for_tokens(budget, on_cpu),
         # At least 16 rows, or prompt logprobs would read the head once for every few positions.
         row_buckets=Ladder.up_to(min(max(slots, 16), budget), small),
     )

@@ -96,6 +96,12 @@ class StepBuilder:
         rows, owners = self._rows[plan.slots[drawing]], plan.requests[drawing]
         rows["token"] = np.cumsum(plan.ends - plan.starts)[drawing] - 1
         rows["index"] = (plan.ends - self._prompt_length[plan.slots])[drawing]
+        if any(chunk.guesses for chunk in plan.chunks):
+            # A draw at each guessed position too, ahead of the last.
+            counts = 1 + np.array([len(request.guessed) for request in owners], np.int64)
+            back = np.repeat(np.cumsum(counts), counts) - 1 - np.arange(counts.sum())
+            rows, owners = np.repeat(rows, counts), np.repeat(owners, counts)
+            rows["token"], rows["index"] = rows["token"] - back, rows["index"] - back
         for chunk, offset in self._chunks(plan):
             if len(chunk.request.unscored) and chunk.request.finish_reason is None:
                 # Ahead of the draws, so that a request's first token finds its prompt scored.
@@ -120,8 +126,7 @@ class StepBuilder:
 
     def _set_up(self, chunk: Chunk) -> Iterator[SlotPages | SlotOptions | PlaceAdapter]:
         request, slot, params = chunk.request, chunk.slot, chunk.request.params
-        penalised = (params.repetition_penalty, params.frequency_penalty, params.presence_penalty) != (1, 0, 0)
-        is_adjusted = penalised or request.rules.has_bias
+        is_adjusted = request.rules.has_penalties or request.rules.has_bias
         fields = vars(params) | {
             "is_live": True,
             "token": 0,

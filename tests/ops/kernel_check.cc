@@ -7,6 +7,8 @@
 
 std::mt19937 generator(0);
 
+void narrow(float x, int8_t* p) { *p = 64 * x; }
+
 // Sixty-fourths below 2 are exact in every type, so the references need no conversions.
 std::vector<float> random_values(int64_t count) {
   std::vector<float> values(count);
@@ -28,14 +30,14 @@ template <class T> double matmul_error(int rows) {
   for (int i = 0; i < rows * width; ++i) {
     double sum = 0;
     for (int k = 0; k < depth; ++k) sum += x[i / width * depth + k] * w[i % width * depth + k];
-    error = worse(error, out[i] - sum);
+    error = worse(error, out[i] / (sizeof(T) == 1 ? 64 : 1) - sum);
   }
   return error;
 }
 
 // One sequence: a prefill, then a decode, over pages in reverse order that start out as NaN.
 template <class T> double attention_error(int page_size, int window, float soft_cap) {
-  int tokens = 151, heads = 3, dim = 22, pages = ceil_div(tokens, page_size);
+  int tokens = 551, heads = 3, dim = 22, pages = ceil_div(tokens, page_size);
   int slots = ceil_div(page_size, kLanes) * kLanes, padded_dim = ceil_div(dim, kLanes) * kLanes;
   std::vector<float> q = random_values(tokens * heads * dim), out(q.size());
   std::vector<float> k = random_values(tokens * dim), v = random_values(tokens * dim);
@@ -65,6 +67,7 @@ template <class T> double attention_error(int page_size, int window, float soft_
 }
 
 int main() {
+  for (int rows : {1, 101}) std::printf("%g ", matmul_error<int8_t>(rows));
   for (int type = 0; type < 3; ++type)
     with_type(type, [](auto element) {
       using T = decltype(element);

@@ -117,3 +117,8 @@ def test_the_tpu_kernels_have_no_race_and_stay_in_bounds(capfd, dim, dma):
 def test_sizes_that_cannot_work_are_refused(name, options, named):
     with pytest.raises(ValueError, match=named):
         make_backend(name, **options)
+
+
+@pytest.mark.parametrize("page", [16, 5])
+def test_long_decodes_whose_keys_the_cpu_kernel_shares_out(page):
+    check_steps(make_backend("cpu", page, "float16"), 4, 2, 24, steps=90, capacity=1700)

@@ -19,7 +19,7 @@ def project(x, matrix, live):
     return linear(x, at_layer(matrix, np.int32(1)), live=live)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "int8"])
 @pytest.mark.parametrize("name", BACKENDS)
 def test_matches_float64_for_every_count_of_live_rows(name, dtype):
     random = np.random.default_rng(0)

@@ -25,7 +25,7 @@ def test_an_accelerators_cache_takes_what_the_weights_leave():
     left = 72 * GIB - 2 * 8.03e9
     assert left - 4 * GIB < limits.pages * limits.page_size * KV_BYTES_PER_POSITION < left - GIB
     assert (limits.max_model_len, limits.slots, limits.token_budget) == (131072, 256, 2048)
-    assert len(limits.token_buckets.sizes) + len(limits.row_buckets.sizes) <= 16
+    assert len(limits.token_buckets.sizes) + len(limits.row_buckets.sizes) <= 20
 
 
 def test_a_model_that_does_not_fit_is_told_so():
@@ -82,7 +82,7 @@ def test_harmless_vllm_options_are_accepted_with_one_line(caplog):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"quantization": "awq"}, "quantization='awq' is not supported"),
+        ({"quantization": "awq"}, "quantization 'awq' is not supported"),
         ({"kv_cache_dtype": "fp8"}, "kv_cache_dtype"),
         ({"max_model_length": 5}, "Is max_model_len meant"),
         ({"dtype": "int8"}, "dtype 'int8'"),

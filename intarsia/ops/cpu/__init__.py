@@ -17,7 +17,7 @@ from intarsia.ops.linear import CustomMatrix
 
 
 def _type_code(dtype: np.dtype) -> np.int32:
-    return np.int32(("float32", "float16", "bfloat16").index(dtype.name))
+    return np.int32(("float32", "float16", "bfloat16", "int8").index(dtype.name))
 
 
 @struct.dataclass

@@ -25,16 +25,19 @@ namespace ffi = xla::ffi;
 #if defined(__AVX512F__)
 #include <immintrin.h>
 constexpr int kLanes = 16, kTileRows = 6;
+#define WIDEN_BYTES(p) _mm512_cvtepi8_epi32(load<__m128i>(p))
 #define WIDEN_HALVES(p) _mm512_cvtph_ps(load<__m256i>(p))
 #define NARROW_HALF(x) _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT)
 #elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
 #include <immintrin.h>
 constexpr int kLanes = 8, kTileRows = 3;
+#define WIDEN_BYTES(p) _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(p)))
 #define WIDEN_HALVES(p) _mm256_cvtph_ps(load<__m128i>(p))
 #define NARROW_HALF(x) _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT)
 #elif defined(__aarch64__)
 #include <arm_neon.h>
 constexpr int kLanes = 4, kTileRows = 5;
+#define WIDEN_BYTES(p) vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(p)))))
 #define WIDEN_HALVES(p) vcvt_f32_f16(load<float16x4_t>(p))
 #define NARROW_HALF(x) cast<uint16_t>(static_cast<__fp16>(x))
 #else
@@ -65,6 +68,7 @@ INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 INLINE Vec widen(const float* p) { return load<Vec>(p); }
 INLINE Vec widen(const Half* p) { return (Vec)WIDEN_HALVES(p); }
 INLINE Vec widen(const BFloat* p) { return (Vec)(__builtin_convertvector(load<Shorts>(p), Words) << 16); }
+INLINE Vec widen(const int8_t* p) { return __builtin_convertvector((Ints)WIDEN_BYTES(p), Vec); }
 INLINE void narrow(float x, float* p) { *p = x; }
 INLINE void narrow(float x, Half* p) { p->bits = NARROW_HALF(x); }
 INLINE void narrow(float x, BFloat* p) {
@@ -217,7 +221,8 @@ void multiply_rounded(ffi::ThreadPool* pool, const float* x, const BFloat* weigh
 // values as [slots, padded_dim]; both sizes are padded to whole vectors.
 template <class T> struct Attention {
   static constexpr int kKeys = 128;     // keys per round of the online softmax
-  static constexpr int kQueries = 32;   // tokens per task
+  static constexpr int kQueries = 48;   // tokens per task
+  static constexpr int kShare = 512;    // slots per task of a long decode, so that any number of threads has work
   const float *q, *k, *v;
   const int32_t *page_table, *kv_lens, *query_starts, *last_visible;
   T* cache;
@@ -225,10 +230,13 @@ template <class T> struct Attention {
   int64_t seqs, max_pages, heads, kv_heads, dim, padded_dim, page_size, slots, window;
   float scale, soft_cap;
 
-  struct Task { int64_t seq, first, count; };
+  // Tokens first..first+count against the slots of one share, or of all if `part` is null. A share leaves, for each
+  // query head, its result and then the log of its softmax total.
+  struct Task { int64_t seq, first, count, share; float* part; };
   struct KeyBlock {
     const T* keys[kKeys / kLanes];
     const T* values[kKeys];
+    const T* ahead[kKeys / kLanes];  // the keys of the next block
     int32_t positions[kKeys];
     int count;
   };
@@ -257,6 +265,7 @@ template <class T> struct Attention {
       int64_t index = (begin + i) / slots, slot = (begin + i) % slots, at = index * page_size + slot;
       const T* keys = page(seq, std::clamp(index, first / page_size, last / page_size), head);
       block.keys[i / kLanes] = keys + slot;
+      block.ahead[i / kLanes] = page(seq, std::clamp((begin + i + kKeys) / slots, first / page_size, last / page_size), head) + slot;
       for (int lane = 0; lane < kLanes; ++lane) {
         bool live = slot + lane < page_size && at + lane >= first && at + lane <= last;
         block.positions[i + lane] = live ? at + lane : INT_MAX;
@@ -294,7 +303,12 @@ template <class T> struct Attention {
     for (int i = 0; i < block.count; i += kPanel) {
       Vec acc[R][kTileVecs] = {};
       const T* const* keys = block.keys + i / kLanes;
-      accumulate(acc, queries, dim, dim, [&](int64_t d, int v) { return widen(keys[v] + d * slots); });
+      const T* const* ahead = block.ahead + i / kLanes;
+      accumulate(acc, queries, dim, dim, [&](int64_t d, int v) {
+        // Pages lie anywhere, so the processor cannot foresee them. A decode has no other tile to wait behind.
+        if (R < kTileRows) __builtin_prefetch(ahead[v] + (d % 2 * padded_dim + d - d % 2) * slots, 0, 2);
+        return widen(keys[v] + d * slots);
+      });
       UNROLL for (int r = 0; r < R; ++r)
         UNROLL for (int v = 0; v < kTileVecs; ++v) store(scores[r] + i + v * kLanes, acc[r][v]);
     }
@@ -326,7 +340,9 @@ template <class T> struct Attention {
       std::transform(q + offset(r), q + offset(r) + dim, &queries[r * dim], [&](float x) { return x * scale; });
     }
     KeyBlock block;
-    for (int64_t begin = slot_of(first) / kKeys * kKeys; begin <= slot_of(last); begin += kKeys) {
+    int64_t from = task.part ? task.share * kShare : 0, to = task.part ? from + kShare : INT_MAX;
+    from = std::max(from, slot_of(first) / kKeys * kKeys), to = std::min(to, slot_of(last) + 1);
+    for (int64_t begin = from; begin < to; begin += kKeys) {
       locate(block, task.seq, head, begin, first, last, zeros.data());
       for (int64_t r = 0; r < count; r += kTileRows)
         with_constant<kTileRows>(count - r, [&](auto n) {
@@ -334,25 +350,56 @@ template <class T> struct Attention {
         });
     }
     for (int64_t r = 0; r < count; ++r) {
-      float inverse = 1 / reduce(rows[r].total, [](float a, float b) { return a + b; });
-      std::transform(&sums[r * padded_dim], &sums[r * padded_dim] + dim, out + offset(r), [=](float x) { return x * inverse; });
+      float total = reduce(rows[r].total, [](float a, float b) { return a + b; }), inverse = 1 / total;
+      float* result = task.part ? task.part + (head * group + r) * (dim + 1) : out + offset(r);
+      std::transform(&sums[r * padded_dim], &sums[r * padded_dim] + dim, result, [=](float x) { return x * inverse; });
+      if (task.part) result[dim] = rows[r].peak + std::log(total);
+    }
+  }
+
+  // Weighs the shares of one decode, which lie end to end, by their totals.
+  void merge(const float* parts, int64_t shares, int64_t token) const {
+    for (int64_t head = 0; head < heads; ++head) {
+      auto part = [&](int64_t share) { return parts + (share * heads + head) * (dim + 1); };
+      float peak = -INFINITY, total = 0, *result = out + (token * heads + head) * dim;
+      for (int64_t share = 0; share < shares; ++share) peak = std::max(peak, part(share)[dim]);
+      std::fill_n(result, dim, 0.f);
+      for (int64_t share = 0; share < shares; ++share) {
+        float weight = std::exp(part(share)[dim] - peak);
+        total += weight;
+        for (int64_t d = 0; d < dim; ++d) result[d] += weight * part(share)[d];
+      }
+      for (int64_t d = 0; d < dim; ++d) result[d] /= total;
     }
   }
 
   void run(ffi::ThreadPool* pool) const {
-    std::vector<Task> tasks;
-    for (int64_t seq = 0; seq < seqs; ++seq)
-      for (int64_t token = query_starts[seq]; token < query_starts[seq + 1]; token += kQueries)
-        tasks.push_back({seq, token, std::min<int64_t>(kQueries, query_starts[seq + 1] - token)});
-    int64_t n = tasks.size();
+    std::vector<Task> tasks, shared_writes;
+    std::vector<std::vector<float>> parts(seqs);
+    for (int64_t seq = 0; seq < seqs; ++seq) {
+      int64_t start = query_starts[seq], end = query_starts[seq + 1];
+      int64_t first = slot_of(std::max<int64_t>(kv_lens[seq] - window, 0)) / kShare;
+      int64_t shares = end - start == 1 ? slot_of(kv_lens[seq] - 1) / kShare + 1 - first : 1;
+      if (shares > 1) {
+        parts[seq].resize(shares * heads * (dim + 1));
+        for (int64_t i = 0; i < shares; ++i) tasks.push_back({seq, start, 1, first + i, &parts[seq][i * heads * (dim + 1)]});
+      } else for (int64_t token = start; token < end; token += kQueries) {
+        tasks.push_back({seq, token, std::min<int64_t>(kQueries, end - token), 0, nullptr});
+        if (end - start > kQueries) shared_writes.push_back(tasks.back());
+      }
+    }
     // A task reads what its sequence's other tasks write, so those writes come first.
-    auto alone = [&](Task t) { return t.count == query_starts[t.seq + 1] - query_starts[t.seq]; };
-    if (!std::all_of(tasks.begin(), tasks.end(), alone))
-      parallel_for(pool, n * kv_heads, [&](int64_t i) { if (!alone(tasks[i % n])) write(tasks[i % n], i / n); });
+    int64_t n = shared_writes.size();
+    parallel_for(pool, n * kv_heads, [&](int64_t i) { write(shared_writes[i % n], i / n); });
+    n = tasks.size();
     parallel_for(pool, n * kv_heads, [&](int64_t i) {
-      if (alone(tasks[i % n])) write(tasks[i % n], i / n);
-      attend(tasks[i % n], i / n);
+      Task task = tasks[i % n];
+      bool is_whole = task.count == query_starts[task.seq + 1] - query_starts[task.seq];
+      if (task.part ? task.share == slot_of(kv_lens[task.seq] - 1) / kShare : is_whole) write(task, i / n);
+      attend(task, i / n);
     });
+    for (int64_t seq = 0; seq < seqs; ++seq)
+      if (int64_t shares = parts[seq].size() / (heads * (dim + 1))) merge(parts[seq].data(), shares, query_starts[seq]);
   }
 };
 
@@ -364,14 +411,15 @@ using Indices = ffi::Buffer<ffi::S32>;
 ffi::Error matmul(ffi::ThreadPool pool, Floats x, ffi::AnyBuffer weights, Indices layer, Indices live,
                   ffi::Result<Floats> out, int32_t type, bool may_round) {
   int64_t rows = *live.typed_data(), depth = x.dimensions()[1], width = out->dimensions()[1];
-  with_type(type, [&](auto element) {
+  auto run = [&](auto element) {
     auto* stack = static_cast<const decltype(element)*>(weights.untyped_data());
     int64_t matrix = ceil_div(width, kPanel) * kPanel * depth;
     auto* own = stack + *layer.typed_data() * matrix;
     if constexpr (std::is_same_v<decltype(element), BFloat>)
       if (may_round) return multiply_rounded(&pool, x.typed_data(), own, out->typed_data(), rows, depth, width);
     multiply(&pool, x.typed_data(), own, out->typed_data(), rows, depth, width);
-  });
+  };
+  type == 3 ? run(int8_t{}) : with_type(type, run);
   std::fill(out->typed_data() + rows * width, out->typed_data() + out->element_count(), 0.f);
   return ffi::Error::Success();
 }

@@ -22,6 +22,7 @@ class Model:
     backend: Backend
     weight_dtype: np.dtype
     may_round: bool = False  # in the decoder's products, on a CPU; a tower's always may
+    is_int8: bool = False  # of the decoder's matrices
     # Not in the repr, since only their own programs depend on them.
     encoders: tuple[LoadedEncoder, ...] = field(default=(), repr=False)
 
@@ -32,11 +33,11 @@ class Model:
     def sources(self, with_tower: bool) -> tuple[Weights[Source], Any]:
         """Of the decoder, and of the vision tower, of which every shard holds all."""
 
-        def marked(tree: Any, may_round: bool) -> Any:
-            return jax.tree.map(lambda source: replace(source, may_round=may_round), tree)
+        def marked(source: Source) -> Source:
+            return replace(source, may_round=self.may_round, is_int8=self.is_int8 and len(source.shape) == 2)
 
         tower = self.config.vision.sources() if self.config.vision and with_tower else None
-        return marked(sources(self.config), self.may_round), marked(tower, True)
+        return jax.tree.map(marked, sources(self.config)), jax.tree.map(lambda s: replace(s, may_round=True), tower)
 
     def weight_specs(self, limits: Limits) -> tuple[Weights[Any], Any]:
         return weight_specs(self.sources(bool(limits.encoder_buckets)), self.backend, self.weight_dtype)
