@@ -44,6 +44,8 @@ def run(
     at_once = min(max_concurrency or num_prompts, num_prompts)
     if min(num_prompts, at_once, input_len, output_len) < 1:
         raise ValueError("The counts and lengths must be from 1 up.")
+    if url and peer:
+        raise ValueError("--peer compares with an engine in this process, and cannot go with --url.")
     options = EngineConfig.from_arguments(**engine_args)
     folder = Checkpoint(options.model, options.revision, options.download_dir, options.hf_token).small_files()
     hf_config, config = read_config(folder, options.hf_overrides or {})

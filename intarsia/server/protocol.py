@@ -21,7 +21,7 @@ from typing_extensions import TypedDict
 from intarsia.server.errors import ApiError
 from intarsia.server.settings import Settings
 from intarsia.serving.errors import InputError
-from intarsia.serving.inputs import Tokenization
+from intarsia.serving.prompt_forms import Tokenization
 from intarsia.serving.sampling_params import RequestOutputKind, SamplingParams
 from intarsia.serving.service import Service
 from intarsia.serving.tensors import Base64

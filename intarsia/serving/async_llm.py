@@ -12,8 +12,8 @@ from intarsia.serving.chat import Conversation
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.errors import InputError
 from intarsia.serving.following import Follower
-from intarsia.serving.inputs import Tokenization
 from intarsia.serving.outputs import RequestOutput
+from intarsia.serving.prompt_forms import Tokenization
 from intarsia.serving.sampling_params import SamplingParams
 from intarsia.serving.service import ModelConfig, Service
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from intarsia.serving.errors import InputError
 from intarsia.serving.generation import Generation
-from intarsia.serving.inputs import Tokenization
 from intarsia.serving.intake import naming
 from intarsia.serving.outputs import RequestOutput
+from intarsia.serving.prompt_forms import Tokenization
 from intarsia.serving.sampling_params import SamplingParams
 from intarsia.serving.service import Service
 

@@ -1,11 +1,9 @@
 """The door: each form of prompt is checked here and becomes ids plus spans."""
 
 import copy
-import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import pairwise
-from numbers import Integral
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,45 +12,18 @@ from jaxtyping import Float
 from intarsia.serving.chat import ChatRenderer, Conversation
 from intarsia.serving.draft import Draft, Piece, cut, read_rows
 from intarsia.serving.errors import InputError
-from intarsia.serving.images import forms
+from intarsia.serving.images.placeholders import place_images
 from intarsia.serving.images.reader import ImageReader
 from intarsia.serving.limits import Limits
 from intarsia.serving.own_encoder import LoadedEncoder
 from intarsia.serving.parts import Insert, Segments, read_part
+from intarsia.serving.prompt_forms import Tokenization, as_form, read_salt, read_vector
 from intarsia.serving.rules import check_ids
 from intarsia.serving.soft_prompts import SoftPrompt
-from intarsia.serving.tensors import to_array
 from intarsia.serving.tokenizer import Tokenizer
 
-_CONTENT_KEYS = ("prompt", "prompt_token_ids", "prompt_embeds", "prompt_is_token_ids", "prompt_parts")
 Loaded = TypeVar("Loaded")
-_MOST_TOKENIZED = 2**20
-_KEYS = (*_CONTENT_KEYS, "multi_modal_data", "multi_modal_uuids", "mm_processor_kwargs", "cache_salt")
-
-
-@dataclass(frozen=True)
-class Tokenization:
-    """vLLM's `tokenization_kwargs`. Truncation cuts rows as it cuts tokens."""
-
-    add_special_tokens: bool = True
-    truncate_prompt_tokens: int | None = None
-    truncation_side: str | None = None
-
-    def __post_init__(self) -> None:
-        keep = self.truncate_prompt_tokens
-        if keep is not None and not (isinstance(keep, Integral) and (keep >= 1 or keep == -1)):
-            raise InputError(f"truncate_prompt_tokens must be -1 or from 1 up, got {keep!r}.", "truncate_prompt_tokens")
-        if self.truncation_side not in (None, "left", "right"):
-            raise InputError("truncation_side must be 'left' or 'right'.", "truncation_side")
-
-    @classmethod
-    def of(cls, given: Mapping[str, Any] | None) -> "Tokenization":
-        if unknown := set(given or ()) - cls.__annotations__.keys():
-            raise InputError(f"The tokenization_kwargs {sorted(unknown)} are not supported.", "tokenization_kwargs")
-        return cls(**given or {})
-
-    def plain(self) -> "Tokenization":
-        return replace(self, add_special_tokens=False)
+_MOST_TOKENIZED, _MOST_PADDED_BYTES = 2**20, 2**30
 
 
 class PromptReader:
@@ -82,9 +53,9 @@ class PromptReader:
             return self._tokenizer.encode(given, add_special_tokens)
         return roomy.read(given, Tokenization(add_special_tokens)).ids()[0].tolist()
 
-    def read(self, given: Any, how: Tokenization) -> Draft:
-        form = dict(given.extras) if isinstance(given, Conversation) else _as_form(given)
-        form["cache_salt"] = _salt(form.get("cache_salt"))
+    def read(self, given: Any, how: Tokenization, latent_steps: int = 0) -> Draft:
+        form = dict(given.extras) if isinstance(given, Conversation) else as_form(given)
+        form["cache_salt"] = read_salt(form.get("cache_salt"))
         field = next((key for key in ("prompt_parts", "prompt_embeds") if key in form), "prompt")
         text, pinned = form.get("prompt") if field == "prompt" else None, 0
         if isinstance(given, Conversation):
@@ -108,10 +79,11 @@ class PromptReader:
             pinned = len(self._tokenizer.leading_ids) if self._tokenizer and how.add_special_tokens else 0
 
         total = sum(map(len, pieces))
-        length = self._kept(total, field, how)
+        length = self._kept(total, field, how, latent_steps)
         head = length if how.truncation_side == "right" or length == total else min(pinned, length)
         pieces = [*cut(pieces, 0, head), *cut(pieces, total - length + head, total)]
-        return Draft(pieces, self._limits.activation_dtype, text if length == total else None, form["cache_salt"])
+        draft = Draft(pieces, self._limits.activation_dtype, text if length == total else None, form["cache_salt"])
+        return draft.with_latent_steps(latent_steps, self._limits.hidden_size)
 
     def _parts(self, form: dict[str, Any], how: Tokenization) -> list[Piece]:
         if not isinstance(given := form["prompt_parts"], list | tuple):
@@ -130,44 +102,7 @@ class PromptReader:
         return pieces
 
     def _with_images(self, parts: Sequence[str | Insert], form: dict[str, Any]) -> list[Segments]:
-        """Each part, with the images of `multi_modal_data` in the places of its placeholders."""
-        images = self._listed_images(form)
-        if self._images is None or "multi_modal_data" not in form:
-            return [[part] for part in parts]
-        between: list[list[str | Insert]] = []
-        for part in parts:
-            if isinstance(part, str):
-                between.append(list(part.split(self._placeholder)) if self._placeholder else [part])
-            elif part.kind == "ids":
-                ids = _vector(part.content, part.field, "iu")
-                edges = [-1, *np.flatnonzero(ids == self._images.vision.placeholder_id), len(ids)]
-                between.append([replace(part, content=ids[start + 1 : end]) for start, end in pairwise(edges)])
-            else:
-                between.append([part])
-        if (places := sum(len(stretches) - 1 for stretches in between)) != len(images):
-            raise InputError(
-                f"multi_modal_data has {len(images)} images, but the prompt has {places} placeholders "
-                f"({self._placeholder or self._images.vision.placeholder_id}); each image needs exactly one.",
-                "multi_modal_data",
-            )
-        left = iter(images)
-        return [[first, *(x for after in rest for x in (next(left), after))] for first, *rest in between]
-
-    def _listed_images(self, form: dict[str, Any]) -> list[Insert]:
-        field, data, uuids = "multi_modal_data", form.get("multi_modal_data", {}), form.get("multi_modal_uuids", {})
-        if not all(isinstance(given, Mapping) and set(given) <= {"image"} for given in (data, uuids)):
-            raise InputError(f"{field} and multi_modal_uuids must be dicts whose only key is 'image'.", field)
-        if data.get("image") is None and not uuids:
-            return []
-        if self._images is None:
-            raise InputError(f"{field} has an image, but this model takes only text and rows.", field)
-        images = forms.split(data.get("image"), self._images.vision, f"{field}['image']")
-        names = uuids.get("image") or [None] * len(images)
-        names = list(names) if isinstance(names, list | tuple) else [names]
-        images = [None] * len(names) if data.get("image") is None else images
-        if len(names) != len(images) or not all(isinstance(name, str | None) for name in names):
-            raise InputError(f"multi_modal_uuids must have a text or None for each of {len(images)} images.", field)
-        return [Insert("image", x, f"{field}['image'][{at}]", names[at]) for at, x in enumerate(images)]
+        return place_images(parts, form, self._images.vision if self._images else None, self._placeholder)
 
     def _joined(self, segments: Segments, field: str, form: dict[str, Any], how: Tokenization) -> list[Piece]:
         """Tokenizes all the text at once, with that which images put around their rows."""
@@ -197,7 +132,12 @@ class PromptReader:
         if segment.kind == "soft_prompt":
             return [Piece(segment.field, rows=_named(self._soft_prompts, segment).rows)]
         if segment.kind == "encoder":
-            return [Piece(segment.field, rows=_named(self._encoders, segment).read(segment.content, segment.field))]
+            encoding = _named(self._encoders, segment).read(segment.content, segment.field)
+            # A few bytes of data can be padded to a large bucket.
+            form["padded_bytes"] = form.get("padded_bytes", 0) + encoding.nbytes
+            if form["padded_bytes"] > _MOST_PADDED_BYTES:
+                raise InputError(f"The prompt's encoder inputs take over {_MOST_PADDED_BYTES} bytes.", segment.field)
+            return [Piece(segment.field, rows=encoding)]
         assert self._images
         return self._images.read(segment.content, segment.field, form, segment.name)
 
@@ -224,11 +164,11 @@ class PromptReader:
         rows = self._rows(form["prompt_embeds"], "prompt_embeds")
         if "prompt_token_ids" not in form:
             return [Piece("prompt_embeds", rows=rows)]
-        ids = _vector(form["prompt_token_ids"], "prompt_token_ids", "iu", len(rows))
+        ids = read_vector(form["prompt_token_ids"], "prompt_token_ids", "iu", len(rows))
         if "prompt_is_token_ids" not in form:
             return [Piece("prompt_embeds", self._ids(ids, "prompt_token_ids").ids, rows)]
         # Under a mask, the other value at each position is filler, and is not looked at.
-        is_token = _vector(form["prompt_is_token_ids"], "prompt_is_token_ids", "biu", len(rows)).astype(bool)
+        is_token = read_vector(form["prompt_is_token_ids"], "prompt_is_token_ids", "biu", len(rows)).astype(bool)
         edges = [0, *(np.flatnonzero(np.diff(is_token)) + 1).tolist(), len(rows)]
         return [
             self._ids(ids[start:end], "prompt_token_ids")
@@ -248,7 +188,7 @@ class PromptReader:
         return [self._ids(ids, field) for ids in self._tokenizer.encode_around(texts, how.add_special_tokens, field)]
 
     def _ids(self, given: Any, field: str) -> Piece:
-        ids = _vector(given, field, "iu")
+        ids = read_vector(given, field, "iu")
         check_ids(ids, field, self._limits.vocab_size)
         return Piece(field, ids)
 
@@ -257,9 +197,9 @@ class PromptReader:
             raise InputError(f"{field} holds rows, which enable_prompt_embeds=False has switched off.", field)
         return read_rows(given, self._limits.hidden_size, field)
 
-    def _kept(self, total: int, field: str, how: Tokenization) -> int:
+    def _kept(self, total: int, field: str, how: Tokenization, latent_steps: int) -> int:
         most, keep = self._limits.max_model_len - 1, how.truncate_prompt_tokens
-        length = total if keep is None else min(total, most if keep == -1 else keep)
+        length = total if keep is None else min(total, max(most - latent_steps, 1) if keep == -1 else keep)
         if length == 0:
             raise InputError(f"{field} is empty; expected at least one token or row.", field)
         if length > most:
@@ -268,6 +208,8 @@ class PromptReader:
                 f"length is {most + 1} and the output needs one.",
                 field,
             )
+        if latent_steps > (room := most - length):
+            raise InputError(f"latent_steps is {latent_steps}, but the prompt leaves room for {room}.", "latent_steps")
         return length
 
 
@@ -277,53 +219,3 @@ def _named(loaded: Mapping[str, Loaded], part: Insert) -> Loaded:
             f"{part.field} names no {part.kind} that is loaded; these are: {', '.join(loaded) or 'none'}.", part.field
         )
     return loaded[part.name]
-
-
-def _as_form(given: Any) -> dict[str, Any]:
-    if isinstance(given, str | list | tuple):
-        return {"prompt" if isinstance(given, str) else "prompt_token_ids": given}
-    if not isinstance(given, Mapping):
-        raise InputError(
-            f"A prompt must be text, a list of ids or a dict, got {type(given).__name__}. "
-            "Rows go in {'prompt_embeds': rows}.",
-            "prompt",
-        )
-    form = {key: value for key, value in given.items() if value is not None and not _is_empty_dict(value)}
-    if unknown := [key for key in form if key not in _KEYS]:
-        raise InputError(f"The prompt key {unknown[0]!r} is not supported; these are: {', '.join(_KEYS)}.", unknown[0])
-    if isinstance(form.get("prompt"), str) and not form["prompt"] and form.keys() & {"prompt_embeds", "prompt_parts"}:
-        del form["prompt"]
-    content = sorted(form.keys() & _CONTENT_KEYS)
-    if not content:
-        raise InputError("The prompt has no prompt, prompt_token_ids, prompt_embeds or prompt_parts.", "prompt")
-    if "prompt_parts" in form and len(content) > 1:
-        raise InputError(f"prompt_parts stands alone, but the prompt has {' and '.join(content)}.", "prompt_parts")
-    if "prompt_embeds" in form and "multi_modal_data" in form:
-        raise InputError("Images have no place in prompt_embeds; use prompt_parts for both.", "multi_modal_data")
-    if "prompt_is_token_ids" in form and not form.keys() >= {"prompt_embeds", "prompt_token_ids"}:
-        raise InputError("prompt_is_token_ids needs both prompt_embeds and prompt_token_ids.", "prompt_is_token_ids")
-    return form
-
-
-def _is_empty_dict(value: Any) -> bool:
-    return isinstance(value, Mapping) and not value
-
-
-def _vector(given: Any, field: str, kinds: str, length: int | None = None) -> np.ndarray:
-    try:
-        vector = np.asarray(None) if isinstance(given, str | bytes) else to_array(given, field)
-    except InputError:
-        vector = np.asarray(None)
-    if vector.ndim == 2 and len(vector) == 1:  # as a tokenizer's return_tensors gives it
-        vector = vector[0]
-    if vector.ndim != 1 or (len(vector) and vector.dtype.kind not in kinds):
-        raise InputError(f"{field} must be a flat list of {'booleans' if 'b' in kinds else 'token ids'}.", field)
-    if length is not None and len(vector) != length:
-        raise InputError(f"{field} has {len(vector)} entries; expected {length}, one per row of prompt_embeds.", field)
-    return vector
-
-
-def _salt(salt: Any) -> str | None:
-    if salt is not None and not (isinstance(salt, str) and re.fullmatch(r"[^@/\\\0]{1,128}", salt)):
-        raise InputError("cache_salt must be 1 to 128 characters, none of them @, /, \\ or NUL.", "cache_salt")
-    return salt

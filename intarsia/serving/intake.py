@@ -8,13 +8,13 @@ from typing import Any
 
 from intarsia.model.lora import Adapter
 from intarsia.serving.config import EngineConfig
-from intarsia.serving.draft import Draft
 from intarsia.serving.errors import InputError
 from intarsia.serving.generation_defaults import GenerationDefaults
 from intarsia.serving.grammar import GrammarCompiler
-from intarsia.serving.inputs import PromptReader, Tokenization
+from intarsia.serving.inputs import PromptReader
 from intarsia.serving.limits import Limits
 from intarsia.serving.prompt import PageKeys, Prompt
+from intarsia.serving.prompt_forms import Tokenization
 from intarsia.serving.reasoning import Thinking
 from intarsia.serving.request import Request
 from intarsia.serving.rules import TokenRules
@@ -57,10 +57,8 @@ class Intake:
         drafts, size = [], 0
         for index, prompt in enumerate(prompts):
             with naming(index if len(prompts) > 1 else None):
-                drafts.append(draft := self._with_latent_steps(self.reader.read(prompt, how), params.latent_steps))
-            states = params.n * States.most_rows(
-                params.return_hidden_states, len(draft), self._max_tokens(params, len(draft))
-            )
+                drafts.append(draft := self.reader.read(prompt, how, params.latent_steps))
+            states = params.n * States.most_rows(params, len(draft), self._max_tokens(params, len(draft)))
             admit(size := size + draft.row_bytes + 4 * states * self._limits.hidden_size)
             del draft
         drafts.reverse()  # popped, so that a payload goes as soon as its rows are copied
@@ -69,11 +67,6 @@ class Intake:
             with naming(index if len(prompts) > 1 else None):
                 requests.append(self._samples(drafts.pop().build(), *last, adapter))
         return requests
-
-    def _with_latent_steps(self, draft: Draft, count: int) -> Draft:
-        if count > (room := self._limits.max_model_len - 1 - len(draft)):
-            raise InputError(f"latent_steps is {count}, but the prompt leaves room for {room}.", "latent_steps")
-        return draft.with_latent_steps(count, self._limits.hidden_size)
 
     def _max_tokens(self, params: SamplingParams, prompt_length: int) -> int:
         caps = params.max_tokens, self._defaults.max_tokens_cap, self._limits.max_model_len - prompt_length

@@ -20,9 +20,9 @@ from intarsia.serving.drawing import draw
 from intarsia.serving.errors import InputError
 from intarsia.serving.feeding import Feed
 from intarsia.serving.images.rows import ImageRows
-from intarsia.serving.inputs import Tokenization
 from intarsia.serving.outputs import Outputs, RequestOutput
 from intarsia.serving.pooling import EmbeddingOutput, EmbeddingRequestOutput, pooled, pooling_params
+from intarsia.serving.prompt_forms import Tokenization
 from intarsia.serving.sampling_params import RequestOutputKind, SamplingParams
 from intarsia.serving.service import ModelConfig, Service
 

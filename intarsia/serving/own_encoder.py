@@ -128,7 +128,7 @@ def _imported(reference: str) -> Any:
 
 
 def _function_and_weights(encoder: Encoder) -> tuple[Any, Any]:
-    from flax import linen, nnx
+    from flax import linen, nnx, traverse_util
 
     module, weights = encoder.module, encoder.weights
     if isinstance(weights, str | os.PathLike):
@@ -139,6 +139,10 @@ def _function_and_weights(encoder: Encoder) -> tuple[Any, Any]:
     module.eval()
     graph, state = nnx.split(module)
     if weights is not None:
+        given = {tuple(map(str, path)) for path in traverse_util.flatten_dict(weights)}
+        for path, variable in nnx.to_flat_state(state):
+            if tuple(map(str, path)) not in given and not isinstance(variable, nnx.RngState):
+                raise ValueError(f"its weights lack {'.'.join(map(str, path))}")
         nnx.replace_by_pure_dict(state, weights)
     leaves, structure = jax.tree.flatten(state)
     return lambda leaves, *inputs: nnx.merge(graph, jax.tree.unflatten(structure, leaves), copy=True)(*inputs), leaves

@@ -59,8 +59,8 @@ class Request:
     def __post_init__(self) -> None:
         wanted = self.params.prompt_logprobs is not None
         self.unscored = np.flatnonzero(self.prompt.has_id[1:]) if wanted else np.zeros(0, np.int64)
-        mode, self.unknown_rows = self.params.return_hidden_states, self.params.latent_steps
-        self.states = States(mode, len(self.prompt)) if mode else None
+        self.unknown_rows = self.params.latent_steps
+        self.states = States(self.params, len(self.prompt)) if self.params.return_hidden_states else None
 
     @property
     def length(self) -> int:

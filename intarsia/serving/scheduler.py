@@ -93,7 +93,7 @@ class Scheduler:
         budget = self.limits.token_budget - len(decodes)
         # A request that was just preempted may still have a token in flight, and memory is short anyway.
         chunks = self._schedule_chunks(budget, may_admit=self.preemptions == preemptions)
-        if self.limits.speculation:
+        if self.limits.speculation and len(decodes) <= self.limits.speculation.disable_by_batch_size:
             budget -= sum(chunk.end - chunk.start for chunk in chunks)
             guesses = list(self._schedule_guesses(decodes, budget))
             decodes, chunks = np.setdiff1d(decodes, [chunk.slot for chunk in guesses]), guesses + chunks
@@ -130,7 +130,7 @@ class Scheduler:
                 self.pool.publish(int(self.page_table[slot, page]), keys[page])
 
     def _schedule_guesses(self, decodes: Int[np.ndarray, " decodes"], budget: int) -> Iterator[Chunk]:
-        """With the budget and the pages that are left over. Even with no guess, the host says which token is fed."""
+        """With the budget and the pages that are left over."""
         for slot in decodes.tolist():
             request, start = self.occupant[slot], int(self._computed[slot])
             if request.guesser and request.output_ids:
@@ -142,7 +142,8 @@ class Scheduler:
                 self._give_pages(
                     slot, self.pool.acquire(max(self.limits.pages_for(end) - self._page_count[slot], 0)) or []
                 )
-                yield Chunk(request, slot, start, end, False, len(request.guessed))
+                if request.guessed:
+                    yield Chunk(request, slot, start, end, False, len(request.guessed))
 
     def _schedule_decodes(self) -> Int[np.ndarray, " decodes"]:
         decodes = np.flatnonzero((self._computed >= self.known) & (self._computed < self.final))

@@ -33,9 +33,10 @@ from intarsia.serving.generation_defaults import GenerationDefaults
 from intarsia.serving.images import forms
 from intarsia.serving.images.reader import ImageReader
 from intarsia.serving.images.rows import ImageRows
-from intarsia.serving.inputs import PromptReader, Tokenization
+from intarsia.serving.inputs import PromptReader
 from intarsia.serving.intake import Intake
 from intarsia.serving.programs import describe
+from intarsia.serving.prompt_forms import Tokenization
 from intarsia.serving.reasoning import Thinking
 from intarsia.serving.sampling_params import SamplingParams
 from intarsia.serving.soft_prompts import load_soft_prompt

@@ -61,6 +61,8 @@ class StepBuilder:
         live["adapter"], live["tap"] = self._scheduler.adapter[live["slot"]], self._tap[live["slot"]]
         decodes = len(plan.slots) - len(plan.chunks)
         live["source"][:decodes][index[:decodes] < self._prompt_length[plan.slots[:decodes]]] = LATENT
+        if limits.speculation:  # the device's last token may have come after a wrong guess
+            live["id"][:decodes] = [r.output_ids[-1] if r.output_ids else 0 for r in plan.requests[:decodes]]
 
         embeds = None
         for chunk, offset in self._chunks(plan):

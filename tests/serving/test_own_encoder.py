@@ -103,8 +103,12 @@ def test_flax_modules_with_orbax_weights_and_changed_code(start, reference, tmp_
         (replace(SIGNAL, name="image"), "plain name"),
         ("/no/such/file.py:encoder", "no FILE.py:NAME"),
         ("json:loads", "must hold intarsia.Encoder"),
+        (
+            Encoder(name="a", module=nnx.Linear(3, HIDDEN, rngs=nnx.Rngs(0)), weights={"kernel": KERNEL}, **FRAME),
+            "lack bias",
+        ),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_an_encoder_that_cannot_work_stops_the_start(start, encoder, message):
     with pytest.raises(ValueError, match=message):

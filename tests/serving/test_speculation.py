@@ -21,7 +21,7 @@ def test_a_guess_follows_the_longest_match_and_stops_at_rows():
     assert guesser.guess([2], 9) == [8, 1, 2, 3, 4]
     assert guesser.guess([2, 1, 2], 9) == [3, 4]
     assert guesser.guess([2, 1, 2, 5], 2) == [256, 0]
-    assert guesser.guess([2, 1, 2, 5, 65536], 9) == []  # its bytes do occur, across two ids
+    assert guesser.guess([2, 1, 2, 5, 65536], 9) == []
 
 
 def test_greedy_output_is_transformers_across_rows_preemption_and_the_prefix_cache(guessing, reference):

@@ -306,7 +306,7 @@ template <class T> struct Attention {
       const T* const* ahead = block.ahead + i / kLanes;
       accumulate(acc, queries, dim, dim, [&](int64_t d, int v) {
         // Pages lie anywhere, so the processor cannot foresee them. A decode has no other tile to wait behind.
-        if (R < kTileRows) __builtin_prefetch(ahead[v] + (d % 2 * padded_dim + d - d % 2) * slots, 0, 2);
+        if (R < kTileRows) __builtin_prefetch(ahead[v] + d * slots, 0, 2);
         return widen(keys[v] + d * slots);
       });
       UNROLL for (int r = 0; r < R; ++r)
@@ -317,7 +317,11 @@ template <class T> struct Attention {
       Vec acc[R][vecs.value];
       UNROLL for (int r = 0; r < R; ++r)
         UNROLL for (int v = 0; v < vecs.value; ++v) acc[r][v] = shrink[r] * load<Vec>(sums + r * padded_dim + d + v * kLanes);
-      accumulate(acc, scores[0], kKeys, block.count, [&](int64_t i, int v) { return widen(block.values[i] + d + v * kLanes); });
+      accumulate(acc, scores[0], kKeys, block.count, [&](int64_t i, int v) {
+        const T* ahead = block.ahead[i / kLanes] + (slots + i % kLanes) * padded_dim;
+        if (R < kTileRows && v % 2 == 0) __builtin_prefetch(ahead + d + v * kLanes, 0, 2);
+        return widen(block.values[i] + d + v * kLanes);
+      });
       UNROLL for (int r = 0; r < R; ++r)
         UNROLL for (int v = 0; v < vecs.value; ++v) store(sums + r * padded_dim + d + v * kLanes, acc[r][v]);
     };
