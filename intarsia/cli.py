@@ -113,6 +113,12 @@ def _parser() -> argparse.ArgumentParser:
             hidden: dict[str, Any] = {} if name == "serve" else {"help": argparse.SUPPRESS}
             command.add_argument(_flag(option), **how | hidden)
         _add_flags(command, [*fields(Settings), *fields(EngineConfig)])
+        _add_vllm_flags(command)
+    convert = commands.add_parser("convert", help="Write a model as a self-contained Orbax checkpoint.")
+    convert.add_argument("model", metavar="MODEL", help="A folder, or a name on the hub.")
+    convert.add_argument("folder", metavar="DIR", help="A new or empty folder, or a gs:// path.")
+    convert.add_argument(*_flags("quantization"), choices=["int8"], help="Store the weights in 8 bits.")
+    _add_flags(convert, [one for one in fields(EngineConfig) if one.name in ("revision", "download_dir", "hf_token")])
     commands.add_parser("doctor", help="Report on this machine, and check and time the kernels on it.")
     return parser
 
@@ -143,6 +149,9 @@ def _add_flags(command: argparse.ArgumentParser, options: Sequence[Field[Any]]) 
         how = {"action": _SWITCH} if option.type is bool else {"nargs": "+"} if "list" in str(option.type) else how
         how = {"nargs": "+", "action": _Named, "metavar": "NAME=PATH"} if option.name in _NAMED else how
         command.add_argument(*_flags(option.name), help=option.metadata["help"] + shown, **how)
+
+
+def _add_vllm_flags(command: argparse.ArgumentParser) -> None:
     for name in (*IGNORED, *LACKING):
         how = {"action": _SWITCH} if name.startswith(("enable_", "disable_", "enforce_", "trust_")) else {"type": _json}
         command.add_argument(*_flags(name), help=argparse.SUPPRESS, **how)

@@ -12,11 +12,12 @@ import ml_dtypes  # noqa: F401  (teaches NumPy the bfloat16 that safetensors ask
 import numpy as np
 import safetensors
 
+from intarsia.model import converted
 from intarsia.model.config import DecoderConfig
 from intarsia.model.families import FAMILIES
 
 _INDEX = "model.safetensors.index.json"
-_SMALL_FILES = ["*.json", "*.jinja", "tokenizer*", "merges.txt", "vocab.*"]
+SMALL_FILES = ["*.json", "*.jinja", "tokenizer*", "merges.txt", "vocab.*"]
 # Models with a vision tower nest their parts in several ways, which differ between the hub and transformers 5.
 _RENAMINGS = (
     (r"^(model\.)?language_model\.lm_head\.", "lm_head."),
@@ -57,10 +58,15 @@ class Checkpoint:
             raise ValueError(f"{self.name!r} is not a folder, and the hub did not provide it: {error}") from error
 
     def small_files(self) -> Path:
-        return self.fetch(_SMALL_FILES)
+        is_remote = converted.is_url(self.name)
+        folder = Path(converted.local_copy(self.name).name) if is_remote else self.fetch(SMALL_FILES)
+        converted.read_manifest(folder)  # a newer format is refused before anything else is read
+        return folder
 
     def tensor_reader(self, folder: Path) -> ReadTensor:
         """Fetches the weight files. `folder` is what `small_files` gave."""
+        if manifest := converted.read_manifest(folder):
+            return converted.tensor_reader(self.name if converted.is_url(self.name) else str(folder), manifest)
         names = ["model.safetensors"]
         if (folder / _INDEX).exists():
             names = sorted(set(read_json(folder / _INDEX)["weight_map"].values()))

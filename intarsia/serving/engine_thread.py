@@ -53,9 +53,8 @@ class EngineThread:
         """The requests that are unfinished, and the bytes of their rows."""
         unreceived, scheduler = list(self._unreceived), self.engine.scheduler
         on_the_way = sum(prompt.row_bytes for prompt in {request.prompt for request in unreceived})
-        return len(unreceived) + len(scheduler.waiting) + len(
-            scheduler.running
-        ), on_the_way + self.engine.counters.row_bytes
+        requests = len(unreceived) + len(scheduler.waiting) + len(scheduler.running)
+        return requests, on_the_way + self.engine.counters.row_bytes
 
     def check(self) -> None:
         if self.stopped:

@@ -81,7 +81,7 @@ class Service:
 
         logger.info(
             f"{options.model} on {mesh.size} x {mesh.devices.flat[0].device_kind} with the {model.backend.name} "
-            f"back end: {options.quantization or model.weight_dtype} weights, and a "
+            f"back end: {'int8' if model.is_int8 else model.weight_dtype} weights, and a "
             f"{model.backend.cache_dtype} KV cache for {limits.pages * limits.page_size} positions"
         )
         read = read_dummy if options.load_format == "dummy" else checkpoint.tensor_reader(folder)

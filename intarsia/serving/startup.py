@@ -16,6 +16,7 @@ from intarsia.compile_cache.programs import Program, load_or_compile
 from intarsia.compile_cache.targets import Target
 from intarsia.model.checkpoint import Checkpoint, read_config
 from intarsia.model.config import DecoderConfig
+from intarsia.model.converted import read_manifest
 from intarsia.model.sharding import make_mesh
 from intarsia.model.vision.vit import scratch_backend
 from intarsia.ops.check import Heads, largest_error
@@ -45,6 +46,8 @@ def set_up(options: EngineConfig, target: Target | None = None) -> Setup:
     """For this machine, or for a target. It reads the model's config and none of its weights."""
     checkpoint = Checkpoint(options.model, options.revision, options.download_dir, options.hf_token)
     folder = checkpoint.small_files()
+    if manifest := read_manifest(folder):
+        options = replace(options, quantization=options.quantization or manifest["quantization"])
     hf_config, config = read_config(folder, options.hf_overrides or {})
     config = config.sharded(options.tensor_parallel_size)
 

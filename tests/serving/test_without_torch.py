@@ -1,6 +1,7 @@
 """The engine against a plain NumPy Llama, so that it is also checked where there is no torch."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -44,12 +45,16 @@ def next_logprobs(x):
     return logits - np.log(np.exp(logits).sum())
 
 
-@pytest.mark.parametrize("shards", [1, 2])
-def test_rows_give_the_plain_result_also_from_the_disk_cache(start, tmp_path, shards):
+def save_model(folder):
     sizes = {"hidden_size": HIDDEN, "num_attention_heads": HEADS, "intermediate_size": INNER, "vocab_size": VOCAB}
     config = {"model_type": "llama", "num_hidden_layers": 1, "tie_word_embeddings": True} | sizes
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    safetensors.numpy.save_file({f"model.{n}.weight": w for n, w in WEIGHTS.items()}, tmp_path / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config))
+    safetensors.numpy.save_file({f"model.{n}.weight": w for n, w in WEIGHTS.items()}, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_rows_give_the_plain_result_also_from_the_disk_cache(start, tmp_path, shards):
+    save_model(tmp_path)
     options = {"skip_tokenizer_init": True, "tensor_parallel_size": shards, "max_num_batched_tokens": 4}
     start(tmp_path, **options)
     before, rows = events.compilations(), np.random.default_rng(1).normal(0, 0.3, (10, HIDDEN))
@@ -60,3 +65,13 @@ def test_rows_give_the_plain_result_also_from_the_disk_cache(start, tmp_path, sh
         expected = next_logprobs(rows)
         assert (token, found[token].logprob) == (expected.argmax(), pytest.approx(expected.max(), abs=5e-3))
         rows = np.concatenate([rows, WEIGHTS["embed_tokens"][[token]]])
+
+
+def test_a_stored_checkpoint_of_format_1_still_opens(start):
+    """Never write this fixture again: it stands for what users have stored."""
+    llm = start(Path(__file__).parents[1] / "fixtures/format-1", skip_tokenizer_init=True, max_num_batched_tokens=4)
+    [choice] = llm.generate([5, 6, 7], SamplingParams(temperature=0, max_tokens=1, logprobs=5))[0].outputs
+    expected = next_logprobs(WEIGHTS["embed_tokens"][[5, 6, 7]])
+    assert {token: entry.logprob for token, entry in choice.logprobs[0].items()} == pytest.approx(
+        {token: expected[token] for token in np.argsort(-expected)[:5].tolist()}, abs=5e-3
+    )

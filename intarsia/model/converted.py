@@ -1,0 +1,136 @@
+"""Intarsia's own checkpoints: a model's small files beside its tensors in Orbax. docs/checkpoints.md has the format."""
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from intarsia.model.checkpoint import ReadTensor
+
+MANIFEST, FORMAT = "intarsia.json", 1
+SCALES = ".scales"  # ends the name of an int8 tensor's scales
+_GROUP_BYTES, _CHUNK_BYTES = 2**30, 2**22
+
+
+def is_url(name: str) -> bool:
+    return "://" in name
+
+
+def read_manifest(folder: Path) -> dict[str, Any] | None:
+    """None for a folder in transformers' layout."""
+    from intarsia.model.checkpoint import read_json
+
+    if not (folder / MANIFEST).exists():
+        return None
+    manifest = read_json(folder / MANIFEST)
+    if manifest.get("format") != FORMAT:
+        raise ValueError(
+            f"This checkpoint has the format {manifest.get('format')!r}, and this version of Intarsia reads format "
+            f"{FORMAT}. Upgrade Intarsia, or convert the model again."
+        )
+    return manifest
+
+
+@cache
+def local_copy(url: str) -> tempfile.TemporaryDirectory[str]:
+    """Of the small files alone, for transformers, which reads only local ones."""
+    from etils import epath
+
+    copy = tempfile.TemporaryDirectory(prefix="intarsia-")
+    try:
+        if not (remote := epath.Path(url)).joinpath(MANIFEST).exists():
+            raise FileNotFoundError(f"it has no {MANIFEST}")
+        for file in remote.iterdir():
+            if not file.is_dir():
+                Path(copy.name, file.name).write_bytes(file.read_bytes())
+    except Exception as error:  # each storage library has its own classes
+        copy.cleanup()
+        raise ValueError(f"{url} is no checkpoint from `intarsia convert` that can be read: {error}") from error
+    return copy
+
+
+def tensor_reader(place: str, manifest: dict[str, Any]) -> "ReadTensor":
+    """Through TensorStore, which Orbax writes with, since Orbax itself restores no part of an array."""
+    import tensorstore
+
+    root = place.rstrip("/") if is_url(place) else Path(place).expanduser().resolve().as_uri()
+    groups = {name: group for group, names in manifest["groups"].items() for name in names}
+
+    def opened(name: str) -> Any:
+        store = {"driver": "ocdbt", "base": f"{root}/weights/{groups[name]}/", "path": name}
+        # Or else a chunk that is missing would read as zeros.
+        return tensorstore.open(
+            {"driver": "zarr", "kvstore": store, "fill_missing_data_reads": False}, read=True
+        ).result()
+
+    def read(name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> np.ndarray:
+        if name not in groups:
+            raise ValueError(f"The weights of {place} lack the tensor {name}.")
+        try:
+            tensor = opened(name)
+            block = tensor[index].read().result() if tensor.shape == shape else None
+            scales = opened(name + SCALES)[index[0]].read().result() if name + SCALES in groups else None
+        except ValueError as error:
+            raise ValueError(f"{name} in {place} is damaged or unreadable: {str(error)[:300]}") from None
+        if block is None:
+            raise ValueError(f"{name} has the shape {tensor.shape}; the config says {shape}.")
+        return block if scales is None else block * scales[:, None]
+
+    return read
+
+
+def write(
+    place: str, tensors: Iterable[tuple[str, np.ndarray]], files: Iterable[Path], quantization: str | None
+) -> None:
+    """Holds one group of tensors at a time. The manifest comes last, and only then does the folder get its name."""
+    import orbax.checkpoint as orbax
+
+    with _fresh_folder(place) as folder:
+        writer = orbax.Checkpointer(orbax.PyTreeCheckpointHandler(use_ocdbt=True, use_zarr3=False))
+        groups = {}
+        for number, group in enumerate(_grouped(tensors)):
+            chunked = dict.fromkeys(group, orbax.SaveArgs(chunk_byte_size=_CHUNK_BYTES))
+            writer.save(folder / "weights" / str(number), args=orbax.args.PyTreeSave(group, chunked))
+            groups[str(number)] = list(group)
+            group.clear()
+        for file in files:
+            (folder / file.name).write_bytes(file.read_bytes())
+        (folder / MANIFEST).write_text(json.dumps({"format": FORMAT, "quantization": quantization, "groups": groups}))
+
+
+def _grouped(tensors: Iterable[tuple[str, np.ndarray]]) -> Iterator[dict[str, np.ndarray]]:
+    group, size = {}, 0
+    for name, tensor in tensors:
+        group[name], size = tensor, size + tensor.nbytes
+        if size >= _GROUP_BYTES:
+            yield group
+            group, size = {}, 0
+    if group:
+        yield group
+
+
+@contextmanager
+def _fresh_folder(place: str) -> Iterator[Any]:
+    from etils import epath
+
+    target = epath.Path(place if is_url(place) else Path(place).expanduser().resolve())
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise ValueError(f"{place} already exists and is not an empty folder. It has not been touched.")
+    if is_url(place):  # object stores cannot rename a folder
+        yield target
+        return
+    draft = target.parent / f".{target.name}.partial-{os.getpid()}"
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        os.rename(draft, target)  # fails if something has been put there since
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
