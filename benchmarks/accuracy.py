@@ -2,12 +2,15 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 import transformers
 
 from intarsia import LLM, SamplingParams
+from intarsia.serving.engine import Engine
 
 
 def transformers_logprobs(model: str, dtype: str, ids: list[int]) -> np.ndarray:
@@ -18,13 +21,18 @@ def transformers_logprobs(model: str, dtype: str, ids: list[int]) -> np.ndarray:
 
 def intarsia_logprobs(model: str, dtype: str, ids: list[int]) -> np.ndarray:
     option = {"quantization" if dtype == "int8" else "dtype": dtype}
-    llm = LLM(model, **option, max_logprobs=-1, max_num_batched_tokens=64, use_tqdm_on_load=False)
-    params = SamplingParams(max_tokens=1, logprobs=-1, detokenize=False)
-    rows = []
-    for end in range(1, len(ids)):  # one position at a time, since a whole vocabulary of `Logprob`s is large
-        found = llm.generate(ids[:end], params, use_tqdm=False)[0].outputs[0].logprobs[0]
-        rows.append(np.array([found[token].logprob for token in range(len(found))]))
-    return np.stack(rows)
+    llm = LLM(model, **option, max_logprobs=-1, max_num_batched_tokens=16, use_tqdm_on_load=False)
+    rows = np.zeros((len(ids) + 1, llm.model_config.get_vocab_size()))
+
+    def keep_arrays(_engine: Engine, part: Any, _tokens: list[int]) -> None:
+        _, best, values = part.result.logprobs()
+        for row in np.flatnonzero(part.sample.rows["wants_logprobs"]):
+            rows[part.sample.rows["index"][row], best[row]] = values[row, 1 : 1 + best.shape[1]]
+
+    # In place of making 25 million `Logprob` objects.
+    with mock.patch.object(Engine, "_record_logprobs", keep_arrays):
+        llm.generate(ids, SamplingParams(max_tokens=1, prompt_logprobs=-1, detokenize=False), use_tqdm=False)
+    return rows[1:-1]
 
 
 def main() -> None:
