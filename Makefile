@@ -23,7 +23,7 @@ test-install: $(VENV)/.has-test
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m install $(ARGS)
 
 test-newest: $(NEWEST)/.has-tpu
-	.ci/offline $(NEWEST)/bin/pytest -m 'not (install or every_target)' $(TORCH_FREE) $(ARGS)
+	.ci/offline $(NEWEST)/bin/pytest --numprocesses 2 --dist loadfile -m 'not (install or every_target)' $(TORCH_FREE) $(ARGS)
 
 # One process per chip, since the GPU compiler keeps state.
 test-targets: $(NEWEST)/.has-tpu $(NEWEST)/.has-cuda
@@ -50,5 +50,5 @@ $(VENV)/.has-%: pyproject.toml | $(BIN)/pip
 
 $(NEWEST)/.has-%: pyproject.toml
 	test -x $(NEWEST)/bin/pip || $(NEWEST_PYTHON) -m venv $(NEWEST)
-	$(NEWEST)/bin/pip install --quiet --editable '.[$*]' pytest scipy
+	$(NEWEST)/bin/pip install --quiet --editable '.[$*]' pytest pytest-xdist scipy
 	@touch $@

@@ -124,3 +124,10 @@ def test_every_program(chip, model):
 @pytest.mark.parametrize("chip", ["v5e", "v6e", "tpu7x", "A100", "H100", "B200"])
 def test_every_head_size_and_type(chip, head_dim, dtype):
     check_programs("smollm2-135m", chip, only=["backbone_512"], dtype=dtype, hf_overrides={"head_dim": head_dim})
+
+
+@pytest.mark.every_target
+@pytest.mark.parametrize("chip", ["v6e", "H100"])
+def test_a_tower_int8_and_adapters(chip):
+    options = {"quantization": "int8", "enable_lora": True, "tensor_parallel_size": 2}
+    check_programs("qwen2.5-vl-3b", f"{chip}-2", only=["backbone_16", "encoder_image_1024x1"], **options)
