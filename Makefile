@@ -8,7 +8,7 @@ NEWEST_PYTHON ?= python3.12
 BIN := $(VENV)/bin
 NEWEST := $(VENV)-newest
 # What needs no torch. libtpu is loaded only where there is no network.
-TORCH_FREE := tests/ops tests/compile_cache/test_targets.py tests/serving/test_without_torch.py
+TORCH_FREE := tests/ops/test_attention.py tests/ops/test_linear.py tests/compile_cache/test_targets.py tests/serving/test_without_torch.py
 
 .PHONY: serve test test-install test-newest test-targets lint bench
 .PRECIOUS: $(VENV)/.has-% $(NEWEST)/.has-%

@@ -27,9 +27,13 @@ def compile_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def folder_of(tmp_path_factory):
-    from tests.support import tiny  # here, since some tests also run where there is no torch
+    @functools.cache
+    def save(family):
+        from tests.support import tiny  # here, since some tests also run where there is no torch
 
-    return functools.cache(lambda family: tiny.save_model(family, tmp_path_factory.mktemp(family)))
+        return tiny.save_model(family, tmp_path_factory.mktemp(family))
+
+    return save
 
 
 @pytest.fixture(scope="session")
