@@ -146,10 +146,10 @@ def _in_older_spelling(written: dict[str, Any], overrides: Mapping[str, Any]) ->
 
 
 def _causal_architecture(model_type: str | None) -> str:
-    from transformers.models.auto import modeling_auto as auto
-
-    names = auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES | auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    return names.get(model_type, f"of model_type {model_type!r}")
+    """By its spelling, since transformers' own table needs torch. The last match is the one with images."""
+    stem = str(model_type).removesuffix("_text").replace("_", "") + "for"
+    names = [name for name in FAMILIES if name.lower().replace("_", "").startswith(stem)]
+    return names[0 if str(model_type).endswith("_text") else -1] if names else f"of model_type {model_type!r}"
 
 
 def _open(path: Path) -> Any:

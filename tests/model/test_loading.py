@@ -59,7 +59,7 @@ def test_rope_overrides_in_the_older_spelling_take_effect(folder_of):
     ("changes", "named"),
     [
         ({"architectures": ["MixtralForCausalLM"]}, "MixtralForCausalLM"),
-        ({"architectures": None, "model_type": "mamba"}, "MambaForCausalLM"),
+        ({"architectures": None, "model_type": "mamba"}, "model_type 'mamba'"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "dynamic"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

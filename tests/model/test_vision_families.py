@@ -89,3 +89,9 @@ def test_sixteen_bit_rows_are_closer_to_float32_than_transformers_bfloat16(start
         for model in (vision_of("llava")[1].model, VisionReference(folder).model.bfloat16())
     )
     assert np.abs(ours.rows - exact).mean() < np.abs(narrow - exact).mean()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_model_type_is_enough_to_find_the_family(vision_folder_of, folder_of, family):
+    for folder in (vision_folder_of(family), folder_of("gemma3")):
+        assert read_config(folder, {"architectures": None})[1] == read_config(folder, {})[1]
