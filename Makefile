@@ -31,10 +31,11 @@ test-targets: $(NEWEST)/.has-tpu $(NEWEST)/.has-cuda
 		.ci/offline $(NEWEST)/bin/pytest -m every_target -k $$chip tests/compile_cache/test_targets.py $(ARGS) || exit; \
 	done
 
+# What mypy infers for some NumPy expressions depends on the hash seed.
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	PYTHONHASHSEED=0 $(BIN)/mypy
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.has-bench

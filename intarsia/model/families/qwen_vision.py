@@ -123,7 +123,7 @@ class QwenVision(Vision):
         bucket, layout = min(size for size in buckets if size >= rows), self.whole_layout((1, height, width), rows)
         window = layout.positions[:, 1] // self.window * width + layout.positions[:, 2] // self.window
         by_window = np.argsort(window, kind="stable")
-        inputs = (
+        inputs: tuple[np.ndarray, ...] = (
             np.asarray(processed["pixel_values"], np.uint8).reshape(rows, -1)[by_window],
             layout.positions[by_window, None, 1:] * self.merge + np.array(list(np.ndindex(self.merge, self.merge))),
             np.unique(window, return_counts=True)[1] * self.merge**2,
