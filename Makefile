@@ -10,7 +10,7 @@ NEWEST := $(VENV)-newest
 # What needs no torch. libtpu is loaded only where there is no network.
 TORCH_FREE := tests/ops/test_attention.py tests/ops/test_linear.py tests/compile_cache/test_targets.py tests/serving/test_without_torch.py
 
-.PHONY: serve test test-install test-newest test-targets lint bench
+.PHONY: serve test test-install test-cluster test-newest test-targets lint bench
 .PRECIOUS: $(VENV)/.has-% $(NEWEST)/.has-%
 
 serve: $(VENV)/.has-$(EXTRAS)
@@ -21,6 +21,9 @@ test: $(VENV)/.has-test
 
 test-install: $(VENV)/.has-test
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m install $(ARGS)
+
+test-cluster: $(VENV)/.has-test
+	.ci/offline $(BIN)/pytest --numprocesses 2 --dist loadfile -m cluster tests/cluster $(ARGS)
 
 test-newest: $(NEWEST)/.has-tpu
 	.ci/offline $(NEWEST)/bin/pytest --numprocesses 2 --dist loadfile -m 'not (install or every_target)' $(TORCH_FREE) $(ARGS)

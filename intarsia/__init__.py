@@ -1,7 +1,7 @@
 """LLM serving on JAX in which embedding rows are as ordinary as tokens.
 
-The names in `__all__` and `intarsia.client` are the whole Python interface. Other submodules are
-internal and change without notice.
+The names in `__all__`, `TableStage`, `intarsia.client` and `intarsia.ray` are the whole Python interface. Other
+submodules are internal and change without notice.
 """
 
 import importlib
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from intarsia.serving.pooling import EmbeddingRequestOutput
     from intarsia.serving.prompt_types import EmbedsPrompt, TextPrompt, TokensPrompt
     from intarsia.serving.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+    from intarsia.serving.tables.stage import TableStage as TableStage
 
 __version__ = "0.1.0"
 __all__ = [
@@ -48,6 +49,8 @@ _HOMES = (*(f"serving.{home}" for home in (*_LIGHT, "own_encoder", "llm", "async
 
 def __getattr__(name: str) -> Any:
     # Lazy, so that a client can import the light names without waiting for JAX.
+    if name == "TableStage":  # not in __all__, since `import *` should not need pyarrow
+        return importlib.import_module("intarsia.serving.tables.stage").TableStage
     if name in __all__:
         for home in _HOMES:
             if hasattr(module := importlib.import_module(f"intarsia.{home}"), name):
@@ -56,4 +59,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return [*__all__, "TableStage", "__version__"]

@@ -7,7 +7,7 @@ import json
 import logging
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import Field, fields
 from pathlib import Path
 from typing import Any
@@ -86,6 +86,18 @@ def parse_arguments(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
     return command, given
 
 
+def serving_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `serve` but for the socket's. A text is read as the flag's value would be."""
+    switches = {"true": True, "false": False}
+    texts = {name: switches.get(value.lower(), value) for name, value in given.items() if isinstance(value, str)}
+    try:
+        options = parse_arguments(["serve", *_as_flags(texts)])[1]
+    except SystemExit:
+        raise ValueError("The options are not those of `intarsia serve`; the line above names the fault.") from None
+    options |= {name: value for name, value in given.items() if name not in texts}
+    return {name: value for name, value in options.items() if name not in _SERVER_FLAGS}
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("intarsia", description="LLM serving on JAX, for tokens and embedding rows.")
     parser.add_argument("--version", action="version", version=__version__)
@@ -153,7 +165,11 @@ def _add_flags(command: argparse.ArgumentParser, options: Sequence[Field[Any]]) 
 
 def _add_vllm_flags(command: argparse.ArgumentParser) -> None:
     for name in (*IGNORED, *LACKING):
-        how = {"action": _SWITCH} if name.startswith(("enable_", "disable_", "enforce_", "trust_")) else {"type": _json}
+        how = (
+            {"action": _SWITCH}
+            if name.startswith(("enable_", "disable_", "enforce_", "trust_", "head"))
+            else {"type": _json}
+        )
         command.add_argument(*_flags(name), help=argparse.SUPPRESS, **how)
 
 
@@ -189,6 +205,10 @@ def _flags_in(path: Path) -> list[str]:
         raise ValueError(f"{path} is not valid YAML: {error}") from None
     if not isinstance(settings, dict):
         raise ValueError(f"{path} must map option names to values, as in `max-model-len: 4096`.")
+    return _as_flags(settings)
+
+
+def _as_flags(settings: Mapping[Any, Any]) -> list[str]:
     words = []
     for name, value in settings.items():
         flag = _flag(str(name).lstrip("-"))

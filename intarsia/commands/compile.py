@@ -21,6 +21,7 @@ def run(target: str | None = None, **engine_args: Any) -> None:
         _report(options, setup, hardware)
     else:
         load_or_compile(describe(setup.model, setup.limits), setup.mesh, options.use_tqdm_on_load)
+        setup.hosts.start()
 
 
 def _report(options: EngineConfig, setup: Setup, target: Target) -> None:

@@ -14,6 +14,7 @@ from intarsia.server.settings import Settings
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.errors import EngineStoppedError
 from intarsia.serving.service import Service
+from intarsia.serving.startup import follow_unless_first
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +26,7 @@ def run(input_file: str | None = None, output_file: str | None = None, **argumen
         raise ValueError("run-batch takes local files, not URLs.")
     source, target = Path(input_file).expanduser(), Path(output_file).expanduser()
     settings, options = Settings.take_from(arguments), EngineConfig.from_arguments(**arguments)
+    follow_unless_first(options)
     source.stat()  # so that a wrong name shows before anything is made or loaded
     if target.is_file() and target.samefile(source):
         raise ValueError("The output file is the input file.")

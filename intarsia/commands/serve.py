@@ -6,8 +6,13 @@ import socket
 import sys
 from typing import Any
 
+import uvicorn
+
+from intarsia.server.app import create_app
 from intarsia.server.settings import Settings
 from intarsia.serving.config import EngineConfig
+from intarsia.serving.service import Service
+from intarsia.serving.startup import follow_unless_first
 
 logger = logging.getLogger(__name__)
 
@@ -21,13 +26,9 @@ def run(
     **arguments: Any,
 ) -> None:
     settings, options = Settings.take_from(arguments), EngineConfig.from_arguments(**arguments)
+    follow_unless_first(options)
     # Bound before the model loads, so that a port in use shows at once; it accepts only when all is compiled.
     with _bind(host, port) as listener:
-        import uvicorn
-
-        from intarsia.server.app import create_app
-        from intarsia.serving.service import Service
-
         config = uvicorn.Config(
             create_app(Service(options), settings),
             log_level=uvicorn_log_level,

@@ -24,6 +24,12 @@ from intarsia.ops import host
 logger = logging.getLogger(__name__)
 
 _MOST_THREADS = 8
+_GPU_OPTIONS: dict[str, Any] = {
+    # XLA takes a GPU to have 80% of its memory, and would recompute values to save what the cache has taken.
+    "xla_disable_hlo_passes": "rematerialization",
+    # Or else a host that compiles would wait for hosts that found the program on disk.
+    "xla_gpu_shard_autotuning": False,
+}
 _JAX_SETTINGS = ("jax_enable_x64", "jax_default_matmul_precision", "jax_threefry_partitionable")
 
 
@@ -53,9 +59,7 @@ class Program:
             return jitted.trace(*arguments).lower(lowering_platforms=(platform,) if platform else None)
 
     def compile(self, mesh: Mesh) -> Compiled:
-        # XLA takes a GPU to have 80% of its memory, and would recompute values to save what the cache has taken.
-        options = {"xla_disable_hlo_passes": "rematerialization"} if mesh.devices.flat[0].platform == "gpu" else None
-        return self.lower(mesh).compile(options)  # type: ignore[arg-type]
+        return self.lower(mesh).compile(_GPU_OPTIONS if mesh.devices.flat[0].platform == "gpu" else None)
 
 
 def load_or_compile(programs: Sequence[Program], mesh: Mesh, progress: bool) -> dict[str, Compiled]:
@@ -110,14 +114,14 @@ def _environment(mesh: Mesh) -> str:
     """Everything but its arguments that decides what a program compiles to."""
     device = mesh.devices.flat[0]
     return host.digest(
-        _source_digest(),
+        source_digest(),
         (jax.__version__, jaxlib.version.__version__, device.client.platform_version),
-        (device.device_kind, mesh.device_ids.tolist(), host.processor(), os.cpu_count()),
+        (device.device_kind, mesh.device_ids.tolist(), device.client.process_index(), host.processor(), os.cpu_count()),
         [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")],
         [getattr(jax.config, name, None) for name in _JAX_SETTINGS],
     )
 
 
 @functools.cache
-def _source_digest() -> str:
+def source_digest() -> str:
     return host.digest([path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))])

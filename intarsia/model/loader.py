@@ -1,6 +1,5 @@
 """Streams weights to the device a piece at a time, fusing and packing them on the way."""
 
-import itertools
 import math
 import re
 import zlib
@@ -25,8 +24,9 @@ _PIECE_ROWS = 8192
 
 
 def load_weights(tree: Any, read: ReadTensor, backend: Backend, dtype: np.dtype, mesh: Mesh, progress: bool) -> Any:
-    """Of any tree of `Source`s. Matrices get `dtype` and the back end's layout; vectors stay float32."""
-    devices = list(mesh.devices.flat)
+    """This host's shards of a tree of `Source`s. Matrices get `dtype` and the back end's layout, vectors float32."""
+    shards = [shard for shard, device in enumerate(mesh.devices.flat) if device in mesh.local_devices]
+    devices = [mesh.devices.flat[shard] for shard in shards]
     total = len(devices) * sum(math.prod(source.shape) * (source.layers or 1) for source in jax.tree.leaves(tree))
     assemble = assemble_on_host if backend.on_cpu else assemble_on_device
 
@@ -41,12 +41,12 @@ def load_weights(tree: Any, read: ReadTensor, backend: Backend, dtype: np.dtype,
             yield piece[None] if source.layers else piece
 
     def joined(spec: jax.ShapeDtypeStruct, each: Iterable[Iterator[np.ndarray]]) -> Array:
-        shards, whole = list(map(partial(assemble, spec), each, devices)), whole_spec(spec, mesh, SHARDED)
-        return jax.make_array_from_single_device_arrays(whole.shape, whole.sharding, shards)
+        own, whole = list(map(partial(assemble, spec), each, devices)), whole_spec(spec, mesh, SHARDED)
+        return jax.make_array_from_single_device_arrays(whole.shape, whole.sharding, own)
 
     def load(source: Source) -> Any:
         scales: list[list[np.ndarray]] = [[] for _ in devices]
-        stored = joined(_stored_spec(source, backend, dtype), map(partial(pieces, source), itertools.count(), scales))
+        stored = joined(_stored_spec(source, backend, dtype), map(partial(pieces, source), shards, scales))
         return _leaf(source, stored, source.is_int8 and joined(_scales_spec(source), map(iter, scales)), backend, dtype)
 
     with tqdm(total=total, desc="Loading weights", unit=" weights", unit_scale=True, disable=not progress) as bar:

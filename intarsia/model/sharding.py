@@ -28,6 +28,12 @@ def whole_spec(local: Any, mesh: Mesh, partition: PartitionSpec) -> jax.ShapeDty
     return jax.ShapeDtypeStruct(shape, local.dtype, sharding=NamedSharding(mesh, partition))
 
 
+def replicated(tree: Any, mesh: Mesh) -> Any:
+    """Each host places its own copy."""
+    everywhere = NamedSharding(mesh, REPLICATED)
+    return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, everywhere, lambda _: x), tree)
+
+
 def shard_index(shards: int) -> Array | int:
     return lax.axis_index(AXIS) if shards > 1 else 0
 

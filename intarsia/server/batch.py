@@ -17,6 +17,7 @@ from intarsia.server.reply import Reply
 from intarsia.server.settings import Settings
 from intarsia.server.writers import Writer
 from intarsia.serving.errors import EngineStoppedError, InputError
+from intarsia.serving.feeding import is_enough
 from intarsia.serving.service import Service
 
 logger = logging.getLogger(__name__)
@@ -26,8 +27,6 @@ _WRITERS: dict[str, type[Writer[Any]]] = {
     "/v1/chat/completions": ChatWriter,
     "/v1/embeddings": EmbeddingWriter,
 }
-# What may be under way at once: lines for each of the engine's slots, and bytes of rows.
-_PER_SLOT, _ROW_BYTES = 4, 2**30
 
 
 class BatchRunner:
@@ -54,7 +53,7 @@ class BatchRunner:
 
     def _is_full(self, lines: int) -> bool:
         requests, row_bytes = self._service.thread.load()
-        return max(lines, requests) >= _PER_SLOT * self._service.limits.slots or row_bytes >= _ROW_BYTES
+        return is_enough(self._service, max(lines, requests), row_bytes)
 
     def _read(self, line: Line) -> tuple[Any, Reply | Exception]:
         """The line's custom_id, and its reply or what is wrong with it."""

@@ -26,6 +26,7 @@ _READINGS = {
     "vllm:spec_decode_num_draft_tokens": (CounterMetricFamily, "guesses", "Tokens guessed."),
     "vllm:spec_decode_num_accepted_tokens": (CounterMetricFamily, "accepted_guesses", "Tokens guessed right."),
     "intarsia:encoder_calls": (CounterMetricFamily, "encoder_calls", "Tiles or pictures encoded."),
+    "intarsia:relayed_bytes": (CounterMetricFamily, "relayed_bytes", "Bytes of steps sent to other hosts."),
     "intarsia:padding_tokens": (CounterMetricFamily, "padding_tokens", "Positions that only filled a bucket."),
     "intarsia:request_embedding_bytes": (GaugeMetricFamily, "row_bytes", "Bytes of rows held by live requests."),
 }

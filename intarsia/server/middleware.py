@@ -17,7 +17,7 @@ class RequireKey:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if scope["type"] == "http" and scope["path"] != "/health":
+        if scope["type"] == "http" and scope["path"].removeprefix(scope.get("root_path", "")) != "/health":
             scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
             if scheme.lower() != "bearer" or not any(hmac.compare_digest(key.encode("latin-1"), k) for k in self._keys):
                 app = JSONResponse({"error": "Unauthorized"}, 401)

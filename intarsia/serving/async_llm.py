@@ -47,7 +47,7 @@ class AsyncLLM:
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """One prompt's outputs, as its `output_kind` says. Cancelling or closing this aborts the request."""
-        params = replace(sampling_params or SamplingParams(**self._service.defaults.sampling))
+        params = replace(sampling_params or self._service.default_params())
         how, name = Tokenization.of(tokenization_kwargs), request_id or self._service.new_id()
         if name in self._live:
             raise InputError(f"The request_id {name!r} is already running.", "request_id")

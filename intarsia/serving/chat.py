@@ -12,6 +12,7 @@ from typing import Any
 from intarsia.model.checkpoint import read_json
 from intarsia.serving.errors import InputError
 from intarsia.serving.parts import Insert, Segments, read_part
+from intarsia.serving.prompt_forms import Tokenization
 from intarsia.serving.tokenizer import Tokenizer
 
 # Takes a part's place while the template runs. No user can type it, since no user can know it.
@@ -33,6 +34,12 @@ class Conversation:
     chat_template_kwargs: Mapping[str, Any] | None = None
     # What a dict prompt could have beside its content, such as cache_salt.
     extras: Mapping[str, Any] = field(default_factory=dict)
+
+
+def as_prompt(given: Any) -> tuple[Any, Tokenization]:
+    """Of a prompt, or of a list of messages."""
+    is_chat = isinstance(given, list) and given and isinstance(given[0], Mapping)
+    return Conversation(given) if is_chat else given, Tokenization(add_special_tokens=not is_chat)
 
 
 class ChatRenderer:

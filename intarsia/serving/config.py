@@ -3,7 +3,7 @@
 import difflib
 import logging
 import os
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 logger = logging.getLogger(__name__)
@@ -21,6 +21,7 @@ IGNORED = (
     "enable_request_id_headers",
     "enforce_eager",
     "guided_decoding_backend",
+    "headless",
     "max_cpu_loras",
     "max_log_len",
     "max_seq_len_to_capture",
@@ -79,6 +80,10 @@ class EngineConfig:
     quantization: str | None = option(None, "int8 rounds the weights as they load.", ("int8",))
     speculative_config: dict[str, Any] | None = option(None, 'As in {"method": "ngram", "num_speculative_tokens": 4}.')
     tensor_parallel_size: int = option(1, "How many devices share the model.", least=1)
+    nnodes: int = option(1, "How many hosts those devices are on. A TPU slice needs none of these four.", least=1)
+    node_rank: int = option(0, "Which host this is. Host 0 serves.", least=0)
+    master_addr: str = option("127.0.0.1", "Where the others reach host 0.")
+    master_port: int = option(29501, "A free port there.", least=1)
     attention_backend: str = option(
         "auto",
         "auto is the device's own; Pallas is interpreted on a CPU.",
@@ -86,7 +91,7 @@ class EngineConfig:
     )
     attention_block_queries: int | None = option(None, "Tokens per tile of the attention kernel.", least=1)
     attention_block_keys: int | None = option(None, "Keys per round of the attention kernel.", least=1)
-    seed: int = option(0, "Seeds the requests that bring no seed.", least=0)
+    seed: int | None = option(0, "Seeds the requests that bring no seed.", least=0)
     max_model_len: int | None = option(None, "Positions per request. Default: the model's, if it fits.", least=2)
     max_num_seqs: int | None = option(None, "Requests per step. Default: 64 on CPU, else 256.", least=1)
     max_num_batched_tokens: int | None = option(None, "Positions per step. Default: 512 on CPU, else 2048.", least=1)
@@ -123,6 +128,12 @@ class EngineConfig:
             raise ValueError(f"limit_mm_per_prompt must give a count from 0 up, got {self.image_limit!r}.")
         if unknown := set(self.limit_mm_per_prompt or ()) - {"image", "video", "audio"}:
             raise ValueError(f"limit_mm_per_prompt has the unknown keys {sorted(unknown)}; expected 'image'.")
+        if self.node_rank >= self.nnodes:
+            raise ValueError(f"node_rank must be below nnodes ({self.nnodes}), got {self.node_rank}.")
+        if self.tensor_parallel_size % self.nnodes:
+            raise ValueError(f"tensor_parallel_size counts the devices of all hosts: give a multiple of {self.nnodes}.")
+        if self.master_port >= 2**16:
+            raise ValueError(f"master_port must be below 65536, got {self.master_port}.")
         if self.lora_modules and not self.enable_lora:
             raise ValueError("lora_modules needs enable_lora.")
         if not 0 < self.gpu_memory_utilization <= 1:
@@ -152,3 +163,11 @@ class EngineConfig:
         if "dtype" in ours:  # torch.bfloat16, jnp.float32 and np.dtype("float16") are all fine
             ours["dtype"] = getattr(ours["dtype"], "__name__", str(ours["dtype"])).removeprefix("torch.")
         return cls(**ours)
+
+    @classmethod
+    def of_workers(cls, **arguments: Any) -> "EngineConfig":
+        """For copies of an engine. With no seed given each draws its own, or else all would sample alike."""
+        options = replace(cls.from_arguments(**arguments), seed=arguments.get("seed"))
+        if options.nnodes > 1:
+            raise ValueError("nnodes is not supported here: each worker's engine is on one host.")
+        return options

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array
 from jax.stages import Compiled
@@ -82,6 +83,9 @@ class JaxDevice:
         )
         results[0].copy_to_host_async()
         return _Sampled(results)
+
+    def wait(self) -> None:
+        jax.block_until_ready((self.backbone, self.sampler))
 
 
 def _words(records: Shaped[np.ndarray, " records"]) -> Int[np.ndarray, "records fields"]:

@@ -60,6 +60,15 @@ class EngineThread:
         if self.stopped:
             raise EngineStoppedError(self.stopped)
 
+    def fail(self, reason: str) -> None:
+        """Tells every reader, even if the engine's own thread is stuck."""
+        with self._lock:
+            self.stopped = self.stopped or reason
+        scheduler = self.engine.scheduler
+        for request in (*self._unreceived, *scheduler.waiting, *scheduler.running):
+            request.notify()
+        self._commands.put(None)
+
     def close(self) -> None:
         self._commands.put(None)
         if threading.current_thread() is not self._thread:
@@ -75,14 +84,13 @@ class EngineThread:
         try:
             while self._obey():
                 self.engine.step()
+        except EngineStoppedError as error:
+            reason = str(error)
         except Exception as error:
             logger.exception("The engine has failed")
             reason = f"The engine has failed with {type(error).__name__}; the log has the details."
-        with self._lock:
-            self.stopped = reason
         self.engine.close()
-        for request in (*self._unreceived, *self.engine.scheduler.waiting, *self.engine.scheduler.running):
-            request.notify()
+        self.fail(reason)
         self.engine.notify()
 
     def _obey(self) -> bool:

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from numbers import Integral
 from operator import attrgetter, length_hint
 from typing import Any, Self
@@ -13,13 +14,15 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from intarsia.serving.adapters import LoRARequest
-from intarsia.serving.chat import Conversation
+from intarsia.serving.chat import Conversation, as_prompt
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.display import PromptStrip
 from intarsia.serving.drawing import draw
 from intarsia.serving.errors import InputError
-from intarsia.serving.feeding import Feed
+from intarsia.serving.feeding import Feed, checked_first
+from intarsia.serving.generation import Generation
 from intarsia.serving.images.rows import ImageRows
+from intarsia.serving.intake import naming
 from intarsia.serving.outputs import Outputs, RequestOutput
 from intarsia.serving.pooling import EmbeddingOutput, EmbeddingRequestOutput, pooled, pooling_params
 from intarsia.serving.prompt_forms import Tokenization
@@ -71,14 +74,15 @@ class LLM:
         """
         if any(priority or ()):
             raise InputError("priority is not supported.", "priority")
-        expected = length_hint(prompts) or None
+        expected, prompts = length_hint(prompts) or None, _as_many(prompts)
+        expected = len(prompts) if isinstance(prompts, list) else expected
         feed = self._feed(
             prompts, sampling_params, lora_request, tokenization_kwargs, mm_processor_kwargs, final_only=True
         )
         make_bar, outputs = use_tqdm if callable(use_tqdm) else tqdm, Outputs()
         try:
             with (
-                make_bar(total=feed.total or expected, desc="Generating", unit=" prompts", disable=not use_tqdm) as bar,
+                make_bar(total=expected, desc="Generating", unit=" prompts", disable=not use_tqdm) as bar,
                 closing(feed.outputs()) as finished,
             ):
                 for output in finished:
@@ -108,14 +112,13 @@ class LLM:
         The `output_kind` says what each holds: all so far, what is new, or only finished outputs.
         """
         feed = self._feed(
-            prompts, sampling_params, lora_request, tokenization_kwargs, mm_processor_kwargs, final_only=False
+            _as_many(prompts), sampling_params, lora_request, tokenization_kwargs, mm_processor_kwargs, final_only=False
         )
         return feed.outputs()
 
     def draw(self, prompt: Any) -> PromptStrip:
         """A prompt or a list of messages as a strip, with its cached part and its chunks. Nothing is run."""
-        is_chat = isinstance(prompt, list) and prompt and isinstance(prompt[0], Mapping)
-        given, how = Conversation(prompt) if is_chat else prompt, Tokenization(add_special_tokens=not is_chat)
+        given, how = as_prompt(prompt)
         [generation] = self._service.prepare([given], SamplingParams(seed=0), how)
         return draw(self._service, generation.requests[0])
 
@@ -175,14 +178,14 @@ class LLM:
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What `generate` uses when given none: the model's generation config, and any overrides."""
-        return SamplingParams(**self._service.defaults.sampling)
+        return self._service.default_params()
 
     def reset_prefix_cache(self) -> bool:
         self._service.thread.reset_prefix_cache()
         return True
 
     def _feed(
-        self, prompts: Any, params: Any, lora: Any, tokenization: Any, processor_options: Any, final_only: bool
+        self, many: Iterable[Any], params: Any, lora: Any, tokenization: Any, processor_options: Any, final_only: bool
     ) -> Feed:
         def own(given: Any) -> SamplingParams:
             """A copy, which also checks fields that were set after construction."""
@@ -192,16 +195,27 @@ class LLM:
                 )
             return replace(given, output_kind=RequestOutputKind.FINAL_ONLY if final_only else given.output_kind)
 
-        many, params = _as_many(prompts), self.get_default_sampling_params() if params is None else params
+        params = self.get_default_sampling_params() if params is None else params
         for name, given in (("sampling_params", params), ("lora_request", lora)):
             if isinstance(many, list) and isinstance(given, list | tuple) and len(given) != len(many):
                 raise InputError(f"{name} must be one for all prompts, or a list of {len(many)}.", name)
         loras = lora if isinstance(lora, Iterable) else itertools.repeat(lora)
         each = map(own, params) if isinstance(params, Iterable) else itertools.repeat(own(params))
-        ready = (_with_processor_options(prompt, processor_options) for prompt in many)
-        return Feed(
-            self._service, list(ready) if isinstance(many, list) else ready, each, loras, Tokenization.of(tokenization)
-        )
+        how, is_single = Tokenization.of(tokenization), isinstance(many, list) and len(many) == 1
+
+        def prepare(index: int, prompt: Any, options: tuple[SamplingParams, Any] | None) -> Generation:
+            if options is None:
+                message = "sampling_params and lora_request must each be one, or one for each prompt."
+                raise InputError(message, "sampling_params")
+            with naming(None if is_single else index):
+                prompt = _with_processor_options(prompt, processor_options)
+                [generation] = self._service.prepare([prompt], options[0], how, lora=options[1])
+            generation.index = index
+            return generation
+
+        pairs = zip(each, loras, strict=False)
+        steps = (partial(prepare, index, prompt, next(pairs, None)) for index, prompt in enumerate(many))
+        return Feed(self._service, checked_first(list(steps)) if isinstance(many, list) else (s() for s in steps))
 
 
 def _as_many(prompts: Any) -> list[Any] | Iterator[Any]:

@@ -10,38 +10,32 @@ from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
-from jax.sharding import NamedSharding
 from PIL import Image
 
 from intarsia.compile_cache import events
-from intarsia.compile_cache.programs import load_or_compile
 from intarsia.model.checkpoint import Checkpoint
-from intarsia.model.loader import load_weights, read_dummy
-from intarsia.model.sharding import REPLICATED
 from intarsia.serving.adapters import Adapters, LoRARequest
 from intarsia.serving.chat import find_template
 from intarsia.serving.config import EngineConfig
-from intarsia.serving.device import JaxDevice
-from intarsia.serving.encoding import TOWER, Encoding
+from intarsia.serving.encoding import Encoding
 from intarsia.serving.engine import Engine
 from intarsia.serving.engine_thread import EngineThread
 from intarsia.serving.errors import InputError
 from intarsia.serving.generation import Generation
 from intarsia.serving.generation_defaults import GenerationDefaults
+from intarsia.serving.hosts.relay import Relay
 from intarsia.serving.images import forms
 from intarsia.serving.images.reader import ImageReader
 from intarsia.serving.images.rows import ImageRows
 from intarsia.serving.inputs import PromptReader
 from intarsia.serving.intake import Intake
-from intarsia.serving.programs import describe
 from intarsia.serving.prompt_forms import Tokenization
 from intarsia.serving.reasoning import Thinking
 from intarsia.serving.sampling_params import SamplingParams
 from intarsia.serving.soft_prompts import load_soft_prompt
-from intarsia.serving.startup import set_up
-from intarsia.serving.step import LOOK_UP_IDS
+from intarsia.serving.startup import follow_unless_first, load_device, set_up
+from intarsia.serving.step import LOOK_UP_IDS, Device
 from intarsia.serving.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -63,9 +57,10 @@ class ModelConfig:
 class Service:
     def __init__(self, options: EngineConfig) -> None:
         """Returns once every program is compiled."""
+        follow_unless_first(options)
         setup = set_up(options)
         checkpoint, folder, hf_config = setup.checkpoint, setup.folder, setup.hf_config
-        model, limits, mesh = setup.model, setup.limits, setup.mesh
+        model, limits, self._hosts = setup.model, setup.limits, setup.hosts
         self.tokenizer = _load_tokenizer(options, checkpoint, folder)
         self.defaults = GenerationDefaults.read(
             options, folder, [self.tokenizer and self.tokenizer.eos_id, hf_config.get_text_config().eos_token_id]
@@ -79,21 +74,12 @@ class Service:
         reader = PromptReader(limits, self.tokenizer, options.enable_prompt_embeds, self._images, template, soft, own)
         self.adapters = Adapters(options, checkpoint, model.config, limits)
 
-        logger.info(
-            f"{options.model} on {mesh.size} x {mesh.devices.flat[0].device_kind} with the {model.backend.name} "
-            f"back end: {'int8' if model.is_int8 else model.weight_dtype} weights, and a "
-            f"{model.backend.cache_dtype} KV cache for {limits.pages * limits.page_size} positions"
-        )
-        read = read_dummy if options.load_format == "dummy" else checkpoint.tensor_reader(folder)
-        sources = model.sources(with_tower=bool(limits.encoder_buckets))
-        weights, tower = load_weights(sources, read, model.backend, model.weight_dtype, mesh, options.use_tqdm_on_load)
-        programs = load_or_compile(describe(model, limits), mesh, options.use_tqdm_on_load)
-
-        encoders = {name: jax.device_put(one.weights, NamedSharding(mesh, REPLICATED)) for name, one in own.items()}
         self.model_config = ModelConfig(options.model, hf_config, limits.max_model_len)
-        self.thread = EngineThread(
-            Engine(limits, JaxDevice(weights, encoders | {TOWER: tower}, programs), options.async_scheduling)
-        )
+
+        device: Device = load_device(options, setup)
+        device = device if self._hosts.is_alone else Relay(device, self._hosts)
+        self.thread = EngineThread(Engine(limits, device, options.async_scheduling))
+        self._hosts.on_end = self.thread.fail
         weakref.finalize(self, self.thread.close)
         self._intake = Intake(options, limits, reader, self.tokenizer, self.defaults, self.thinking)
         self._ids = itertools.count()
@@ -110,6 +96,9 @@ class Service:
         self.thread.check()
         requests = self._intake.requests(prompts, params, how, admit, self.adapters.find(lora))
         return [Generation(self.new_id(), samples, self.tokenizer, self.thread.abort, lora) for samples in requests]
+
+    def default_params(self) -> SamplingParams:
+        return SamplingParams(**self.defaults.sampling)
 
     def new_id(self) -> str:
         return str(next(self._ids))
@@ -164,6 +153,7 @@ class Service:
             "waiting": len(scheduler.waiting),
             "preemptions": scheduler.preemptions,
             "cache_usage": 1 - scheduler.pool.available / scheduler.pool.size,
+            "relayed_bytes": self._hosts.sent_bytes,
             "compilations": events.compilations(),
         }
 

@@ -1,35 +1,35 @@
-"""From options to a `Setup`: the devices, a back end that has been checked on them, and the sizes."""
+"""From options to a running device, by way of a `Setup`: a mesh, a back end checked on it, and the sizes."""
 
 import logging
-import os
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import Mesh
 
-from intarsia.compile_cache.programs import Program, load_or_compile
+from intarsia.compile_cache.programs import Program, load_or_compile, source_digest
 from intarsia.compile_cache.targets import Target
 from intarsia.model.checkpoint import Checkpoint, read_config
 from intarsia.model.config import DecoderConfig
 from intarsia.model.converted import read_manifest
-from intarsia.model.sharding import make_mesh
+from intarsia.model.loader import load_weights, read_dummy
+from intarsia.model.sharding import make_mesh, replicated
 from intarsia.model.vision.vit import scratch_backend
+from intarsia.ops import host
 from intarsia.ops.check import Heads, largest_error
-from intarsia.serving import sizing
+from intarsia.serving import hardware, sizing
 from intarsia.serving.config import EngineConfig
+from intarsia.serving.device import JaxDevice
+from intarsia.serving.encoding import TOWER
+from intarsia.serving.hosts import joining, relay
+from intarsia.serving.hosts.group import Group
 from intarsia.serving.limits import Limits
 from intarsia.serving.own_encoder import LoadedEncoder
-from intarsia.serving.programs import Model
+from intarsia.serving.programs import Model, describe
 
 logger = logging.getLogger(__name__)
-
-_GRAIN = 2**28
-_FRACTION_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
 
 
 @dataclass(frozen=True)
@@ -37,50 +37,70 @@ class Setup:
     checkpoint: Checkpoint
     folder: Path
     hf_config: Any
+    hosts: Group
     mesh: Mesh
     model: Model
     limits: Limits
 
 
+def follow_unless_first(options: EngineConfig) -> None:
+    """Returns on host 0 alone. Any other runs host 0's steps, and exits when it does."""
+    if joining.join(options).rank:
+        setup = set_up(options)
+        relay.follow(load_device(options, setup), setup.hosts)
+
+
 def set_up(options: EngineConfig, target: Target | None = None) -> Setup:
     """For this machine, or for a target. It reads the model's config and none of its weights."""
+    place = joining.Place() if target else joining.join(options)
+    devices = [target.devices] if target else hardware.open_devices(options, place.hosts)
+    hosts, platform = joining.connect(place), devices[0][0].platform
+
     checkpoint = Checkpoint(options.model, options.revision, options.download_dir, options.hf_token)
     folder = checkpoint.small_files()
     if manifest := read_manifest(folder):
         options = replace(options, quantization=options.quantization or manifest["quantization"])
     hf_config, config = read_config(folder, options.hf_overrides or {})
     config = config.sharded(options.tensor_parallel_size)
+    # Each host draws the tokens for itself, so all must round alike.
+    chip = host.processor() if platform == "cpu" else devices[0][0].device_kind
+    versions = {"Intarsia's version": source_digest(), "jax's version": jax.__version__, "the processor": chip}
+    hosts.check_same(versions | {"tensor_parallel_size": config.shards, "the model's config": config})
 
-    devices = target.devices if target else _open_devices(options)
-    if len(devices) < config.shards:
-        raise ValueError(
-            f"tensor_parallel_size is {config.shards}, but there {'are' if len(devices) > 1 else 'is'} only "
-            f"{len(devices)} {devices[0].platform} device{'s' * (len(devices) > 1)}; these sizes work: "
-            f"{', '.join(str(size) for size in config.shard_counts() if size <= len(devices))}."
-            + (f" For more on a CPU, set JAX_NUM_CPU_DEVICES={config.shards}." if devices[0].platform == "cpu" else "")
-        )
-    mesh, platform = make_mesh(devices[: config.shards]), devices[0].platform
+    mesh = make_mesh(hardware.pick_devices(devices, config.shards, config.shard_counts()))
     if platform == "cpu" or target:
         model = sizing.choose_model(options, config, hf_config.dtype, platform)
+        memory = int(target.memory_bytes * options.gpu_memory_utilization) if target else None
     else:
         model = checked_model(options, config, hf_config.dtype, mesh)
+        memory = min(hosts.gather(hardware.usable_bytes(mesh, options.gpu_memory_utilization)))
     encoders = tuple(LoadedEncoder(given, config.hidden_size) for given in options.encoders or ())
     if len({own.name for own in encoders}) < len(encoders):
         raise ValueError("Two of the encoders have the same name.")
     model = replace(model, encoders=encoders)
+    limits = sizing.choose_limits(options, model, memory)
+    hosts.check_same(vars(model) | vars(limits))
+    return Setup(checkpoint, folder, hf_config, hosts, mesh, model, limits)
 
-    memory = None
-    if target:
-        memory = int(target.memory_bytes * options.gpu_memory_utilization)
-    elif platform != "cpu":
-        # On a GPU the allocator's limit is already the chosen share.
-        share = 1 if platform == "gpu" else options.gpu_memory_utilization
-        stats = [device.memory_stats() for device in mesh.local_devices]
-        # Another model, or a notebook's arrays. Rounded, so that the programs' keys on disk stay the same.
-        taken = round(max(one["bytes_in_use"] for one in stats) / _GRAIN) * _GRAIN
-        limit = min(one["bytes_limit"] for one in stats)
-        memory = min(int(share * limit), limit - taken)
-    return Setup(checkpoint, folder, hf_config, mesh, model, sizing.choose_limits(options, model, memory))
+
+def load_device(options: EngineConfig, setup: Setup) -> JaxDevice:
+    """Returns once every host has its weights and every program."""
+    model, limits, mesh = setup.model, setup.limits, setup.mesh
+    logger.info(
+        f"{options.model} on {mesh.size} x {mesh.devices.flat[0].device_kind} with the {model.backend.name} "
+        f"back end: {'int8' if model.is_int8 else model.weight_dtype} weights, and a "
+        f"{model.backend.cache_dtype} KV cache for {limits.pages * limits.page_size} positions"
+    )
+    read = read_dummy if options.load_format == "dummy" else setup.checkpoint.tensor_reader(setup.folder)
+    sources = model.sources(with_tower=bool(limits.encoder_buckets))
+    weights, tower = load_weights(sources, read, model.backend, model.weight_dtype, mesh, options.use_tqdm_on_load)
+    encoders = {own.name: replicated(own.weights, mesh) for own in model.encoders}
+    # Every shard holds the norms whole, and they tell most checkpoints of one shape apart.
+    norms = np.asarray(weights.layers.attention_norm.addressable_data(0))
+    setup.hosts.check_same({"the weights": host.digest(norms.tobytes())})
+    programs = load_or_compile(describe(model, limits), mesh, options.use_tqdm_on_load)
+    setup.hosts.start()
+    return JaxDevice(weights, encoders | {TOWER: tower}, programs)
 
 
 def checked_model(options: EngineConfig, config: DecoderConfig, stored_dtype: object, mesh: Mesh) -> Model:
@@ -108,29 +128,3 @@ def checked_model(options: EngineConfig, config: DecoderConfig, stored_dtype: ob
         f"Please report this, with the output of `intarsia doctor`.\n{'!' * 80}"
     )
     return sizing.choose_model(replace(options, attention_backend="xla"), config, stored_dtype, platform)
-
-
-def _open_devices(options: EngineConfig) -> list[Any]:
-    """JAX reads its count of CPU devices and its share of a GPU's memory once, when the back end starts."""
-    if options.tensor_parallel_size > max(jax.config.jax_num_cpu_devices, 1):  # type: ignore[attr-defined]
-        with suppress(RuntimeError):
-            jax.config.update("jax_num_cpu_devices", options.tensor_parallel_size)
-    preset = next((name for name in _FRACTION_VARIABLES if name in os.environ), None)
-    # JAX has no public way to ask this without starting the back end; a wrong answer costs only the warning.
-    started = getattr(sys.modules.get("jax._src.xla_bridge"), "backends_are_initialized", bool)()
-    with _environment({} if preset else {_FRACTION_VARIABLES[0]: str(options.gpu_memory_utilization)}):
-        devices = jax.local_devices()
-    if devices[0].platform == "gpu" and (preset or started):
-        cause = f"{preset} is set" if preset else "JAX had already started its GPU back end"
-        logger.warning("gpu_memory_utilization has no effect, because %s.", cause)
-    return devices
-
-
-@contextmanager
-def _environment(added: dict[str, str]) -> Iterator[None]:
-    os.environ.update(added)
-    try:
-        yield
-    finally:
-        for name in added:
-            del os.environ[name]

@@ -34,7 +34,8 @@ def read_metrics(url):
 
 @contextmanager
 def serve_in_thread(service, settings):
-    server = uvicorn.Server(uvicorn.Config(create_app(service, settings), log_level="warning"))
+    # Configuring logging would close absl's handler, and with it pytest's captured stderr.
+    server = uvicorn.Server(uvicorn.Config(create_app(service, settings), log_config=None, log_level="warning"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()

@@ -1,0 +1,80 @@
+"""Intarsia on Ray: a stage of Ray Data, and replicas behind Ray Serve. It needs the `ray` extra."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+try:
+    import ray.data
+    from ray import serve
+except ImportError as error:
+    raise ImportError("intarsia.ray needs Ray: install Intarsia with the `ray` extra.") from error
+
+from intarsia.cli import serving_options
+from intarsia.server.app import create_app
+from intarsia.server.settings import Settings
+from intarsia.serving.config import EngineConfig
+from intarsia.serving.service import Service
+from intarsia.serving.tables.stage import TableStage
+
+__all__ = ["build_app", "generate"]
+
+_BATCHES_PER_ACTOR = 4  # so that one batch's last rows share their steps with the next one's first
+_DEPLOYMENT = ("num_replicas", "ray_actor_options", "autoscaling_config", "max_ongoing_requests")
+
+
+def generate(
+    dataset: ray.data.Dataset, stage: TableStage, *, actors: int = 1, batch_size: int = 256, **remote_args: Any
+) -> ray.data.Dataset:
+    """The data set with the stage's columns, from one engine in each actor. `remote_args` are such as `num_gpus`."""
+    if not isinstance(stage, TableStage):
+        raise TypeError(f"stage must be an intarsia.TableStage, got {type(stage).__name__}.")
+    pool = ray.data.ActorPoolStrategy(
+        size=actors,
+        max_concurrent_calls_per_actor=_BATCHES_PER_ACTOR,
+        max_tasks_in_flight_per_actor=_BATCHES_PER_ACTOR,
+        enable_true_multi_threading=True,
+    )
+    # A block is what one actor gets, and what is done again if it dies.
+    return dataset.repartition(target_num_rows_per_block=batch_size).map_batches(
+        _Generate,
+        fn_constructor_args=(stage,),
+        batch_size=batch_size,
+        batch_format="pyarrow",
+        compute=pool,
+        **remote_args,
+    )
+
+
+def build_app(args: Mapping[str, Any]) -> Any:
+    """An application for `serve run`, from the options of `intarsia serve` and those of a Serve deployment."""
+    given = {name.replace("-", "_"): value for name, value in args.items()}
+    # Ray's own default of 5 would leave the engine idle; `max_waiting_requests` is the bound.
+    deployment: dict[str, Any] = {"max_ongoing_requests": 1024}
+    for name in given.keys() & _DEPLOYMENT:
+        value = given.pop(name)
+        deployment[name] = json.loads(value) if isinstance(value, str) and value != "auto" else value
+    arguments = serving_options(given)
+    settings, options = Settings.take_from(arguments), EngineConfig.of_workers(**arguments)
+    replica = serve.deployment(name="intarsia", **deployment)(serve.ingress()(_Replica))
+    return replica.bind(options, settings)
+
+
+class _Generate:
+    def __init__(self, stage: TableStage) -> None:
+        self._stage = stage
+        stage._started()  # before Ray sends it rows that another actor could take
+
+    def __call__(self, batch: Any) -> Any:
+        return self._stage(batch)
+
+
+class _Replica:
+    def __init__(self, options: EngineConfig, settings: Settings) -> None:
+        self._service, self._settings = Service(options), settings
+
+    def __serve_build_asgi_app__(self) -> Any:
+        return create_app(self._service, self._settings)
+
+    def check_health(self) -> None:
+        self._service.thread.check()
