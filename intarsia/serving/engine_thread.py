@@ -87,7 +87,7 @@ class EngineThread:
         except EngineStoppedError as error:
             reason = str(error)
         except Exception as error:
-            logger.exception("The engine has failed")
+            logger.error("The engine has failed", exc_info=not self.stopped)
             reason = f"The engine has failed with {type(error).__name__}; the log has the details."
         self.engine.close()
         self.fail(reason)

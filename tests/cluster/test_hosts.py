@@ -127,7 +127,8 @@ def test_the_same_output_until_a_host_is_killed(folder_of, reference, tmp_path, 
                 assert isinstance(running.exception(EXITS_WITHIN), httpx.TransportError)
         survivor, log = started[1 - killed]
         assert survivor.wait(EXITS_WITHIN) != 0
-        assert f"Host {killed} has failed" in log.read_text()
+        # JAX may be quicker to notice that its coordinator has gone.
+        assert re.search("Host 1 has failed" if killed else "Host 0 has failed|coordinat", log.read_text())
 
 
 def test_hosts_that_differ_say_in_what(folder_of, tmp_path):

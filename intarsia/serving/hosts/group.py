@@ -22,7 +22,8 @@ logger = logging.getLogger(__name__)
 Value = TypeVar("Value")
 
 # Between losing a host and exiting. Host 0 has clients to tell, and JAX aborts any host that outlives it.
-_FIRST_HOST_SECONDS, _OTHER_HOST_SECONDS = 3, 0.5
+# During start-up, another host may be about to report the same fault.
+_FIRST_HOST_SECONDS, _STARTING_SECONDS = 3, 0.5
 
 
 class Notice(Enum):
@@ -96,7 +97,7 @@ class Group:
             for link in self._links.values():
                 with suppress(OSError), socket.socket(fileno=os.dup(link.fileno())) as same:
                     same.shutdown(socket.SHUT_WR)  # closing would not do, while another thread reads it
-            time.sleep(_OTHER_HOST_SECONDS if self.rank else _FIRST_HOST_SECONDS)
+            time.sleep(_STARTING_SECONDS * (not self._is_running) if self.rank else _FIRST_HOST_SECONDS)
             with suppress(OSError, ValueError):
                 sys.stdout.flush()
             os._exit(1)
