@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from intarsia import LLM, SamplingParams
-from intarsia.serving.engine import Engine
+from intarsia.serving.engine.loop import Engine
 
 
 def transformers_logprobs(model: str, dtype: str, ids: list[int]) -> np.ndarray:

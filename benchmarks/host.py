@@ -6,12 +6,12 @@ import numpy as np
 
 from intarsia import SamplingParams
 from intarsia.compile_cache.buckets import Ladder
-from intarsia.serving.engine import Engine
-from intarsia.serving.limits import Limits
-from intarsia.serving.prompt import PageKeys, Prompt
-from intarsia.serving.request import Request
-from intarsia.serving.rules import TokenRules
-from intarsia.serving.step import Forward, Sample
+from intarsia.serving.engine.limits import Limits
+from intarsia.serving.engine.loop import Engine
+from intarsia.serving.engine.prompt import PageKeys, Prompt
+from intarsia.serving.engine.request import Request
+from intarsia.serving.engine.rules import TokenRules
+from intarsia.serving.engine.step import Forward, Sample
 
 REQUESTS, STEPS = 256, 2000
 

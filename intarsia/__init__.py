@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from intarsia.model.training import load_differentiable
-    from intarsia.serving.adapters import LoRARequest
-    from intarsia.serving.async_llm import AsyncEngineArgs, AsyncLLM
+    from intarsia.serving.api.async_llm import AsyncEngineArgs, AsyncLLM
+    from intarsia.serving.api.llm import LLM
+    from intarsia.serving.api.pooling import EmbeddingRequestOutput
+    from intarsia.serving.api.tables.stage import TableStage as TableStage
     from intarsia.serving.errors import InputError
-    from intarsia.serving.images.rows import ImageRows
-    from intarsia.serving.llm import LLM
+    from intarsia.serving.intake.adapters import LoRARequest
+    from intarsia.serving.intake.images.rows import ImageRows
+    from intarsia.serving.intake.own_encoder import Encoder
     from intarsia.serving.outputs import CompletionOutput, Logprob, RequestOutput
-    from intarsia.serving.own_encoder import Encoder
-    from intarsia.serving.pooling import EmbeddingRequestOutput
     from intarsia.serving.prompt_types import EmbedsPrompt, TextPrompt, TokensPrompt
     from intarsia.serving.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
-    from intarsia.serving.tables.stage import TableStage as TableStage
 
 __version__ = "0.1.0"
 __all__ = [
@@ -43,14 +43,23 @@ __all__ = [
     "load_differentiable",
 ]
 
-_LIGHT = ("errors", "outputs", "sampling_params", "prompt_types", "images.rows", "adapters", "pooling")
-_HOMES = (*(f"serving.{home}" for home in (*_LIGHT, "own_encoder", "llm", "async_llm")), "model.training")
+_LIGHT = (
+    "errors",
+    "outputs",
+    "sampling_params",
+    "prompt_types",
+    "intake.images.rows",
+    "intake.adapters",
+    "api.pooling",
+)
+_HEAVY = ("intake.own_encoder", "api.llm", "api.async_llm")
+_HOMES = (*(f"serving.{home}" for home in (*_LIGHT, *_HEAVY)), "model.training")
 
 
 def __getattr__(name: str) -> Any:
     # Lazy, so that a client can import the light names without waiting for JAX.
     if name == "TableStage":  # not in __all__, since `import *` should not need pyarrow
-        return importlib.import_module("intarsia.serving.tables.stage").TableStage
+        return importlib.import_module("intarsia.serving.api.tables.stage").TableStage
     if name in __all__:
         for home in _HOMES:
             if hasattr(module := importlib.import_module(f"intarsia.{home}"), name):

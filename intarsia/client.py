@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pybase64
 
-from intarsia.serving.tensors import TENSOR_FIELDS, to_array, to_file
+from intarsia.serving.intake.tensors import TENSOR_FIELDS, to_array, to_file
 
 __all__ = ["decode_rows", "encode_rows", "json_body", "multipart_body"]
 

@@ -13,9 +13,9 @@ except ImportError as error:
 from intarsia.cli import serving_options
 from intarsia.server.app import create_app
 from intarsia.server.settings import Settings
+from intarsia.serving.api.tables.stage import TableStage
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.service import Service
-from intarsia.serving.tables.stage import TableStage
 
 __all__ = ["build_app", "generate"]
 

@@ -18,10 +18,10 @@ from intarsia.model.checkpoint import Checkpoint, read_config
 from intarsia.model.config import DecoderConfig
 from intarsia.model.weights import sources
 from intarsia.ops.roofline import Roofline
+from intarsia.serving.api.llm import LLM
 from intarsia.serving.config import EngineConfig
-from intarsia.serving.llm import LLM
+from intarsia.serving.device.sizing import size_in_bytes
 from intarsia.serving.sampling_params import RequestOutputKind, SamplingParams
-from intarsia.serving.sizing import size_in_bytes
 
 
 @dataclass

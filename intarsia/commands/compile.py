@@ -8,9 +8,9 @@ import jax
 from intarsia.compile_cache.programs import load_or_compile
 from intarsia.compile_cache.targets import GIB, Target, open_target
 from intarsia.serving.config import EngineConfig
-from intarsia.serving.programs import buffer_specs, describe
-from intarsia.serving.sizing import size_in_bytes
-from intarsia.serving.startup import Setup, set_up
+from intarsia.serving.device.programs import buffer_specs, describe
+from intarsia.serving.device.sizing import size_in_bytes, weight_bytes
+from intarsia.serving.device.startup import Setup, set_up
 
 
 def run(target: str | None = None, **engine_args: Any) -> None:
@@ -41,7 +41,7 @@ def _report(options: EngineConfig, setup: Setup, target: Target) -> None:
     buffers = buffer_specs(model, limits)
     cache = size_in_bytes(buffers.backbone.cache)
     sizes = {
-        "weights": size_in_bytes([model.weight_specs(limits), [own.weights for own in model.encoders]]),
+        "weights": weight_bytes(model, limits),
         "KV cache": cache,
         "other state": size_in_bytes(buffers) - cache,
         "temporaries": temporaries,

@@ -12,9 +12,9 @@ from intarsia.server.batch import BatchRunner
 from intarsia.server.batch_files import Results, read_lines
 from intarsia.server.settings import Settings
 from intarsia.serving.config import EngineConfig
+from intarsia.serving.device.startup import follow_unless_first
 from intarsia.serving.errors import EngineStoppedError
 from intarsia.serving.service import Service
-from intarsia.serving.startup import follow_unless_first
 
 logger = logging.getLogger(__name__)
 

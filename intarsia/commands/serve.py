@@ -11,8 +11,8 @@ import uvicorn
 from intarsia.server.app import create_app
 from intarsia.server.settings import Settings
 from intarsia.serving.config import EngineConfig
+from intarsia.serving.device.startup import follow_unless_first
 from intarsia.serving.service import Service
-from intarsia.serving.startup import follow_unless_first
 
 logger = logging.getLogger(__name__)
 

@@ -32,7 +32,7 @@ from intarsia.server.settings import Settings
 from intarsia.server.tokens import DetokenizeRequest, EmbedTokensRequest, TokenizeRequest
 from intarsia.server.writers import Writer
 from intarsia.serving.errors import BusyError, EngineStoppedError, InputError
-from intarsia.serving.images.urls import MOST_FETCHES
+from intarsia.serving.intake.images.urls import MOST_FETCHES
 from intarsia.serving.service import Service
 
 logger = logging.getLogger(__name__)

@@ -16,8 +16,8 @@ from intarsia.server.errors import ApiError
 from intarsia.server.reply import Reply
 from intarsia.server.settings import Settings
 from intarsia.server.writers import Writer
+from intarsia.serving.api.feeding import is_enough
 from intarsia.serving.errors import EngineStoppedError, InputError
-from intarsia.serving.feeding import is_enough
 from intarsia.serving.service import Service
 
 logger = logging.getLogger(__name__)

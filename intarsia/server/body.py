@@ -15,7 +15,7 @@ from pydantic_core import from_json
 from intarsia.server.admission import Claim
 from intarsia.server.errors import ApiError
 from intarsia.server.multipart import Form
-from intarsia.serving.tensors import TENSOR_FIELDS, Base64
+from intarsia.serving.intake.tensors import TENSOR_FIELDS, Base64
 
 MAX_BODY_BYTES, MAX_VALUES = 2**30, 2**24
 _WINDOW = 2**20  # bytes searched while holding the lock

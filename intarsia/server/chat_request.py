@@ -10,8 +10,8 @@ from pydantic import (
 from intarsia.server.protocol import MAX_PARTS, MAX_TOOLS, GenerationRequest, Message, RequestBody
 from intarsia.server.settings import Settings
 from intarsia.server.tools import FORMATS
-from intarsia.serving.chat import Conversation
 from intarsia.serving.errors import InputError
+from intarsia.serving.intake.chat import Conversation
 from intarsia.serving.service import Service
 
 

@@ -20,8 +20,8 @@ from intarsia.server.protocol import (
 )
 from intarsia.server.settings import Settings
 from intarsia.serving.errors import InputError
+from intarsia.serving.intake.tensors import Base64
 from intarsia.serving.service import Service
-from intarsia.serving.tensors import Base64
 
 Prompts = str | Ids | Texts | Annotated[list[Ids], Field(fail_fast=True)]
 

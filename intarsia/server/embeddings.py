@@ -10,9 +10,9 @@ from intarsia.server.completion_request import PromptFields, Prompts
 from intarsia.server.protocol import EngineRequest
 from intarsia.server.settings import Settings
 from intarsia.server.writers import Writer
+from intarsia.serving.api.pooling import pooled, pooling_params
 from intarsia.serving.errors import InputError
 from intarsia.serving.outputs import CompletionOutput, RequestOutput
-from intarsia.serving.pooling import pooled, pooling_params
 from intarsia.serving.sampling_params import SamplingParams
 from intarsia.serving.service import Service
 

@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from intarsia.serving.counters import SECONDS
+from intarsia.serving.engine.counters import SECONDS
 from intarsia.serving.generation import Generation
 from intarsia.serving.service import Service
 

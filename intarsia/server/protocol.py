@@ -21,10 +21,10 @@ from typing_extensions import TypedDict
 from intarsia.server.errors import ApiError
 from intarsia.server.settings import Settings
 from intarsia.serving.errors import InputError
-from intarsia.serving.prompt_forms import Tokenization
+from intarsia.serving.intake.forms import Tokenization
+from intarsia.serving.intake.tensors import Base64
 from intarsia.serving.sampling_params import RequestOutputKind, SamplingParams
 from intarsia.serving.service import Service
-from intarsia.serving.tensors import Base64
 
 logger = logging.getLogger(__name__)
 

@@ -16,9 +16,9 @@ from intarsia.server.errors import ApiError
 from intarsia.server.metrics import Metrics
 from intarsia.server.settings import Settings
 from intarsia.server.writers import Writer
-from intarsia.serving.adapters import LoRARequest
+from intarsia.serving.api.follower import Follower
 from intarsia.serving.errors import EngineStoppedError, InputError
-from intarsia.serving.following import Follower
+from intarsia.serving.intake.adapters import LoRARequest
 from intarsia.serving.outputs import CompletionOutput, RequestOutput
 from intarsia.serving.sampling_params import RequestOutputKind
 from intarsia.serving.service import Service

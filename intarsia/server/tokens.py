@@ -6,10 +6,10 @@ from intarsia.server.chat_request import ChatFields
 from intarsia.server.errors import ApiError
 from intarsia.server.protocol import Ids, RequestBody
 from intarsia.server.settings import Settings
+from intarsia.serving.engine.rules import check_ids
 from intarsia.serving.errors import InputError
-from intarsia.serving.rules import check_ids
+from intarsia.serving.intake.tensors import to_npy_text
 from intarsia.serving.service import Service
-from intarsia.serving.tensors import to_npy_text
 from intarsia.serving.tokenizer import Tokenizer
 
 

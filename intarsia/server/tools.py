@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from intarsia.serving.grammar import literal
+from intarsia.serving.intake.grammar import literal
 from intarsia.serving.reasoning import without_beginning_of
 from intarsia.serving.tokenizer import Tokenizer
 

@@ -6,9 +6,9 @@ from typing import Any, ClassVar, Generic, TypeVar
 from intarsia.server.protocol import EngineRequest, GenerationRequest
 from intarsia.server.settings import Settings
 from intarsia.serving.generation import Generation
+from intarsia.serving.intake.tensors import to_npy_text
 from intarsia.serving.outputs import CompletionOutput, Logprob, RequestOutput
 from intarsia.serving.service import Service
-from intarsia.serving.tensors import to_npy_text
 
 Body = TypeVar("Body", bound=EngineRequest)
 Generating = TypeVar("Generating", bound=GenerationRequest)

@@ -7,8 +7,8 @@ from bisect import bisect_left
 from collections.abc import Callable
 from functools import cached_property
 
+from intarsia.serving.engine.request import Request
 from intarsia.serving.outputs import CompletionOutput, Logprob, RequestOutput
-from intarsia.serving.request import Request
 from intarsia.serving.sampling_params import RequestOutputKind
 from intarsia.serving.tokenizer import TextStream, Tokenizer
 

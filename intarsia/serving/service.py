@@ -15,27 +15,27 @@ from PIL import Image
 
 from intarsia.compile_cache import events
 from intarsia.model.checkpoint import Checkpoint
-from intarsia.serving.adapters import Adapters, LoRARequest
-from intarsia.serving.chat import find_template
 from intarsia.serving.config import EngineConfig
-from intarsia.serving.encoding import Encoding
-from intarsia.serving.engine import Engine
-from intarsia.serving.engine_thread import EngineThread
+from intarsia.serving.device.hosts.relay import Relay
+from intarsia.serving.device.startup import follow_unless_first, load_device, set_up
+from intarsia.serving.engine.encoding import Encoding
+from intarsia.serving.engine.loop import Engine
+from intarsia.serving.engine.step import LOOK_UP_IDS, Device
+from intarsia.serving.engine.thread import EngineThread
 from intarsia.serving.errors import InputError
 from intarsia.serving.generation import Generation
-from intarsia.serving.generation_defaults import GenerationDefaults
-from intarsia.serving.hosts.relay import Relay
-from intarsia.serving.images import forms
-from intarsia.serving.images.reader import ImageReader
-from intarsia.serving.images.rows import ImageRows
-from intarsia.serving.inputs import PromptReader
-from intarsia.serving.intake import Intake
-from intarsia.serving.prompt_forms import Tokenization
+from intarsia.serving.intake.adapters import Adapters, LoRARequest
+from intarsia.serving.intake.chat import find_template
+from intarsia.serving.intake.forms import Tokenization
+from intarsia.serving.intake.generation_defaults import GenerationDefaults
+from intarsia.serving.intake.images import forms
+from intarsia.serving.intake.images.reader import ImageReader
+from intarsia.serving.intake.images.rows import ImageRows
+from intarsia.serving.intake.reader import PromptReader
+from intarsia.serving.intake.requests import Intake
+from intarsia.serving.intake.soft_prompts import load_soft_prompt
 from intarsia.serving.reasoning import Thinking
 from intarsia.serving.sampling_params import SamplingParams
-from intarsia.serving.soft_prompts import load_soft_prompt
-from intarsia.serving.startup import follow_unless_first, load_device, set_up
-from intarsia.serving.step import LOOK_UP_IDS, Device
 from intarsia.serving.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)

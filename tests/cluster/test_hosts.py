@@ -17,7 +17,7 @@ import peft
 import pytest
 
 from intarsia.client import decode_rows, json_body
-from intarsia.serving.hosts.joining import HEARTBEAT_SECONDS
+from intarsia.serving.device.hosts.joining import HEARTBEAT_SECONDS
 from tests.support.adapted import save_adapter
 from tests.support.reference import TOLERANCE
 from tests.support.serving import read_metrics, wait_for

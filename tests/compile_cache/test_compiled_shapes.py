@@ -10,9 +10,9 @@ import pytest
 from intarsia import SamplingParams
 from intarsia.compile_cache import events
 from intarsia.model.checkpoint import read_config
-from intarsia.serving import sizing
 from intarsia.serving.config import EngineConfig
-from intarsia.serving.programs import buffer_specs, describe
+from intarsia.serving.device import sizing
+from intarsia.serving.device.programs import buffer_specs, describe
 from tests.support.backends import cpu_mesh
 
 SNAPSHOT = Path(__file__).with_name("programs.txt")

@@ -15,10 +15,10 @@ from intarsia.cli import main
 from intarsia.compile_cache.targets import open_target
 from intarsia.model.checkpoint import read_config
 from intarsia.model.sharding import AXIS
-from intarsia.serving import sizing
 from intarsia.serving.config import EngineConfig
-from intarsia.serving.programs import buffer_specs, describe
-from intarsia.serving.startup import set_up
+from intarsia.serving.device import sizing
+from intarsia.serving.device.programs import buffer_specs, describe
+from intarsia.serving.device.startup import set_up
 
 SHAPES = Path(__file__).parents[2] / "configs/shapes"
 SLICES = {"smollm2-135m": 1, "qwen3-0.6b": 1, "llama-3.1-8b": 4, "gemma-2-9b": 4, "llama-3.1-70b": 16}

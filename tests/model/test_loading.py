@@ -12,7 +12,7 @@ from intarsia import SamplingParams
 from intarsia.model import loader
 from intarsia.model.checkpoint import Checkpoint, read_config
 from intarsia.model.weights import sources
-from intarsia.serving.sizing import size_in_bytes
+from intarsia.serving.device.sizing import size_in_bytes
 from tests.support import tiny
 from tests.support.backends import cpu_mesh, make_backend
 from tests.support.reference import greedy

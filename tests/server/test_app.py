@@ -13,7 +13,7 @@ import pytest
 
 from intarsia.server import reply
 from intarsia.server.settings import Settings
-from intarsia.serving import draft
+from intarsia.serving.intake import draft
 from tests.support.payloads import encoded
 from tests.support.serving import read_metrics, serve_in_thread, wait_for
 from tests.support.tiny import HIDDEN

@@ -4,7 +4,7 @@ import pytest
 
 from intarsia.server import body
 from intarsia.server.errors import ApiError
-from intarsia.serving.tensors import Base64
+from intarsia.serving.intake.tensors import Base64
 
 LONG = "QUJD/+" * 1000
 

@@ -7,8 +7,8 @@ import torch
 from intarsia.compile_cache.targets import GIB
 from intarsia.model.checkpoint import read_config
 from intarsia.ops import registry
-from intarsia.serving import sizing
 from intarsia.serving.config import EngineConfig
+from intarsia.serving.device import sizing
 
 LLAMA = Path(__file__).parents[2] / "configs/shapes/llama-3.1-8b"
 CONFIG = read_config(LLAMA, {})[1]

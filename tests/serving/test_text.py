@@ -9,10 +9,10 @@ import transformers
 from tokenizers import decoders, normalizers
 
 from intarsia import RequestOutputKind, SamplingParams
+from intarsia.serving.engine.prompt import Prompt
+from intarsia.serving.engine.request import Request
+from intarsia.serving.engine.rules import TokenRules
 from intarsia.serving.generation import Generation
-from intarsia.serving.prompt import Prompt
-from intarsia.serving.request import Request
-from intarsia.serving.rules import TokenRules
 from intarsia.serving.tokenizer import TextStream, Tokenizer
 from tests.support import tiny
 

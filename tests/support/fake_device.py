@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from intarsia.compile_cache.buckets import Ladder
-from intarsia.serving.limits import Limits
-from intarsia.serving.step import DRAW, LOOKED_UP, SAMPLED, SlotPages
+from intarsia.serving.engine.limits import Limits
+from intarsia.serving.engine.step import DRAW, LOOKED_UP, SAMPLED, SlotPages
 
 VOCAB = 7
 POISON = 1009  # a row that makes its sequence infinite

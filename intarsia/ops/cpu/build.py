@@ -36,7 +36,8 @@ class Library:
 def load_library(architecture: str | None = None) -> Library | None:
     """The kernels, for this processor unless given a flag such as `-march=haswell`. None if they cannot be built."""
     architecture = architecture or ("-march=native" if "x86_64" in host.processor() else "-mcpu=native")
-    key = host.digest(SOURCE.read_bytes(), FLAGS, architecture, jaxlib.version.__version__, host.processor())
+    code = [path.read_bytes() for path in (SOURCE, *sorted(SOURCE.parent.glob("*.h")))]
+    key = host.digest(code, FLAGS, architecture, jaxlib.version.__version__, host.processor())
     try:
         handle = _open_cached(f"kernels-{key}.so") or _build(f"kernels-{key}.so", architecture)
     except OSError as error:

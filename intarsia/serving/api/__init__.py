@@ -1,0 +1,1 @@
+"""What Python callers use to submit prompts and to follow them."""

@@ -1,0 +1,148 @@
+"""Adds a model's outputs to a table, as columns."""
+
+import secrets
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, TypeVar
+
+import pyarrow as pa
+
+from intarsia.serving.api.feeding import Feed
+from intarsia.serving.api.tables.rows import PROMPT_COLUMNS, Row, prompt_from_columns
+from intarsia.serving.config import EngineConfig
+from intarsia.serving.errors import EngineStoppedError, InputError
+from intarsia.serving.generation import Generation
+from intarsia.serving.intake.adapters import LoRARequest
+from intarsia.serving.intake.chat import as_prompt
+from intarsia.serving.outputs import CompletionOutput, RequestOutput
+from intarsia.serving.sampling_params import RequestOutputKind, SamplingParams
+from intarsia.serving.service import Service
+
+Table = TypeVar("Table")
+# They decide the new columns' types, which every part of a data set must share.
+_FOR_ALL_ROWS = ("n", "return_hidden_states", "output_kind")
+
+
+class TableStage:
+    """A function from a table of prompts to the same table with outputs. See docs/datasets.md.
+
+    It can be pickled, and called from several threads. A process starts the engine on its first call, and keeps it.
+    """
+
+    _starting = threading.Lock()
+    # The process's last engine, since Dask and Spark unpickle a stage anew for each partition.
+    _last: ClassVar[dict[str, Service]] = {}
+
+    def __init__(
+        self,
+        model: Any,
+        sampling_params: SamplingParams | None = None,
+        *,
+        prompt: Callable[[Mapping[str, Any]], Any] | None = None,
+        keep: Sequence[str] | None = None,
+        lora_request: LoRARequest | None = None,
+        **engine_args: Any,
+    ) -> None:
+        self._options = EngineConfig.of_workers(model=model, **engine_args)
+        if not isinstance(sampling_params, SamplingParams | None):
+            raise InputError("sampling_params must be one SamplingParams.", "sampling_params")
+        self._params = sampling_params and sampling_params.clone()
+        self._prompt, self._keep, self._lora = prompt, [keep] if isinstance(keep, str) else keep, lora_request
+        self._name = secrets.token_hex()
+        self._service: Service | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_service": None}
+
+    def __call__(self, table: Table) -> Table:
+        """An Arrow table or record batch, or a pandas DataFrame. One without rows starts no engine."""
+        given: Any = table
+        if isinstance(given, pa.RecordBatch):
+            done = self._with_outputs(pa.Table.from_batches([given]))
+            return pa.record_batch([column.combine_chunks() for column in done.columns], done.schema)
+        if isinstance(given, pa.Table):
+            return self._with_outputs(given)
+        return self._with_outputs(pa.Table.from_pandas(given, preserve_index=False)).to_pandas().set_axis(given.index)
+
+    def _with_outputs(self, table: pa.Table) -> pa.Table:
+        present = table.column_names
+        if missing := [name for name in self._keep or () if name not in present]:
+            raise ValueError(f"keep names {missing}, but the table has these columns: {', '.join(present)}.")
+        if not self._prompt and not set(PROMPT_COLUMNS) & set(present):
+            raise ValueError(f"The table has none of the columns {', '.join(PROMPT_COLUMNS)}; give a prompt function.")
+        results: list[dict[str, Any]] = [{} for _ in range(len(table))]
+        if results:
+            service = self._started()
+            for output in Feed(service, self._generations(service, table, results)).outputs():
+                results[output.index] = _cells(output)
+        added = pa.Table.from_pylist(results, _schema(self._params or SamplingParams()))
+        kept = [name for name in (present if self._keep is None else self._keep) if name not in added.column_names]
+        fields = [*map(table.schema.field, kept), *added.schema]
+        return pa.table([*map(table.column, kept), *added.columns], pa.schema(fields))
+
+    def _generations(self, service: Service, table: pa.Table, results: list[dict[str, Any]]) -> Iterator[Generation]:
+        usual = replace(self._params or service.default_params(), output_kind=RequestOutputKind.FINAL_ONLY)
+        for index in range(len(table)):
+            row = Row(table, index)
+            try:
+                prompt, how = as_prompt((self._prompt or prompt_from_columns)(row))
+                params = _overridden(usual, row.get("sampling_params"))
+                [generation] = service.prepare([prompt], params, how, lora=self._lora)
+            except EngineStoppedError:
+                raise
+            except Exception as error:  # the user's function may raise anything, and no row may stop the rest
+                results[index]["error"] = str(error) if isinstance(error, InputError) else repr(error)[:500]
+                continue
+            generation.index = index
+            yield generation
+
+    def _started(self) -> Service:
+        with self._starting:
+            self._service = self._service or self._last.get(self._name)
+            if self._service is None or self._service.thread.stopped:
+                self._last.clear()
+                self._service = Service(self._options)
+                self._service.adapters.find(self._lora)  # a fault of the stage, and not of each row
+                self._last[self._name] = self._service
+            return self._service
+
+
+def _overridden(usual: SamplingParams, cell: Any) -> SamplingParams:
+    if not (own := {name: value for name, value in dict(cell or {}).items() if value is not None}):
+        return usual
+    if wrong := [name for name in own if name in _FOR_ALL_ROWS or name not in vars(usual)]:
+        raise InputError(f"A row's sampling_params cannot set {wrong[0]}.", "sampling_params")
+    return replace(usual, **own)
+
+
+def _schema(params: SamplingParams) -> pa.Schema:
+    of_sample = {
+        "generated_text": pa.string(),
+        "generated_tokens": pa.list_(pa.int32()),
+        "cumulative_logprob": pa.float64(),
+        "finish_reason": pa.string(),
+    }
+    if params.return_hidden_states:
+        row = pa.list_(pa.float32())
+        of_sample["hidden_states"] = pa.large_list(row) if params.return_hidden_states == "all" else row
+    columns = {name: kind if params.n == 1 else pa.list_(kind) for name, kind in of_sample.items()}
+    return pa.schema(columns | {"num_input_tokens": pa.int32(), "error": pa.string()})
+
+
+def _cells(output: RequestOutput) -> dict[str, Any]:
+    def of_sample(sample: CompletionOutput) -> dict[str, Any]:
+        states = sample.hidden_states
+        return {
+            "generated_text": sample.text,
+            "generated_tokens": sample.token_ids,
+            "cumulative_logprob": sample.cumulative_logprob,
+            "finish_reason": sample.finish_reason,
+            "hidden_states": list(states) if states is not None and states.ndim == 2 else states,
+        }
+
+    if failed := next((sample for sample in output.outputs if sample.finish_reason == "error"), None):
+        return {"error": failed.stop_reason}
+    first, *more = samples = list(map(of_sample, output.outputs))
+    cells = {name: [sample[name] for sample in samples] for name in first} if more else first
+    return cells | {"num_input_tokens": len(output.prompt_token_ids)}

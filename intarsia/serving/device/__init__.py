@@ -1,0 +1,1 @@
+"""Starts the devices, and runs steps on them."""

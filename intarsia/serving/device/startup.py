@@ -1,0 +1,130 @@
+"""From options to a running device, by way of a `Setup`: a mesh, a back end checked on it, and the sizes."""
+
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from intarsia.compile_cache.programs import Program, load_or_compile, source_digest
+from intarsia.compile_cache.targets import Target
+from intarsia.model.checkpoint import Checkpoint, read_config
+from intarsia.model.config import DecoderConfig
+from intarsia.model.converted import read_manifest
+from intarsia.model.loader import load_weights, read_dummy
+from intarsia.model.sharding import make_mesh, replicated
+from intarsia.model.vision.vit import scratch_backend
+from intarsia.ops import host
+from intarsia.ops.check import Heads, largest_error
+from intarsia.serving.config import EngineConfig
+from intarsia.serving.device import hardware, sizing
+from intarsia.serving.device.hosts import joining, relay
+from intarsia.serving.device.hosts.group import Group
+from intarsia.serving.device.jax_device import JaxDevice
+from intarsia.serving.device.programs import Model, describe
+from intarsia.serving.engine.encoding import TOWER
+from intarsia.serving.engine.limits import Limits
+from intarsia.serving.intake.own_encoder import LoadedEncoder
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Setup:
+    checkpoint: Checkpoint
+    folder: Path
+    hf_config: Any
+    hosts: Group
+    mesh: Mesh
+    model: Model
+    limits: Limits
+
+
+def follow_unless_first(options: EngineConfig) -> None:
+    """Returns on host 0 alone. Any other runs host 0's steps, and exits when it does."""
+    if joining.join(options).rank:
+        setup = set_up(options)
+        relay.follow(load_device(options, setup), setup.hosts)
+
+
+def set_up(options: EngineConfig, target: Target | None = None) -> Setup:
+    """For this machine, or for a target. It reads the model's config and none of its weights."""
+    place = joining.Place() if target else joining.join(options)
+    devices = [target.devices] if target else hardware.open_devices(options, place.hosts)
+    hosts, platform = joining.connect(place), devices[0][0].platform
+
+    checkpoint = Checkpoint(options.model, options.revision, options.download_dir, options.hf_token)
+    folder = checkpoint.small_files()
+    if manifest := read_manifest(folder):
+        options = replace(options, quantization=options.quantization or manifest["quantization"])
+    hf_config, config = read_config(folder, options.hf_overrides or {})
+    config = config.sharded(options.tensor_parallel_size)
+    # Each host draws the tokens for itself, so all must round alike.
+    chip = host.processor() if platform == "cpu" else devices[0][0].device_kind
+    versions = {"Intarsia's version": source_digest(), "jax's version": jax.__version__, "the processor": chip}
+    hosts.check_same(versions | {"tensor_parallel_size": config.shards, "the model's config": config})
+
+    mesh = make_mesh(hardware.pick_devices(devices, config.shards, config.shard_counts()))
+    if platform == "cpu" or target:
+        model = sizing.choose_model(options, config, hf_config.dtype, platform)
+        memory = int(target.memory_bytes * options.gpu_memory_utilization) if target else None
+    else:
+        model = checked_model(options, config, hf_config.dtype, mesh)
+        memory = min(hosts.gather(hardware.usable_bytes(mesh, options.gpu_memory_utilization)))
+    encoders = tuple(LoadedEncoder(given, config.hidden_size) for given in options.encoders or ())
+    if len({own.name for own in encoders}) < len(encoders):
+        raise ValueError("Two of the encoders have the same name.")
+    model = replace(model, encoders=encoders)
+    limits = sizing.choose_limits(options, model, memory)
+    hosts.check_same(vars(model) | vars(limits))
+    return Setup(checkpoint, folder, hf_config, hosts, mesh, model, limits)
+
+
+def load_device(options: EngineConfig, setup: Setup) -> JaxDevice:
+    """Returns once every host has its weights and every program."""
+    model, limits, mesh = setup.model, setup.limits, setup.mesh
+    logger.info(
+        f"{options.model} on {mesh.size} x {mesh.devices.flat[0].device_kind} with the {model.backend.name} "
+        f"back end: {'int8' if model.is_int8 else model.weight_dtype} weights, and a "
+        f"{model.backend.cache_dtype} KV cache for {limits.pages * limits.page_size} positions"
+    )
+    read = read_dummy if options.load_format == "dummy" else setup.checkpoint.tensor_reader(setup.folder)
+    sources = model.sources(with_tower=bool(limits.encoder_buckets))
+    weights, tower = load_weights(sources, read, model.backend, model.weight_dtype, mesh, options.use_tqdm_on_load)
+    encoders = {own.name: replicated(own.weights, mesh) for own in model.encoders}
+    # Every shard holds the norms whole, and they tell most checkpoints of one shape apart.
+    norms = np.asarray(weights.layers.attention_norm.addressable_data(0))
+    setup.hosts.check_same({"the weights": host.digest(norms.tobytes())})
+    programs = load_or_compile(describe(model, limits), mesh, options.use_tqdm_on_load)
+    setup.hosts.start()
+    return JaxDevice(weights, encoders | {TOWER: tower}, programs)
+
+
+def checked_model(options: EngineConfig, config: DecoderConfig, stored_dtype: object, mesh: Mesh) -> Model:
+    """Compares the chosen kernel with the reference, at this model's shapes. If it fails, XLA takes its place."""
+    platform = mesh.devices.flat[0].platform
+    model = sizing.choose_model(options, config, stored_dtype, platform)
+    if model.backend.name == "xla":
+        return model
+    dtype = model.activation_dtype
+    heads = Heads(config.shard_heads, config.shard_kv_heads, config.head_dim, dtype, config.attention_soft_cap)
+    checks = [Program("check", largest_error, (model.backend, heads), ())]
+    if config.vision and options.image_limit:
+        vit = config.vision.vit
+        of_tower = scratch_backend(model.backend), Heads(vit.heads, vit.heads, vit.head_dim, dtype)
+        checks.append(Program("check_tower", largest_error, of_tower, ()))
+    try:
+        error = max(float(check()) for check in load_or_compile(checks, mesh, progress=False).values())
+        if error <= heads.tolerance:
+            return model
+        fault = f"differs from the reference by {error:.3g}, where {heads.tolerance:.3g} is allowed"
+    except Exception as failure:  # whatever keeps the kernel from running, XLA may still serve
+        fault = f"does not compile or run ({type(failure).__name__}: {str(failure)[:500]})"
+    logger.error(
+        f"\n{'!' * 80}\nThe {model.backend.name} attention kernel {fault}.\nServing with the SLOWER xla back end. "
+        f"Please report this, with the output of `intarsia doctor`.\n{'!' * 80}"
+    )
+    return sizing.choose_model(replace(options, attention_backend="xla"), config, stored_dtype, platform)

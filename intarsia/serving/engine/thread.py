@@ -1,0 +1,103 @@
+"""Runs an engine on a thread of its own, and lets any thread talk to it."""
+
+import logging
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import TypeVar
+
+from intarsia.serving.engine.loop import Engine
+from intarsia.serving.engine.request import Request
+from intarsia.serving.errors import EngineStoppedError
+
+logger = logging.getLogger(__name__)
+Result = TypeVar("Result")
+
+
+class EngineThread:
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        # Why the engine no longer runs. Every unfinished request is notified when this is set.
+        self.stopped: str | None = None
+        self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._unreceived: set[Request] = set()
+        self._lock = threading.Lock()
+        self._thread = threading.Thread(target=self._run, name="intarsia-engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        with self._lock:
+            self.check()
+            self._unreceived.update(requests)
+            self._commands.put(partial(self._receive, requests))
+
+    def abort(self, request: Request) -> None:
+        self._commands.put(partial(self.engine.abort, request))
+
+    def reset_prefix_cache(self) -> None:
+        pool = self.engine.scheduler.pool
+        self._commands.put(partial(pool.forget, range(pool.size)))
+
+    def call(self, function: Callable[[Engine], Result]) -> Result:
+        """Runs it between two steps, and waits for what it returns."""
+        results: queue.SimpleQueue[Result] = queue.SimpleQueue()
+        self._commands.put(lambda: results.put(function(self.engine)))
+        while True:
+            with suppress(queue.Empty):
+                return results.get(timeout=0.5)
+            self.check()
+
+    def load(self) -> tuple[int, int]:
+        """The requests that are unfinished, and the bytes of their rows."""
+        unreceived, scheduler = list(self._unreceived), self.engine.scheduler
+        on_the_way = sum(prompt.row_bytes for prompt in {request.prompt for request in unreceived})
+        requests = len(unreceived) + len(scheduler.waiting) + len(scheduler.running)
+        return requests, on_the_way + self.engine.counters.row_bytes
+
+    def check(self) -> None:
+        if self.stopped:
+            raise EngineStoppedError(self.stopped)
+
+    def fail(self, reason: str) -> None:
+        """Tells every reader, even if the engine's own thread is stuck."""
+        with self._lock:
+            self.stopped = self.stopped or reason
+        scheduler = self.engine.scheduler
+        for request in (*self._unreceived, *scheduler.waiting, *scheduler.running):
+            request.notify()
+        self._commands.put(None)
+
+    def close(self) -> None:
+        self._commands.put(None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _receive(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            self.engine.add(request)
+            self._unreceived.discard(request)
+
+    def _run(self) -> None:
+        reason = "The engine has been closed."
+        try:
+            while self._obey():
+                self.engine.step()
+        except EngineStoppedError as error:
+            reason = str(error)
+        except Exception as error:
+            logger.error("The engine has failed", exc_info=not self.stopped)
+            reason = f"The engine has failed with {type(error).__name__}; the log has the details."
+        self.engine.close()
+        self.fail(reason)
+        self.engine.notify()
+
+    def _obey(self) -> bool:
+        """Runs the commands that have come, and waits for more while idle. False once told to close."""
+        while not (self.engine.has_work and self._commands.empty()):
+            if (command := self._commands.get()) is None:
+                return False
+            command()
+            del command  # it holds requests, which an idle engine should not
+        return True

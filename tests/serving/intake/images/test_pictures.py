@@ -1,0 +1,99 @@
+import io
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+
+from intarsia import InputError
+from intarsia.serving.intake.images import pictures
+
+# Left and right halves, large enough that JPEG leaves their middles alone.
+COLOURS = np.repeat([[[200, 30, 40], [10, 90, 250]]], 32, 1).repeat(32, 0).astype(np.uint8)
+RGB = Image.fromarray(COLOURS)
+GREYS = np.repeat([[60, 200]], 32, 1).repeat(32, 0)
+
+
+def saved(image, kind, **how):
+    image.save(file := io.BytesIO(), kind, **how)
+    return file.getvalue()
+
+
+def rotated():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    return saved(RGB.rotate(90, expand=True), "JPEG", exif=exif)
+
+
+def halves(picture):
+    assert (picture.mode, picture.size) == ("RGB", (64, 32))
+    return np.asarray(picture, int)[16, [8, 56]]
+
+
+def read(data):
+    return pictures.to_rgb(pictures.from_file(data, "image"), "image")
+
+
+_BOTH, _GREY, _RIGHT_IS_WHITE = COLOURS[0, [0, -1]], [[60] * 3, [200] * 3], [COLOURS[0, 0], [255] * 3]
+FILES = {
+    "EXIF rotation": (rotated(), _BOTH),
+    "CMYK": (saved(RGB.convert("CMYK"), "JPEG"), _BOTH),
+    "alpha": (
+        saved(Image.fromarray(np.dstack([COLOURS, (GREYS == 60) * 255]).astype(np.uint8)), "PNG"),
+        _RIGHT_IS_WHITE,
+    ),
+    "palette": (saved(RGB.quantize(2), "PNG"), _BOTH),
+    "colour key": (saved(RGB, "PNG", transparency=(10, 90, 250)), _RIGHT_IS_WHITE),
+    "grey": (saved(Image.fromarray(GREYS.astype(np.uint8)), "JPEG"), _GREY),
+    "16-bit PNG": (saved(Image.fromarray((GREYS * 257).astype(np.uint16)), "PNG"), _GREY),
+    "16-bit big-endian TIFF": (saved(Image.fromarray((GREYS * 257).astype(">u2")), "TIFF"), _GREY),
+    "WebP": (saved(RGB, "WEBP", lossless=True), _BOTH),
+    "animated GIF": (saved(RGB, "GIF", save_all=True, append_images=[RGB.rotate(180)]), _BOTH),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_files_come_out_upright_in_rgb(name):
+    data, expected = FILES[name]
+    np.testing.assert_allclose(halves(read(data)), expected, 0, 3)
+
+
+@pytest.mark.parametrize(
+    "pixels", [COLOURS, COLOURS / 255, COLOURS.astype("f4"), COLOURS.transpose(2, 0, 1), COLOURS.astype("u2") * 257]
+)
+def test_arrays(pixels):
+    np.testing.assert_array_equal(pictures.from_array(pixels, "image"), COLOURS)
+
+
+def declaring(width, height):
+    header, png = b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0), saved(RGB, "PNG")
+    return png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:]
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (declaring(20_000, 20_000), "more than 178956970 pixels"),
+        (declaring(1, 100_000), "no edge over 200 times"),
+        (saved(RGB, "PNG")[:70], "damaged"),
+        (saved(RGB, "EPS"), "is no picture"),
+        (b"", "is no picture"),
+    ],
+    ids=range(5),
+)
+def test_bad_files_are_refused(data, message):
+    with pytest.raises(InputError, match=message):
+        read(data)
+
+
+def test_normalised_pixels_are_refused():
+    with pytest.raises(InputError, match="before normalising"):
+        pictures.from_array(COLOURS / 255 - 0.5, "image")
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_turns_as_pillow_turns_it(orientation):
+    (exif := Image.Exif())[0x0112] = orientation
+    data = saved(Image.fromarray(np.arange(18, dtype=np.uint8).reshape(2, 3, 3)), "PNG", exif=exif)
+    np.testing.assert_array_equal(read(data), ImageOps.exif_transpose(Image.open(io.BytesIO(data))))
