@@ -10,7 +10,7 @@ NEWEST := $(VENV)-newest
 # What needs no torch. libtpu is loaded only where there is no network.
 TORCH_FREE := tests/ops/test_attention.py tests/ops/test_linear.py tests/compile_cache/test_targets.py tests/serving/test_without_torch.py
 
-.PHONY: serve test test-install test-cluster test-newest test-targets lint bench
+.PHONY: serve test test-install test-isolated test-newest test-targets test-limits soak fuzz lint bench
 .PRECIOUS: $(VENV)/.has-% $(NEWEST)/.has-%
 
 serve: $(VENV)/.has-$(EXTRAS)
@@ -22,8 +22,8 @@ test: $(VENV)/.has-test
 test-install: $(VENV)/.has-test
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m install $(ARGS)
 
-test-cluster: $(VENV)/.has-test
-	.ci/offline $(BIN)/pytest --numprocesses 2 --dist loadfile -m cluster tests/cluster $(ARGS)
+test-isolated: $(VENV)/.has-test
+	.ci/offline $(BIN)/pytest --numprocesses 2 --dist loadfile -m isolated $(ARGS)
 
 test-newest: $(NEWEST)/.has-tpu
 	.ci/offline $(NEWEST)/bin/pytest --numprocesses 2 --dist loadfile -m 'not (install or every_target)' $(TORCH_FREE) $(ARGS)
@@ -33,6 +33,17 @@ test-targets: $(NEWEST)/.has-tpu $(NEWEST)/.has-cuda
 	for chip in v5e v6e tpu7x A100 H100 B200; do \
 		.ci/offline $(NEWEST)/bin/pytest -m every_target -k $$chip tests/compile_cache/test_targets.py $(ARGS) || exit; \
 	done
+
+test-limits: $(VENV)/.has-test
+	$(BIN)/pytest -m limits tests/reliability $(ARGS)
+
+soak: $(VENV)/.has-test
+	$(BIN)/python -m tests.reliability.soak $(ARGS)
+
+fuzz: $(VENV)/.has-fuzz
+	$(BIN)/python -m tests.reliability.fuzz_tensors --seeds build/corpus
+	$(BIN)/python -m tests.reliability.fuzz_tensors build/corpus -artifact_prefix=build/ \
+		-max_total_time=1200 -rss_limit_mb=512 -timeout=10 $(ARGS)
 
 # What mypy infers for some NumPy expressions depends on the hash seed.
 lint: $(VENV)/.has-lint

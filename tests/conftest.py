@@ -25,6 +25,11 @@ def compile_cache(tmp_path_factory):
     os.environ.setdefault("INTARSIA_CACHE_DIR", str(shared / "programs"))
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("isolated") and os.environ.get("LOOPBACK_ALONE") != "1":
+        pytest.fail("This needs namespaces of its own: run it with `make test-isolated`.")
+
+
 @pytest.fixture(scope="session")
 def folder_of(tmp_path_factory):
     @functools.cache

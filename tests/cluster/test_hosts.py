@@ -24,7 +24,7 @@ from tests.support.serving import read_metrics, wait_for
 from tests.support.tiny import HIDDEN
 from tests.support.tiny_vision import VisionReference, picture
 
-pytestmark = pytest.mark.cluster
+pytestmark = pytest.mark.isolated
 SMALL = ["--dtype=float32", "--max-num-batched-tokens=16", "--max-num-seqs=4", "--block-size=4", "--max-logprobs=1"]
 GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True, "return_token_ids": True}
 ENDLESS = GREEDY | {"prompt": [5], "max_tokens": 100, "n": 500, "temperature": 1}

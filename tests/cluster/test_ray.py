@@ -22,7 +22,7 @@ from tests.support.reference import greedy
 from tests.support.serving import wait_for
 from tests.support.tiny import HIDDEN
 
-pytestmark = pytest.mark.cluster
+pytestmark = pytest.mark.isolated
 
 
 @pytest.fixture(scope="module")

@@ -54,7 +54,7 @@ def test_whatever_could_change_a_program_misses_the_cache(cache, monkeypatch):
     assert was_compiled(replace(PROGRAM, arguments=(jax.ShapeDtypeStruct((4,), np.float32),)))
     monkeypatch.setattr(jax, "__version__", "9.9")
     assert was_compiled()
-    monkeypatch.setattr(programs, "_source_digest", lambda: "edited")
+    monkeypatch.setattr(programs, "source_digest", lambda: "edited")
     assert was_compiled()
     monkeypatch.setattr(programs.host, "processor", lambda: "another")
     assert was_compiled()

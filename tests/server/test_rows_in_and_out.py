@@ -11,11 +11,11 @@ import torch
 
 from intarsia.client import decode_rows, encode_rows, json_body, multipart_body
 from intarsia.server.settings import Settings
-from tests.serving.test_own_encoder import KERNEL, part
 from tests.support.adapted import save_adapter
 from tests.support.payloads import encoded
 from tests.support.reference import TOLERANCE
 from tests.support.serving import serve_in_thread
+from tests.support.tiny_encoder import KERNEL, signal_part
 
 GREEDY = {"temperature": 0, "max_tokens": 4, "ignore_eos": True, "return_token_ids": True}
 
@@ -37,7 +37,7 @@ def everything(start, folder_of, reference, tmp_path_factory):
         enable_lora=True,
         lora_modules={"tuned": folder},
         soft_prompts={"soft": reference.random_rows(3, 5)},
-        encoders=["tests.serving.test_own_encoder:SIGNAL"],
+        encoders=["tests.support.tiny_encoder:SIGNAL"],
         chat_template="{% for part in messages[0].content %}{{ part.text }}{% endfor %}",
     )
     with serve_in_thread(
@@ -54,7 +54,7 @@ def test_every_feature_in_one_request(everything, reference, post, route):
         np.ones((5, 3), np.float32),
         torch.tensor(reference.random_rows(9)).bfloat16(),
     )
-    parts = [{"type": "soft_prompt", "name": "soft"}, part(signal), {"type": "prompt_embeds", "data": rows}]
+    parts = [{"type": "soft_prompt", "name": "soft"}, signal_part(signal), {"type": "prompt_embeds", "data": rows}]
     prompt = {"prompt_parts": parts} if route == "completions" else {"messages": [{"role": "user", "content": parts}]}
     options = {"model": "tuned", "latent_steps": 2, "return_hidden_states": "all", "hidden_states_layer": 1}
     answer = post(f"{url}/v1/{route}", GREEDY | prompt | options)

@@ -6,11 +6,10 @@ from dataclasses import replace
 import jax
 import numpy as np
 import pytest
-import safetensors.numpy
 
 from intarsia import SamplingParams
 from tests.support.reference import TOLERANCE, assert_logprobs, first_logprobs, greedy
-from tests.support.tiny import HIDDEN
+from tests.support.tiny import HIDDEN, make_fragile
 
 
 @pytest.fixture(scope="module", params=[("cpu", 4, 16), ("xla", 3, 7)], ids=["cpu", "xla"])
@@ -136,12 +135,7 @@ def test_prompt_logprobs_are_null_at_rows_and_real_after_them(llm, reference):
 
 
 def test_rows_that_overflow_the_cache_do_not_spoil_the_prefix_that_others_share(start, folder_of, tmp_path):
-    folder = shutil.copytree(folder_of("llama"), tmp_path / "model")
-    weights = safetensors.numpy.load_file(folder / "model.safetensors")
-    # No token has any of feature 0, and the first layer turns it into values beyond float16.
-    weights["model.embed_tokens.weight"][:, 0] = 0
-    weights["model.layers.0.self_attn.v_proj.weight"][:, 0] = 1e6
-    safetensors.numpy.save_file(weights, folder / "model.safetensors")
+    folder = make_fragile(shutil.copytree(folder_of("llama"), tmp_path / "model"), 1e6)  # beyond float16
     llm, shared = start(folder, dtype="auto"), list(range(9))
     doomed = {"prompt_parts": [shared, np.eye(1, HIDDEN), [5] * 40]}
     [alone] = llm.generate(shared, greedy())

@@ -2,6 +2,7 @@
 
 import re
 
+import safetensors.numpy
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
@@ -67,6 +68,15 @@ def save_model(family, folder, **how):
     torch.manual_seed(0)
     randomised(transformers.AutoModelForCausalLM.from_config(CONFIGS[family]())).save_pretrained(folder, **how)
     save_tokenizer(folder)
+    return folder
+
+
+def make_fragile(folder, factor):
+    """No token has any of feature 0, and the first layer's values overflow on a row that has."""
+    weights = safetensors.numpy.load_file(folder / "model.safetensors")
+    weights["model.embed_tokens.weight"][:, 0] = 0
+    weights["model.layers.0.self_attn.v_proj.weight"][:, 0] = factor
+    safetensors.numpy.save_file(weights, folder / "model.safetensors", {"format": "pt"})
     return folder
 
 

@@ -10,30 +10,9 @@ from intarsia import Encoder, InputError
 from intarsia.compile_cache import events
 from tests.support.reference import greedy
 from tests.support.tiny import HIDDEN
+from tests.support.tiny_encoder import KERNEL, SIGNAL, signal_part
 
-KERNEL = np.random.default_rng(0).normal(0, 0.1, (3, HIDDEN)).astype(np.float32)
-
-
-def padded(signal):
-    if signal.ndim != 2 or len(signal) > 20:
-        raise ValueError("expected up to 20 frames of 3")
-    return np.pad(signal, [(0, (4 if len(signal) <= 4 else 20) - len(signal)), (0, 0)]), len(signal)
-
-
-SIGNAL = Encoder(
-    name="signal",
-    prepare=padded,
-    module=lambda kernel, frames, length: frames @ kernel,
-    weights=KERNEL,
-    buckets=[(jax.ShapeDtypeStruct((size, 3), "f4"), jax.ShapeDtypeStruct((), "i4")) for size in (4, 20)],
-    count_rows=lambda frames, length: length,
-    batch_sizes=(1, 3),
-)
 FRAME = {"prepare": lambda frames: frames, "buckets": [jax.ShapeDtypeStruct((2, 3), "f4")], "batch_sizes": (1,)}
-
-
-def part(data, name="signal"):
-    return {"type": "encoder", "name": name, "data": data}
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +28,9 @@ def test_it_is_batched_cached_and_cut_as_images_are(sensing, reference):
 
     def calls(groups, count=1):
         start = sensing._service.statistics()["encoder_calls"]
-        outputs = sensing.generate([{"prompt_parts": [[8], *map(part, group)]} for group in groups], greedy(count))
+        outputs = sensing.generate(
+            [{"prompt_parts": [[8], *map(signal_part, group)]} for group in groups], greedy(count)
+        )
         for group, output in zip(groups, outputs, strict=True):
             reference.assert_same(output, reference.rows([8], *(np.float32(signal) @ KERNEL for signal in group)))
         return sensing._service.statistics()["encoder_calls"] - start
@@ -62,13 +43,13 @@ def test_it_is_batched_cached_and_cut_as_images_are(sensing, reference):
 
 def test_bad_data_hurts_only_its_request(sensing, reference):
     good = np.ones((2, 3), np.float32) / 3
-    failed, fine = sensing.generate([{"prompt_parts": [part(data)]} for data in (good * np.inf, good)], greedy())
+    failed, fine = sensing.generate([{"prompt_parts": [signal_part(data)]} for data in (good * np.inf, good)], greedy())
     assert failed.outputs[0].finish_reason == "error"
     reference.assert_same(fine, good @ KERNEL)
     for given, message in (
-        (part(np.ones(3)), "refused by the encoder 'signal': expected up to 20"),
-        (part(np.ones((2, 4))), "those of no bucket"),
-        (part(good, "os:system"), "names no encoder that is loaded; these are: signal"),
+        (signal_part(np.ones(3)), "refused by the encoder 'signal': expected up to 20"),
+        (signal_part(np.ones((2, 4))), "those of no bucket"),
+        (signal_part(good, "os:system"), "names no encoder that is loaded; these are: signal"),
     ):
         with pytest.raises(InputError, match=message):
             sensing.generate({"prompt_parts": [given]})
@@ -90,7 +71,7 @@ def test_flax_modules_with_orbax_weights_and_changed_code(start, reference, tmp_
             ),
         ]
         llm = start(encoders=encoders, max_num_batched_tokens=1)
-        parts = [part(frames, "1"), part(frames, "2"), part(frames.tobytes(), "3")]
+        parts = [signal_part(frames, "1"), signal_part(frames, "2"), signal_part(frames.tobytes(), "3")]
         rows = np.concatenate([frames @ KERNEL * scale for scale in (1, 2, factor)])
         reference.assert_same(llm.generate({"prompt_parts": parts}, greedy(2))[0], rows)
 

@@ -7,6 +7,7 @@ caller has checked it.
 import io
 import json
 import math
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,11 @@ from intarsia.serving.intake.tensors.types import SAFETENSORS_TYPES, FormatError
 # The keys of a request under which a string is a file.
 TENSOR_FIELDS = ("prompt_embeds", "data", "image_embeds", "image_positions")
 _NPY_MAGIC = b"\x93NUMPY"
+_NPY_KEYS = (
+    ("descr", r"""['"]?([^'"]{1,16})"""),
+    ("fortran_order", "(True|False)"),
+    ("shape", r"\(([\d\s,L]{0,512})\)"),
+)
 _TO_STANDARD_ALPHABET = bytes.maketrans(b"-_", b"+/")
 _MAX_HEADER_BYTES = 2**20
 _FORMATS = "torch.save, .npy or safetensors"
@@ -100,17 +106,18 @@ def _from_file(data: bytes) -> np.ndarray:
 
 
 def _from_npy(data: bytes) -> np.ndarray:
-    file, npy = io.BytesIO(data), np.lib.format
-    read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-    shape, fortran_order, dtype = read_header(file)
-    if dtype == np.dtype("V2"):  # how NumPy saves JAX's bfloat16, for which it has no code
-        dtype = element_type("bfloat16")
-    if dtype.kind in "OV" and dtype.name != "bfloat16":
-        raise FormatError(f"is a .npy file of {dtype.name}; expected floats (send 8-bit ones as safetensors)")
-    if min(shape, default=0) < 0:
-        raise ValueError("a negative size")
-    flat = np.frombuffer(data, dtype, math.prod(shape), file.tell())
-    return flat.reshape(shape, order="F" if fortran_order else "C")
+    """Not with NumPy's reader, which hands the header to Python's compiler, whose warnings quote it in the log."""
+    start = {b"\1\0": 10, b"\2\0": 12, b"\3\0": 12}[data[6:8]]
+    body = start + int.from_bytes(data[8:start], "little")
+    header = data[start : min(body, 2**14)].decode("latin-1")
+    [kind], [order], [sizes] = (re.findall(rf"""['"]{key}['"]\s*:\s*{value}""", header) for key, value in _NPY_KEYS)
+    if not re.fullmatch(r"[<>|=]?([biufc]\d\d?|V2)", kind):
+        found = "objects" if kind.endswith("O") else "another element type"
+        raise FormatError(f"is a .npy file of {found}; expected floats (send 8-bit ones as safetensors)")
+    # V2 is how NumPy saves JAX's bfloat16, for which it has no code.
+    dtype = element_type("bfloat16") if kind.endswith("V2") else np.dtype(kind)
+    shape = [int(size) for size in re.findall(r"\d+", sizes)]
+    return np.frombuffer(data, dtype, math.prod(shape), body).reshape(shape, order="F" if order == "True" else "C")
 
 
 def _from_safetensors(data: bytes) -> np.ndarray:

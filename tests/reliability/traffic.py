@@ -1,0 +1,154 @@
+"""Mixed traffic for a soak: each kind of request, sound or not, and the check of its answer."""
+
+import http.client
+import json
+import socket
+import time
+from contextlib import closing
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+import numpy as np
+
+from intarsia.client import encode_rows, json_body, multipart_body
+from tests.support.payloads import encoded, npy_file
+
+HANG_SECONDS = 120
+JSON = {"Content-Type": "application/json"}
+SHARES = {"checked": 0.45, "varied": 0.3, "malformed": 0.1, "hang-up": 0.07, "slow reader": 0.03, "overflow": 0.05}
+
+
+@dataclass
+class Outcome:
+    kind: str
+    status: int | None = None  # None if the client left first
+    parts: list = field(default_factory=list)
+    tokens: list = field(default_factory=list)
+
+
+class Traffic:
+    def __init__(self, url, width, scale):
+        self._address, self._width, self._scale = urlsplit(url), width, scale
+        self._openings = [self._rows(np.random.default_rng(seed), 17) for seed in range(4)]
+
+    def send(self, seed):
+        """Raises if the answer is of the wrong kind, or does not come."""
+        draw = np.random.default_rng(seed)
+        outcome = Outcome(str(draw.choice(list(SHARES), p=list(SHARES.values()))))
+        with closing(http.client.HTTPConnection(self._address.netloc, timeout=HANG_SECONDS)) as connection:
+            getattr(self, "_" + outcome.kind.replace("-", "_").replace(" ", "_"))(connection, draw, outcome)
+        return outcome
+
+    def _checked(self, connection, draw, outcome, pause=0.0):
+        """Greedy, so that transformers can say what is right."""
+        outcome.parts, body = self._prompt(draw)
+        count, streams = int(draw.integers(1, 20)), bool(pause or draw.random() < 0.4)
+        body |= {"temperature": 0, "max_tokens": count, "ignore_eos": True, "return_token_ids": True, "stream": streams}
+        response = _post(connection, outcome, {200}, *_framed(body, draw), "completions")
+        answers = _events(response, pause) if streams else [json.load(response)]
+        outcome.tokens = [token for answer in answers for token in answer["choices"][0]["token_ids"]]
+        assert len(outcome.tokens) == count
+
+    def _slow_reader(self, connection, draw, outcome):
+        connection.connect()
+        connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        self._checked(connection, draw, outcome, pause=0.05)
+
+    def _varied(self, connection, draw, outcome):
+        part = {"type": "prompt_embeds", "data": self._rows(draw)}
+        chat = {"messages": [{"role": "user", "content": [part, {"type": "text", "text": "Why?"}]}]}
+        route, body = _one_of(
+            draw, ("completions", self._prompt(draw)[1]), ("chat/completions", chat), ("embeddings", chat)
+        )
+        if route != "embeddings":
+            body |= {"max_tokens": int(draw.integers(2, 20)), "stream": bool(draw.random() < 0.3)} | _one_of(
+                draw,
+                {"n": 3, "top_p": 0.8, "seed": 1},
+                {"prompt_logprobs": 2},
+                {"return_hidden_states": "all", "latent_steps": 2},
+                {"structured_outputs": {"regex": f"[a-z]{{{draw.integers(1, 9)}}}{draw.integers(10**6)}"}},
+                {"stop": ["e", "a"], "frequency_penalty": 1, "bad_words": ["t"]},
+                {"cache_salt": str(draw.integers(10**9)), "min_tokens": 2},
+            )
+        response = _post(connection, outcome, {200}, *_framed(body, draw), route)
+        assert all("error" not in one for one in (_events(response) if body.get("stream") else [json.load(response)]))
+
+    def _malformed(self, connection, draw, outcome):
+        rows, file = self._rows(draw), npy_file(self._rows(draw))
+        body = _one_of(
+            draw,
+            {"prompt_embeds": encode_rows(rows[:, 1:])},
+            {"prompt_embeds": encode_rows(rows * np.nan)},
+            {"prompt_embeds": encode_rows(rows.astype(int))},
+            {"prompt_embeds": encoded(file[: draw.integers(len(file))])},
+            {"prompt_embeds": [encode_rows(rows), encoded(draw.bytes(300))]},
+            {"prompt_embeds": encode_rows(np.tile(rows, (300, 1)))},
+            {"prompt_parts": [{"type": "soft_prompt", "name": "none"}]},
+            {"prompt": [10**9]},
+            {"prompt": "a", "temperature": -1},
+            {"prompt": "a", "structured_outputs": {"regex": "("}},
+            {"prompt": "a", "model": "another"},
+            {"prompt": {"a": 1}},
+        )
+        content = json.dumps(body).encode()
+        content = content[: draw.integers(len(content))] if draw.random() < 0.15 else content
+        assert json.load(_post(connection, outcome, {400, 404}, content, JSON, "completions"))["error"]["message"]
+
+    def _hang_up(self, connection, draw, outcome):
+        """Half way through the body, right after it, or after the first event."""
+        moment = draw.integers(3)
+        body = self._prompt(draw)[1] | {"max_tokens": 60, "ignore_eos": True, "n": 2, "stream": bool(moment == 2)}
+        content, headers = _framed(body, draw)
+        sent = content if moment else content[: len(content) // 2]
+        connection.request("POST", "/v1/completions", sent, headers | {"Content-Length": len(content)})
+        if moment == 2:
+            with connection.getresponse() as response:
+                assert response.readline().startswith(b"data: {")
+
+    def _overflow(self, connection, draw, outcome):
+        """Finite rows that may not stay so, after a beginning that sound requests share."""
+        rows = self._rows(draw) + np.float32(_one_of(draw, 100, 1e19, 3.4e38)) * np.eye(1, self._width, dtype="f4")
+        body = {"prompt_embeds": np.concatenate([_one_of(draw, *self._openings), rows]), "latent_steps": 1}
+        json.load(_post(connection, outcome, {200, 400}, *_framed(body, draw), "completions"))
+
+    def _prompt(self, draw):
+        ids, rows, opening = draw.integers(5, 250, draw.integers(1, 30)).tolist(), self._rows(draw), self._openings[0]
+        joined = np.concatenate([_one_of(draw, *self._openings), rows])
+        mixed = [{"type": "prompt_embeds", "data": opening}, {"type": "token_ids", "token_ids": ids}]
+        return _one_of(
+            draw,
+            ([ids], {"prompt": ids}),
+            ([joined], {"prompt_embeds": joined}),
+            ([rows], {"prompt_embeds": encoded(rows if draw.random() < 0.5 else npy_file(rows))}),
+            ([opening, ids, rows], {"prompt_parts": [*mixed, {"type": "prompt_embeds", "data": rows}]}),
+        )
+
+    def _rows(self, draw, count=None):
+        rows = draw.normal(0, self._scale, (count or draw.integers(1, 24), self._width)).astype(np.float32)
+        rows[:, 0] = 0  # see `tiny.make_fragile`
+        return rows
+
+
+def _one_of(draw, *choices):
+    return choices[draw.integers(len(choices))]
+
+
+def _framed(body, draw):
+    return multipart_body(body) if draw.random() < 0.3 else (json.dumps(json_body(body)).encode(), JSON)
+
+
+def _post(connection, outcome, allowed, content, headers, route):
+    connection.request("POST", f"/v1/{route}", content, headers)
+    response = connection.getresponse()
+    outcome.status = response.status
+    assert response.status in allowed, f"{outcome.kind}: {response.status} {response.read(300)}"
+    return response
+
+
+def _events(response, pause=0.0):
+    lines = []
+    for line in filter(bytes.strip, response):
+        lines.append(line.strip().removeprefix(b"data: "))
+        time.sleep(pause)
+    assert lines.pop() == b"[DONE]"
+    return list(map(json.loads, lines))
