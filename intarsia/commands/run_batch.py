@@ -39,7 +39,7 @@ def run(input_file: str | None = None, output_file: str | None = None, **argumen
         with tqdm(total=total, initial=done, desc="Running batch", unit=" lines") as bar:
             try:
                 asyncio.run(runner.run((line for line in read_lines(source) if line.id not in results.done), bar))
-            except EngineStoppedError as error:
+            except (EngineStoppedError, OSError) as error:
                 raise OSError(f"{error} The same command resumes.") from None
         logger.info("Wrote %d results to %s; %d of them are errors.", bar.n - done, target, runner.failures)
 

@@ -72,6 +72,12 @@ class Checkpoint:
             names = sorted(set(read_json(folder / _INDEX)["weight_map"].values()))
         if not all((folder / name).exists() for name in names):
             folder = self.fetch(names)
+            # Without a network, the hub's client may hand back whatever part it has.
+            if not Path(self.name).expanduser().is_dir() and not all((folder / name).exists() for name in names):
+                raise ValueError(
+                    f"The weights of {self.name} are not on this machine. Either there is no connection to the hub, "
+                    "or the model has no safetensors weights, which alone can be loaded."
+                )
         files: dict[str, tuple[Path, str]] = {}
         for name in names:
             with _open(folder / name) as file:

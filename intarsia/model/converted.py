@@ -98,6 +98,10 @@ def write(
         groups = {}
         for number, group in enumerate(_grouped(tensors)):
             chunked = dict.fromkeys(group, orbax.SaveArgs(chunk_byte_size=_CHUNK_BYTES))
+            # Asked first, since Orbax meets a full disk with pages of tracebacks.
+            size = sum(tensor.nbytes for tensor in group.values()) + _CHUNK_BYTES
+            if not is_url(place) and shutil.disk_usage(folder).free < size:
+                raise OSError(f"{place} cannot be written: No space left on its disk. Make room, or choose another.")
             writer.save(folder / "weights" / str(number), args=orbax.args.PyTreeSave(group, chunked))
             groups[str(number)] = list(group)
             group.clear()

@@ -4,13 +4,17 @@ import functools
 import hashlib
 import os
 import platform
+import shutil
 import subprocess
 import tempfile
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
 
 _FORMAT = b"intarsia cache entry 1\n"
+_ABANDONED_SECONDS = 3600
 
 
 @functools.cache
@@ -49,6 +53,10 @@ def write_entry(name: str, content: bytes) -> None:
     """Writes all or nothing, so that a kill or a second process leaves no half entry."""
     # Entries are code that this user will run, so nobody else may write here.
     cache_dir().mkdir(mode=0o700, parents=True, exist_ok=True)
+    for draft in cache_dir().glob(".writing-*"):
+        with suppress(OSError):  # another process may be as quick
+            if draft.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
+                shutil.rmtree(draft)
     with tempfile.TemporaryDirectory(dir=cache_dir(), prefix=".writing-") as folder:
         draft = Path(folder, name)
         draft.write_bytes(content + _seal(name, content))

@@ -46,10 +46,10 @@ class BatchRunner:
                 while running and (self._is_full(len(running)) or any(task.done() for task in running)):
                     done, running = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
                     await asyncio.gather(*done)
-        except Exception:  # the input broke off: keep what is under way
+            await asyncio.gather(*running)
+        except Exception:  # if the input broke off, what is under way can still be kept
             await asyncio.gather(*running, return_exceptions=True)
             raise
-        await asyncio.gather(*running)
 
     def _is_full(self, lines: int) -> bool:
         requests, row_bytes = self._service.thread.load()

@@ -40,7 +40,8 @@ class Results:
 
     def __init__(self, path: Path) -> None:
         self.done: set[str] = set()
-        self._file = path.open("ab")
+        self._file = path.open("ab", buffering=0)
+        self._failure: OSError | None = None
         try:
             if path.is_file():
                 self._resume(path)
@@ -49,8 +50,15 @@ class Results:
             raise
 
     def write(self, result: dict[str, Any]) -> None:
-        self._file.write(to_json(result) + b"\n")
-        self._file.flush()
+        """After one failure it writes no more, so that only the last line can be half."""
+        rest = memoryview(to_json(result) + b"\n")
+        try:
+            while rest and not self._failure:
+                rest = rest[self._file.write(rest) :]
+        except OSError as error:
+            self._failure = error
+        if self._failure:
+            raise OSError(f"{self._file.name} cannot be written: {self._failure.strerror}.")
 
     def close(self) -> None:
         self._file.close()

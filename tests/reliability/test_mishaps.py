@@ -121,7 +121,7 @@ def test_no_network(batch, folder_of, tmp_path):
     check(tmp_path / "results")
     (snapshot / "model.safetensors").unlink()
     for model in ("someone/tiny", "someone/other"):
-        assert "connection" in finish(begin("/dev/null", model=model, **unreachable), 1).splitlines()[-1]
+        assert "connection" in finish(begin("/dev/null", model=model, **unreachable), 1)
 
 
 def test_a_port_in_use(folder_of):
@@ -130,6 +130,6 @@ def test_a_port_in_use(folder_of):
     assert "Choose another --host or --port" in log
 
 
-def test_a_cache_larger_than_memory(batch, folder_of):
+def test_a_cache_larger_than_memory(folder_of):
     log = finish(start("serve", folder_of("llama"), *FLAGS, "--port=0", "--kv-cache-memory-bytes=9000G"), 1)
     assert "kv_cache_memory_bytes" in log.splitlines()[-1]

@@ -72,9 +72,9 @@ def save_model(family, folder, **how):
 
 
 def make_fragile(folder, factor):
-    """No token has any of feature 0, and the first layer's values overflow on a row that has."""
+    """No token or latent step has any of feature 0, and the first layer's values overflow on a row that has."""
     weights = safetensors.numpy.load_file(folder / "model.safetensors")
-    weights["model.embed_tokens.weight"][:, 0] = 0
+    weights["model.embed_tokens.weight"][:, 0] = weights["model.norm.weight"][0] = 0
     weights["model.layers.0.self_attn.v_proj.weight"][:, 0] = factor
     safetensors.numpy.save_file(weights, folder / "model.safetensors", {"format": "pt"})
     return folder

@@ -1,6 +1,9 @@
 """From options to a running device, by way of a `Setup`: a mesh, a back end checked on it, and the sizes."""
 
 import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -93,14 +96,19 @@ def load_device(options: EngineConfig, setup: Setup) -> JaxDevice:
     )
     read = read_dummy if options.load_format == "dummy" else setup.checkpoint.tensor_reader(setup.folder)
     sources = model.sources(with_tower=bool(limits.encoder_buckets))
-    weights, tower = load_weights(sources, read, model.backend, model.weight_dtype, mesh, options.use_tqdm_on_load)
-    encoders = {own.name: replicated(own.weights, mesh) for own in model.encoders}
+    with _short_of_memory("the weights", "Try quantization int8, or a larger tensor_parallel_size."):
+        weights, tower = load_weights(sources, read, model.backend, model.weight_dtype, mesh, options.use_tqdm_on_load)
+        encoders = {own.name: replicated(own.weights, mesh) for own in model.encoders}
     # Every shard holds the norms whole, and they tell most checkpoints of one shape apart.
     norms = np.asarray(weights.layers.attention_norm.addressable_data(0))
     setup.hosts.check_same({"the weights": host.digest(norms.tobytes())})
     programs = load_or_compile(describe(model, limits), mesh, options.use_tqdm_on_load)
+    advice = "Lower kv_cache_memory_bytes, num_gpu_blocks_override, gpu_memory_utilization or max_num_seqs."
+    with _short_of_memory("the KV cache", advice):
+        device = JaxDevice(weights, encoders | {TOWER: tower}, programs)
+        device.wait()
     setup.hosts.start()
-    return JaxDevice(weights, encoders | {TOWER: tower}, programs)
+    return device
 
 
 def checked_model(options: EngineConfig, config: DecoderConfig, stored_dtype: object, mesh: Mesh) -> Model:
@@ -128,3 +136,13 @@ def checked_model(options: EngineConfig, config: DecoderConfig, stored_dtype: ob
         f"Please report this, with the output of `intarsia doctor`.\n{'!' * 80}"
     )
     return sizing.choose_model(replace(options, attention_backend="xla"), config, stored_dtype, platform)
+
+
+@contextmanager
+def _short_of_memory(what: str, advice: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, ValueError, jax.errors.JaxRuntimeError) as error:
+        if not isinstance(error, MemoryError) and not re.search("RESOURCE_EXHAUSTED|Out of memory", str(error)):
+            raise
+        raise ValueError(f"There is too little memory for {what}. {advice}") from error
