@@ -11,11 +11,9 @@ from PIL import Image
 
 from intarsia import LLM
 from tests.support.payloads import encoded
-from tests.support.reference import REAL_MODEL, TOLERANCE, Reference, first_logprobs, greedy
+from tests.support.reference import FEW_BUCKETS, REAL_MODEL, TOLERANCE, Reference, first_logprobs, greedy
 from tests.support.serving import read_metrics, serve_in_process
 from tests.support.tiny_vision import VisionReference
-
-SMALL = {"max_num_batched_tokens": 16, "max_model_len": 512}
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +55,7 @@ def test_float32_gives_transformers_output(tokenizer, exact, shards):
     ids = tokenizer.encode("A long time ago, in a small town by the sea, there lived an old fisherman and his three")
     parts = [ids[:5], exact.embed(ids[5:19]), ids[19:]]
     changed = [parts[0], np.concatenate([exact.random_rows(1), parts[1][1:]]), parts[2]]
-    outputs = LLM(REAL_MODEL, dtype="float32", tensor_parallel_size=shards, **SMALL).generate(
+    outputs = LLM(REAL_MODEL, dtype="float32", tensor_parallel_size=shards, **FEW_BUCKETS).generate(
         [{"prompt_parts": p} for p in (parts, changed)], greedy(16)
     )
     exact.assert_same(outputs[0], exact.rows(*parts))
@@ -68,7 +66,7 @@ def test_float32_gives_transformers_output(tokenizer, exact, shards):
 def test_the_default_path_is_closer_to_float32_than_transformers_bfloat16(tokenizer, exact, narrow):
     ids = tokenizer.encode(" ".join((Path(__file__).parents[1] / "LICENSE").read_text().split()))[:200]
     rows = exact.embed(ids)
-    [output] = LLM(REAL_MODEL, **SMALL).generate(
+    [output] = LLM(REAL_MODEL, **FEW_BUCKETS).generate(
         {"prompt_embeds": rows, "prompt_token_ids": ids}, greedy(1, prompt_logprobs=1)
     )
     ours = np.array([found[token].logprob for token, found in zip(ids[1:], output.prompt_logprobs[1:], strict=True)])

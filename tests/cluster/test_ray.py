@@ -18,6 +18,7 @@ import pytest
 from intarsia import TableStage
 from intarsia.client import encode_rows
 from tests.conftest import SMALL
+from tests.support.docs import run_snippet
 from tests.support.reference import greedy
 from tests.support.serving import wait_for
 from tests.support.tiny import HIDDEN
@@ -69,6 +70,12 @@ def test_every_row_comes_out_once_though_an_actor_is_killed(ray, folder_of, refe
             assert f"expected (T, {HIDDEN})" in result["error"] and result["generated_tokens"] is None
         else:
             assert result["generated_tokens"] == reference.generate(reference.rows([5], own), 3)
+
+
+def test_the_manuals_snippet(ray, tmp_path, monkeypatch):
+    run_snippet("docs/datasets.md", 0, tmp_path, monkeypatch)
+    results = pq.read_table(tmp_path / "diagnoses").sort_by("id")
+    assert results["id"].to_pylist() == list(range(5)) and all(results["generated_text"].to_pylist())
 
 
 def test_rays_own_tensor_columns(ray, folder_of, reference):

@@ -8,6 +8,7 @@ from intarsia import SamplingParams
 
 TOLERANCE = 5e-3
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FEW_BUCKETS = {"max_num_batched_tokens": 16, "max_model_len": 512}  # for a real model
 
 
 def greedy(count=8, **more):

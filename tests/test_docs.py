@@ -1,0 +1,69 @@
+"""The manual's snippets run, its commands parse, and its links lead somewhere."""
+
+import re
+import shlex
+
+import pytest
+import transformers
+
+from intarsia.cli import parse_arguments
+from intarsia.model.families import FAMILIES
+from tests.support import tiny
+from tests.support.docs import PAGES, ROOT, run_snippet, snippets
+from tests.support.reference import Reference, greedy
+
+# What each must print. Ray's is in tests/cluster, and the family's below.
+PRINTS = {
+    "README.md": ["Paris"],
+    "docs/datasets.md": [None, "generated_text"],
+    "docs/encoders.md": ["(3, 576)", "17 positions"],
+    "docs/images.md": ["cat"],
+    "docs/python.md": [" there was"],
+    "docs/rows.md": ["(576,)"],
+    "docs/structured.md": ["yes"],
+    "CONTRIBUTING.md": [None],
+}
+
+
+def test_no_snippet_is_left_out():
+    assert {page: len(found) for page in PAGES if (found := snippets(page))} == {p: len(v) for p, v in PRINTS.items()}
+
+
+@pytest.mark.install
+@pytest.mark.parametrize(("page", "index"), [(p, i) for p, texts in PRINTS.items() for i, t in enumerate(texts) if t])
+def test_snippets_run(page, index, tmp_path, monkeypatch, capsys):
+    run_snippet(page, index, tmp_path, monkeypatch)
+    assert PRINTS[page][index] in capsys.readouterr().out
+
+
+def test_the_family_in_contributing_matches_transformers(start, tmp_path, monkeypatch):
+    exec(snippets("CONTRIBUTING.md")[0], defined := {})
+    monkeypatch.setitem(FAMILIES, "GemmaForCausalLM", defined["gemma1"])
+    monkeypatch.setitem(tiny.CONFIGS, "gemma1", lambda: transformers.GemmaConfig(**tiny.SHAPE, head_dim=16))
+    reference = Reference(tiny.save_model("gemma1", tmp_path))
+    parts = [5, 6], reference.random_rows(4)
+    [output] = start(tmp_path, max_num_batched_tokens=1).generate({"prompt_parts": parts}, greedy())
+    reference.assert_same(output, reference.rows(*parts))
+
+
+def test_commands_parse(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    text = "\n".join((ROOT / page).read_text() for page in PAGES)
+    commands = re.findall(r"^ {4}intarsia (.*)", text, re.MULTILINE)
+    assert len(commands) > 15
+    for command in commands:
+        assert parse_arguments(shlex.split(command.replace("[options]", "")))[0] == command.split()[0]
+    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    assert set(re.findall(r"(?:`|^ *)make ([\w-]+)(?=`| +[#A]|$)", text, re.MULTILINE)) == set(targets)
+    paths = re.findall(r"\b(?:configs|tests|examples)/[\w./-]*\w", text)
+    paths += [f"benchmarks/{name}.py" for name in re.findall(r"-m benchmarks\.(\w+)", text)]
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", (ROOT / page).read_text()):
+        target = (ROOT / page).parent / path if path else ROOT / page
+        assert target.exists(), path
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings]
