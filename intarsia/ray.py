@@ -15,12 +15,15 @@ from intarsia.server.app import create_app
 from intarsia.server.settings import Settings
 from intarsia.serving.api.tables.stage import TableStage
 from intarsia.serving.config import EngineConfig
+from intarsia.serving.errors import EngineStoppedError
 from intarsia.serving.service import Service
 
 __all__ = ["build_app", "generate"]
 
 _BATCHES_PER_ACTOR = 4  # so that one batch's last rows share their steps with the next one's first
-_DEPLOYMENT = ("num_replicas", "ray_actor_options", "autoscaling_config", "max_ongoing_requests")
+# Serve's own defaults suit short requests: 5 at once, another replica beyond 2, and 20 s to finish.
+_DEPLOYMENT = {"max_ongoing_requests": 1024, "graceful_shutdown_timeout_s": 600}
+_DEPLOYMENT_OPTIONS = (*_DEPLOYMENT, "num_replicas", "ray_actor_options", "autoscaling_config")
 
 
 def generate(
@@ -49,13 +52,15 @@ def generate(
 def build_app(args: Mapping[str, Any]) -> Any:
     """An application for `serve run`, from the options of `intarsia serve` and those of a Serve deployment."""
     given = {name.replace("-", "_"): value for name, value in args.items()}
-    # Ray's own default of 5 would leave the engine idle; `max_waiting_requests` is the bound.
-    deployment: dict[str, Any] = {"max_ongoing_requests": 1024}
-    for name in given.keys() & _DEPLOYMENT:
+    deployment: dict[str, Any] = dict(_DEPLOYMENT)
+    for name in given.keys() & _DEPLOYMENT_OPTIONS:
         value = given.pop(name)
         deployment[name] = json.loads(value) if isinstance(value, str) and value != "auto" else value
     arguments = serving_options(given)
     settings, options = Settings.take_from(arguments), EngineConfig.of_workers(**arguments)
+    if deployment.get("num_replicas") == "auto" or deployment.get("autoscaling_config"):
+        target = {"target_ongoing_requests": options.max_num_seqs or 64}
+        deployment["autoscaling_config"] = target | (deployment.get("autoscaling_config") or {})
     replica = serve.deployment(name="intarsia", **deployment)(serve.ingress()(_Replica))
     return replica.bind(options, settings)
 
@@ -66,7 +71,10 @@ class _Generate:
         stage._started()  # before Ray sends it rows that another actor could take
 
     def __call__(self, batch: Any) -> Any:
-        return self._stage(batch)
+        try:
+            return self._stage(batch)
+        except EngineStoppedError:  # Ray would end the whole job; the stage starts another engine
+            return self._stage(batch)
 
 
 class _Replica:

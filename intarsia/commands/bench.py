@@ -14,8 +14,9 @@ import jax
 import numpy as np
 
 from intarsia.client import json_body
-from intarsia.model.checkpoint import Checkpoint, read_config
+from intarsia.model.checkpoint import Checkpoint
 from intarsia.model.config import DecoderConfig
+from intarsia.model.hf_config import read_config
 from intarsia.model.weights import sources
 from intarsia.ops.roofline import Roofline
 from intarsia.serving.api.llm import LLM

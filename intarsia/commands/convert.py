@@ -9,7 +9,8 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from intarsia.model import converted
-from intarsia.model.checkpoint import SMALL_FILES, Checkpoint, read_config
+from intarsia.model.checkpoint import SMALL_FILES, Checkpoint
+from intarsia.model.hf_config import read_config
 from intarsia.model.weights import Part, sources
 from intarsia.ops.int8 import quantized
 

@@ -36,11 +36,16 @@ def run(
             timeout_graceful_shutdown=shutdown_timeout,
         )
         # uvicorn drains on SIGTERM, and then raises the signal again for this handler.
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+        signal.signal(signal.SIGTERM, _exit)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.listen(config.backlog)
         logger.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, listener.getsockname()[1])
         uvicorn.Server(config).run([listener])
+
+
+def _exit(*_: object) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a second one would break into Python's clean-up
+    sys.exit(0)
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -2,22 +2,19 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import ml_dtypes  # noqa: F401  (teaches NumPy the bfloat16 that safetensors asks it for)
 import numpy as np
 import safetensors
 
-from intarsia.model import converted
-from intarsia.model.config import DecoderConfig
-from intarsia.model.families import FAMILIES
+from intarsia.model import converted, hub
 
 _INDEX = "model.safetensors.index.json"
-SMALL_FILES = ["*.json", "*.jinja", "tokenizer*", "merges.txt", "vocab.*"]
+SMALL_FILES = ["*.json", "*.jinja", "tokenizer*", "merges.*", "vocab.*", f"{converted.TEMPLATES}/*"]
 # Models with a vision tower nest their parts in several ways, which differ between the hub and transformers 5.
 _RENAMINGS = (
     (r"^(model\.)?language_model\.lm_head\.", "lm_head."),
@@ -43,19 +40,7 @@ class Checkpoint:
             return folder
         if folder.exists() or folder.is_absolute() or self.name.startswith("."):
             raise ValueError(f"{self.name!r} is not a folder. Give a model's folder, or its name on the hub.")
-        try:
-            return Path(
-                huggingface_hub.snapshot_download(
-                    self.name,
-                    revision=self.revision,
-                    cache_dir=self.download_dir,
-                    token=self.token,
-                    allow_patterns=patterns,
-                    ignore_patterns=["*/*"],
-                )
-            )
-        except (OSError, ValueError) as error:
-            raise ValueError(f"{self.name!r} is not a folder, and the hub did not provide it: {error}") from error
+        return hub.download(self.name, patterns, self.revision, self.download_dir, self.token)
 
     def small_files(self) -> Path:
         is_remote = converted.is_url(self.name)
@@ -71,13 +56,7 @@ class Checkpoint:
         if (folder / _INDEX).exists():
             names = sorted(set(read_json(folder / _INDEX)["weight_map"].values()))
         if not all((folder / name).exists() for name in names):
-            folder = self.fetch(names)
-            # Without a network, the hub's client may hand back whatever part it has.
-            if not Path(self.name).expanduser().is_dir() and not all((folder / name).exists() for name in names):
-                raise ValueError(
-                    f"The weights of {self.name} are not on this machine. Either there is no connection to the hub, "
-                    "or the model has no safetensors weights, which alone can be loaded."
-                )
+            folder = replace(self, revision=folder.name).fetch(names)  # of the same commit, if from the hub
         files: dict[str, tuple[Path, str]] = {}
         for name in names:
             with _open(folder / name) as file:
@@ -97,24 +76,6 @@ class Checkpoint:
                 return tensor[index]
 
         return read
-
-
-def read_config(folder: Path, overrides: Mapping[str, Any]) -> tuple[Any, DecoderConfig]:
-    """The config as transformers reads it, whichever version wrote it, and as our decoder needs it."""
-    import transformers
-
-    written = read_json(folder / "config.json") | dict(overrides)
-    if "rope_scaling" in overrides or "rope_theta" in overrides:
-        written = _in_older_spelling(written, overrides)
-    names = written.get("architectures") or [_causal_architecture(written.get("model_type"))]
-    family = next((FAMILIES[name] for name in names if name in FAMILIES), None)
-    if family is None:
-        raise ValueError(f"The architecture {names[0]} is not supported; these are: {', '.join(FAMILIES)}.")
-    try:
-        hf_config = transformers.AutoConfig.for_model(**written)
-    except Exception as error:  # transformers' validators raise classes of their own
-        raise ValueError(f"{folder / 'config.json'} is not a valid config: {error}") from error
-    return hf_config, family(hf_config)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -139,23 +100,6 @@ def our_name(name: str) -> str:
     for pattern, ours in _RENAMINGS:
         name = re.sub(pattern, ours, name)
     return name
-
-
-def _in_older_spelling(written: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Lets overrides in transformers 4's words take effect on a config that transformers 5 wrote."""
-    newer = dict(written.pop("rope_parameters", None) or {})
-    if "full_attention" in newer:
-        raise ValueError("This model has rope_parameters per layer type: override rope_parameters instead.")
-    if newer:
-        written |= {"rope_theta": newer.pop("rope_theta"), "rope_scaling": newer} | dict(overrides)
-    return written
-
-
-def _causal_architecture(model_type: str | None) -> str:
-    """By its spelling, since transformers' own table needs torch. The last match is the one with images."""
-    stem = str(model_type).removesuffix("_text").replace("_", "") + "for"
-    names = [name for name in FAMILIES if name.lower().replace("_", "").startswith(stem)]
-    return names[0 if str(model_type).endswith("_text") else -1] if names else f"of model_type {model_type!r}"
 
 
 def _open(path: Path) -> Any:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from intarsia.model.checkpoint import ReadTensor
 
 MANIFEST, FORMAT = "intarsia.json", 1
+TEMPLATES = "additional_chat_templates"  # the only folder among the small files
 SCALES = ".scales"  # ends the name of an int8 tensor's scales
 _GROUP_BYTES, _CHUNK_BYTES = 2**30, 2**22
 
@@ -48,9 +49,7 @@ def local_copy(url: str) -> tempfile.TemporaryDirectory[str]:
     try:
         if not (remote := epath.Path(url)).joinpath(MANIFEST).exists():
             raise FileNotFoundError(f"it has no {MANIFEST}")
-        for file in remote.iterdir():
-            if not file.is_dir():
-                Path(copy.name, file.name).write_bytes(file.read_bytes())
+        _copy([*remote.iterdir(), *(remote / TEMPLATES).glob("*")], Path(copy.name))
     except Exception as error:  # each storage library has its own classes
         copy.cleanup()
         raise ValueError(f"{url} is no checkpoint from `intarsia convert` that can be read: {error}") from error
@@ -105,9 +104,15 @@ def write(
             writer.save(folder / "weights" / str(number), args=orbax.args.PyTreeSave(group, chunked))
             groups[str(number)] = list(group)
             group.clear()
-        for file in files:
-            (folder / file.name).write_bytes(file.read_bytes())
+        _copy(files, folder)
         (folder / MANIFEST).write_text(json.dumps({"format": FORMAT, "quantization": quantization, "groups": groups}))
+
+
+def _copy(files: Iterable[Any], folder: Any) -> None:
+    for file in files:
+        if not file.is_dir():
+            (place := folder / TEMPLATES if file.parent.name == TEMPLATES else folder).mkdir(exist_ok=True)
+            (place / file.name).write_bytes(file.read_bytes())
 
 
 def _grouped(tensors: Iterable[tuple[str, np.ndarray]]) -> Iterator[dict[str, np.ndarray]]:

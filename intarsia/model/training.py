@@ -12,8 +12,9 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from intarsia.model import decoder
-from intarsia.model.checkpoint import Checkpoint, read_config
+from intarsia.model.checkpoint import Checkpoint
 from intarsia.model.config import DecoderConfig
+from intarsia.model.hf_config import read_config
 from intarsia.model.loader import load_weights
 from intarsia.model.sharding import make_mesh
 from intarsia.model.weights import Weights, sources

@@ -13,15 +13,19 @@ from intarsia.serving.reasoning import ReasoningSplitter
 class ChatWriter(ChoiceWriter[ChatRequest]):
     body_type, id_prefix, objects = ChatRequest, "chatcmpl", ("chat.completion", "chat.completion.chunk")
 
+    def opening(self, piece: CompletionOutput) -> dict[str, Any] | None:
+        """The openai client's `stream` helper would count anything else in a choice's first event twice."""
+        choice = {"index": piece.index, "delta": {"role": "assistant", "content": ""}}
+        return {"choices": [choice | {"logprobs": None, "finish_reason": None}]}
+
     def write(self, output: RequestOutput, piece: CompletionOutput) -> dict[str, Any]:
         is_first, is_last, body = piece.index not in self.begun, piece.finished(), self._body
         thinking, tools = self._splitters[piece.index]
         reasoning, content = thinking.feed(piece.text, is_last)
         content, calls = tools.feed(content, is_last) if tools else (content, [])
 
-        message: dict[str, Any] = (
-            {"role": "assistant", "content": self._echo() + content} if is_first else {"content": content}
-        )
+        message: dict[str, Any] = {} if body.stream else {"role": "assistant"}
+        message["content"] = self._echo() + content if is_first else content
         if reasoning and body.include_reasoning:
             message["reasoning"] = message["reasoning_content"] = reasoning  # vLLM's name, and its earlier one
         if calls:
@@ -58,7 +62,8 @@ class ChatWriter(ChoiceWriter[ChatRequest]):
     def _logprobs(self, piece: CompletionOutput) -> dict[str, Any] | None:
         def entry(token: int, logprob: Logprob) -> dict[str, Any]:
             name = self._name(token)
-            return {"token": name, "logprob": finite(logprob), "bytes": list(name.encode())}
+            spelled = self._tokenizer.token_bytes(token) if self._tokenizer else name.encode()
+            return {"token": name, "logprob": finite(logprob), "bytes": list(spelled)}
 
         def best(found: dict[int, Logprob]) -> list[dict[str, Any]]:
             ordered = sorted(found.items(), key=lambda item: -item[1].logprob)

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import (
     BaseModel,
     Field,
+    field_validator,
 )
 
 from intarsia.server.protocol import MAX_PARTS, MAX_TOOLS, GenerationRequest, Message, RequestBody
@@ -66,6 +67,13 @@ class ChatRequest(ChatFields, GenerationRequest):
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
 
+    @field_validator("tool_choice", mode="before")
+    @classmethod
+    def _no_allowed_tools(cls, value: Any) -> Any:
+        if isinstance(value, dict) and value.get("type") == "allowed_tools":
+            raise ValueError("allowed_tools is not supported; send only those tools")
+        return value
+
     @property
     def may_call_tools(self) -> bool:
         return bool(self.tools) and self.tool_choice != "none"
@@ -91,7 +99,7 @@ class ChatRequest(ChatFields, GenerationRequest):
             if not settings.enable_auto_tool_choice:
                 raise InputError('The tool_choice "auto" needs --enable-auto-tool-choice.', "tool_choice")
             return keeps_tags
-        schemas = {tool.function.name: tool.function.parameters for tool in self.tools}
+        schemas = {tool.function.name: (tool.function.parameters, bool(tool.function.strict)) for tool in self.tools}
         if isinstance(self.tool_choice, Tool):
             if (name := self.tool_choice.function.name) not in schemas:
                 raise InputError("tool_choice names a function that is not among the tools.", "tool_choice")

@@ -121,10 +121,14 @@ class Reply:
 
     def _piece_event(self, position: int, output: RequestOutput, piece: CompletionOutput) -> bytes:
         writer, options = self._writers[position], self.body.stream_options
-        fields, usage = writer.write(output, piece), None
-        if options and options.include_usage and options.continuous_usage_stats:
-            usage = _usage(len(output.prompt_token_ids), writer.generated[piece.index])
-        return _event(self._head | fields | {"usage": usage})
+
+        def event(fields: dict[str, Any]) -> bytes:
+            counts = options and options.include_usage and options.continuous_usage_stats
+            usage = _usage(len(output.prompt_token_ids), writer.generated[piece.index]) if counts else None
+            return _event(self._head | fields | {"usage": usage})
+
+        opening = None if piece.index in writer.begun else writer.opening(piece)
+        return (event(opening) if opening else b"") + event(writer.write(output, piece))
 
     def _usage(self) -> dict[str, Any]:
         prompt_tokens = sum(len(generation.prompt_ids) for generation in self._generations)

@@ -24,17 +24,20 @@ class ToolFormat:
     arguments_key: str
     separator: str
 
-    def grammar(self, schemas: Mapping[str, Any], several: bool, tokenizer: Tokenizer) -> str:
+    def grammar(self, schemas: Mapping[str, tuple[Any, bool]], several: bool, tokenizer: Tokenizer) -> str:
+        """Each schema comes with whether it is strict. If not, what llguidance cannot enforce is passed over."""
+
         def tag(text: str) -> str:
             # llguidance lets no string match a token that looks special.
             token = tokenizer.backend.token_to_id(text)
             return f"<[{token}]>" if token in tokenizer.added else literal(text)
 
         calls, rules = [], []
-        for number, (name, schema) in enumerate(schemas.items()):
+        for number, (name, (schema, is_strict)) in enumerate(schemas.items()):
             head = json.dumps({"name": name, self.arguments_key: 0}).removesuffix("0}")
             calls.append(f'{literal(head)} arguments{number} "}}"')
-            whole = {"type": "object", "x-guidance": _SPACED} | (schema or {"additionalProperties": False})
+            options = _SPACED | {"lenient": not is_strict}
+            whole = {"type": "object", "x-guidance": options} | (schema or {"additionalProperties": False})
             rules.append(f"arguments{number}: %json {json.dumps(whole)}")
         call = f"({' | '.join(calls)})"
         call = f'{tag(self.opening)} "\\n" {call} "\\n" {tag(self.closing)}' if self.opening else call

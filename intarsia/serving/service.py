@@ -62,8 +62,9 @@ class Service:
         checkpoint, folder, hf_config = setup.checkpoint, setup.folder, setup.hf_config
         model, limits, self._hosts = setup.model, setup.limits, setup.hosts
         self.tokenizer = _load_tokenizer(options, checkpoint, folder)
+        eos_of_config = getattr(hf_config, "eos_token_id", None) or hf_config.get_text_config().eos_token_id
         self.defaults = GenerationDefaults.read(
-            options, folder, [self.tokenizer and self.tokenizer.eos_id, hf_config.get_text_config().eos_token_id]
+            options, folder, self.tokenizer and self.tokenizer.eos_id, eos_of_config
         )
         self.model, self.limits = model, limits
         self.thinking = Thinking.of(self.tokenizer) if options.reasoning_parser else None

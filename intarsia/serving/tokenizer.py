@@ -1,6 +1,7 @@
 """Text to ids and back, safely from any thread."""
 
 import copy
+import re
 import secrets
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -15,6 +16,9 @@ from intarsia.serving.errors import InputError
 _CONTEXT_IDS = 5
 # Bytes that make no character for this long never will, and holding them costs a decode of all at each step.
 _MOST_HELD = 32
+# Byte-level BPE spells a byte as itself if that is visible, and the others as the characters from 256 on.
+_INVISIBLE = [*range(33), *range(127, 161), 173]
+_BYTE_OF = {chr(byte): byte for byte in range(256)} | {chr(256 + at): byte for at, byte in enumerate(_INVISIBLE)}
 
 
 class Tokenizer:
@@ -72,6 +76,15 @@ class Tokenizer:
         backend, name = tokenizers.Tokenizer.from_str(self.backend.to_str()), f"<{secrets.token_hex(8)}>"
         backend.add_special_tokens([tokenizers.AddedToken(name, normalized=False, special=True)])
         return backend, backend.token_to_id(name)
+
+    def token_bytes(self, token: int) -> bytes:
+        """Also of a token that is part of a character."""
+        if "\ufffd" not in (text := self.token_text(token)):
+            return text.encode()
+        name = self.backend.id_to_token(token)
+        if re.fullmatch(r"<0x[0-9A-F]{2}>", name):
+            return bytes.fromhex(name[3:5])
+        return bytes(map(_BYTE_OF.__getitem__, name)) if set(name) <= _BYTE_OF.keys() else text.encode()
 
     def surely_exceeds(self, text: str, tokens: int) -> bool:
         """Tells a text that is far too long without the seconds that tokenizing it would take."""

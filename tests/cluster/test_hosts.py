@@ -134,7 +134,14 @@ def test_the_same_output_until_a_host_is_killed(folder_of, reference, tmp_path, 
 def test_hosts_that_differ_say_in_what(folder_of, tmp_path):
     command = ["serve", folder_of("llama"), *SMALL, "-tp=2"]
     with hosts(tmp_path, command, [*command, "--max-model-len=64"]) as started:
-        for process, log in started:
-            assert process.wait(120) == 1
-            assert re.search(r"Hosts 0 and 1 differ in (max_model_len \(128 and 64\)|backend)", log.read_text())
-            assert "Traceback" not in log.read_text()
+        assert [process.wait(120) for process, _ in started] == [1, 1]
+        logs = "".join(log.read_text() for _, log in started)
+        assert "Hosts 0 and 1 differ in max_model_len (128 and 64)" in logs and "Traceback" not in logs
+
+
+def test_a_first_host_with_nothing_to_do_takes_the_other_with_it(folder_of, tmp_path):
+    (tmp_path / "empty").touch()
+    command = ["run-batch", folder_of("llama"), *SMALL, "-tp=2", "-i", tmp_path / "empty", "-o", tmp_path / "results"]
+    with hosts(tmp_path, command, command) as started:
+        assert [process.wait(120) for process, _ in started] == [0, 1]
+        assert "Host 0 has exited before the start" in started[1][1].read_text()

@@ -9,7 +9,7 @@ import pytest
 
 from intarsia import SamplingParams
 from intarsia.compile_cache import events
-from intarsia.model.checkpoint import read_config
+from intarsia.model.hf_config import read_config
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.device import sizing
 from intarsia.serving.device.programs import buffer_specs, describe

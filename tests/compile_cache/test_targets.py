@@ -13,7 +13,7 @@ from jax.sharding import AbstractDevice, AbstractMesh
 
 from intarsia.cli import main
 from intarsia.compile_cache.targets import open_target
-from intarsia.model.checkpoint import read_config
+from intarsia.model.hf_config import read_config
 from intarsia.model.sharding import AXIS
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.device import sizing

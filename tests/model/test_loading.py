@@ -1,6 +1,7 @@
 import json
 import shutil
 import tracemalloc
+from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -10,7 +11,8 @@ import safetensors.numpy
 
 from intarsia import SamplingParams
 from intarsia.model import loader
-from intarsia.model.checkpoint import Checkpoint, read_config
+from intarsia.model.checkpoint import Checkpoint
+from intarsia.model.hf_config import read_config
 from intarsia.model.weights import sources
 from intarsia.serving.device.sizing import size_in_bytes
 from tests.support import tiny
@@ -53,6 +55,18 @@ def test_rope_overrides_in_the_older_spelling_take_effect(folder_of):
     assert (config.ropes[0].rope_type, config.ropes[0].rope_theta, config.max_positions) == ("yarn", 10000, 512)
     rope = read_config(folder_of("llama"), {"rope_theta": 7.0})[1].ropes[0]
     assert (rope.rope_type, rope.rope_theta) == ("llama3", 7)
+    rope = read_config(folder_of("llama"), {"rope_parameters": yarn})[1].ropes[0]
+    assert (rope.rope_type, rope.rope_theta) == ("yarn", 500)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen"])
+@pytest.mark.parametrize("nest", [lambda fields: fields, lambda fields: {"text_config": fields}])
+def test_an_override_reaches_a_nested_config_and_changes_nothing_else(vision_folder_of, family, nest):
+    folder, linear = vision_folder_of(family), {"rope_type": "linear", "factor": 2.0}
+    usual = read_config(folder, {})[1]
+    assert read_config(folder, nest({"max_position_embeddings": 9999}))[1] == replace(usual, max_positions=9999)
+    rope = {"rope_parameters": {"full_attention": linear}} if family == "gemma3" else {"rope_scaling": linear}
+    assert read_config(folder, nest(rope))[1].ropes[1] == replace(usual.ropes[1], **linear)
 
 
 @pytest.mark.parametrize(

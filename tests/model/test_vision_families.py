@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from intarsia.compile_cache import events
-from intarsia.model.checkpoint import Checkpoint, read_config
+from intarsia.model.checkpoint import Checkpoint
+from intarsia.model.hf_config import read_config
 from intarsia.serving.device.programs import Model
 from tests.support.reference import TOLERANCE, first_logprobs, greedy
 from tests.support.tiny_vision import PLACEHOLDERS, VisionReference, picture, rename_weights

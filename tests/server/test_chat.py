@@ -45,7 +45,17 @@ def test_whole_and_streamed_with_rows_and_logprobs(chat, llm, reference):
     *chunks, last = chat(messages, stream=True, stream_options={"include_usage": True}, **options)
     assert (chunks[0].object, chunks[0].choices[0].delta.role) == ("chat.completion.chunk", "assistant")
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == choice.message.content
-    assert sum(len(chunk.choices[0].logprobs.content) for chunk in chunks) == last.usage.completion_tokens == 9
+    assert sum(len(chunk.choices[0].logprobs.content) for chunk in chunks[1:]) == last.usage.completion_tokens == 9
+
+
+def test_the_clients_stream_helper_and_the_bytes_of_split_characters(url, llm):
+    ask = {"model": "tiny", "messages": HELLO, "n": 3, "logprobs": True, "max_tokens": 9}
+    forced = {"structured_outputs": {"choice": ["é€\u00ad"]}}
+    client = openai.OpenAI(base_url=f"{url}/v1", api_key="none")
+    with client.chat.completions.stream(**ask, extra_body=forced) as stream:
+        for choice in stream.get_final_completion().choices:
+            spelled = [byte for entry in choice.logprobs.content for byte in entry.bytes]
+            assert bytes(spelled).decode() == "é€\u00ad</s>"
 
 
 def test_the_default_length_is_the_rest_of_the_context(chat):

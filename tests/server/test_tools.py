@@ -134,6 +134,20 @@ def test_forced_calls_on_rows_whole_and_streamed(chat, reference, choice):
     )
 
 
+def test_what_cannot_be_enforced_is_refused_only_in_a_strict_tool(chat):
+    schema = {"type": "object", "properties": {"tags": {"type": "array", "uniqueItems": True}}}
+    ask = {"model": "tiny", "messages": [{"role": "user", "content": "a"}], "max_tokens": 1, "tool_choice": "required"}
+
+    def tools(strict):
+        return [{"type": "function", "function": {"name": "tag", "parameters": schema, "strict": strict}}]
+
+    assert chat.create(**ask, tools=tools(False)).usage.completion_tokens == 1
+    with pytest.raises(openai.BadRequestError, match="uniqueItems"):
+        chat.create(**ask, tools=tools(True))
+    with pytest.raises(openai.BadRequestError, match="allowed_tools is not supported"):
+        chat.create(**ask | {"tool_choice": {"type": "allowed_tools", "allowed_tools": {}}}, tools=tools(False))
+
+
 def test_auto_finds_a_call_after_the_reasoning(chat, thinker):
     start, end, opening, closing = thinker.get_tokenizer().convert_tokens_to_ids(
         ["<think>", "</think>", "<tool_call>", "</tool_call>"]

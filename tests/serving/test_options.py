@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from intarsia.compile_cache.targets import GIB
-from intarsia.model.checkpoint import read_config
+from intarsia.model.hf_config import read_config
 from intarsia.ops import registry
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.device import sizing

@@ -10,24 +10,22 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from intarsia.serving.config import EngineConfig
-
 logger = logging.getLogger(__name__)
 
 _GRAIN = 2**28
 _FRACTION_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
 
 
-def open_devices(options: EngineConfig, hosts: int) -> list[list[Any]]:
+def open_devices(hosts: int, count: int, utilization: float) -> list[list[Any]]:
     """Each host's. JAX reads its count of CPU devices and its share of a GPU's memory once, as it starts."""
-    wanted = options.tensor_parallel_size // hosts
+    wanted = count // hosts
     if wanted > max(jax.config.jax_num_cpu_devices, 1):  # type: ignore[attr-defined]
         with suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", wanted)
     preset = next((name for name in _FRACTION_VARIABLES if name in os.environ), None)
     # JAX has no public way to ask this without starting the back end; a wrong answer costs only the warning.
     started = getattr(sys.modules.get("jax._src.xla_bridge"), "backends_are_initialized", bool)()
-    with _environment({} if preset else {_FRACTION_VARIABLES[0]: str(options.gpu_memory_utilization)}):
+    with _environment({} if preset else {_FRACTION_VARIABLES[0]: str(utilization)}):
         own = jax.local_devices()
     if own[0].platform == "gpu" and (preset or started):
         cause = f"{preset} is set" if preset else "JAX had already started its GPU back end"

@@ -1,5 +1,6 @@
 """From options to a running device, by way of a `Setup`: a mesh, a back end checked on it, and the sizes."""
 
+import functools
 import logging
 import re
 from collections.abc import Iterator
@@ -14,9 +15,10 @@ from jax.sharding import Mesh
 
 from intarsia.compile_cache.programs import Program, load_or_compile, source_digest
 from intarsia.compile_cache.targets import Target
-from intarsia.model.checkpoint import Checkpoint, read_config
+from intarsia.model.checkpoint import Checkpoint
 from intarsia.model.config import DecoderConfig
 from intarsia.model.converted import read_manifest
+from intarsia.model.hf_config import read_config
 from intarsia.model.loader import load_weights, read_dummy
 from intarsia.model.sharding import make_mesh, replicated
 from intarsia.model.vision.vit import scratch_backend
@@ -48,16 +50,17 @@ class Setup:
 
 def follow_unless_first(options: EngineConfig) -> None:
     """Returns on host 0 alone. Any other runs host 0's steps, and exits when it does."""
-    if joining.join(options).rank:
+    if joining.join(options).hosts > 1 and _open(options)[0].rank:
         setup = set_up(options)
         relay.follow(load_device(options, setup), setup.hosts)
 
 
 def set_up(options: EngineConfig, target: Target | None = None) -> Setup:
     """For this machine, or for a target. It reads the model's config and none of its weights."""
-    place = joining.Place() if target else joining.join(options)
-    devices = [target.devices] if target else hardware.open_devices(options, place.hosts)
-    hosts, platform = joining.connect(place), devices[0][0].platform
+    hosts, devices = (Group(0, {}), [target.devices]) if target else _open(options)
+    if hosts.has_started:
+        raise ValueError("A process can run only one model that spans several hosts.")
+    platform = devices[0][0].platform
 
     checkpoint = Checkpoint(options.model, options.revision, options.download_dir, options.hf_token)
     folder = checkpoint.small_files()
@@ -82,7 +85,7 @@ def set_up(options: EngineConfig, target: Target | None = None) -> Setup:
         raise ValueError("Two of the encoders have the same name.")
     model = replace(model, encoders=encoders)
     limits = sizing.choose_limits(options, model, memory)
-    hosts.check_same(vars(model) | vars(limits))
+    hosts.check_same(vars(limits) | vars(model))
     return Setup(checkpoint, folder, hf_config, hosts, mesh, model, limits)
 
 
@@ -146,3 +149,14 @@ def _short_of_memory(what: str, advice: str) -> Iterator[None]:
         if not isinstance(error, MemoryError) and not re.search("RESOURCE_EXHAUSTED|Out of memory", str(error)):
             raise
         raise ValueError(f"There is too little memory for {what}. {advice}") from error
+
+
+def _open(options: EngineConfig) -> tuple[Group, list[list[Any]]]:
+    place, wanted = joining.join(options), (options.tensor_parallel_size, options.gpu_memory_utilization)
+    return _open_several(place, *wanted) if place.hosts > 1 else (Group(0, {}), hardware.open_devices(1, *wanted))
+
+
+@functools.cache
+def _open_several(place: joining.Place, count: int, utilization: float) -> tuple[Group, list[list[Any]]]:
+    devices = hardware.open_devices(place.hosts, count, utilization)
+    return joining.connect(place), devices

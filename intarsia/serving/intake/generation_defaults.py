@@ -29,8 +29,10 @@ class GenerationDefaults:
     max_tokens_cap: int | None
 
     @classmethod
-    def read(cls, options: EngineConfig, folder: Path, other_eos: list[Any]) -> "GenerationDefaults":
-        """`other_eos` holds the tokenizer's and then the config's: each an id, a list of ids or None."""
+    def read(
+        cls, options: EngineConfig, folder: Path, eos_of_tokenizer: Any, eos_of_config: Any
+    ) -> "GenerationDefaults":
+        """An end of text is an id, a list of ids or None."""
         own = read_json(folder / _FILE) if (folder / _FILE).exists() else {}
         operators = options.override_generation_config or {}
         if options.generation_config not in ("auto", "vllm"):
@@ -43,7 +45,6 @@ class GenerationDefaults:
         except InputError as error:
             raise ValueError(f"In the generation config, {error}") from None
 
-        of_tokenizer, of_config = other_eos
-        given = (of_tokenizer, own.get("eos_token_id", of_config), operators.get("eos_token_id"))
+        given = (eos_of_tokenizer, own.get("eos_token_id", eos_of_config), operators.get("eos_token_id"))
         eos_ids = {token for ids in given for token in (ids if isinstance(ids, list) else [ids]) if token is not None}
         return cls(sampling, frozenset(eos_ids), operators.get("max_new_tokens"))

@@ -5,11 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import dask.dataframe
 import numpy as np
+import pandas
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from intarsia import TableStage
+from intarsia import LoRARequest, TableStage
 from intarsia.serving.api.tables import stage as stage_module
 from intarsia.serving.engine.loop import Engine
 from tests.conftest import SMALL
@@ -88,11 +89,31 @@ def test_samples_and_hidden_states_have_the_types_of_an_empty_table(stage_of, re
     np.testing.assert_allclose(fine["hidden_states"], [reference.states(reference.embed([8, 1]))] * 2, 0, TOLERANCE)
 
 
+def test_a_data_frame_keeps_its_other_columns_as_they_are(stage_of, reference):
+    rows = reference.random_rows(3)
+    frame = pandas.DataFrame({"id": pandas.array([2**53 + 1, None]), "note": [1, "a"]}, index=[7, 7])
+    frame["prompt_embeds"], frame["prompt_token_ids"] = [rows, None], [np.nan, [5]]
+    done = stage_of()(frame)
+    pandas.testing.assert_frame_equal(done[["id", "note"]], frame[["id", "note"]])
+    assert list(done["generated_tokens"]) == [reference.generate(fed, 4) for fed in (rows, reference.embed([5]))]
+
+
+@pytest.mark.parametrize("convert", [lambda table: table, pa.Table.to_pandas])
+def test_each_rows_own_parameters_survive_arrows_padding(stage_of, convert):
+    cells = [{"logit_bias": {"7": 100}, "max_tokens": 2}, {"logit_bias": {"9": 100}}]
+    done = stage_of()(convert(pa.table({"prompt": ["a", "b"], "sampling_params": cells})))
+    assert pa.array(done["generated_tokens"]).to_pylist() == [[7, 7], [9] * 4]
+
+
 def test_faults_of_the_whole_stage_raise(stage_of):
     with pytest.raises(ValueError, match="none of the columns prompt"):
         stage_of()(pa.table({"text": ["a"]}))
     with pytest.raises(ValueError, match=r"keep names \['id'\]"):
         stage_of(keep=["id"])(pa.table({"prompt": ["a"]}))
+    adapted = stage_of(lora_request=LoRARequest("none"))
+    for _ in range(2):
+        with pytest.raises(ValueError, match="needs enable_lora"):
+            adapted(pa.table({"prompt": ["a"]}))
     with pytest.raises(ValueError, match="max_model_len meant"):
         stage_of(max_model_length=3)
 

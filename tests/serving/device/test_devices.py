@@ -8,7 +8,7 @@ import pytest
 
 from intarsia.compile_cache import events
 from intarsia.model import loader
-from intarsia.model.checkpoint import read_config
+from intarsia.model.hf_config import read_config
 from intarsia.model.weights import sources
 from intarsia.ops.check import Heads, causal_batch
 from intarsia.ops.pallas.gpu import GpuBackend

@@ -14,28 +14,27 @@ _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 
 class Row(Mapping[str, Any]):
-    """Reads a cell only when it is asked for. Numbers come as NumPy arrays, and pictures as Pillow's."""
+    """Of an Arrow table or a DataFrame. A cell is read when asked for: numbers as NumPy's, pictures as Pillow's."""
 
-    def __init__(self, table: pa.Table, index: int) -> None:
+    def __init__(self, table: Any, index: int) -> None:
         self._table, self._index = table, index
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._table.column_names)
+        return iter(column_names(self._table))
 
     def __len__(self) -> int:
-        return self._table.num_columns
+        return len(column_names(self._table))
 
     def __getitem__(self, column: str) -> Any:
-        if not (cell := self._table[column][self._index]).is_valid:
-            return None
-        if isinstance(cell, pa.FixedShapeTensorScalar):
-            return cell.to_numpy()
-        kind = cell.type
-        while isinstance(kind, _LISTS):
-            kind = kind.value_type
-        if kind != cell.type and (pa.types.is_floating(kind) or pa.types.is_integer(kind)):
-            return _as_array(cell.values, column)
-        return _with_pictures(cell.as_py(), column)
+        cells = self._table[column]
+        if isinstance(self._table, pa.Table):
+            return _with_pictures(_from_arrow(cells[self._index], column), column)
+        is_null = cells.iloc[self._index : self._index + 1].isna().item()
+        return None if is_null else _with_pictures(_from_pandas(cells.iloc[self._index], column), column)
+
+
+def column_names(table: Any) -> list[str]:
+    return table.column_names if isinstance(table, pa.Table) else list(table.columns)
 
 
 def prompt_from_columns(row: Row) -> Any:
@@ -49,11 +48,39 @@ def prompt_from_columns(row: Row) -> Any:
     return prompt if (image := row.get("image")) is None else prompt | {"multi_modal_data": {"image": image}}
 
 
+def _from_arrow(cell: pa.Scalar, column: str) -> Any:
+    if cell.is_valid and isinstance(cell, pa.FixedShapeTensorScalar):
+        return cell.to_numpy()
+    kind = cell.type
+    while isinstance(kind, _LISTS):
+        kind = kind.value_type
+    is_tensor = kind != cell.type and (pa.types.is_floating(kind) or pa.types.is_integer(kind))
+    return _as_array(cell.values, column) if is_tensor and cell.is_valid else cell.as_py()
+
+
+def _from_pandas(value: Any, column: str) -> Any:
+    """pandas reads Parquet's nested lists as arrays of objects."""
+    if isinstance(value, dict):
+        return {name: _from_pandas(item, column) for name, item in value.items()}
+    if not (isinstance(value, np.ndarray) and value.dtype == object):
+        return value
+    items = [_from_pandas(item, column) for item in value]
+    if not (items and all(isinstance(item, np.ndarray) for item in items)):
+        return items
+    if len({item.shape for item in items}) > 1:
+        raise _ragged(column)
+    return np.stack(items)
+
+
+def _ragged(column: str) -> InputError:
+    return InputError(f"{column} has lists of different lengths, which make no tensor.", column)
+
+
 def _as_array(values: pa.Array, column: str) -> np.ndarray:
     shape = [len(values)]
     while isinstance(values.type, _LISTS):
         if len(lengths := values.value_lengths().unique()) > 1 or values.null_count:
-            raise InputError(f"{column} has lists of different lengths, which make no tensor.", column)
+            raise _ragged(column)
         shape.append(lengths[0].as_py() if len(lengths) else 0)
         values = values.flatten()
     if values.null_count:

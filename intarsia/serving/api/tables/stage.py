@@ -9,7 +9,7 @@ from typing import Any, ClassVar, TypeVar
 import pyarrow as pa
 
 from intarsia.serving.api.feeding import Feed
-from intarsia.serving.api.tables.rows import PROMPT_COLUMNS, Row, prompt_from_columns
+from intarsia.serving.api.tables.rows import PROMPT_COLUMNS, Row, column_names, prompt_from_columns
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.errors import EngineStoppedError, InputError
 from intarsia.serving.generation import Generation
@@ -58,17 +58,20 @@ class TableStage:
     def __call__(self, table: Table) -> Table:
         """An Arrow table or record batch, or a pandas DataFrame. One without rows starts no engine."""
         given: Any = table
-        if isinstance(given, pa.RecordBatch):
-            done = self._with_outputs(pa.Table.from_batches([given]))
-            return pa.record_batch([column.combine_chunks() for column in done.columns], done.schema)
-        if isinstance(given, pa.Table):
-            return self._with_outputs(given)
-        return self._with_outputs(pa.Table.from_pandas(given, preserve_index=False)).to_pandas().set_axis(given.index)
+        source = pa.Table.from_batches([given]) if isinstance(given, pa.RecordBatch) else given
+        added, present = self._outputs(source), column_names(source)
+        kept = [name for name in (present if self._keep is None else self._keep) if name not in added.column_names]
+        if not isinstance(source, pa.Table):  # not through Arrow, which would change or refuse some columns
+            import pandas
 
-    def _with_outputs(self, table: pa.Table) -> pa.Table:
-        present = table.column_names
+            return given[kept].assign(**added.to_pandas(types_mapper=pandas.ArrowDtype).set_axis(given.index))
+        columns = [*map(given.column, kept), *(column.combine_chunks() for column in added.columns)]
+        return type(given).from_arrays(columns, schema=pa.schema([*map(given.schema.field, kept), *added.schema]))
+
+    def _outputs(self, table: Any) -> pa.Table:
+        present = column_names(table)
         if missing := [name for name in self._keep or () if name not in present]:
-            raise ValueError(f"keep names {missing}, but the table has these columns: {', '.join(present)}.")
+            raise ValueError(f"keep names {missing}, but the table has these columns: {present}.")
         if not self._prompt and not set(PROMPT_COLUMNS) & set(present):
             raise ValueError(f"The table has none of the columns {', '.join(PROMPT_COLUMNS)}; give a prompt function.")
         results: list[dict[str, Any]] = [{} for _ in range(len(table))]
@@ -76,12 +79,9 @@ class TableStage:
             service = self._started()
             for output in Feed(service, self._generations(service, table, results)).outputs():
                 results[output.index] = _cells(output)
-        added = pa.Table.from_pylist(results, _schema(self._params or SamplingParams()))
-        kept = [name for name in (present if self._keep is None else self._keep) if name not in added.column_names]
-        fields = [*map(table.schema.field, kept), *added.schema]
-        return pa.table([*map(table.column, kept), *added.columns], pa.schema(fields))
+        return pa.Table.from_pylist(results, _schema(self._params or SamplingParams()))
 
-    def _generations(self, service: Service, table: pa.Table, results: list[dict[str, Any]]) -> Iterator[Generation]:
+    def _generations(self, service: Service, table: Any, results: list[dict[str, Any]]) -> Iterator[Generation]:
         usual = replace(self._params or service.default_params(), output_kind=RequestOutputKind.FINAL_ONLY)
         for index in range(len(table)):
             row = Row(table, index)
@@ -102,18 +102,26 @@ class TableStage:
             self._service = self._service or self._last.get(self._name)
             if self._service is None or self._service.thread.stopped:
                 self._last.clear()
-                self._service = Service(self._options)
-                self._service.adapters.find(self._lora)  # a fault of the stage, and not of each row
-                self._last[self._name] = self._service
+                self._service = self._last[self._name] = Service(self._options)
+            self._service.adapters.find(self._lora)  # a fault of the stage, and not of each row
             return self._service
 
 
 def _overridden(usual: SamplingParams, cell: Any) -> SamplingParams:
-    if not (own := {name: value for name, value in dict(cell or {}).items() if value is not None}):
+    if not (own := _unpadded(cell)):
         return usual
+    own |= {"logit_bias": _unpadded(own["logit_bias"])} if "logit_bias" in own else {}
     if wrong := [name for name in own if name in _FOR_ALL_ROWS or name not in vars(usual)]:
         raise InputError(f"A row's sampling_params cannot set {wrong[0]}.", "sampling_params")
     return replace(usual, **own)
+
+
+def _unpadded(struct: Any) -> dict[Any, Any]:
+    """Arrow gives each row the fields of all, as nulls, and pandas then makes floats of integers."""
+    given = {name: value for name, value in dict(struct or {}).items() if value is not None}
+    return {
+        name: int(value) if isinstance(value, float) and value.is_integer() else value for name, value in given.items()
+    }
 
 
 def _schema(params: SamplingParams) -> pa.Schema:

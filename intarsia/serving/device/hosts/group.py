@@ -16,36 +16,35 @@ from enum import Enum, auto
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn, TypeVar
 
+import jax
+
 from intarsia.serving.errors import EngineStoppedError
 
 logger = logging.getLogger(__name__)
 Value = TypeVar("Value")
 
-# Between losing a host and exiting. Host 0 has clients to tell, and JAX aborts any host that outlives it.
-# During start-up, another host may be about to report the same fault.
-_FIRST_HOST_SECONDS, _STARTING_SECONDS = 3, 0.5
+_TELLING_CLIENTS_SECONDS = 3
+_SAME_FAULT_SECONDS = 1  # in which this host may report what made the other one exit
 
 
 class Notice(Enum):
     DRAIN = auto()  # to host 0, from a host that was told to stop
+    START = auto()
     GOODBYE = auto()
 
 
 class Group:
     """Host 0 has a link to each other host, and those have one to it. A host that is alone has none."""
 
-    is_formed = False
-
     def __init__(self, rank: int, links: Mapping[int, Connection]) -> None:
         self.rank, self.sent_bytes = rank, 0
         self.on_end: Callable[[str], None] = lambda reason: None
-        self._links, self._is_running = dict(sorted(links.items())), False
+        self._links, self.has_started = dict(sorted(links.items())), False
         self._inboxes: dict[int, queue.SimpleQueue[Any]] = {other: queue.SimpleQueue() for other in self._links}
         self._sending, self._ending = threading.RLock(), threading.Lock()
         for other in links:
             threading.Thread(target=self._listen, args=(other,), name="intarsia-link", daemon=True).start()
         if links:
-            Group.is_formed = True
             atexit.register(self._leave)
 
     @property
@@ -85,39 +84,62 @@ class Group:
                 )
 
     def start(self) -> None:
-        """Waits until every host is ready. A process that exits before this has failed."""
+        """Waits until every host is ready. One that exits before this takes the others with it."""
         self.gather(None)
-        self._is_running = True
+        if self.rank:
+            self.receive()
+        else:
+            self.has_started = True
+            self.send(Notice.START)
 
     def abort(self, reason: str) -> NoReturn:
         """Without Python's clean-up, in which JAX would wait for all hosts, and the engine for its collective."""
-        with self._ending:
-            logger.error("%s Exiting.", reason)
-            self.on_end(reason)
-            for link in self._links.values():
-                with suppress(OSError), socket.socket(fileno=os.dup(link.fileno())) as same:
-                    same.shutdown(socket.SHUT_WR)  # closing would not do, while another thread reads it
-            time.sleep(_STARTING_SECONDS * (not self._is_running) if self.rank else _FIRST_HOST_SECONDS)
-            with suppress(OSError, ValueError):
-                sys.stdout.flush()
-            os._exit(1)
+        self._ending.acquire()
+        logger.error("%s Exiting.", reason)
+        self.on_end(reason)
+        for link in self._links.values():
+            with suppress(OSError), socket.socket(fileno=os.dup(link.fileno())) as same:
+                same.shutdown(socket.SHUT_WR)  # closing would not do, while another thread reads it
+        time.sleep(0 if self.rank else _TELLING_CLIENTS_SECONDS)
+        _exit_now()
 
     def _listen(self, other: int) -> None:
-        try:
-            while (message := self._links[other].recv()) is not Notice.GOODBYE:
-                if message is Notice.DRAIN:
-                    os.kill(os.getpid(), signal.SIGTERM)
-                else:
-                    self._inboxes[other].put(message)
-        except (EOFError, OSError):
-            self.abort(_lost(other))
-        self._inboxes[other].put(message)
+        message = None
+        while message is not Notice.GOODBYE:
+            try:
+                message = self._links[other].recv()
+            except (EOFError, OSError):
+                self.abort(_lost(other))
+            self.has_started |= message is Notice.START
+            if message is Notice.DRAIN:
+                os.kill(os.getpid(), signal.SIGTERM)
+            elif message is Notice.GOODBYE and not self.has_started:
+                self._give_up(other)
+            else:
+                self._inboxes[other].put(message)
+
+    def _give_up(self, other: int) -> NoReturn:
+        time.sleep(_SAME_FAULT_SECONDS)
+        self._say_goodbye()
+        logger.error("Host %d has exited before the start; its log says why. Exiting.", other)
+        jax.distributed.shutdown()  # which that host is waiting for
+        _exit_now()
 
     def _leave(self) -> None:
-        if not self._is_running:
-            self.abort(f"Host {self.rank} has not started.")
-        with self._ending, suppress(EngineStoppedError):
-            self.send(Notice.GOODBYE)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # all hosts are often told at once
+        self._say_goodbye()
+
+    def _say_goodbye(self) -> None:
+        self._ending.acquire()  # for good: only one thread may end the process
+        for link in self._links.values():
+            with self._sending, suppress(OSError):
+                link.send(Notice.GOODBYE)
+
+
+def _exit_now() -> NoReturn:
+    with suppress(OSError, ValueError):
+        sys.stdout.flush()
+    os._exit(1)
 
 
 def _lost(rank: int) -> str:

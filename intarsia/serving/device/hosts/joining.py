@@ -9,6 +9,7 @@ import logging
 import os
 import secrets
 import socket
+import threading
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -30,7 +31,7 @@ _GREETING_SECONDS, _INVITATION_BYTES = 5, 512
 class Place(NamedTuple):
     rank: int = 0
     hosts: int = 1
-    first_host: str = ""  # as the others reach it
+    first_host: str = ""  # as this host reaches it, if it knows
 
 
 def join(options: EngineConfig) -> Place:
@@ -41,13 +42,11 @@ def join(options: EngineConfig) -> Place:
 
 
 def connect(place: Place) -> Group:
-    if place.hosts == 1:
-        return Group(0, {})
-    if Group.is_formed:
-        raise ValueError("A process can run only one model that spans several hosts.")
+    if len(set(counts := [len(jax.local_devices(host)) for host in range(place.hosts)])) > 1:
+        raise ValueError(f"The hosts have {', '.join(map(str, counts))} devices; all need as many.")
     if place.rank:
         address, port, key = _from_first_host(None)
-        with socket.create_connection((address, port), JOIN_SECONDS) as link:
+        with socket.create_connection((place.first_host or address, port), JOIN_SECONDS) as link:
             link.sendall(key.encode() + place.rank.to_bytes(4))
             return Group(place.rank, {0: _framed(link)})
     links: dict[int, Connection] = {}
@@ -89,20 +88,29 @@ def _join_slice() -> Place:
     # JAX numbers a slice's hosts by their place in it, and Kubernetes by their pods' names.
     rank = int(os.environ.get("TPU_WORKER_ID") or jax.process_index())
     logger.info("This is host %d of a TPU slice of %d", rank, jax.process_count())
-    return Place(rank, jax.process_count(), socket.gethostbyname(socket.gethostname()))
+    address = socket.gethostbyname(name := socket.gethostname())
+    return Place(rank, jax.process_count(), "" if rank else name if _is_loopback(address) else address)
 
 
 def _initialize(**where: object) -> None:
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
+    (alarm := threading.Timer(JOIN_SECONDS, _give_up)).start()  # at its own time-out, JAX aborts
     try:
         jax.distributed.initialize(
-            initialization_timeout=JOIN_SECONDS,
+            initialization_timeout=JOIN_SECONDS + HEARTBEAT_SECONDS,
             heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
             shutdown_timeout_seconds=HEARTBEAT_SECONDS,
             **where,  # type: ignore[arg-type]
         )
     except (RuntimeError, ValueError) as error:
         raise ValueError(f"The hosts cannot be joined: {error} See nnodes and master_addr.") from None
+    finally:
+        alarm.cancel()
+
+
+def _give_up() -> None:
+    logger.error("Not all hosts have joined in %d s. Check nnodes, node_rank, master_addr and its port.", JOIN_SECONDS)
+    os._exit(1)
 
 
 def _attached_tpus() -> int:
