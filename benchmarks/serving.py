@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -19,9 +20,12 @@ from intarsia.client import encode_rows
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = " ".join((Path(__file__).parents[1] / "LICENSE").read_text().split())
+LINE = '{"url": "/v1/completions", "body": {"prompt": "Hi", "max_tokens": 1}}'
 PEAK = "; print(open('/proc/self/status').read())"
 FIRST_TOKEN = {
-    "Intarsia": f"from intarsia import *; LLM({MODEL!r}).generate('Hi', SamplingParams(max_tokens=1))",
+    "LLM": f"from intarsia import *; LLM({MODEL!r}).generate('Hi', SamplingParams(max_tokens=1))",
+    "the command": "import sys; from intarsia.cli import main; "
+    f"sys.argv[1:] = ['run-batch', {MODEL!r}, '-i', '/dev/stdin', '-o', '/dev/null']; main()",
     "transformers": f"from transformers import AutoModelForCausalLM as M, AutoTokenizer as T; n = {MODEL!r}; "
     "M.from_pretrained(n).generate(**T.from_pretrained(n)('Hi', return_tensors='pt'), max_new_tokens=1)",
 }
@@ -86,16 +90,19 @@ def start_up() -> None:
 
     def run(name: str, **variables: str) -> None:
         command = [sys.executable, "-c", FIRST_TOKEN[name] + PEAK]
-        status = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, check=True).stdout
+        status = subprocess.check_output(
+            command, input=LINE, env=os.environ | variables, stderr=subprocess.DEVNULL, text=True
+        )
         peaks[name] = int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) * 1024 / 1e6
 
-    with tempfile.TemporaryDirectory() as cache:
-        began = time.perf_counter()
-        run("Intarsia", INTARSIA_CACHE_DIR=cache)
-        cold, cold_peak = time.perf_counter() - began, peaks["Intarsia"]
-        warm, theirs = medians(3, lambda: run("Intarsia", INTARSIA_CACHE_DIR=cache), lambda: run("transformers"))
-    print(f"To the first token: transformers {theirs:.1f} s, warm {warm / theirs:.2f} x, cold {cold / theirs:.2f} x")
-    print(f"Peak memory: warm {peaks['Intarsia']:.0f} MB, cold {cold_peak:.0f} MB")
+    for name in ("LLM", "the command"):
+        with tempfile.TemporaryDirectory() as cache:
+            began, ours = time.perf_counter(), partial(run, name, INTARSIA_CACHE_DIR=cache)
+            ours()
+            cold, cold_peak = time.perf_counter() - began, peaks[name]
+            warm, theirs = medians(3, ours, partial(run, "transformers"))
+        print(f"{name} to the first token: warm {warm / theirs:.2f} x, cold {cold / theirs:.2f} x {theirs:.1f} s")
+        print(f"Peak memory: warm {peaks[name]:.0f} MB, cold {cold_peak:.0f} MB")
 
 
 def stalls() -> None:

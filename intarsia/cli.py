@@ -5,6 +5,7 @@ import functools
 import importlib
 import json
 import logging
+import os
 import re
 import sys
 from collections.abc import Mapping, Sequence
@@ -57,6 +58,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     logging.getLogger("intarsia").setLevel(logging.INFO)
     try:
         command, options = parse_arguments(sys.argv[1:] if argv is None else argv)
+        if argv is None and command not in ("bench", "doctor") and not options.get("encoders"):
+            _keep_torch_out()
         # Each imports only what it needs, so that `doctor` and `compile` run where FastAPI is missing.
         importlib.import_module(f"intarsia.commands.{command.replace('-', '_')}").run(**options)
     except (ValueError, OSError) as error:
@@ -96,6 +99,20 @@ def serving_options(given: Mapping[str, Any]) -> dict[str, Any]:
         raise ValueError("The options are not those of `intarsia serve`; the line above names the fault.") from None
     options |= {name: value for name, value in given.items() if name not in texts}
     return {name: value for name, value in options.items() if name not in _SERVER_FLAGS}
+
+
+def _keep_torch_out() -> None:
+    """Wherever torch is installed, transformers imports it to read a config, which takes seconds and 200 MB.
+
+    It looks once and remembers. So this is only for a process that is ours, and that runs none of the user's code.
+    """
+    if "torch" not in sys.modules:
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # or it says that models are unavailable
+        sys.modules["torch"] = None  # type: ignore[assignment]
+        try:
+            importlib.import_module("transformers.utils").is_torch_available()
+        finally:
+            del sys.modules["torch"]
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -1,4 +1,6 @@
 import socket
+import subprocess
+import sys
 from dataclasses import fields
 from pathlib import Path
 
@@ -89,6 +91,12 @@ def test_a_port_in_use_is_reported_before_the_model_is_looked_for():
 def test_a_server_that_is_still_starting_holds_its_port():
     with _bind("127.0.0.1", 0) as first, pytest.raises(OSError, match="Cannot listen"):
         _bind("127.0.0.1", first.getsockname()[1])
+
+
+def test_the_command_leaves_an_installed_torch_alone(folder_of, tmp_path):
+    script = "import sys; from intarsia.cli import main; main(); assert 'torch' not in sys.modules; import torch"
+    command = [sys.executable, "-c", script, "convert", folder_of("llama"), tmp_path / "model"]
+    assert "PyTorch" not in subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
 
 
 def test_every_option_is_documented():
