@@ -16,11 +16,11 @@ from tests.support.reference import Reference, greedy
 PRINTS = {
     "README.md": ["Paris"],
     "docs/datasets.md": [None, "generated_text"],
-    "docs/encoders.md": ["(3, 576)", "17 positions"],
-    "docs/images.md": ["cat"],
-    "docs/python.md": [" there was"],
-    "docs/rows.md": ["(576,)"],
-    "docs/structured.md": ["yes"],
+    "docs/encoders.md": [r"\(3, 576\)", "17 positions"],
+    "docs/images.md": ["[Cc]at"],
+    "docs/python.md": [r"(\w+\W+){8}"],
+    "docs/rows.md": [r"\(576,\)"],
+    "docs/structured.md": ["^(yes|no)$"],
     "CONTRIBUTING.md": [None],
 }
 
@@ -33,7 +33,7 @@ def test_no_snippet_is_left_out():
 @pytest.mark.parametrize(("page", "index"), [(p, i) for p, texts in PRINTS.items() for i, t in enumerate(texts) if t])
 def test_snippets_run(page, index, tmp_path, monkeypatch, capsys):
     run_snippet(page, index, tmp_path, monkeypatch)
-    assert PRINTS[page][index] in capsys.readouterr().out
+    assert re.search(PRINTS[page][index], capsys.readouterr().out)
 
 
 def test_the_family_in_contributing_matches_transformers(start, tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """Ray Data and Ray Serve, on a real local Ray."""
 
+import contextlib
 import json
 import os
 import signal
@@ -7,6 +8,7 @@ import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import numpy as np
@@ -27,16 +29,21 @@ pytestmark = pytest.mark.isolated
 
 
 @pytest.fixture(scope="module")
-def ray():
+def workers_folder():
+    with tempfile.TemporaryDirectory() as folder:  # pytest's own is too long for a socket's path
+        yield Path(folder)
+
+
+@pytest.fixture(scope="module")
+def ray(workers_folder):
     os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # the latter: loopback
     import ray
 
-    with tempfile.TemporaryDirectory() as folder:  # pytest's own is too long for a socket's path
-        # Named resources, so that Ray asks no metadata service for them.
-        none = {"num_gpus": 0, "resources": {"TPU": 0}}
-        ray.init(num_cpus=4, include_dashboard=False, object_store_memory=2**28, _temp_dir=folder, **none)
-        yield ray
-        ray.shutdown()
+    none = {"num_gpus": 0, "resources": {"TPU": 0}}  # or Ray would look for them
+    with contextlib.chdir(workers_folder):
+        ray.init(num_cpus=4, include_dashboard=False, object_store_memory=2**28, _temp_dir=os.getcwd(), **none)
+    yield ray
+    ray.shutdown()
 
 
 def test_every_row_comes_out_once_though_an_actor_is_killed(ray, folder_of, reference, tmp_path):
@@ -72,9 +79,9 @@ def test_every_row_comes_out_once_though_an_actor_is_killed(ray, folder_of, refe
             assert result["generated_tokens"] == reference.generate(reference.rows([5], own), 3)
 
 
-def test_the_manuals_snippet(ray, tmp_path, monkeypatch):
-    run_snippet("docs/datasets.md", 0, tmp_path, monkeypatch)
-    results = pq.read_table(tmp_path / "diagnoses").sort_by("id")
+def test_the_manuals_snippet(ray, workers_folder, monkeypatch):
+    run_snippet("docs/datasets.md", 0, workers_folder, monkeypatch)
+    results = pq.read_table(workers_folder / "diagnoses").sort_by("id")
     assert results["id"].to_pylist() == list(range(5)) and all(results["generated_text"].to_pylist())
 
 

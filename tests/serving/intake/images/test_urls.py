@@ -1,12 +1,14 @@
 """With a mock resolver, and a server of our own on loopback: no connection goes anywhere else."""
 
 import socket
+import ssl
 import threading
 import time
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+import trustme
 
 from intarsia import InputError
 from intarsia.serving.errors import BusyError
@@ -50,6 +52,23 @@ def dialled(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield asked
+        server.shutdown()
+
+
+def test_https_checks_the_certificate_against_the_name(monkeypatch, tmp_path):
+    authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    authority.cert_pem.write_to_path(tmp_path / "authority.pem")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.socket = context.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        reader, place = UrlReader(("127.0.0.1", "localhost")), f":{server.server_address[1]}/a"
+        with pytest.raises(InputError, match="CERTIFICATE_VERIFY_FAILED"):
+            reader.read(f"https://127.0.0.1{place}", "url")
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "authority.pem"))
+        assert reader.read(f"https://127.0.0.1{place}", "url") == f"127.0.0.1{place}".encode()
+        with pytest.raises(InputError, match="Hostname mismatch"):
+            reader.read(f"https://localhost{place}", "url")
         server.shutdown()
 
 
