@@ -34,9 +34,13 @@ async def read_body(request: Request, claim: Claim) -> list[bytes] | Form:
     check(size := 0)
     kind = request.headers.get("content-type", "")
     chunks: list[bytes] | Form = Form(kind) if kind.lower().startswith("multipart/form-data") else []
-    async for chunk in request.stream():
-        check(size := size + len(chunk))
-        chunks.append(chunk)
+    try:
+        async for chunk in request.stream():
+            check(size := size + len(chunk))
+            chunks.append(chunk)
+    except BaseException:
+        chunks.clear()  # the traceback would hold them until the garbage is collected
+        raise
     return chunks
 
 

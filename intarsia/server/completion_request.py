@@ -43,6 +43,14 @@ class PromptFields(RequestBody):
         embeds = (
             [self.prompt_embeds] if isinstance(self.prompt_embeds, str | Base64 | bytes) else self.prompt_embeds or []
         )
+        if self.prompt in ("", [""]) and (embeds or self.prompt_parts is not None):
+            self.prompt = None
+        is_single = isinstance(self.prompt, str) or (self.prompt and isinstance(self.prompt[0], int))
+        others: Any = [self.prompt] if is_single else self.prompt or []
+        if (count := len(embeds) + len(others)) > MAX_PROMPTS:
+            field = "prompt_embeds" if embeds else name
+            raise InputError(f"{field} holds {count} prompts; expected at most {MAX_PROMPTS}.", field)
+
         prompts: list[dict[str, Any]] = [{"prompt_embeds": payload} for payload in embeds]
         if self.prompt_token_ids is not None or self.prompt_is_token_ids is not None:
             if len(prompts) != 1:
@@ -54,23 +62,15 @@ class PromptFields(RequestBody):
                 "prompt_token_ids": self.prompt_token_ids,
                 "prompt_is_token_ids": self.prompt_is_token_ids,
             }
-        if self.prompt in ("", [""]) and (prompts or self.prompt_parts is not None):
-            self.prompt = None
         if self.prompt_parts is not None:
             if prompts or self.prompt:
                 raise InputError("prompt_parts cannot be sent with prompt or prompt_embeds.", "prompt_parts")
             prompts = [{"prompt_parts": self.prompt_parts}]
-        if self.prompt or self.prompt == "":
-            is_single = isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
-            for one in [self.prompt] if is_single else self.prompt:
-                prompts.append({"prompt" if isinstance(one, str) else "prompt_token_ids": one})
+        prompts += [{"prompt" if isinstance(one, str) else "prompt_token_ids": one} for one in others]
         self.prompt_embeds = self.prompt_parts = None
 
         if not prompts:
             raise InputError(f"One of {name}, prompt_embeds and prompt_parts must be given.", name)
-        if len(prompts) > MAX_PROMPTS:
-            field = "prompt_embeds" if embeds else name
-            raise InputError(f"{field} holds {len(prompts)} prompts; expected at most {MAX_PROMPTS}.", field)
         return [prompt | self.extras(settings) for prompt in prompts]
 
 

@@ -40,8 +40,11 @@ class Form:
         if not self._is_whole or "request" not in self._fields:
             raise _bad("needs a field named request, with the JSON" if self._is_whole else "ends too early")
         fields = {name: content.getvalue() for name, content in self._fields.items()}
-        self._fields, self._content = {}, io.BytesIO()
+        self.clear()
         return fields.pop("request"), fields
+
+    def clear(self) -> None:
+        self._fields, self._content = {}, io.BytesIO()
 
     def _add_to_headers(self, data: bytes, start: int, end: int) -> None:
         self._headers += data[start:end]

@@ -10,6 +10,7 @@ from pydantic import (
     ConfigDict,
     Field,
     InstanceOf,
+    SkipValidation,
     StrictInt,
     ValidationError,
     model_validator,
@@ -31,6 +32,7 @@ logger = logging.getLogger(__name__)
 MAX_PROMPTS = 1024
 MAX_CHOICES = MAX_PARTS = 16384
 MAX_TOOLS = 1024
+_POSITION_BYTES, _LOGPROB_BYTES = 16, 450  # as Python objects and then as JSON
 
 # Fields that would change the result, with the values that ask for nothing.
 _LACKING: dict[str, tuple[Any, ...]] = {
@@ -64,7 +66,7 @@ class Part(TypedDict, total=False):
     token_ids: Ids | None
     data: Tensor | list[Any] | None
     name: str | None
-    image_url: str | dict[str, str | None] | None
+    image_url: str | dict[str, Any] | None
     image_embeds: Tensor | dict[str, Any] | None
     uuid: str | None
 
@@ -141,6 +143,12 @@ class EngineRequest(RequestBody):
     @abstractmethod
     def sampling_params(self, service: Service, settings: Settings) -> SamplingParams: ...
 
+    def bytes_per_position(self, params: SamplingParams, vocab_size: int) -> int:
+        """About what each position of a prompt costs beside its row: each sample, and each choice, may repeat it."""
+        if (best := params.prompt_logprobs) is not None:
+            return params.n * _LOGPROB_BYTES * (1 + (vocab_size if best == -1 else best))
+        return (params.n - 1) * _POSITION_BYTES
+
     def tokenization(self) -> Tokenization:
         return Tokenization(self.add_special_tokens, self.truncate_prompt_tokens, self.truncation_side)
 
@@ -175,7 +183,7 @@ class GenerationRequest(EngineRequest):
     spaces_between_special_tokens: bool | None = None
     prompt_logprobs: int | None = None
     logprob_token_ids: Ids | None = None
-    logit_bias: dict[str, float] | None = None
+    logit_bias: SkipValidation[dict[str, float] | None] = None  # pydantic would list millions of faults
     allowed_token_ids: Ids | None = None
     bad_words: Texts | None = None
     return_hidden_states: Literal["all", "last", "mean"] | None = Field(None, description="As a base64 .npy file.")

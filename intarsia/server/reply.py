@@ -26,7 +26,7 @@ from intarsia.serving.service import Service
 logger = logging.getLogger(__name__)
 
 # A payload of a few bytes can declare many rows, by repeating one.
-MAX_ROW_BYTES = 2**31
+MAX_DECODED_BYTES = 2**31
 
 
 class Reply:
@@ -49,11 +49,15 @@ class Reply:
         }
         prompts = body.take_prompts(settings)
 
-        def admit(row_bytes: int) -> None:
-            if row_bytes > MAX_ROW_BYTES:
-                message = f"prompt_embeds decodes to {row_bytes} bytes or more, counting pixels and hidden states"
-                raise InputError(f"{message}; expected at most {MAX_ROW_BYTES}.", "prompt_embeds")
-            claim(len(prompts) * params.n, row_bytes)
+        def admit(row_bytes: int, positions: int) -> None:
+            size = row_bytes + positions * body.bytes_per_position(params, service.limits.vocab_size)
+            if size > MAX_DECODED_BYTES:
+                raise InputError(
+                    f"The request comes to {size} bytes or more in prompt_embeds, pixels, hidden states and prompt "
+                    f"logprobs, over all its choices; expected at most {MAX_DECODED_BYTES}.",
+                    "prompt_embeds" if size == row_bytes and not params.return_hidden_states else None,
+                )
+            claim(len(prompts) * params.n, size)
 
         is_adapted = body.model in service.adapters.paths and body.model not in settings.served_model_name
         lora = LoRARequest(body.model) if is_adapted else None

@@ -11,7 +11,7 @@ from intarsia.serving.errors import InputError
 
 MAX_LISTED_IDS = 128
 # Stop strings and bad words are matched at every token, in time that other requests wait for.
-_MAX_STOPS, _MAX_BAD_WORDS, _MAX_CHARACTERS = 256, 16384, 1024
+_MAX_STOPS, _MAX_BAD_WORDS, _MAX_CHARACTERS, _MAX_IN_ALL = 256, 16384, 1024, 2**19
 
 
 class RequestOutputKind(Enum):
@@ -161,6 +161,8 @@ def _strings(name: str, given: Any, most: int) -> list[str]:
         raise InputError(f"{name} must hold strings that are not empty.", name)
     if len(items) > most or any(len(item) > _MAX_CHARACTERS for item in items):
         raise InputError(f"{name} may hold at most {most} strings of {_MAX_CHARACTERS} characters.", name)
+    if sum(map(len, items)) > _MAX_IN_ALL:
+        raise InputError(f"{name} may hold at most {_MAX_IN_ALL} characters in all.", name)
     return items
 
 
@@ -176,7 +178,7 @@ def _ids(name: str, given: Any) -> list[int] | None:
 def _biases(given: Mapping[Any, Any]) -> dict[int, float]:
     try:
         biases = {int(token): float(bias) for token, bias in given.items()}
-    except (AttributeError, TypeError, ValueError):
+    except (AttributeError, OverflowError, TypeError, ValueError):
         raise InputError("logit_bias must map token ids to numbers.", "logit_bias") from None
     if any(map(math.isnan, biases.values())):
         raise InputError("logit_bias holds NaN.", "logit_bias")

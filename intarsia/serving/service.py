@@ -90,7 +90,7 @@ class Service:
         prompts: Sequence[Any],
         params: SamplingParams,
         how: Tokenization,
-        admit: Callable[[int], None] = lambda row_bytes: None,
+        admit: Callable[[int, int], None] = lambda row_bytes, positions: None,
         lora: LoRARequest | None = None,
     ) -> list[Generation]:
         """Does its work on the caller's thread, and starts none on the engine's. Raises InputError."""

@@ -3,6 +3,8 @@
 import copy
 import re
 import secrets
+import threading
+from contextlib import nullcontext
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,8 @@ from intarsia.serving.errors import InputError
 _CONTEXT_IDS = 5
 # Bytes that make no character for this long never will, and holding them costs a decode of all at each step.
 _MOST_HELD = 32
+# Tokenizing takes up to 260 bytes a character.
+_LONG_TEXT, _one_long_text = 2**17, threading.Lock()
 # Byte-level BPE spells a byte as itself if that is visible, and the others as the characters from 256 on.
 _INVISIBLE = [*range(33), *range(127, 161), 173]
 _BYTE_OF = {chr(byte): byte for byte in range(256)} | {chr(256 + at): byte for at, byte in enumerate(_INVISIBLE)}
@@ -105,7 +109,8 @@ def _encode(backend: Any, text: str, add_special_tokens: bool, field: str) -> li
     except UnicodeEncodeError as error:
         raise InputError(f"{field} holds a lone surrogate at character {error.start}.", field) from None
     # The batch form releases the interpreter lock.
-    return backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+    with _one_long_text if len(text) > _LONG_TEXT else nullcontext():
+        return backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
 
 class TextStream:

@@ -86,6 +86,15 @@ def tools(names):
     return chat(tools=[{"function": {"name": name}} for name in names], tool_choice="none")
 
 
+def spaced_by(pattern):
+    return complete(structured_outputs={"json_object": True, "whitespace_pattern": pattern})
+
+
+def masked(count):
+    mask = [at % 2 == 0 for at in range(count)]
+    return complete(prompt=None, prompt_embeds=rows(count), prompt_token_ids=[1] * count, prompt_is_token_ids=mask)
+
+
 def encoder_inputs(size, count=1):
     return form(prompt=None, prompt_parts=[{"type": "encoder", "name": "pad", "data": bytes(size)}] * count)
 
@@ -109,26 +118,37 @@ LIMITS = {
     "stop_strings": (lambda n: complete(stop=words(n)), 256, 10**6, "400 .*256"),
     "stop_length": (lambda n: complete(stop=words(256, n)), 1024, 10**5, "400 .*1024"),
     "bad_words": (lambda n: complete(bad_words=words(n)), 16384, 10**6, "400 .*16384"),
+    "bad_characters": (lambda n: complete(bad_words=words(n // 1024, 1024)), 2**19, 2**24, "400 .*524288"),
+    "whitespace": (lambda n: spaced_by("x" * n), 100, 10**7, "400 .*1048576"),
+    "truncated_text": (lambda n: complete(prompt="a" * n, truncate_prompt_tokens=8), 2**22, 10**8, "400 .*4194304"),
+    "echoed_logprobs": (
+        lambda n: complete(prompt=[70] * 2000, n=n, echo=True, logprobs=20),
+        113,
+        9999,
+        "400 .*2147483648",
+    ),
+    "masked_rows": (masked, CONTEXT - 1, 4_000_000, "400 .*16384"),
     "logprob_token_ids": (lambda n: complete(logprob_token_ids=list(range(n))), 128, 10**6, "400 .*128"),
     "logprobs": (lambda n: complete(logprobs=n), 20, 10**12, r"400 .*max_logprobs \(20\)"),
     "prompt_logprobs": (lambda n: complete(prompt_logprobs=n), 20, 10**12, r"400 .*max_logprobs \(20\)"),
     "cache_salt": (lambda n: complete(cache_salt="a" * n), 128, 10**8, "400 .*128"),
     "request_id": (lambda n: complete(request_id="a" * n), 256, 10**8, "400 .*256"),
-    "tokenize": (lambda n: post("/tokenize", prompt="a" * (n - 1)), 1_048_575, 10**8, "400 .*104857[56]"),
+    "tokenize": (lambda n: post("/tokenize", prompt="a" * (n - 1)), 1_048_576, 10**8, "400 .*1048576"),
     "embed_tokens": (lambda n: post("/v1/embed_tokens", input=[1] * n), CONTEXT, 10**6, "400 .*16384"),
     "context_of_text": (lambda n: complete(prompt="a" * (n - 1)), CONTEXT - 1, 10**8, "400 .*16383"),
     "context_of_ids": (lambda n: complete(prompt=[1] * n), CONTEXT - 1, 16_000_000, "400 .*16383"),
     "context_of_rows": (lambda n: complete(prompt_embeds=rows(n)), CONTEXT - 1, 10**12, "400 .*16383"),
     "max_tokens": (lambda n: complete(**ENDS_AT_ONCE | {"max_tokens": n}), CONTEXT, 10**12, "400 .*16384"),
     "latent_steps": (lambda n: complete(prompt=[1] * 16283, latent_steps=n), 100, 10**12, "400 .*room for 100"),
-    "image_bytes": (lambda n: parts(picture(file_size=n)), 256 * MIB - 64, 288 * MIB, "400 .*268435456"),
+    "image_bytes": (lambda n: parts(picture(file_size=n)), 256 * MIB, 288 * MIB, "400 .*268435456"),
     "image_pixels": (lambda n: parts(picture(n, n)), 13377, 30000, "400 .*178956970"),
+    "all_pixels": (lambda n: parts(picture(13377, 13377), n), 12, 999, "400 .*2147483648"),
     "image_aspect": (lambda n: parts(picture(n, 1)), 200, 10**6, "400 .*200 times"),
     "images": (lambda n: parts(picture(), n), 999, 16384, "400 .*999"),
     "encoder_bytes": (encoder_inputs, 256 * MIB, 288 * MIB, "400 .*268435456"),
     "padded_encoder_mib": (lambda n: encoder_inputs(1, n // 16), 1024, 200_000, "400 .*1073741824"),
 }
-ALLOWED_GIGABYTES = {"body_mib", "row_bytes", "image_bytes", "image_pixels"}
+ALLOWED_GIGABYTES = {"body_mib", "row_bytes", "image_bytes", "image_pixels", "all_pixels", "echoed_logprobs"}
 # Bodies of under 100 MB that no single limit stops early. They may be served or refused, but within the cap.
 COSTLY = {
     "long_text_to_truncate": lambda: complete(prompt="a " * 10**7, truncate_prompt_tokens=8),
@@ -228,3 +248,4 @@ def test_a_body_beyond_4_gib_of_waiting_ones_gets_429(server):
         return refusal
 
     assert re.match("429 .*4294967296", server.survives(overfill, large=True))
+    print("Resident afterwards:", server.memory("VmRSS") / GIB)

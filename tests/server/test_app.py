@@ -88,7 +88,7 @@ def test_other_streams_go_on_while_rows_are_decoded(complete, monkeypatch):
 
 
 def test_the_rows_of_one_request_are_bounded(complete, monkeypatch):
-    monkeypatch.setattr(reply, "MAX_ROW_BYTES", 2 * ROWS.nbytes)
+    monkeypatch.setattr(reply, "MAX_DECODED_BYTES", 2 * ROWS.nbytes)
     assert len(complete(prompt_embeds=[encoded(ROWS)] * 2).choices) == 2
     with pytest.raises(openai.BadRequestError, match="expected at most 1920"):
         complete(prompt_embeds=[encoded(ROWS)] * 3)

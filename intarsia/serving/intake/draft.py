@@ -41,7 +41,7 @@ def cut(pieces: Sequence[Piece], start: int, end: int) -> Iterator[Piece]:
                 raise InputError(f"truncate_prompt_tokens would cut through {piece.field}.", "truncate_prompt_tokens")
             yield Piece(
                 piece.field,
-                None if piece.ids is None else piece.ids[kept],
+                None if piece.ids is None else piece.ids[kept].copy(),  # a view would hold all that was cut off
                 None if piece.rows is None else piece.rows[kept],
             )
         start, end = start - len(piece), end - len(piece)

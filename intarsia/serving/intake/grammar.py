@@ -119,8 +119,8 @@ def _translated(params: StructuredOutputsParams) -> str:
     )
     given = given.model_json_schema() if hasattr(given, "model_json_schema") else given
     text = given if isinstance(given, str) else json.dumps(given)
-    if len(text) > MAX_GRAMMAR_CHARACTERS:
-        raise ValueError(f"it has {len(text)} characters; expected at most {MAX_GRAMMAR_CHARACTERS}.")
+    if (length := len(text) + len(params.whitespace_pattern or "")) > MAX_GRAMMAR_CHARACTERS:
+        raise ValueError(f"it has {length} characters; expected at most {MAX_GRAMMAR_CHARACTERS}.")
     if params.choice:
         return llguidance.LLMatcher.grammar_from_lark(
             "start: CHOICE\nCHOICE: " + " | ".join(map(literal, params.choice))

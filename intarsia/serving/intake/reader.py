@@ -23,7 +23,7 @@ from intarsia.serving.intake.soft_prompts import SoftPrompt
 from intarsia.serving.tokenizer import Tokenizer
 
 Loaded = TypeVar("Loaded")
-_MOST_TOKENIZED, _MOST_PADDED_BYTES = 2**20, 2**30
+_MOST_TOKENIZED, _MOST_PADDED_BYTES, _MOST_CHARACTERS = 2**20, 2**30, 2**22
 
 
 class PromptReader:
@@ -39,6 +39,8 @@ class PromptReader:
     ) -> None:
         self._soft_prompts, self._encoders = soft_prompts, encoders
         self._limits, self._tokenizer, self._accepts_rows, self._images = limits, tokenizer, accepts_rows, images
+        self._most_characters = max(_MOST_CHARACTERS, 16 * limits.max_model_len)  # even of a text that is truncated
+        self._context = "the model's maximum context length"
         self._placeholder = typed = None
         if images and tokenizer:
             self._placeholder = tokenizer.backend.id_to_token(images.vision.placeholder_id)
@@ -48,7 +50,8 @@ class PromptReader:
     def ids(self, given: Any, add_special_tokens: bool) -> list[int]:
         """Also of a text that is longer than the context, since that is what a client may want to find out."""
         roomy = copy.copy(self)
-        roomy._limits = replace(self._limits, max_model_len=max(self._limits.max_model_len, _MOST_TOKENIZED))
+        roomy._limits = replace(self._limits, max_model_len=max(self._limits.max_model_len, _MOST_TOKENIZED + 1))
+        roomy._context = "the longest context that is tokenized"
         if given == "" and self._tokenizer:
             return self._tokenizer.encode(given, add_special_tokens)
         return roomy.read(given, Tokenization(add_special_tokens)).ids()[0].tolist()
@@ -67,7 +70,7 @@ class PromptReader:
         elif field == "prompt_parts":
             pieces = self._parts(form, how)
         elif field == "prompt_embeds":
-            pieces = self._embeds(form)
+            pieces = self._embeds(form, how)
         elif "prompt_token_ids" in form:
             ids = Insert("ids", form["prompt_token_ids"], "prompt_token_ids")
             pieces = self._joined(self._with_images([ids], form)[0], field, form, how.plain())
@@ -155,12 +158,11 @@ class PromptReader:
         """Spares the fetching and decoding of what follows, in a prompt that is already too long."""
         if more_follows and length >= self._limits.max_model_len * (4 if how.truncate_prompt_tokens else 1):
             raise InputError(
-                f"{field} has over {length} positions; the model's maximum context length is "
-                f"{self._limits.max_model_len}.",
+                f"{field} has {length} positions or more; {self._context} is {self._limits.max_model_len}.",
                 field,
             )
 
-    def _embeds(self, form: dict[str, Any]) -> list[Piece]:
+    def _embeds(self, form: dict[str, Any], how: Tokenization) -> list[Piece]:
         rows = self._rows(form["prompt_embeds"], "prompt_embeds")
         if "prompt_token_ids" not in form:
             return [Piece("prompt_embeds", rows=rows)]
@@ -169,6 +171,7 @@ class PromptReader:
             return [Piece("prompt_embeds", self._ids(ids, "prompt_token_ids").ids, rows)]
         # Under a mask, the other value at each position is filler, and is not looked at.
         is_token = read_vector(form["prompt_is_token_ids"], "prompt_is_token_ids", "biu", len(rows)).astype(bool)
+        self._stop_early(len(rows), "prompt_embeds", how, more_follows=True)
         edges = [0, *(np.flatnonzero(np.diff(is_token)) + 1).tolist(), len(rows)]
         return [
             self._ids(ids[start:end], "prompt_token_ids")
@@ -185,6 +188,8 @@ class PromptReader:
             raise InputError(f"{field} is text, but no tokenizer is loaded; send ids or rows.", field)
         if how.truncate_prompt_tokens is None and self._tokenizer.surely_exceeds(whole, most):
             raise InputError(f"{field} has {len(whole)} characters; expected text of at most {most} tokens.", field)
+        if len(whole) > self._most_characters:
+            raise InputError(f"{field} has {len(whole)} characters; expected at most {self._most_characters}.", field)
         return [self._ids(ids, field) for ids in self._tokenizer.encode_around(texts, how.add_special_tokens, field)]
 
     def _ids(self, given: Any, field: str) -> Piece:
@@ -204,8 +209,8 @@ class PromptReader:
             raise InputError(f"{field} is empty; expected at least one token or row.", field)
         if length > most:
             raise InputError(
-                f"{field} has {length} positions; expected at most {most}, since the model's maximum context "
-                f"length is {most + 1} and the output needs one.",
+                f"{field} has {length} positions; expected at most {most}, since {self._context} is {most + 1} "
+                "and the output needs one.",
                 field,
             )
         if latent_steps > (room := most - length):

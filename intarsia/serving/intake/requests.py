@@ -47,19 +47,22 @@ class Intake:
         prompts: Sequence[Any],
         params: SamplingParams,
         how: Tokenization,
-        admit: Callable[[int], None],
+        admit: Callable[[int, int], None],
         adapter: Adapter | None,
     ) -> list[list[Request]]:
-        """The `n` requests of each prompt. `admit` sees the bytes of all rows before the first is copied."""
+        """The `n` requests of each prompt. `admit` sees all rows' bytes, and all positions, before any is copied."""
         # Callers pass a copy of their own, often the same one for prompt after prompt.
         if not (last := self._last) or last[0] is not params:
             last = self._last = params, self._rules(params), self._matcher(params)
-        drafts, size = [], 0
+        drafts, size, positions = [], 0, 0
         for index, prompt in enumerate(prompts):
             with naming(index if len(prompts) > 1 else None):
                 drafts.append(draft := self.reader.read(prompt, how, params.latent_steps))
             states = params.n * States.most_rows(params, len(draft), self._max_tokens(params, len(draft)))
-            admit(size := size + draft.row_bytes + 4 * states * self._limits.hidden_size)
+            admit(
+                size := size + draft.row_bytes + 4 * states * self._limits.hidden_size,
+                positions := positions + len(draft),
+            )
             del draft
         drafts.reverse()  # popped, so that a payload goes as soon as its rows are copied
         requests = []

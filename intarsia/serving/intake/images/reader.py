@@ -1,6 +1,7 @@
 """Turns an image, be it pixels or embeddings, into what takes its placeholder's place in a prompt."""
 
 import hashlib
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -23,6 +24,7 @@ from intarsia.serving.intake.images.recall import Recall
 from intarsia.serving.intake.images.urls import UrlReader
 
 _PIXEL_OPTIONS = ("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
+_MOST_PIXELS = 2**31  # of a prompt: a few bytes can take seconds to decode
 _OURS = ("return_tensors", "data_format", "input_data_format", "device")
 
 
@@ -47,8 +49,8 @@ class ImageReader:
                 f"The prompt has {count} images; limit_mm_per_prompt is {self._engine.image_limit}.", field
             )
 
-    def read(self, given: Any, field: str, form: Mapping[str, Any], uuid: str | None) -> list[str | Piece]:
-        """`form` holds the prompt's `cache_salt` and `mm_processor_kwargs`."""
+    def read(self, given: Any, field: str, form: dict[str, Any], uuid: str | None) -> list[str | Piece]:
+        """`form` holds the prompt's `cache_salt` and `mm_processor_kwargs`, and keeps count of its pixels."""
         image, *others = forms.split(given, self.vision, field) or [None]
         salt = form.get("cache_salt")
         if others:
@@ -59,6 +61,10 @@ class ImageReader:
             prepared = self._from_embeddings(image, field)
             prepared = prepared if uuid is None else self._keep_rows(prepared, field, salt, uuid)
         else:
+            image = self._opened(image, field)
+            form["pixels"] = form.get("pixels", 0) + min(math.prod(image.size), pictures.MAX_PIXELS)
+            if form["pixels"] > _MOST_PIXELS:
+                raise InputError(f"The prompt's pictures have over {_MOST_PIXELS} pixels in all.", field)
             prepared = self.prepare(image, field, form.get("mm_processor_kwargs") or {}, salt, uuid)
         try:
             segments = self.vision.surround(prepared.layout)
@@ -74,23 +80,25 @@ class ImageReader:
 
     def prepare(
         self,
-        image: Image.Image | Url,
+        image: Image.Image,
         field: str,
         options: Mapping[str, Any],
         salt: str | None = None,
         uuid: str | None = None,
     ) -> Prepared:
-        if self._processor is None:
-            cause = "the model has no processor" if self._engine.image_limit else "limit_mm_per_prompt is 0"
-            raise InputError(f"{field} is a picture, but {cause}: only embeddings are accepted.", field)
-        if isinstance(image, Url):
-            image = pictures.from_file(self._urls.read(image.url, field), field)
+        image = self._opened(image, field)
         with pictures.turn_to_decode(image):
             image = pictures.to_rgb(image, field)
             digest = hashlib.sha256(ascii((image.size, options)).encode() + image.tobytes()).digest()
             prepared = self._recall.get(salt, digest) or self._from_picture(self._processor, image, field, options)
         self._recall.keep(salt, digest, prepared, prepared.rows.nbytes, uuid)
         return prepared
+
+    def _opened(self, image: Image.Image | Url, field: str) -> Image.Image:
+        if self._processor is None:
+            cause = "the model has no processor" if self._engine.image_limit else "limit_mm_per_prompt is 0"
+            raise InputError(f"{field} is a picture, but {cause}: only embeddings are accepted.", field)
+        return pictures.from_file(self._urls.read(image.url, field), field) if isinstance(image, Url) else image
 
     def _from_embeddings(self, image: Embeddings, field: str) -> Prepared:
         if not self._engine.enable_mm_embeds:

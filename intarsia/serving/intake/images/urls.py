@@ -34,7 +34,7 @@ class UrlReader:
         """Errors name a host at most: the rest of a URL may be a secret."""
         scheme = url[:16].strip().partition(":")[0].lower()
         if scheme == "data":
-            pictures.check_bytes(len(url) * 3 // 4, field)
+            pictures.check_bytes((len(url) - url.find(",") - 1 - url[-2:].count("=")) * 3 // 4, field)
             return decode_base64(url, field, "a picture")
         if scheme not in ("file", "http", "https"):
             raise InputError(f"{field} must be an http, https, data or file URL.", field)
