@@ -23,6 +23,7 @@ test-install: $(VENV)/.has-test
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m install $(ARGS)
 
 test-isolated: $(VENV)/.has-test
+	$(BIN)/python -m tests.support.fetch
 	.ci/offline $(BIN)/pytest --numprocesses 2 --dist loadfile -m isolated $(ARGS)
 
 test-newest: $(NEWEST)/.has-tpu

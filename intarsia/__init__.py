@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from intarsia.serving.api.llm import LLM
     from intarsia.serving.api.pooling import EmbeddingRequestOutput
     from intarsia.serving.api.tables.stage import TableStage as TableStage
-    from intarsia.serving.errors import InputError
+    from intarsia.serving.errors import EngineStoppedError, InputError
     from intarsia.serving.intake.adapters import LoRARequest
     from intarsia.serving.intake.images.rows import ImageRows
     from intarsia.serving.intake.own_encoder import Encoder
@@ -30,6 +30,7 @@ __all__ = [
     "EmbeddingRequestOutput",
     "EmbedsPrompt",
     "Encoder",
+    "EngineStoppedError",
     "ImageRows",
     "InputError",
     "LoRARequest",

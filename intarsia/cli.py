@@ -91,6 +91,7 @@ def parse_arguments(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
 
 def serving_options(given: Mapping[str, Any]) -> dict[str, Any]:
     """Those of `serve` but for the socket's. A text is read as the flag's value would be."""
+    given = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in given.items()}
     switches = {"true": True, "false": False}
     texts = {name: switches.get(value.lower(), value) for name, value in given.items() if isinstance(value, str)}
     try:
@@ -164,6 +165,8 @@ def _plain_words(argv: Sequence[str]) -> list[str]:
         *path, key = dotted[1].split(".")
         inner = functools.reduce(lambda outer, step: outer.setdefault(step, {}), path, nested)
         inner[key] = _json(next(rest, "") if dotted[2] is None else dotted[2])
+    if both := [flag for flag in nested if any(word.partition("=")[0] == flag for word in words)]:
+        raise ValueError(f"Give {both[0]} as a whole or key by key, not both.")
     return words + [f"{flag}={json.dumps(value)}" for flag, value in nested.items()]
 
 

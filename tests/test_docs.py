@@ -57,6 +57,9 @@ def test_commands_parse(monkeypatch):
     assert set(re.findall(r"(?:`|^ *)make ([\w-]+)(?=`| +[#A]|$)", text, re.MULTILINE)) == set(targets)
     paths = re.findall(r"\b(?:configs|tests|examples)/[\w./-]*\w", text)
     paths += [f"benchmarks/{name}.py" for name in re.findall(r"-m benchmarks\.(\w+)", text)]
+    sources = [str(path) for path in (ROOT / "intarsia").rglob("*.py")] + list(map(str, ROOT.glob("examples/*.py")))
+    named = [name for name in re.findall(r"`([\w/]+\.py)`", text) if not name.startswith("tests/")]
+    assert [name for name in named if not any(source.endswith(f"/{name}") for source in sources)] == []
     assert [path for path in paths if not (ROOT / path).exists()] == []
 
 

@@ -1,5 +1,6 @@
 """`intarsia serve`."""
 
+import asyncio
 import logging
 import signal
 import socket
@@ -16,6 +17,22 @@ from intarsia.serving.service import Service
 
 logger = logging.getLogger(__name__)
 
+_LAST_WORDS_SECONDS = 5
+
+
+class _Server(uvicorn.Server):
+    """When the time to drain is up, requests end with a 503. uvicorn would cancel them, which gives a 500."""
+
+    def __init__(self, config: uvicorn.Config, service: Service, patience: int | None) -> None:
+        super().__init__(config)
+        self._service, self._patience = service, patience
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if self._patience is not None:
+            reason = "The server is shutting down."
+            asyncio.get_running_loop().call_later(self._patience, self._service.thread.fail, reason)
+        await super().shutdown(sockets)
+
 
 def run(
     host: str = "127.0.0.1",
@@ -30,17 +47,17 @@ def run(
     # Bound before the model loads, so that a port in use shows at once; it accepts only when all is compiled.
     with _bind(host, port) as listener:
         config = uvicorn.Config(
-            create_app(Service(options), settings),
+            create_app(service := Service(options), settings),
             log_level=uvicorn_log_level,
             access_log=not disable_uvicorn_access_log,
-            timeout_graceful_shutdown=shutdown_timeout,
+            timeout_graceful_shutdown=None if shutdown_timeout is None else shutdown_timeout + _LAST_WORDS_SECONDS,
         )
         # uvicorn drains on SIGTERM, and then raises the signal again for this handler.
         signal.signal(signal.SIGTERM, _exit)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.listen(config.backlog)
         logger.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, listener.getsockname()[1])
-        uvicorn.Server(config).run([listener])
+        _Server(config, service, shutdown_timeout).run([listener])
 
 
 def _exit(*_: object) -> None:

@@ -8,6 +8,7 @@ from intarsia.model.checkpoint import read_json
 from intarsia.model.config import DecoderConfig
 from intarsia.model.families import FAMILIES
 
+_ROPE = ("rope_parameters", "rope_scaling", "rope_theta")  # the last two are transformers 4's words
 _NOT_OF_THE_TEXT_MODEL = ("model_type", "architectures", "text_config", "vision_config")
 
 
@@ -24,41 +25,53 @@ def read_config(folder: Path, overrides: Mapping[str, Any]) -> tuple[Any, Decode
         hf_config = transformers.AutoConfig.for_model(**written)
     except Exception as error:  # transformers' validators raise classes of their own
         raise ValueError(f"{folder / 'config.json'} is not a valid config: {error}") from error
+    # Only now, when transformers has brought the file's many spellings into one form.
+    of_text = {**overrides, **(overrides.get("text_config") or {})}
+    if rope := {name: of_text[name] for name in _ROPE if name in of_text}:
+        text = hf_config.get_text_config()
+        text.rope_parameters = _with_rope_overrides(text.rope_parameters, rope)
+        text.standardize_rope_params()
     return hf_config, family(hf_config)
 
 
 def _overridden(written: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """A nested config keeps the fields that are not named, and a language model's gets those at the top too."""
-    changes = dict(overrides)
+    changes = {name: value for name, value in overrides.items() if name not in _ROPE}
+    for name in ("text_config", "vision_config"):
+        _check_mapping(changes.get(name, {}), name)
     if isinstance(written.get("text_config"), dict):
         of_text = {name: value for name, value in changes.items() if name not in _NOT_OF_THE_TEXT_MODEL}
-        changes = {name: value for name, value in changes.items() if not name.startswith("rope_")}
-        changes["text_config"] = of_text | (changes.get("text_config") or {})
+        changes["text_config"] = _overridden(written["text_config"], of_text | changes.get("text_config", {}))
     elif "text_config" in changes:  # Qwen2.5-VL's older configs are flat
-        changes |= changes.pop("text_config") or {}
-    for name in ("text_config", "vision_config"):
-        if isinstance(written.get(name), dict) and isinstance(changes.get(name), Mapping):
-            changes[name] = _overridden(written[name], changes[name])
+        return _overridden(written, changes.pop("text_config") | changes)
+    if "vision_config" in changes:
+        changes["vision_config"] = (written.get("vision_config") or {}) | changes["vision_config"]
+    return {**written, **changes}
 
-    result = dict(written)
-    if changes.keys() & {"rope_scaling", "rope_theta"}:  # transformers 4's words, on what 5 may have written
-        if "full_attention" in (newer := dict(result.pop("rope_parameters", None) or {})):
-            raise ValueError("This model has rope_parameters per layer type: override rope_parameters instead.")
-        result |= {"rope_theta": newer.pop("rope_theta"), "rope_scaling": newer} if newer else {}
-    for name in changes.keys() & {"rope_scaling", "rope_parameters"}:
-        changes[name] = _rescaled(result.get(name) or result.get("rope_scaling") or {}, changes[name] or {}) or None
-    if "rope_parameters" in changes:
-        result.pop("rope_scaling", None)  # which transformers would prefer
-    return result | changes
+
+def _with_rope_overrides(rope: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    new = given.get("rope_parameters", given.get("rope_scaling", {}))
+    new = {"rope_type": "default"} if new is None else _check_mapping(new, "rope_parameters or rope_scaling")
+    new = {**new, **({"rope_theta": given["rope_theta"]} if "rope_theta" in given else {})}
+    if "full_attention" not in rope:
+        return _rescaled(rope, new)
+    by_layer = new if new.keys() <= rope.keys() else {"full_attention": new}  # as transformers 4 took Gemma's
+    return {kind: _rescaled(own, _check_mapping(by_layer.get(kind, {}), kind)) for kind, own in rope.items()}
 
 
 def _rescaled(rope: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
-    """A new scaling keeps the frequencies that it scales."""
-    if "full_attention" in rope:
-        if not new.keys() <= rope.keys():
-            raise ValueError(f"This model has rope_parameters for each of {', '.join(rope)}: override those by name.")
-        return {kind: _rescaled(own, new[kind]) if kind in new else own for kind, own in rope.items()}
-    return {name: rope[name] for name in ("rope_theta", "mrope_section") if name in rope} | dict(new)
+    """Another type of scaling keeps only the frequencies that it scales."""
+    if kind := new.get("rope_type") or new.get("type"):
+        rope = {name: rope[name] for name in ("rope_theta", "mrope_section") if name in rope} | {"rope_type": kind}
+    elif "factor" in new and rope["rope_type"] == "default":
+        raise ValueError("In hf_overrides, the rope's factor needs a rope_type.")
+    return {**rope, **new}
+
+
+def _check_mapping(value: Any, name: str) -> Any:
+    if not isinstance(value, dict):
+        raise ValueError(f"In hf_overrides, {name} must be a dict, got {type(value).__name__}.")
+    return value
 
 
 def _causal_architecture(model_type: str | None) -> str:

@@ -46,4 +46,6 @@ def download(
         paths = [PurePosixPath("/", file.rfilename) for file in listed]
         return snapshot([str(path)[1:] for path in paths if any(path.match(f"/{one}") for one in patterns)], False)
     except Exception as error:
-        raise ValueError(f"The download of {name!r} failed; run this again to resume it. {error}") from error
+        is_refused = getattr(getattr(error, "response", None), "status_code", None) in (401, 403)
+        advice = "accept its terms on the hub, and set HF_TOKEN" if is_refused else "run this again to resume it"
+        raise ValueError(f"The download of {name!r} failed; {advice}. {error}") from error

@@ -1,5 +1,6 @@
 """A running model, as both `LLM` and the server use it: start it, prepare prompts, submit them."""
 
+import atexit
 import itertools
 import logging
 import weakref
@@ -82,6 +83,8 @@ class Service:
         self.thread = EngineThread(Engine(limits, device, options.async_scheduling))
         self._hosts.on_end = self.thread.fail
         weakref.finalize(self, self.thread.close)
+        if not self._hosts.is_alone:
+            atexit.register(self.thread.close)  # runs first, so that no step is left waiting for hosts that have gone
         self._intake = Intake(options, limits, reader, self.tokenizer, self.defaults, self.thinking)
         self._ids = itertools.count()
 

@@ -53,11 +53,12 @@ def test_every_row_comes_out_once_though_an_actor_is_killed(ray, folder_of, refe
     cells = [one[:, 1:].tolist() if index % 50 == 9 else one.tolist() for index, one in enumerate(rows)]
     pq.write_table(pa.table({"id": range(160), "signal": cells}), tmp_path / "in.parquet")
     (visits := tmp_path / "visits").mkdir()
+    deadline = time.time() + 200
 
     def prompt(row):
         with (visits / str(os.getpid())).open("a") as file:
             print(row["id"], file=file)
-        while len(list(visits.iterdir())) < 2:  # or the first actor to start would do it all
+        while len(list(visits.iterdir())) < 2 and time.time() < deadline:  # or the first actor to start would do it all
             time.sleep(0.05)
         if row["id"] == 100 and not (tmp_path / "killed").exists():
             (tmp_path / "killed").touch()
@@ -105,6 +106,7 @@ def test_two_replicas_serve_and_stream(ray, folder_of, reference):
     try:
         serve.run(build_app({name: str(value) for name, value in given.items()}), route_prefix="/llm")
         url, key = "http://127.0.0.1:8000/llm", {"Authorization": "Bearer key"}
+        http = httpx.Client(timeout=60, limits=httpx.Limits(max_keepalive_connections=0))
         client = openai.OpenAI(base_url=f"{url}/v1", api_key="key", max_retries=0)
 
         def streamed(seed):
@@ -121,7 +123,7 @@ def test_two_replicas_serve_and_stream(ray, folder_of, reference):
 
         def counts(name):
             """Each scrape reaches one replica."""
-            lines = [line for _ in range(30) for line in httpx.get(f"{url}/metrics", headers=key).text.splitlines()]
+            lines = [line for _ in range(30) for line in http.get(f"{url}/metrics", headers=key).text.splitlines()]
             created = [line for line in lines if line.startswith("vllm:e2e_request_latency_seconds_created")]
             values = [float(line.split()[-1]) for line in lines if line.startswith(name + "{")]
             return list(dict(zip(created, values, strict=True)).values())
@@ -131,13 +133,13 @@ def test_two_replicas_serve_and_stream(ray, folder_of, reference):
 
         # Events come while the request still runs, and hanging up ends it.
         body = {"prompt": [5], "n": 4000, "max_tokens": 100, "ignore_eos": True, "stream": True}
-        with httpx.stream("POST", f"{url}/v1/completions", json=body, headers=key, timeout=60) as response:
+        with http.stream("POST", f"{url}/v1/completions", json=body, headers=key) as response:
             assert json.loads(next(response.iter_lines())[6:])["choices"][0]["index"] < 4
         wait_for(lambda: counts("vllm:num_requests_waiting") == [0, 0])
         assert sum(counts("vllm:generation_tokens_total")) < 4000 * 100
 
-        assert [httpx.get(f"{url}/{route}").status_code for route in ("health", "v1/models")] == [200, 401]
-        refused = httpx.post(f"{url}/v1/completions", json={"prompt_embeds": encode_rows(np.ones((2, 3)))}, headers=key)
+        assert [http.get(f"{url}/{route}").status_code for route in ("health", "v1/models")] == [200, 401]
+        refused = http.post(f"{url}/v1/completions", json={"prompt_embeds": encode_rows(np.ones((2, 3)))}, headers=key)
         assert refused.status_code == 400 and refused.json()["error"]["param"] == "prompt_embeds"
     finally:
         serve.shutdown()

@@ -46,7 +46,12 @@ def test_gemma_3_as_transformers_4_wrote_it(folder_of, tmp_path):
     older = {"rope_theta": 2000.0, "rope_local_base_freq": 50.0, "rope_scaling": {"rope_type": "linear", "factor": 4.0}}
     dropped = "rope_parameters", "layer_types", "_sliding_window_pattern"
     edit_json(tmp_path / "config.json", drop=dropped, sliding_window_pattern=2, **older)
-    assert read_config(tmp_path, {})[1] == read_config(folder_of("gemma3"), {})[1]
+    assert read_config(tmp_path, {})[1] == (usual := read_config(folder_of("gemma3"), {})[1])
+    for folder in (tmp_path, folder_of("gemma3")):
+        sliding, full, _ = read_config(folder, {"rope_parameters": {"factor": 16.0}})[1].ropes
+        assert (sliding, full) == (usual.ropes[0], replace(usual.ropes[1], factor=16))
+        sliding, full, _ = read_config(folder, {"rope_parameters": {"sliding_attention": {"rope_theta": 9.0}}})[1].ropes
+        assert (sliding, full) == (replace(usual.ropes[0], rope_theta=9), usual.ropes[1])
 
 
 def test_rope_overrides_in_the_older_spelling_take_effect(folder_of):
@@ -57,6 +62,11 @@ def test_rope_overrides_in_the_older_spelling_take_effect(folder_of):
     assert (rope.rope_type, rope.rope_theta) == ("llama3", 7)
     rope = read_config(folder_of("llama"), {"rope_parameters": yarn})[1].ropes[0]
     assert (rope.rope_type, rope.rope_theta) == ("yarn", 500)
+    rope = read_config(folder_of("llama"), {"rope_scaling": {"factor": 16.0}})[1].ropes[0]
+    assert (rope.rope_type, rope.factor) == ("llama3", 16)
+    for wrong, message in ((4, "must be a dict"), ({"factor": 2.0}, "needs a rope_type")):
+        with pytest.raises(ValueError, match=message):
+            read_config(folder_of("qwen3"), {"rope_scaling": wrong})
 
 
 @pytest.mark.parametrize("family", ["gemma3", "qwen"])

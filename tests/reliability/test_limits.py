@@ -248,4 +248,4 @@ def test_a_body_beyond_4_gib_of_waiting_ones_gets_429(server):
         return refusal
 
     assert re.match("429 .*4294967296", server.survives(overfill, large=True))
-    print("Resident afterwards:", server.memory("VmRSS") / GIB)
+    wait_for(lambda: server.memory("VmRSS") < 2 * GIB)  # what the uploads held is given back

@@ -131,5 +131,5 @@ def test_a_port_in_use(folder_of):
 
 
 def test_a_cache_larger_than_memory(folder_of):
-    log = finish(start("serve", folder_of("llama"), *FLAGS, "--port=0", "--kv-cache-memory-bytes=9000G"), 1)
+    log = finish(start("serve", folder_of("llama"), *FLAGS, "--port=0", "--kv-cache-memory-bytes=900000G"), 1)
     assert "kv_cache_memory_bytes" in log.splitlines()[-1]

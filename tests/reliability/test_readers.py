@@ -77,7 +77,9 @@ def test_a_changed_file_is_refused_or_reads_as_the_library_reads_it(name):
         except Exception:  # the change is in a part that we have no use for
             continue
         # Some changes to a zip's directory leave the rows whole, and make torch return memory that it never filled.
-        assert_equal(ours, load(whole) if np.array_equal(ours.astype(float), load(whole)) else theirs)
+        if b"PK\1\2" in whole[: at + 4] and np.array_equal(ours.astype(float), load(whole)):
+            continue
+        assert_equal(ours, theirs)
         compared += 1
     assert compared > 100 and refused > 100
 

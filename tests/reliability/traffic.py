@@ -51,8 +51,15 @@ class Traffic:
 
     def _slow_reader(self, connection, draw, outcome):
         connection.connect()
-        connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
-        self._checked(connection, draw, outcome, pause=0.05)
+        connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**14)
+        if draw.random() < 0.8:
+            return self._checked(connection, draw, outcome, pause=0.05)
+        # Megabytes, which no socket's buffer takes in.
+        body = {"prompt": list(range(5, 95)), "prompt_logprobs": 20, "n": 32, "max_tokens": 2, "stream": True}
+        response = _post(connection, outcome, {200}, *_framed(body, draw), "completions")
+        time.sleep(1)
+        connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**20)
+        assert sum(bool(event["choices"][0]["finish_reason"]) for event in _events(response)) == 32
 
     def _varied(self, connection, draw, outcome):
         part = {"type": "prompt_embeds", "data": self._rows(draw)}

@@ -136,6 +136,18 @@ def test_sigterm_drains_and_the_log_has_ids_but_no_prompts(llm, folder_of, tmp_p
     assert "refused with 400" in said and "SECRET" not in said
 
 
+def test_a_request_that_outlasts_the_shutdown_timeout_gets_a_503(llm, folder_of, tmp_path):
+    flags = [f"--{name}={value}" for name, value in SMALL.items() if name != "use_tqdm_on_load"]
+    command = [sys.executable, "-m", "intarsia", "serve", folder_of("llama"), *flags, "--shutdown-timeout=0"]
+    body = {"prompt": "a", "n": 5000, "max_tokens": 100, "ignore_eos": True}
+    with server_process(command, log := tmp_path / "log") as (url, process), ThreadPoolExecutor() as pool:
+        answer = pool.submit(httpx.post, f"{url}/v1/completions", json=body, timeout=60)
+        wait_for(lambda: read_metrics(url)["vllm:num_requests_running"])
+        process.terminate()
+        assert (answer.result().status_code, process.wait(60)) == (503, 0)
+    assert "Traceback" not in log.read_text()
+
+
 def test_schemathesis_finds_no_server_error_and_no_undocumented_answer(llm, tmp_path):
     settings = Settings(["tiny"], enable_auto_tool_choice=True, tool_call_parser="hermes", max_waiting_requests=8)
     allowed = '[checks.not_a_server_error]\nexpected-statuses = ["2xx", "4xx", "501"]'  # 501 is for beam search

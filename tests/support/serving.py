@@ -24,7 +24,7 @@ def wait_for(condition, seconds=60):
 
 def read_metrics(url):
     """Samples by name; a finish reason, if any, follows the name after a slash."""
-    families = text_string_to_metric_families(httpx.get(f"{url}/metrics").text)
+    families = text_string_to_metric_families(httpx.get(f"{url}/metrics", timeout=60).text)
     return {
         "/".join(filter(None, (sample.name, sample.labels.get("finished_reason")))): sample.value
         for family in families

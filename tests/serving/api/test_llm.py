@@ -160,8 +160,8 @@ def test_a_failing_engine_raises_and_does_not_hang(start, monkeypatch):
 
 
 def test_the_public_names():
-    names = """AsyncEngineArgs AsyncLLM CompletionOutput EmbeddingRequestOutput EmbedsPrompt Encoder ImageRows
-        InputError LLM LoRARequest Logprob RequestOutput
+    names = """AsyncEngineArgs AsyncLLM CompletionOutput EmbeddingRequestOutput EmbedsPrompt Encoder
+        EngineStoppedError ImageRows InputError LLM LoRARequest Logprob RequestOutput
         RequestOutputKind SamplingParams StructuredOutputsParams TextPrompt TokensPrompt load_differentiable""".split()  # noqa: SIM905
     assert sorted(getattr(intarsia, name).__name__ for name in intarsia.__all__) == names
 

@@ -105,6 +105,12 @@ def test_each_rows_own_parameters_survive_arrows_padding(stage_of, convert):
     assert pa.array(done["generated_tokens"]).to_pylist() == [[7, 7], [9] * 4]
 
 
+def test_a_file_that_is_no_picture_reaches_the_prompt_function(stage_of):
+    stage = stage_of(prompt=lambda row: list(row["audio"]["bytes"]))
+    [done] = stage(pa.table({"audio": [{"bytes": b"RIFF", "path": None}]})).to_pylist()
+    assert done["num_input_tokens"] == 4
+
+
 def test_faults_of_the_whole_stage_raise(stage_of):
     with pytest.raises(ValueError, match="none of the columns prompt"):
         stage_of()(pa.table({"text": ["a"]}))

@@ -39,13 +39,17 @@ def column_names(table: Any) -> list[str]:
 
 def prompt_from_columns(row: Row) -> Any:
     if (messages := row.get("messages")) is not None:
-        if row.get("image") is not None:
+        if _image_in(row) is not None:
             raise InputError("An image has no place beside messages; put it into one with a prompt function.", "image")
         return messages
     prompt = {column: row.get(column) for column in (*PROMPT_COLUMNS[:3], "prompt_is_token_ids", "cache_salt")}
     if prompt["prompt"] and prompt["prompt_embeds"] is not None:
         raise InputError("The row has both prompt and prompt_embeds; order them with a prompt function.", "prompt")
-    return prompt if (image := row.get("image")) is None else prompt | {"multi_modal_data": {"image": image}}
+    return prompt if (image := _image_in(row)) is None else prompt | {"multi_modal_data": {"image": image}}
+
+
+def _image_in(row: Row) -> Any:
+    return None if isinstance(image := row.get("image"), list) and not image else image
 
 
 def _from_arrow(cell: pa.Scalar, column: str) -> Any:
@@ -91,9 +95,13 @@ def _as_array(values: pa.Array, column: str) -> np.ndarray:
 def _with_pictures(value: Any, column: str) -> Any:
     """A file is a struct with `bytes` and `path`, as Hugging Face datasets has it, or bare in the column `image`."""
     if isinstance(value, dict) and value.keys() == {"bytes", "path"}:
-        if value["bytes"] is None:
-            raise InputError(f"{column} has a path alone; expected the file's bytes.", column)
-        return pictures.from_file(value["bytes"], column)
+        try:
+            if value["bytes"] is None:
+                raise InputError(f"{column} has a path alone; expected the file's bytes.", column)
+            return pictures.from_file(value["bytes"], column)
+        except InputError:
+            if column == "image":
+                raise  # elsewhere it may be audio, for an encoder of the user's
     if isinstance(value, list):
         return [_with_pictures(item, column) for item in value]
     return pictures.from_file(value, column) if isinstance(value, bytes) and column == "image" else value

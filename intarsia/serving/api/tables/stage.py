@@ -119,9 +119,10 @@ def _overridden(usual: SamplingParams, cell: Any) -> SamplingParams:
 def _unpadded(struct: Any) -> dict[Any, Any]:
     """Arrow gives each row the fields of all, as nulls, and pandas then makes floats of integers."""
     given = {name: value for name, value in dict(struct or {}).items() if value is not None}
-    return {
-        name: int(value) if isinstance(value, float) and value.is_integer() else value for name, value in given.items()
-    }
+    whole = (
+        name for name, value in given.items() if isinstance(value, float) and value % 1 == 0 and abs(value) < 2**53
+    )
+    return given | {name: int(given[name]) for name in whole}
 
 
 def _schema(params: SamplingParams) -> pa.Schema:

@@ -111,7 +111,7 @@ def _from_npy(data: bytes) -> np.ndarray:
     body = start + int.from_bytes(data[8:start], "little")
     header = data[start : min(body, 2**14)].decode("latin-1")
     [kind], [order], [sizes] = (re.findall(rf"""['"]{key}['"]\s*:\s*{value}""", header) for key, value in _NPY_KEYS)
-    if not re.fullmatch(r"[<>|=]?([biufc]\d\d?|V2)", kind):
+    if not re.fullmatch(r"[<>|=]?([biuc]\d\d?|f(2|4|8|16)|V2)", kind):
         found = "objects" if kind.endswith("O") else "another element type"
         raise FormatError(f"is a .npy file of {found}; expected floats (send 8-bit ones as safetensors)")
     # V2 is how NumPy saves JAX's bfloat16, for which it has no code.
