@@ -17,11 +17,13 @@ import peft
 import pytest
 
 from intarsia.client import decode_rows, json_body
+from intarsia.commands import convert
 from intarsia.serving.device.hosts.joining import HEARTBEAT_SECONDS
 from tests.support.adapted import save_adapter
 from tests.support.reference import TOLERANCE
 from tests.support.serving import read_metrics, wait_for
 from tests.support.tiny import HIDDEN
+from tests.support.tiny_encoder import KERNEL, signal_part
 from tests.support.tiny_vision import VisionReference, picture
 
 pytestmark = pytest.mark.isolated
@@ -97,7 +99,9 @@ def test_rows_images_and_an_idle_spell_then_a_drain(vision_folder_of, tmp_path):
 def test_the_same_output_until_a_host_is_killed(folder_of, reference, tmp_path, killed):
     lora = peft.LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM")
     adapted = save_adapter(folder_of("llama"), tmp_path / "lora", lora)
-    command = ["serve", folder_of("llama"), *SMALL, "-tp=4", "--enable-lora", "--num-gpu-blocks-override=40"]
+    convert.run(str(folder_of("llama")), str(tmp_path / "converted"))
+    command = ["serve", tmp_path / "converted", *SMALL, "-tp=4", "--enable-lora", "--num-gpu-blocks-override=40"]
+    command += ["--encoders=tests.support.tiny_encoder:SIGNAL"]
     rows = reference.random_rows(37)
     with hosts(tmp_path, [*command, f"--lora-modules=lora={tmp_path / 'lora'}"], command) as started:
         url = address(started)
@@ -113,6 +117,8 @@ def test_the_same_output_until_a_host_is_killed(folder_of, reference, tmp_path, 
         assert 48 * HIDDEN * 4 <= with_rows - without < 49 * HIDDEN * 4 + 500
         choice, _ = relayed({"prompt_embeds": rows, "model": "lora"})
         assert choice["token_ids"] == adapted.generate(rows, 8)
+        choice, _ = relayed({"prompt_parts": [signal_part(rows[:3, :3])]})
+        assert choice["token_ids"] == reference.generate(rows[:3, :3] @ KERNEL, 8)
         choice, _ = relayed({"prompt_embeds": rows, "latent_steps": 2, "max_tokens": 1, "return_hidden_states": "last"})
         expected = reference.states(reference.with_latent_steps(rows, 2))[-1]
         np.testing.assert_allclose(decode_rows(choice["hidden_states"]), expected, 0, TOLERANCE)
