@@ -7,6 +7,7 @@ EXTRAS ?= cpu
 NEWEST_PYTHON ?= python3.12
 BIN := $(VENV)/bin
 NEWEST := $(VENV)-newest
+PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 # What needs no torch. libtpu is loaded only where there is no network.
 TORCH_FREE := tests/ops/test_attention.py tests/ops/test_linear.py tests/compile_cache/test_targets.py tests/serving/test_without_torch.py
 
@@ -17,17 +18,17 @@ serve: $(VENV)/.has-$(EXTRAS)
 	$(BIN)/intarsia serve $(MODEL) $(ARGS)
 
 test: $(VENV)/.has-test
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
 test-install: $(VENV)/.has-test
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m install $(ARGS)
+	$(BIN)/pytest $(PARALLEL) -m install $(ARGS)
 
 test-isolated: $(VENV)/.has-test
 	$(BIN)/python -m tests.support.fetch
-	.ci/offline $(BIN)/pytest --numprocesses 2 --dist loadfile -m isolated $(ARGS)
+	.ci/offline $(BIN)/pytest $(PARALLEL) -m isolated $(ARGS)
 
 test-newest: $(NEWEST)/.has-tpu
-	.ci/offline $(NEWEST)/bin/pytest --numprocesses 2 --dist loadfile -m 'not (install or every_target)' $(TORCH_FREE) $(ARGS)
+	.ci/offline $(NEWEST)/bin/pytest $(PARALLEL) -m 'not (install or every_target)' $(TORCH_FREE) $(ARGS)
 
 # One process per chip, since the GPU compiler keeps state.
 test-targets: $(NEWEST)/.has-tpu $(NEWEST)/.has-cuda

@@ -25,6 +25,11 @@ def compile_cache(tmp_path_factory):
     os.environ.setdefault("INTARSIA_CACHE_DIR", str(shared / "programs"))
 
 
+def pytest_collection_modifyitems(items):
+    """Long files begin early, so that the workers end together."""
+    items.sort(key=lambda item: not item.get_closest_marker("long"))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("isolated") and os.environ.get("LOOPBACK_ALONE") != "1":
         pytest.fail("This needs namespaces of its own: run it with `make test-isolated`.")

@@ -107,6 +107,7 @@ def happened(monkeypatch):
     return seen
 
 
+@pytest.mark.long
 def test_every_pair_of_features(start, vision_folder_of, happened, tmp_path):
     draw, together, beside = np.random.default_rng(int(os.environ.get("SEED", 0))), Counter(), Counter()
     openings = list(range(10, 19)), draw.normal(0, 0.2, (9, HIDDEN))

@@ -158,7 +158,8 @@ class PromptReader:
         """Spares the fetching and decoding of what follows, in a prompt that is already too long."""
         if more_follows and length >= self._limits.max_model_len * (4 if how.truncate_prompt_tokens else 1):
             raise InputError(
-                f"{field} has {length} positions or more; {self._context} is {self._limits.max_model_len}.",
+                f"{field} has {length} positions or more; {self._context} is {self._limits.max_model_len}, "
+                "and the output needs one.",
                 field,
             )
 

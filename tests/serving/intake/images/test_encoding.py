@@ -198,7 +198,7 @@ ROWS = np.ones((6, HIDDEN), np.float32)
         ("llava", prompt_of(-np.ones((3, 6, 47))), r"shape \(3, 6, 47\)"),
         ("llava", prompt_of(ROWS * np.nan), "NaN"),
         ("llava", prompt_of("cat.jpg"), "PIL.Image.open"),
-        ("llava", prompt_of([picture(16, 16)] * 30, "<image>" * 30), "over 400 positions"),
+        ("llava", prompt_of([picture(16, 16)] * 30, "<image>" * 30), "400 positions or more"),
         ("llava", prompt_of([ROWS] * 1000, "<image>" * 1000), "limit_mm_per_prompt is 999"),
         ("llava", prompt_of(picture(16, 16), mm_processor_kwargs={"colour": 1}), "'colour'.* unknown"),
         ("llava", prompt_of(picture(16, 16), mm_processor_kwargs={"crop_size": 8}), "the tower takes 16 square"),
