@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 # Extras of the accelerator: `make serve EXTRAS=cuda` or `EXTRAS=tpu`.
 EXTRAS ?= cpu
-# The newest jax needs it.
+# The newest supported jax needs it.
 NEWEST_PYTHON ?= python3.12
 BIN := $(VENV)/bin
 NEWEST := $(VENV)-newest

@@ -1,10 +1,13 @@
 """Each back end against dense attention in float64, over seeded ragged steps, with NaN wherever it must not look."""
 
+import sys
+
 import jax
 import numpy as np
 import pytest
 from jax.experimental.pallas import tpu as pltpu
 
+from intarsia.ops import registry
 from intarsia.ops.attention import NO_WINDOW, Attention, RaggedBatch
 from tests.support.backends import BACKENDS, make_backend
 
@@ -117,6 +120,12 @@ def test_the_tpu_kernels_have_no_race_and_stay_in_bounds(capfd, dim, dma):
 def test_sizes_that_cannot_work_are_refused(name, options, named):
     with pytest.raises(ValueError, match=named):
         make_backend(name, **options)
+
+
+def test_a_jax_without_triton_costs_only_speed(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "intarsia.ops.pallas.gpu", None)
+    assert registry.make_backend("auto", "gpu", 8192, None, cache_dtype=np.dtype("float32")).name == "xla"
+    assert "needs a jax below 0.12.2" in caplog.text
 
 
 @pytest.mark.parametrize("page", [16, 5])

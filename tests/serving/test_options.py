@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import pytest
 import torch
@@ -8,7 +9,7 @@ from intarsia.compile_cache.targets import GIB
 from intarsia.model.hf_config import read_config
 from intarsia.ops import registry
 from intarsia.serving.config import EngineConfig
-from intarsia.serving.device import sizing
+from intarsia.serving.device import sizing, startup
 
 LLAMA = Path(__file__).parents[2] / "configs/shapes/llama-3.1-8b"
 CONFIG = read_config(LLAMA, {})[1]
@@ -31,6 +32,19 @@ def test_an_accelerators_cache_takes_what_the_weights_leave():
 def test_a_model_that_does_not_fit_is_told_so():
     with pytest.raises(ValueError, match=r"weights take 15\.0 GiB of the 14\.0 GiB"):
         limits_for("tpu", 14 * GIB)
+
+
+@pytest.mark.parametrize(("platform", "memory"), [("cpu", None), ("gpu", 72 * GIB)])
+@pytest.mark.parametrize("option", ["kv_cache_memory_bytes", "num_gpu_blocks_override"])
+def test_a_cache_larger_than_the_memory_is_refused_before_anything_loads(platform, memory, option):
+    with pytest.raises(ValueError, match=f"KV cache would take .* {option}"):
+        limits_for(platform, memory, **{option: 2**50})
+
+
+def test_memory_that_runs_out_all_the_same_names_the_options(start, monkeypatch):
+    monkeypatch.setattr(startup, "JaxDevice", lambda *_: jax.numpy.zeros(2**50).block_until_ready())
+    with pytest.raises(ValueError, match=r"too little memory for the KV cache\. Lower kv_cache_memory_bytes"):
+        start()
 
 
 def test_the_default_context_shrinks_to_the_cache_but_a_chosen_one_does_not(caplog):

@@ -1,6 +1,6 @@
 """The GPU kernel, on Pallas's Triton back end: one source for A100 to B200.
 
-JAX has deprecated that back end, so this is the only file that uses it, and jax is capped below 0.13.
+jax 0.12.2 removed that back end, so jax is capped below that version. This is the only file that uses it.
 """
 
 from functools import partial

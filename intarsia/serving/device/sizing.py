@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 from dataclasses import replace
 from typing import Any
 
@@ -79,7 +80,7 @@ def choose_limits(options: EngineConfig, model: Model, device_bytes: int | None)
         row_buckets=Ladder.up_to(min(max(slots, 16), budget), small),
     )
     limits = _with_encoders(options, model, limits)
-    pages = options.num_gpu_blocks_override or _pages_that_fit(options, model, limits, device_bytes)
+    pages = _choose_pages(options, model, limits, device_bytes)
     room = pages * limits.page_size
     if room < (options.max_model_len or 2):
         raise ValueError(
@@ -116,11 +117,19 @@ def _with_encoders(options: EngineConfig, model: Model, limits: Limits) -> Limit
     return replace(limits, encoder_buckets=buckets, encoder_rows=rows if largest else 0, encoder_budget=budget)
 
 
-def _pages_that_fit(options: EngineConfig, model: Model, limits: Limits, device_bytes: int | None) -> int:
+def _choose_pages(options: EngineConfig, model: Model, limits: Limits, device_bytes: int | None) -> int:
     buffers = buffer_specs(model, limits)
     page_bytes = size_in_bytes(buffers.backbone.cache) // limits.pages  # on one device
-    if options.kv_cache_memory_bytes:
-        return options.kv_cache_memory_bytes // page_bytes
+    if options.num_gpu_blocks_override or options.kv_cache_memory_bytes:
+        pages = options.num_gpu_blocks_override or (options.kv_cache_memory_bytes or 0) // page_bytes
+        # A CPU's system may grant what it does not have, and kill the process once that is used.
+        memory = device_bytes or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        if pages * page_bytes > memory:
+            raise ValueError(
+                f"The KV cache would take {pages * page_bytes / GIB:.1f} GiB of the {memory / GIB:.1f} GiB that JAX "
+                "may use on each device. Lower kv_cache_memory_bytes or num_gpu_blocks_override."
+            )
+        return pages
     if device_bytes is None:
         asked_for = limits.pages_for(options.max_model_len or 0)
         return max(
