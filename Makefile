@@ -8,6 +8,8 @@ NEWEST_PYTHON ?= python3.12
 BIN := $(VENV)/bin
 NEWEST := $(VENV)-newest
 PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
+# Tiny models spend their time compiling. The real ones' tests switch LLVM's optimiser back on.
+QUICK := JAX_DISABLE_MOST_OPTIMIZATIONS=1
 # What needs no torch. libtpu is loaded only where there is no network.
 TORCH_FREE := tests/ops/test_attention.py tests/ops/test_linear.py tests/compile_cache/test_targets.py tests/serving/test_without_torch.py
 
@@ -18,14 +20,14 @@ serve: $(VENV)/.has-$(EXTRAS)
 	$(BIN)/intarsia serve $(MODEL) $(ARGS)
 
 test: $(VENV)/.has-test
-	$(BIN)/pytest $(PARALLEL) $(ARGS)
+	$(QUICK) $(BIN)/pytest $(PARALLEL) $(ARGS)
 
 test-install: $(VENV)/.has-test
 	$(BIN)/pytest $(PARALLEL) -m install $(ARGS)
 
 test-isolated: $(VENV)/.has-test
 	$(BIN)/python -m tests.support.fetch
-	.ci/offline $(BIN)/pytest $(PARALLEL) -m isolated $(ARGS)
+	$(QUICK) .ci/offline $(BIN)/pytest $(PARALLEL) -m isolated $(ARGS)
 
 test-newest: $(NEWEST)/.has-tpu
 	.ci/offline $(NEWEST)/bin/pytest $(PARALLEL) -m 'not (install or every_target)' $(TORCH_FREE) $(ARGS)

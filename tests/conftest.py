@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 import jax
@@ -28,6 +29,10 @@ def compile_cache(tmp_path_factory):
 def pytest_collection_modifyitems(items):
     """Long files begin early, so that the workers end together."""
     items.sort(key=lambda item: not item.get_closest_marker("long"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or else each full collection walks all of torch and transformers
 
 
 def pytest_runtest_setup(item):

@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import openai
 import pytest
@@ -14,6 +15,17 @@ from tests.support.payloads import encoded
 from tests.support.reference import FEW_BUCKETS, REAL_MODEL, TOLERANCE, Reference, first_logprobs, greedy
 from tests.support.serving import read_metrics, serve_in_process
 from tests.support.tiny_vision import VisionReference
+
+pytestmark = pytest.mark.long
+
+
+@pytest.fixture(autouse=True)
+def fully_optimised(monkeypatch):
+    monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS", raising=False)
+    before = jax.config.values["jax_disable_most_optimizations"]
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
 
 
 @pytest.fixture(scope="module")

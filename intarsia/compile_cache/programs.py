@@ -30,7 +30,12 @@ _GPU_OPTIONS: dict[str, Any] = {
     # Or else a host that compiles would wait for hosts that found the program on disk.
     "xla_gpu_shard_autotuning": False,
 }
-_JAX_SETTINGS = ("jax_enable_x64", "jax_default_matmul_precision", "jax_threefry_partitionable")
+_JAX_SETTINGS = (
+    "jax_enable_x64",
+    "jax_default_matmul_precision",
+    "jax_threefry_partitionable",
+    "jax_disable_most_optimizations",
+)
 
 
 @dataclass(frozen=True)
@@ -118,7 +123,7 @@ def _environment(mesh: Mesh) -> str:
         (jax.__version__, jaxlib.version.__version__, device.client.platform_version),
         (device.device_kind, mesh.device_ids.tolist(), device.client.process_index(), host.processor(), os.cpu_count()),
         [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")],
-        [getattr(jax.config, name, None) for name in _JAX_SETTINGS],
+        [jax.config.values.get(name) for name in _JAX_SETTINGS],
     )
 
 

@@ -16,6 +16,7 @@ from intarsia.ops.cpu.build import load_library
 logging.basicConfig(level="INFO")
 print(load_library() is not None, load_library() is not None)
 """
+QUICK_COMPILER = """sh -c 'c++ "$@" -O0' sh"""
 
 
 def load(cache, **environment):
@@ -36,7 +37,7 @@ def test_a_cached_library_needs_no_compiler(cached_library):
 
 def test_a_damaged_library_is_rebuilt(cached_library):
     cached_library.write_bytes(cached_library.read_bytes()[:20_000])
-    loaded, log = load(cached_library.parent)
+    loaded, log = load(cached_library.parent, CXX=QUICK_COMPILER)
     assert loaded == ["True", "True"]
     assert "is damaged" in log
     assert cached_library.stat().st_size > 20_000
@@ -44,7 +45,7 @@ def test_a_damaged_library_is_rebuilt(cached_library):
 
 def test_an_unwritable_cache_costs_only_a_build(tmp_path):
     (tmp_path / "file").touch()
-    loaded, log = load(tmp_path / "file" / "cache")
+    loaded, log = load(tmp_path / "file" / "cache", CXX=QUICK_COMPILER)
     assert loaded == ["True", "True"]
     assert "cannot be cached" in log
 
