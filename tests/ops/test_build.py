@@ -35,6 +35,7 @@ def test_a_cached_library_needs_no_compiler(cached_library):
     assert load(cached_library.parent, PATH="") == (["True", "True"], "")
 
 
+@pytest.mark.install
 def test_a_damaged_library_is_rebuilt(cached_library):
     cached_library.write_bytes(cached_library.read_bytes()[:20_000])
     loaded, log = load(cached_library.parent, CXX=QUICK_COMPILER)
@@ -43,6 +44,7 @@ def test_a_damaged_library_is_rebuilt(cached_library):
     assert cached_library.stat().st_size > 20_000
 
 
+@pytest.mark.install
 def test_an_unwritable_cache_costs_only_a_build(tmp_path):
     (tmp_path / "file").touch()
     loaded, log = load(tmp_path / "file" / "cache", CXX=QUICK_COMPILER)
