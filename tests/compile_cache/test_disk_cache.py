@@ -52,6 +52,8 @@ def test_whatever_could_change_a_program_misses_the_cache(cache, monkeypatch):
     assert was_compiled()
     assert was_compiled(replace(PROGRAM, static=(3,)))
     assert was_compiled(replace(PROGRAM, arguments=(jax.ShapeDtypeStruct((4,), np.float32),)))
+    with jax.default_matmul_precision("bfloat16"):
+        assert was_compiled()
     monkeypatch.setattr(jax, "__version__", "9.9")
     assert was_compiled()
     monkeypatch.setattr(programs, "source_digest", lambda: "edited")
