@@ -1,6 +1,6 @@
+import os
 from pathlib import Path
 
-import jax
 import jax.numpy as jnp
 import pytest
 import torch
@@ -41,8 +41,16 @@ def test_a_cache_larger_than_the_memory_is_refused_before_anything_loads(platfor
         limits_for(platform, memory, **{option: 2**50})
 
 
+def test_a_context_whose_cache_outgrows_a_cpus_memory_is_refused(monkeypatch):
+    monkeypatch.setattr(os, "sysconf", {"SC_PHYS_PAGES": GIB // 1024, "SC_PAGE_SIZE": 4096}.get)
+    longest = 4 * GIB // KV_BYTES_PER_POSITION
+    assert limits_for("cpu", max_model_len=longest).max_model_len == longest
+    with pytest.raises(ValueError, match=r"8\.0 GiB of the 4\.0 GiB .* Lower max_model_len"):
+        limits_for("cpu", max_model_len=2 * longest)
+
+
 def test_memory_that_runs_out_all_the_same_names_the_options(start, monkeypatch):
-    monkeypatch.setattr(startup, "JaxDevice", lambda *_: jax.numpy.zeros(2**50).block_until_ready())
+    monkeypatch.setattr(startup, "JaxDevice", lambda *_: jnp.zeros(2**50).block_until_ready())
     with pytest.raises(ValueError, match=r"too little memory for the KV cache\. Lower kv_cache_memory_bytes"):
         start()
 

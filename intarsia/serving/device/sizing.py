@@ -122,16 +122,11 @@ def _choose_pages(options: EngineConfig, model: Model, limits: Limits, device_by
     page_bytes = size_in_bytes(buffers.backbone.cache) // limits.pages  # on one device
     if options.num_gpu_blocks_override or options.kv_cache_memory_bytes:
         pages = options.num_gpu_blocks_override or (options.kv_cache_memory_bytes or 0) // page_bytes
-        # A CPU's system may grant what it does not have, and kill the process once that is used.
-        memory = device_bytes or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        if pages * page_bytes > memory:
-            raise ValueError(
-                f"The KV cache would take {pages * page_bytes / GIB:.1f} GiB of the {memory / GIB:.1f} GiB that JAX "
-                "may use on each device. Lower kv_cache_memory_bytes or num_gpu_blocks_override."
-            )
+        _check_cache_fits(pages * page_bytes, device_bytes, "kv_cache_memory_bytes or num_gpu_blocks_override")
         return pages
     if device_bytes is None:
         asked_for = limits.pages_for(options.max_model_len or 0)
+        _check_cache_fits(asked_for * page_bytes, device_bytes, "max_model_len")
         return max(
             min(_CPU_CACHE_BYTES // (page_bytes * model.config.shards), limits.slots * limits.pages_per_request),
             asked_for,
@@ -145,6 +140,16 @@ def _choose_pages(options: EngineConfig, model: Model, limits: Limits, device_by
             "Raise tensor_parallel_size, or close other models."
         )
     return left // page_bytes
+
+
+def _check_cache_fits(cache_bytes: int, device_bytes: int | None, option: str) -> None:
+    # A CPU's system may grant what it does not have, and kill the process once that is used.
+    memory = device_bytes or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if cache_bytes > memory:
+        raise ValueError(
+            f"The KV cache would take {cache_bytes / GIB:.1f} GiB of the {memory / GIB:.1f} GiB that JAX "
+            f"may use on each device. Lower {option}."
+        )
 
 
 def _working_bytes(config: DecoderConfig, limits: Limits) -> int:
