@@ -1,6 +1,6 @@
 """The real serving programs, compiled for hardware that is not attached. Nothing here runs on it.
 
-`make test-newest` takes one model and one bucket per TPU; `make test-targets` takes all, and GPUs.
+`make test-tpu` takes one model and one bucket per TPU; `make test-targets` takes all, and GPUs.
 """
 
 import math
@@ -97,18 +97,28 @@ def test_a_target_that_does_not_exist_is_refused(name, message):
         main(["compile", str(SHAPES / "qwen3-0.6b"), "--target", name])
 
 
-@pytest.mark.parametrize(("model", "shards", "bucket"), [("smollm2-135m", 1, 16), ("gemma-2-9b", 2, 2048)])
-def test_backbones_lower_for_cuda(model, shards, bucket):
+@pytest.mark.parametrize(
+    ("chip", "model", "shards", "bucket"),
+    [
+        ("NVIDIA A100", "smollm2-135m", 1, 16),
+        ("NVIDIA A100", "gemma-2-9b", 2, 2048),
+        ("TPU v5 lite", "smollm2-135m", 1, 16),
+        ("TPU v6 lite", "gemma-2-9b", 4, 2048),
+        ("TPU7x", "llama-3.1-8b", 4, 256),
+    ],
+)
+def test_backbones_lower_without_the_chips_compiler(chip, model, shards, bucket):
+    platform, dialect, kernel = ("tpu", "tpu", "tpu_custom_call") if "TPU" in chip else ("gpu", "cuda", "triton")
     options = EngineConfig("model", max_model_len=8192)
     config = read_config(SHAPES / model, {})[1].sharded(shards)
-    chosen = sizing.choose_model(options, config, None, "gpu")
+    chosen = sizing.choose_model(options, config, None, platform)
     programs = {
         program.name: program for program in describe(chosen, sizing.choose_limits(options, chosen, 70 * 2**30))
     }
-    mesh = AbstractMesh((shards,), (AXIS,), abstract_device=AbstractDevice("NVIDIA A100", None, "gpu"))
+    mesh = AbstractMesh((shards,), (AXIS,), abstract_device=AbstractDevice(chip, 1, platform))
     with jax.sharding.use_abstract_mesh(mesh):
-        text = programs[f"backbone_{bucket}"].lower(mesh, "cuda").as_text()
-    assert "triton" in text and text.count("stablehlo.all_reduce") == 3 * (shards > 1)
+        text = programs[f"backbone_{bucket}"].lower(mesh, dialect).as_text()
+    assert kernel in text and text.count("stablehlo.all_reduce") == 3 * (shards > 1)
 
 
 @pytest.mark.every_target
