@@ -6,14 +6,15 @@ EXTRAS ?= cpu
 # The newest supported jax needs it.
 NEWEST_PYTHON ?= python3.12
 BIN := $(VENV)/bin
+# What pip installs for a .has-EXTRA stamp. A CPU needs no extra.
+PROJECT = '.$(if $(filter cpu,$*),,[$*])'
 NEWEST := $(VENV)-newest
 PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 # Tiny models spend their time compiling. The real ones' tests switch LLVM's optimiser back on.
 QUICK := JAX_DISABLE_MOST_OPTIMIZATIONS=1
-# What needs no torch. libtpu is loaded only where there is no network.
 TORCH_FREE := tests/ops/test_attention.py tests/ops/test_linear.py tests/compile_cache/test_targets.py tests/serving/test_without_torch.py
 
-.PHONY: serve test test-install test-isolated test-newest test-targets test-limits soak fuzz lint bench
+.PHONY: serve test test-install test-isolated test-newest test-tpu test-targets test-limits soak fuzz lint bench
 .PRECIOUS: $(VENV)/.has-% $(NEWEST)/.has-%
 
 serve: $(VENV)/.has-$(EXTRAS)
@@ -29,8 +30,12 @@ test-isolated: $(VENV)/.has-test
 	$(BIN)/python -m tests.support.fetch
 	$(QUICK) .ci/offline $(BIN)/pytest $(PARALLEL) -m isolated $(ARGS)
 
-test-newest: $(NEWEST)/.has-tpu
-	.ci/offline $(NEWEST)/bin/pytest $(PARALLEL) -m 'not (install or every_target)' $(TORCH_FREE) $(ARGS)
+# This environment may hold libtpu, which is loaded only where there is no network.
+test-newest: $(NEWEST)/.has-cpu
+	.ci/offline $(NEWEST)/bin/pytest $(PARALLEL) $(TORCH_FREE) $(ARGS)
+
+test-tpu: $(NEWEST)/.has-tpu
+	.ci/offline $(NEWEST)/bin/pytest -m tpu tests/compile_cache/test_targets.py $(ARGS)
 
 # One process per chip, since the GPU compiler keeps state.
 test-targets: $(NEWEST)/.has-tpu $(NEWEST)/.has-cuda
@@ -64,10 +69,10 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.has-%: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.$(if $(filter cpu,$*),,[$*])'
+	$(BIN)/pip install --quiet --editable $(PROJECT)
 	@touch $@
 
 $(NEWEST)/.has-%: pyproject.toml
 	test -x $(NEWEST)/bin/pip || $(NEWEST_PYTHON) -m venv $(NEWEST)
-	$(NEWEST)/bin/pip install --quiet --editable '.[$*]' pytest pytest-xdist scipy
+	$(NEWEST)/bin/pip install --quiet --editable $(PROJECT) pytest pytest-xdist scipy
 	@touch $@
