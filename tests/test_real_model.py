@@ -70,8 +70,8 @@ def test_float32_gives_transformers_output(tokenizer, exact, shards):
     outputs = LLM(REAL_MODEL, dtype="float32", tensor_parallel_size=shards, **FEW_BUCKETS).generate(
         [{"prompt_parts": p} for p in (parts, changed)], greedy(16)
     )
-    exact.assert_same(outputs[0], exact.rows(*parts))
-    exact.assert_same(outputs[1], exact.rows(*changed))
+    exact.assert_same(outputs[0], exact.rows(*parts), count=16)
+    exact.assert_same(outputs[1], exact.rows(*changed), count=16)
     assert np.abs(first_logprobs(outputs[0]) - first_logprobs(outputs[1])).max() > 2 * TOLERANCE
 
 
@@ -96,9 +96,9 @@ def test_smolvlm_from_a_photo_and_from_its_rows():
         return llm.chat(messages, greedy(6), mm_processor_kwargs=options)[0]
 
     whole = ask(photo, do_image_splitting=False)
-    reference.assert_same(whole, text, [photo], do_image_splitting=False)
+    reference.assert_same(whole, text, [photo], count=6, do_image_splitting=False)
     assert "cat" in whole.outputs[0].text.lower()
     [rows] = llm.encode_images(photo, mm_processor_kwargs={"do_image_splitting": False})
     assert ask({"type": "image_embeds", "image_embeds": encoded(rows.rows)}).outputs[0].text == whole.outputs[0].text
     strip, two_tiles = photo.crop((0, 50, 451, 250)), {"size": {"longest_edge": 1024}}
-    reference.assert_same(ask(strip, **two_tiles), text, [strip], **two_tiles)
+    reference.assert_same(ask(strip, **two_tiles), text, [strip], count=6, **two_tiles)

@@ -16,7 +16,7 @@ def test_matches_transformers_through_ids_and_rows(start, reference_of, family, 
     prompts = [IDS, *({"prompt_embeds": given} for given in (reference.embed(IDS), rows, changed))]
     outputs = llm.generate(prompts, greedy(12), use_tqdm=False)
     for output, fed in zip(outputs, [reference.embed(IDS), reference.embed(IDS), rows, changed], strict=True):
-        reference.assert_same(output, fed)
+        reference.assert_same(output, fed, count=12)
     assert np.abs(first_logprobs(outputs[2]) - first_logprobs(outputs[3])).max() > 2 * TOLERANCE
 
 

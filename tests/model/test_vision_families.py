@@ -30,7 +30,7 @@ def test_pictures_match_transformers_and_compile_nothing(vision_of, family):
     outputs = llm.generate(prompts + prompts, greedy(6))
     assert events.compilations() == before and outputs[-1].num_cached_tokens > 0
     for output, prompt, group in zip(outputs, prompts * 2, groups * 2, strict=True):
-        reference.assert_same(output, prompt["prompt"], group)
+        reference.assert_same(output, prompt["prompt"], group, count=6)
     # The tower's rows reach the model: another picture of the same size gives other logits.
     assert np.abs(first_logprobs(outputs[0]) - first_logprobs(outputs[4])).max() > 2 * TOLERANCE
 
@@ -42,7 +42,7 @@ def test_encoded_rows_stand_for_their_picture_in_every_form(vision_of, family, t
     np.savez(tmp_path / "rows.npz", **first.to_dict())
     for images in ([first, second], [np.load(tmp_path / "rows.npz"), np.asarray(pictures[1])]):
         [output] = llm.generate(prompt := prompt_of(family, images), greedy(3))
-        reference.assert_same(output, prompt["prompt"], pictures)
+        reference.assert_same(output, prompt["prompt"], pictures, count=3)
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,7 @@ def test_processor_options(vision_of, family, options):
     llm, reference = vision_of(family)
     prompt = prompt_of(family, images := [picture(50, 23)])
     [plain], [changed] = (llm.generate(prompt, greedy(2), mm_processor_kwargs=given) for given in (None, options))
-    reference.assert_same(changed, prompt["prompt"], images, **options)
+    reference.assert_same(changed, prompt["prompt"], images, count=2, **options)
     assert np.abs(first_logprobs(plain) - first_logprobs(changed)).max() > 2 * TOLERANCE
 
 
@@ -78,7 +78,7 @@ def test_towers_on_pallas_and_two_devices(start, vision_folder_of, vision_of, fa
     options = {"attention_backend": backend, "tensor_parallel_size": 2, "block_size": 16, "max_model_len": 60}
     prompt = prompt_of(family, images := [picture(50, 33)])
     [output] = start(vision_folder_of(family), **options).generate(prompt, greedy(3))
-    vision_of(family)[1].assert_same(output, prompt["prompt"], images)
+    vision_of(family)[1].assert_same(output, prompt["prompt"], images, count=3)
 
 
 def test_sixteen_bit_rows_are_closer_to_float32_than_transformers_bfloat16(start, vision_folder_of, vision_of):

@@ -46,7 +46,7 @@ def test_a_chunk_boundary_at_every_offset_of_a_span(cramped, reference, monkeypa
     monkeypatch.setattr(device, "forward", recording)
     for before in range(1, 18):
         parts = [list(range(before, 2 * before)), rows, [7, 8]]
-        reference.assert_same(cramped.generate({"prompt_parts": parts}, greedy(1))[0], reference.rows(*parts))
+        reference.assert_same(cramped.generate({"prompt_parts": parts}, greedy(1))[0], reference.rows(*parts), count=1)
     assert cuts >= set(range(len(rows) + 1))
 
 
@@ -57,7 +57,7 @@ def test_changing_any_one_row_changes_the_logits_even_with_a_warm_cache(cramped,
     for fed, output in zip(
         changed, cramped.generate([{"prompt_embeds": fed} for fed in changed], greedy(1)), strict=True
     ):
-        reference.assert_same(output, fed)
+        reference.assert_same(output, fed, count=1)
         assert np.abs(first_logprobs(output) - first_logprobs(original)).max() > 2 * TOLERANCE
 
 
@@ -67,7 +67,7 @@ def test_a_batch_across_preemption_with_a_cold_and_a_warm_cache(cramped, referen
     outputs = cramped.generate([{"prompt_parts": parts} for parts in prompts], greedy(24, prompt_logprobs=1))
     outputs += cramped.generate([{"prompt_parts": parts} for parts in prompts[::-1]], greedy(24))
     for parts, output in zip(prompts + prompts[::-1], outputs, strict=True):
-        reference.assert_same(output, reference.rows(*parts))
+        reference.assert_same(output, reference.rows(*parts), count=24)
     for parts, output in zip(prompts, outputs, strict=False):
         expected = reference.logprobs(reference.rows(*parts))
         for at in range(-6, 0):

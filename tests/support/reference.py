@@ -56,17 +56,30 @@ class Reference:
             tokens.append(int(process(self.logits(self.rows(rows, tokens))[-1], tokens).argmax()))
         return tokens
 
-    def assert_same(self, output, rows):
-        """The same greedy tokens, and logprobs within the tolerance."""
+    def assert_same(self, output, rows, count=8):
+        """All `count` greedy tokens, and their logprobs within the tolerance."""
         [choice] = output.outputs
-        assert choice.token_ids, choice
-        expected = self.logprobs(self.rows(rows, choice.token_ids[:-1]))[len(rows) - 1 :]
-        assert choice.token_ids == expected.argmax(1).tolist()
-        for found, row in zip(choice.logprobs, expected, strict=True):
-            assert_logprobs(found, row)
+        assert_complete(choice, count)
+        assert_greedy(choice, self.logprobs(self.rows(rows, choice.token_ids[:-1]))[-count:])
+
+
+def assert_complete(choice, count):
+    """A request that failed or stopped early has right tokens too, so comparing them is not enough."""
+    assert (choice.finish_reason, len(choice.token_ids)) == ("length", count), choice
+
+
+def assert_greedy(choice, expected):
+    """`expected` has the reference's logprobs over the vocabulary, for each generated position."""
+    assert choice.token_ids == expected.argmax(1).tolist()
+    for token, found, row in zip(choice.token_ids, choice.logprobs, expected, strict=True):
+        assert token in found
+        assert_logprobs(found, row)
+        # The listed tokens are the likeliest. Values are compared, since ids may swap in a tie.
+        np.testing.assert_allclose(np.sort(row[list(found)]), np.sort(row)[-len(found) :], 0, TOLERANCE)
 
 
 def assert_logprobs(found, expected):
+    assert found
     np.testing.assert_allclose([entry.logprob for entry in found.values()], expected[list(found)], 0, TOLERANCE)
 
 

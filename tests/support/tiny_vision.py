@@ -10,7 +10,7 @@ import transformers
 from PIL import Image
 
 from tests.support import tiny
-from tests.support.reference import assert_logprobs
+from tests.support.reference import assert_complete, assert_greedy
 
 _SPECIALS = ["<image>", "<fake_token_around_image>", "<global-img>", "<start>", "<end>", "<end_of_utterance>"]
 IMAGE, START, END = 258, 261, 262
@@ -141,14 +141,13 @@ class VisionReference:
         logits = self.model(**inputs | kinds.get(self.kind, {}) | {"input_ids": ids}).logits
         return logits[0].log_softmax(-1).numpy()
 
-    def assert_same(self, output, text, images, **options):
-        """The same prompt ids and greedy tokens, and logprobs within the tolerance."""
-        inputs, [choice] = self.inputs(text, images, **options), output.outputs
-        assert output.prompt_token_ids == inputs["input_ids"][0].tolist() and choice.token_ids
-        expected = self.logprobs(inputs, choice.token_ids[:-1])[-len(choice.token_ids) :]
-        assert choice.token_ids == expected.argmax(1).tolist()
-        for found, row in zip(choice.logprobs, expected, strict=True):
-            assert_logprobs(found, row)
+    def assert_same(self, output, text, images, count=8, **options):
+        """The same prompt ids, all `count` greedy tokens, and their logprobs within the tolerance."""
+        inputs = self.inputs(text, images, **options)
+        [choice] = output.outputs
+        assert output.prompt_token_ids == inputs["input_ids"][0].tolist()
+        assert_complete(choice, count)
+        assert_greedy(choice, self.logprobs(inputs, choice.token_ids[:-1])[-count:])
 
     def _processor(self):
         config = self.model.config

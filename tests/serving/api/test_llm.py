@@ -70,7 +70,7 @@ def test_results_are_in_input_order_and_the_bar_counts_them(llm, capsys):
 def test_truncation_cuts_rows_as_it_cuts_tokens(llm, reference, how, kept):
     parts = [[1, 2, 3], reference.random_rows(200), [4, 5]]
     [output] = llm.generate({"prompt_parts": parts}, greedy(1), tokenization_kwargs=how)
-    reference.assert_same(output, reference.rows(*parts)[kept])
+    reference.assert_same(output, reference.rows(*parts)[kept], count=1)
 
 
 @pytest.mark.parametrize(

@@ -104,7 +104,7 @@ def test_a_long_list_is_checked_first_even_if_it_cannot_all_be_held(llm, referen
         llm.generate([{"prompt_embeds": given} for given in [*rows, rows[0] * np.nan]])
     assert llm._service.statistics()["prompt_tokens"] == before
     for output, given in zip(llm.generate([{"prompt_embeds": x} for x in rows], greedy(1)), rows, strict=True):
-        reference.assert_same(output, given)
+        reference.assert_same(output, given, count=1)
 
 
 def test_a_bad_prompt_late_in_an_iterable_loses_no_output(llm):

@@ -43,7 +43,7 @@ def test_the_same_output_with_no_compile(start, reference_of, family, backend, s
     assert events.compilations() == before
     assert llm._service.statistics()["preemptions"] > 0 and outputs[1].num_cached_tokens == 16
     for parts, output in zip(prompts, outputs, strict=True):
-        reference.assert_same(output, reference.rows(*parts))
+        reference.assert_same(output, reference.rows(*parts), count=20)
     assert np.abs(first_logprobs(outputs[0]) - first_logprobs(outputs[1])).max() > 2 * TOLERANCE
 
 

@@ -30,8 +30,8 @@ def test_any_mix_across_chunks_cache_hits_and_preemption(cramped, reference):
     assert events.compilations() == before and after["preemptions"] > 2 and after["cached_tokens"] > 0
     for (parts, params), output in zip(cases, outputs, strict=True):
         rows, [choice] = reference.with_latent_steps(reference.rows(*parts), params.latent_steps), output.outputs
-        reference.assert_same(output, rows)
-        assert (len(output.prompt_token_ids), len(choice.token_ids)) == (len(rows) - params.latent_steps, 12)
+        reference.assert_same(output, rows, count=12)
+        assert len(output.prompt_token_ids) == len(rows) - params.latent_steps
         layer = -1 if params.hidden_states_layer is None else params.hidden_states_layer
         states = reference.states(reference.rows(rows, choice.token_ids[:-1]), layer)
         if params.return_hidden_states is None:
@@ -54,7 +54,7 @@ def test_preemption_in_the_middle_of_latent_steps(cramped, reference):
     for rows, output in zip(prompts, outputs, strict=True):
         states = output.outputs[0].hidden_states
         np.testing.assert_allclose(states, reference.states(fed := np.concatenate([rows, states[2:-1]])), 0, TOLERANCE)
-        reference.assert_same(output, fed)
+        reference.assert_same(output, fed, count=1)
 
 
 def test_each_latent_step_changes_the_logits_and_samples_share_them(llm, reference):

@@ -32,7 +32,7 @@ def test_greedy_output_is_transformers_across_rows_preemption_and_the_prefix_cac
     for _ in range(2):  # the second time, each prompt holds its earlier output, and so finds its pages
         outputs = guessing.generate([{"prompt_parts": parts} for parts in prompts], greedy(25))
         for parts, output in zip(prompts, outputs, strict=True):
-            reference.assert_same(output, reference.rows(*parts))
+            reference.assert_same(output, reference.rows(*parts), count=25)
             parts.append(output.outputs[0].token_ids)
     counts = guessing._service.statistics()
     assert (
@@ -65,7 +65,7 @@ def test_pages_that_guesses_filled_serve_later_prompts(guessing, reference):
     [first] = guessing.generate([1, 2], SamplingParams(seed=0, temperature=2, max_tokens=40, allowed_token_ids=[1, 2]))
     [second] = guessing.generate(ids := [1, 2, *first.outputs[0].token_ids], greedy(2))
     assert second.num_cached_tokens >= 36
-    reference.assert_same(second, reference.embed(ids))
+    reference.assert_same(second, reference.embed(ids), count=2)
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,7 @@ def test_more_adapters_than_places_in_one_batch(start, adapted, adapters, refere
     outputs = llm.generate([{"prompt_parts": parts}] * len(asked), greedy(14), lora_request=asked)
     assert events.compilations() == before and llm._service.statistics()["preemptions"] > 0
     for lora, output in zip(asked, outputs, strict=True):
-        references[lora].assert_same(output, reference.rows(*parts))
+        references[lora].assert_same(output, reference.rows(*parts), count=14)
         assert output.lora_request == lora
     assert (
         min(np.abs(first_logprobs(output) - first_logprobs(outputs[3])).max() for output in outputs[:3]) > 2 * TOLERANCE

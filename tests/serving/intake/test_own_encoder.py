@@ -32,7 +32,8 @@ def test_it_is_batched_cached_and_cut_as_images_are(sensing, reference):
             [{"prompt_parts": [[8], *map(signal_part, group)]} for group in groups], greedy(count)
         )
         for group, output in zip(groups, outputs, strict=True):
-            reference.assert_same(output, reference.rows([8], *(np.float32(signal) @ KERNEL for signal in group)))
+            rows = reference.rows([8], *(np.float32(signal) @ KERNEL for signal in group))
+            reference.assert_same(output, rows, count)
         return sensing._service.statistics()["encoder_calls"] - start
 
     assert calls([[signal] for signal in signals[:3]]) == 1
@@ -73,7 +74,7 @@ def test_flax_modules_with_orbax_weights_and_changed_code(start, reference, tmp_
         llm = start(encoders=encoders, max_num_batched_tokens=1)
         parts = [signal_part(frames, "1"), signal_part(frames, "2"), signal_part(frames.tobytes(), "3")]
         rows = np.concatenate([frames @ KERNEL * scale for scale in (1, 2, factor)])
-        reference.assert_same(llm.generate({"prompt_parts": parts}, greedy(2))[0], rows)
+        reference.assert_same(llm.generate({"prompt_parts": parts}, greedy(2))[0], rows, count=2)
 
 
 @pytest.mark.parametrize(

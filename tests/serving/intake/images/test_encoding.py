@@ -40,7 +40,7 @@ def test_nine_images_of_576_rows_with_a_cache_that_holds_one(start, vision_folde
     with recorded(llm) as calls:
         [output] = llm.generate(prompt_of(images, "<image>" * 9 + "?"), greedy(2))
     assert len(output.prompt_token_ids) == 9 * 576 + 2 and calls.count("encode") == 9
-    VisionReference(folder).assert_same(output, "<image>" * 9 + "?", images)
+    VisionReference(folder).assert_same(output, "<image>" * 9 + "?", images, count=2)
 
 
 def test_thirteen_tiles_are_encoded_between_another_streams_tokens(vision_of):
@@ -57,7 +57,7 @@ def test_what_is_cached_is_not_encoded_again(vision_of):
 
     def encodes(text, **more):
         with recorded(llm) as calls:
-            reference.assert_same(llm.generate(prompt_of(image, text, **more), greedy(2))[0], text, [image])
+            reference.assert_same(llm.generate(prompt_of(image, text, **more), greedy(2))[0], text, [image], count=2)
         return calls.count("encode")
 
     assert [encodes("a<image>abcde"), encodes("b<image>"), encodes("b<image>", cache_salt="mine")] == [1, 0, 1]
@@ -72,7 +72,7 @@ def test_preemption_and_eviction_change_nothing(start, vision_folder_of, vision_
     pairs = [[picture(70, 50, seed), picture(40, 70, seed % 2)] for seed in range(4)]
     outputs = llm.generate([prompt_of(pair, text) for pair in pairs], greedy(130))
     for output, pair in zip(outputs, pairs, strict=True):
-        vision_of(family)[1].assert_same(output, text, pair)
+        vision_of(family)[1].assert_same(output, text, pair, count=130)
     after = llm._service.statistics()
     assert after["preemptions"] > 0 and after["row_bytes"] == 0
 
@@ -86,7 +86,7 @@ def test_a_two_way_span_is_cut_by_no_chunk_and_no_cache_hit(vision_of):
         first = outputs[0].prompt_token_ids.index(IMAGE)
         assert not {edge for call in calls if call != "encode" for edge in call[0]} & set(range(first + 1, first + 9))
         for output in outputs:
-            reference.assert_same(output, text, [image])
+            reference.assert_same(output, text, [image], count=1)
 
 
 def test_two_way_rows_that_begin_alike_share_no_page(vision_of):
@@ -145,7 +145,7 @@ def test_qwen_embeddings_as_vllm_sends_them(vision_of):
         "image_embeds": torch.tensor(np.concatenate([one.rows for one in encoded])),
         "image_grid_thw": reference.inputs(text, images)["image_grid_thw"],
     }
-    reference.assert_same(llm.generate(prompt_of(given, text), greedy(2))[0], text, images)
+    reference.assert_same(llm.generate(prompt_of(given, text), greedy(2))[0], text, images, count=2)
 
 
 def test_a_picture_above_the_largest_bucket_is_resized(vision_of):
@@ -157,7 +157,7 @@ def test_selected_rows_keep_their_tiles(vision_of):
     (llm, reference), image = vision_of("idefics3"), picture(80, 60)
     [rows] = llm.encode_images(image)
     assert (rows.grid_thw, rows.positions[:, 0].tolist()) == ((1, 3, 4), np.repeat(range(13), 4).tolist())
-    reference.assert_same(llm.generate(prompt_of(rows), greedy(2))[0], "<image>?", [image])
+    reference.assert_same(llm.generate(prompt_of(rows), greedy(2))[0], "<image>?", [image], count=2)
     kept = np.arange(52) % 5 == 0  # none of tile 4
     ids = reference.inputs("<image>?", [image])["input_ids"][0].numpy()
     expected = np.delete(ids, np.flatnonzero(ids == IMAGE)[~kept]).tolist()
@@ -168,7 +168,8 @@ def test_bare_rows_render_as_an_unsplit_image_and_need_no_tower(start, vision_fo
     (llm, reference), image, unsplit = vision_of("idefics3"), picture(80, 60), {"do_image_splitting": False}
     towerless = start(vision_folder_of("idefics3"), limit_mm_per_prompt={"image": 0}, max_num_batched_tokens=1)
     [rows] = llm.encode_images(image, mm_processor_kwargs=unsplit)
-    reference.assert_same(towerless.generate(prompt_of(rows.rows), greedy(2))[0], "<image>?", [image], **unsplit)
+    [output] = towerless.generate(prompt_of(rows.rows), greedy(2))
+    reference.assert_same(output, "<image>?", [image], count=2, **unsplit)
     assert towerless._service.thread.engine._device._encoders == {"image": None}
     with pytest.raises(InputError, match="limit_mm_per_prompt is 0: only embeddings"):
         towerless.generate(prompt_of(image))
@@ -183,7 +184,7 @@ def test_ids_and_parts_place_images_too(vision_of):
         {"prompt_parts": ["a<image>", "?"]} | data,
         {"prompt_parts": ["a", image, "?"]},
     ):
-        reference.assert_same(llm.generate(prompt, greedy(2))[0], "a<image>?", [image])
+        reference.assert_same(llm.generate(prompt, greedy(2))[0], "a<image>?", [image], count=2)
 
 
 ROWS = np.ones((6, HIDDEN), np.float32)
