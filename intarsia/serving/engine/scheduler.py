@@ -52,6 +52,8 @@ class Scheduler:
         self._free_slots = list(reversed(range(limits.slots)))
         self._prefilling: dict[Request, int] = {}  # until the step with its last chunk has ended
         self._unbegun: set[Request] = set()  # admitted, and waiting for an encoder or a larger budget
+        self._unpublished: set[Request] = set()  # running since before the prefix cache was reset
+        self._decodes_were_held = False
 
         # By slot.
         self.occupant = np.full(limits.slots, None, object)
@@ -70,16 +72,22 @@ class Scheduler:
         self.waiting.pop(request, None)
         self._prefilling.pop(request, None)
         self._unbegun.discard(request)
+        self._unpublished.discard(request)
         if (slot := self.running.pop(request, None)) is not None:
             self.pool.release(self.pages_of(slot))
             self.occupant[slot], self.final[slot], self._page_count[slot] = None, 0, 0
             self._free_slots.append(slot)
 
+    def reset_prefix_cache(self) -> None:
+        """Running requests keep their pages, but publish no more: those would rest on what was computed before."""
+        self.pool.forget(range(self.pool.size))
+        self._unpublished = set(self.running)
+
     def pages_of(self, slot: int) -> list[int]:
         return self.page_table[slot, : self._page_count[slot]].tolist()
 
     def cached_pages(self, request: Request) -> list[int]:
-        """A hit ends inside no span that attends both ways."""
+        """The prefix hit, trimmed so that it never splits a bidirectional span."""
         pages, size = self.pool.find(self._reusable_keys(request)), self.limits.page_size
         while (cut := request.prompt.cut_before(len(pages) * size)) < len(pages) * size:
             del pages[cut // size :]
@@ -89,7 +97,7 @@ class Scheduler:
         """None if there are no positions to compute. Even then, `encoded.calls` may hold work."""
         self.encoded.begin_step()
         preemptions = self.preemptions
-        decodes = self._schedule_decodes()
+        decodes = self._make_room_for_span(self._schedule_decodes())
         budget = self.limits.token_budget - len(decodes)
         # A request that was just preempted may still have a token in flight, and memory is short anyway.
         chunks = self._schedule_chunks(budget, may_admit=self.preemptions == preemptions)
@@ -124,7 +132,7 @@ class Scheduler:
             self._publish(chunk.request, chunk.slot, chunk.start + 1, end)
 
     def _publish(self, request: Request, slot: int, start: int, end: int) -> None:
-        if request.page_keys and self.occupant[slot] is request:
+        if request.page_keys and self.occupant[slot] is request and request not in self._unpublished:
             keys = request.page_keys.extend(request.output_ids)
             for page in range(start // self.limits.page_size, end // self.limits.page_size):
                 self.pool.publish(int(self.page_table[slot, page]), keys[page])
@@ -154,6 +162,25 @@ class Scheduler:
             if self.final[slot]:
                 self._give_pages(slot, self.pool.acquire(1) or [])
         return decodes[self.final[decodes] > 0]
+
+    def _make_room_for_span(self, decodes: Int[np.ndarray, " decodes"]) -> Int[np.ndarray, " kept"]:
+        """Holds decodes back if the prefill is at a bidirectional span that does not fit beside them.
+
+        They are never held for two steps in a row, so that a run of such spans cannot starve them.
+        """
+        room = self.limits.token_budget - self._next_span_length()
+        must_hold = len(decodes) > room and not self._decodes_were_held
+        self._decodes_were_held = must_hold
+        return decodes[:room] if must_hold else decodes
+
+    def _next_span_length(self) -> int:
+        """The length of the bidirectional span at which the prefill under way has stopped, or 0."""
+        for request, slot in self._prefilling.items():
+            position = int(self._computed[slot])
+            for span, _, _ in request.prompt.overlaps(position, position + 1):
+                if span.placement.attends_both_ways:
+                    return span.end - position
+        return 0
 
     def _preempt_newest(self) -> None:
         request = next(reversed(self.running))
@@ -220,7 +247,8 @@ class Scheduler:
 
     def _is_on_its_way(self, index: int, key: bytes) -> bool:
         """Whether a prefill is about to publish this page: waiting a step or two beats computing it twice."""
-        return any(other.page_keys and other.page_keys.keys[index : index + 1] == [key] for other in self._prefilling)
+        publishers = self._prefilling.keys() - self._unpublished
+        return any(other.page_keys and other.page_keys.keys[index : index + 1] == [key] for other in publishers)
 
     def _give_pages(self, slot: int, pages: list[int]) -> None:
         count = self._page_count[slot]

@@ -35,7 +35,7 @@ class Speculation:
         longest = given.get("prompt_lookup_max") or given.get("prompt_lookup_min") or 5
         sizes: list[Any] = [given.get("num_speculative_tokens"), given.get("prompt_lookup_min") or longest, longest]
         sizes.append(given.get("disable_by_batch_size") or 8)
-        if not all(isinstance(size, int) and size > 0 for size in sizes) or sizes[1] > sizes[2]:
+        if not all(type(size) is int and size > 0 for size in sizes) or sizes[1] > sizes[2]:
             raise ValueError("speculative_config needs num_speculative_tokens, and 1 <= prompt_lookup_min <= its max.")
         return cls(*sizes)
 

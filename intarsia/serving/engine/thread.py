@@ -37,11 +37,11 @@ class EngineThread:
         self._commands.put(partial(self.engine.abort, request))
 
     def reset_prefix_cache(self) -> None:
-        pool = self.engine.scheduler.pool
-        self._commands.put(partial(pool.forget, range(pool.size)))
+        self.call(lambda engine: engine.scheduler.reset_prefix_cache())
 
     def call(self, function: Callable[[Engine], Result]) -> Result:
         """Runs it between two steps, and waits for what it returns."""
+        self.check()
         results: queue.SimpleQueue[Result] = queue.SimpleQueue()
         self._commands.put(lambda: results.put(function(self.engine)))
         while True:
@@ -86,7 +86,7 @@ class EngineThread:
                 self.engine.step()
         except EngineStoppedError as error:
             reason = str(error)
-        except Exception as error:
+        except BaseException as error:  # a panic in a Rust library is no Exception
             logger.error("The engine has failed", exc_info=not self.stopped)
             reason = f"The engine has failed with {type(error).__name__}; the log has the details."
         self.engine.close()

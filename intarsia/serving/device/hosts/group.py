@@ -110,6 +110,8 @@ class Group:
                 message = self._links[other].recv()
             except (EOFError, OSError):
                 self.abort(_lost(other))
+            except BaseException as error:  # without this thread, the host would wait for ever
+                self.abort(f"Host {self.rank} cannot read what host {other} sent: {error!r:.500}.")
             self.has_started |= message is Notice.START
             if message is Notice.DRAIN:
                 os.kill(os.getpid(), signal.SIGTERM)

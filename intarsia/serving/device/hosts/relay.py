@@ -51,6 +51,6 @@ def follow(device: "JaxDevice", group: Group) -> NoReturn:
         while (message := group.receive()) is not Notice.GOODBYE:
             getattr(device, message[0])(message[1])
         device.wait()
-    except Exception as error:
+    except BaseException as error:  # whatever ends this host, the others must not wait for it
         group.abort(f"A step has failed on host {group.rank}: {error!r:.500}.")
     sys.exit(0)
