@@ -7,6 +7,9 @@ submodules are internal and change without notice.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+# First, so that the compile cache's key is of the source as it was when the import began.
+importlib.import_module("intarsia.compile_cache.source")
+
 if TYPE_CHECKING:
     from intarsia.model.training import load_differentiable
     from intarsia.serving.api.async_llm import AsyncEngineArgs, AsyncLLM

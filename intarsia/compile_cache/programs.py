@@ -7,7 +7,7 @@ import pickle
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
+from importlib import metadata
 from typing import Any
 
 import jax
@@ -18,8 +18,9 @@ from jax.stages import Compiled, Lowered
 from tqdm.auto import tqdm
 
 from intarsia.compile_cache import events
+from intarsia.compile_cache.source import source_digest, source_has_changed
 from intarsia.model.sharding import REPLICATED, whole_spec
-from intarsia.ops import host
+from intarsia.ops import accelerators, host
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +31,8 @@ _GPU_OPTIONS: dict[str, Any] = {
     # Or else a host that compiles would wait for hosts that found the program on disk.
     "xla_gpu_shard_autotuning": False,
 }
+# How JAX and pickle refuse a program. One that calls back into Python holds a local function: an AttributeError.
+_UNSERIALIZABLE = (pickle.PicklingError, AttributeError, NotImplementedError, ValueError, jax.errors.JaxRuntimeError)
 _JAX_SETTINGS = (
     "jax_enable_x64",
     "jax_default_matmul_precision",
@@ -68,12 +71,16 @@ class Program:
 
 
 def load_or_compile(programs: Sequence[Program], mesh: Mesh, progress: bool) -> dict[str, Compiled]:
-    environment, writable = _environment(mesh), True
+    environment = _environment(mesh)
+    uses_cache = not source_has_changed()
+    if not uses_cache:
+        logger.warning("Intarsia's source has changed since it was imported, so the compile cache is not used.")
+    writable = uses_cache
 
     def prepare(program: Program) -> tuple[str, Compiled, bool, bool]:
         """Its entry, itself, whether it was compiled, and whether it can be stored."""
         entry = f"{program.name}-{host.digest(environment, program.static, program.arguments)}.xla"
-        if (compiled := _load(entry, mesh)) is not None:
+        if uses_cache and (compiled := _load(entry, mesh)) is not None:
             return entry, compiled, False, False
         hits = events.jax_cache_hits()
         # What came out of JAX's own cache serialises to a file that loads, and then fails when run.
@@ -87,7 +94,8 @@ def load_or_compile(programs: Sequence[Program], mesh: Mesh, progress: bool) -> 
         )
         for (entry, compiled, is_new, is_storable), program in zip(prepared, programs, strict=True):
             ready[program.name], built = compiled, built + is_new
-            writable = writable and (not is_storable or _store(entry, compiled))
+            if writable and is_storable:
+                writable = _store(entry, compiled)
     finally:
         pool.shutdown(cancel_futures=True)
     logger.info("Compiled %d programs and loaded %d from %s", built, len(ready) - built, host.cache_dir())
@@ -101,15 +109,21 @@ def _load(entry: str, mesh: Mesh) -> Compiled | None:
         executable, inputs, outputs = pickle.loads(stored)
         devices = list(mesh.devices.flat)
         return serialize_executable.deserialize_and_load(executable, inputs, outputs, devices[0].client, devices)
-    except Exception as error:  # whatever is wrong with an entry, compiling mends it
+    except (OSError, pickle.UnpicklingError, ImportError, jax.errors.JaxRuntimeError) as error:
         logger.warning("Compiling again, as a cached program cannot be used: %s", error)
         return None
 
 
 def _store(entry: str, compiled: Compiled) -> bool:
+    """False if the folder cannot be written."""
     try:
-        host.write_entry(entry, pickle.dumps(serialize_executable.serialize(compiled)))
-    except (OSError, ValueError, jax.errors.JaxRuntimeError) as error:
+        content = pickle.dumps(serialize_executable.serialize(compiled))
+    except _UNSERIALIZABLE as error:
+        logger.warning("%s cannot be cached, so each start compiles it: %s", entry.rpartition("-")[0], error)
+        return True
+    try:
+        host.write_entry(entry, content)
+    except OSError as error:
         logger.warning("Programs cannot be cached, so the next start compiles again: %s", error)
         return False
     return True
@@ -124,9 +138,11 @@ def _environment(mesh: Mesh) -> str:
         (device.device_kind, mesh.device_ids.tolist(), device.client.process_index(), host.processor(), os.cpu_count()),
         [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")],
         [jax.config.values.get(name) for name in _JAX_SETTINGS],
+        _cuda_versions() if device.platform == "gpu" else None,
     )
 
 
-@functools.cache
-def source_digest() -> str:
-    return host.digest([path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))])
+def _cuda_versions() -> tuple[str | None, list[str]]:
+    """The driver, and the packages that hold CUDA's compiler and libraries. Each can be upgraded without jaxlib."""
+    installed = [f"{package.name} {package.version}" for package in metadata.distributions()]
+    return accelerators.gpu_driver(), sorted(name for name in installed if name.startswith(("nvidia", "jax")))

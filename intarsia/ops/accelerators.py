@@ -1,0 +1,42 @@
+"""The accelerators that this machine has, by its device files. No driver or plugin is loaded to find them."""
+
+import re
+from pathlib import Path
+
+_ROOT = Path("/")
+_GOOGLE_PCI_VENDOR = "0x1ae0"
+
+
+def attached_platform() -> str | None:
+    """Either "gpu" or "tpu", as JAX names them, or None."""
+    if _has_gpu():
+        return "gpu"
+    if _has_tpu():
+        return "tpu"
+    return None
+
+
+def gpu_driver() -> str | None:
+    """The version of NVIDIA's driver, such as "580.65.06"."""
+    path = _ROOT / "proc/driver/nvidia/version"
+    if not path.exists():
+        return None
+    version = re.search(r"\d+(\.\d+)+", path.read_text())
+    return version[0] if version else None
+
+
+def _has_gpu() -> bool:
+    # WSL 2 has /dev/dxg for a GPU of any make, and the library only for NVIDIA's.
+    is_in_wsl = (_ROOT / "dev/dxg").exists() and (_ROOT / "usr/lib/wsl/lib/libcuda.so.1").exists()
+    return is_in_wsl or any(_ROOT.glob("dev/nvidia[0-9]*"))
+
+
+def _has_tpu() -> bool:
+    if any(_ROOT.glob("dev/accel[0-9]*")):  # up to v4
+        return True
+    # Later chips are VFIO groups, as is any device that is passed through to a virtual machine.
+    for group in _ROOT.glob("dev/vfio/[0-9]*"):
+        vendors = _ROOT.glob(f"sys/kernel/iommu_groups/{group.name}/devices/*/vendor")
+        if any(vendor.read_text().strip() == _GOOGLE_PCI_VENDOR for vendor in vendors):
+            return True
+    return False
