@@ -17,6 +17,11 @@ _FORMAT = b"intarsia cache entry 1\n"
 _ABANDONED_SECONDS = 3600
 
 
+def check_system() -> None:
+    if platform.system() == "Windows":
+        raise OSError("Intarsia runs models on Linux and macOS. On Windows, install it in WSL 2.")
+
+
 @functools.cache
 def processor() -> str:
     """Differs between machines that cannot run each other's native code."""

@@ -30,6 +30,8 @@ def make_backend(name: str, platform: str, max_model_len: int, page_size: int | 
 
             kind = GpuBackend
         except ImportError as error:
+            if (error.name or "").startswith("intarsia"):  # our bug, and not something that this jax lacks
+                raise
             logger.error("Using the SLOWER xla back end: pallas-gpu needs a jax below 0.12.2 (%s).", error)
     elif name == "cpu" and (library := load_library()):
         kind, fields["library"] = CpuBackend, library

@@ -10,6 +10,8 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
+from intarsia.serving.device.cpu_fallback import warn_of_cpu_fallback
+
 logger = logging.getLogger(__name__)
 
 _GRAIN = 2**28
@@ -27,6 +29,7 @@ def open_devices(hosts: int, count: int, utilization: float) -> list[list[Any]]:
     started = getattr(sys.modules.get("jax._src.xla_bridge"), "backends_are_initialized", bool)()
     with _environment({} if preset else {_FRACTION_VARIABLES[0]: str(utilization)}):
         own = jax.local_devices()
+    warn_of_cpu_fallback(own[0].platform)
     if own[0].platform == "gpu" and (preset or started):
         cause = f"{preset} is set" if preset else "JAX had already started its GPU back end"
         logger.warning("gpu_memory_utilization has no effect, because %s.", cause)
@@ -47,11 +50,17 @@ def pick_devices(of_hosts: list[list[Any]], count: int, sizes_that_split: list[i
     return [device for devices in of_hosts for device in devices[: count // hosts]]
 
 
-def usable_bytes(mesh: Mesh, utilization: float) -> int:
-    """On each of this host's accelerators."""
+def usable_bytes(mesh: Mesh, utilization: float) -> int | None:
+    """On each of this host's accelerators. None if their allocator keeps no count, as JAX's `platform` one does not."""
     # On a GPU the allocator's limit is already the chosen share.
     share = 1 if mesh.local_devices[0].platform == "gpu" else utilization
-    stats = [device.memory_stats() for device in mesh.local_devices]
+    stats = [device.memory_stats() or {} for device in mesh.local_devices]
+    if not all(one.get("bytes_limit") for one in stats):
+        logger.warning(
+            "JAX does not report this device's memory, so gpu_memory_utilization cannot size the KV cache. "
+            "It is as small as on a CPU, unless kv_cache_memory_bytes is set."
+        )
+        return None
     # Another model, or a notebook's arrays. Rounded, so that the programs' keys on disk stay the same.
     taken = round(max(one["bytes_in_use"] for one in stats) / _GRAIN) * _GRAIN
     limit = min(one["bytes_limit"] for one in stats)

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +13,7 @@ from intarsia.compile_cache.targets import GIB
 from intarsia.model.config import DecoderConfig
 from intarsia.ops.registry import make_backend
 from intarsia.serving.config import EngineConfig
+from intarsia.serving.device.host_memory import host_memory_bytes
 from intarsia.serving.device.programs import Model, buffer_specs
 from intarsia.serving.engine.limits import Limits
 from intarsia.serving.engine.speculation import Speculation
@@ -51,7 +51,7 @@ def choose_model(options: EngineConfig, config: DecoderConfig, stored_dtype: obj
 
 
 def choose_limits(options: EngineConfig, model: Model, device_bytes: int | None) -> Limits:
-    """`device_bytes` is what JAX may allocate on an accelerator, and None on a CPU."""
+    """`device_bytes` is what JAX may allocate on an accelerator; None on a CPU, or if the device does not say."""
     config, on_cpu = model.config, model.backend.on_cpu
     if (options.max_model_len or 0) > config.max_positions:
         raise ValueError(
@@ -120,17 +120,18 @@ def _with_encoders(options: EngineConfig, model: Model, limits: Limits) -> Limit
 def _choose_pages(options: EngineConfig, model: Model, limits: Limits, device_bytes: int | None) -> int:
     buffers = buffer_specs(model, limits)
     page_bytes = size_in_bytes(buffers.backbone.cache) // limits.pages  # on one device
+    # A CPU's system may grant what it does not have, and kill the process once that is used.
+    memory = host_memory_bytes() if device_bytes is None and model.backend.on_cpu else device_bytes
     if options.num_gpu_blocks_override or options.kv_cache_memory_bytes:
         pages = options.num_gpu_blocks_override or (options.kv_cache_memory_bytes or 0) // page_bytes
-        _check_cache_fits(pages * page_bytes, device_bytes, "kv_cache_memory_bytes or num_gpu_blocks_override")
+        _check_cache_fits(pages * page_bytes, memory, "kv_cache_memory_bytes or num_gpu_blocks_override")
         return pages
     if device_bytes is None:
         asked_for = limits.pages_for(options.max_model_len or 0)
-        _check_cache_fits(asked_for * page_bytes, device_bytes, "max_model_len")
-        return max(
-            min(_CPU_CACHE_BYTES // (page_bytes * model.config.shards), limits.slots * limits.pages_per_request),
-            asked_for,
-        )
+        _check_cache_fits(asked_for * page_bytes, memory, "max_model_len")
+        cache_bytes = min(_CPU_CACHE_BYTES, memory // 2) if memory else _CPU_CACHE_BYTES
+        pages = min(cache_bytes // (page_bytes * model.config.shards), limits.slots * limits.pages_per_request)
+        return max(pages, asked_for)
     weights = weight_bytes(model, limits)
     left = device_bytes - weights - size_in_bytes(buffers) - _working_bytes(model.config, limits)
     if left < page_bytes:
@@ -142,10 +143,8 @@ def _choose_pages(options: EngineConfig, model: Model, limits: Limits, device_by
     return left // page_bytes
 
 
-def _check_cache_fits(cache_bytes: int, device_bytes: int | None, option: str) -> None:
-    # A CPU's system may grant what it does not have, and kill the process once that is used.
-    memory = device_bytes or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if cache_bytes > memory:
+def _check_cache_fits(cache_bytes: int, memory: int | None, option: str) -> None:
+    if memory is not None and cache_bytes > memory:
         raise ValueError(
             f"The KV cache would take {cache_bytes / GIB:.1f} GiB of the {memory / GIB:.1f} GiB that JAX "
             f"may use on each device. Lower {option}."

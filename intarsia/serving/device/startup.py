@@ -13,7 +13,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from intarsia.compile_cache.programs import Program, load_or_compile, source_digest
+from intarsia.compile_cache.programs import Program, load_or_compile
+from intarsia.compile_cache.source import source_digest
 from intarsia.compile_cache.targets import Target
 from intarsia.model.checkpoint import Checkpoint
 from intarsia.model.config import DecoderConfig
@@ -50,6 +51,7 @@ class Setup:
 
 def follow_unless_first(options: EngineConfig) -> None:
     """Returns on host 0 alone. Any other runs host 0's steps, and exits when it does."""
+    host.check_system()
     if joining.join(options).hosts > 1 and _open(options)[0].rank:
         setup = set_up(options)
         relay.follow(load_device(options, setup), setup.hosts)
@@ -57,6 +59,7 @@ def follow_unless_first(options: EngineConfig) -> None:
 
 def set_up(options: EngineConfig, target: Target | None = None) -> Setup:
     """For this machine, or for a target. It reads the model's config and none of its weights."""
+    host.check_system()
     hosts, devices = (Group(0, {}), [target.devices]) if target else _open(options)
     if hosts.has_started:
         raise ValueError("A process can run only one model that spans several hosts.")
@@ -79,7 +82,8 @@ def set_up(options: EngineConfig, target: Target | None = None) -> Setup:
         memory = int(target.memory_bytes * options.gpu_memory_utilization) if target else None
     else:
         model = checked_model(options, config, hf_config.dtype, mesh)
-        memory = min(hosts.gather(hardware.usable_bytes(mesh, options.gpu_memory_utilization)))
+        reported = hosts.gather(hardware.usable_bytes(mesh, options.gpu_memory_utilization))
+        memory = min((size for size in reported if size is not None), default=None)
     encoders = tuple(LoadedEncoder(given, config.hidden_size) for given in options.encoders or ())
     if len({own.name for own in encoders}) < len(encoders):
         raise ValueError("Two of the encoders have the same name.")
@@ -127,18 +131,30 @@ def checked_model(options: EngineConfig, config: DecoderConfig, stored_dtype: ob
         vit = config.vision.vit
         of_tower = scratch_backend(model.backend), Heads(vit.heads, vit.heads, vit.head_dim, dtype)
         checks.append(Program("check_tower", largest_error, of_tower, ()))
+    refusal = None
     try:
         error = max(float(check()) for check in load_or_compile(checks, mesh, progress=False).values())
         if error <= heads.tolerance:
             return model
         fault = f"differs from the reference by {error:.3g}, where {heads.tolerance:.3g} is allowed"
-    except Exception as failure:  # whatever keeps the kernel from running, XLA may still serve
+    except Exception as failure:
+        if not _is_compilers_refusal(failure):
+            failure.add_note(f"This is a bug in the {model.backend.name} back end; attention_backend xla avoids it.")
+            raise
+        refusal = failure
         fault = f"does not compile or run ({type(failure).__name__}: {str(failure)[:500]})"
     logger.error(
         f"\n{'!' * 80}\nThe {model.backend.name} attention kernel {fault}.\nServing with the SLOWER xla back end. "
-        f"Please report this, with the output of `intarsia doctor`.\n{'!' * 80}"
+        f"Please report this, with the output of `intarsia doctor`.\n{'!' * 80}",
+        exc_info=refusal,
     )
     return sizing.choose_model(replace(options, attention_backend="xla"), config, stored_dtype, platform)
+
+
+def _is_compilers_refusal(error: Exception) -> bool:
+    """True for the ways in which Pallas and XLA turn down a kernel on some hardware or at some shape."""
+    is_of_pallas = ".pallas." in type(error).__module__  # its own error classes are not public
+    return is_of_pallas or isinstance(error, NotImplementedError | ValueError | jax.errors.JaxRuntimeError)
 
 
 @contextmanager
