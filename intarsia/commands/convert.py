@@ -9,8 +9,9 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from intarsia.model import converted
-from intarsia.model.checkpoint import SMALL_FILES, Checkpoint
-from intarsia.model.hf_config import read_config
+from intarsia.model.checkpoint import Checkpoint, select_small_files
+from intarsia.model.hf_config import as_stored, read_config
+from intarsia.model.hub import files_in
 from intarsia.model.weights import Part, sources
 from intarsia.ops.int8 import quantized
 
@@ -32,7 +33,8 @@ def run(
 
     def tensors() -> Iterator[tuple[str, np.ndarray]]:
         """As the checkpoint has them: not fused, packed or sharded, so that any mesh and back end can load them."""
-        read, of_decoder = checkpoint.tensor_reader(small), _parts(sources(config))
+        read = checkpoint.tensor_reader(small)
+        of_decoder = _parts(sources(as_stored(config, read)))
         for name, part in tqdm(
             (of_decoder | _parts(config.vision.sources() if config.vision else None)).items(),
             "Converting",
@@ -44,9 +46,8 @@ def run(
             else:
                 yield name, tensor
 
-    files = {file for pattern in SMALL_FILES for file in small.glob(pattern) if file.is_file()}
-    left_out = ("model.safetensors.index.json", converted.MANIFEST)
-    converted.write(folder, tensors(), [file for file in files if file.name not in left_out], quantization)
+    files = [small / name for name in select_small_files(files_in(small)) if name != converted.MANIFEST]
+    converted.write(folder, tensors(), files, quantization)
     logger.info("Wrote %s. Serve it with: intarsia serve %s", folder, folder)
 
 

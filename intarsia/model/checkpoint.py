@@ -1,30 +1,41 @@
-"""A model's files, in a folder or on the hub: config, generation defaults, tokenizer and tensors."""
+"""A model's files, in a folder or on the hub, chosen as transformers chooses them."""
 
-import json
-import re
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from pathlib import Path
+import logging
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path, PurePosixPath
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the bfloat16 that safetensors asks it for)
 import numpy as np
-import safetensors
 
-from intarsia.model import converted, hub
+from intarsia.formats.json_file import read_json
+from intarsia.model import converted, weight_files
+from intarsia.model.hub import HubRepository, files_in
+from intarsia.model.tensor_reader import TensorReader
 
-_INDEX = "model.safetensors.index.json"
-SMALL_FILES = ["*.json", "*.jinja", "tokenizer*", "merges.*", "vocab.*", f"{converted.TEMPLATES}/*"]
-# Models with a vision tower nest their parts in several ways, which differ between the hub and transformers 5.
-_RENAMINGS = (
-    (r"^(model\.)?language_model\.lm_head\.", "lm_head."),
-    (r"^(model\.)?(language_model|text_model)\.(model\.)?", "model."),
-    (r"^(model\.)?(vision_tower\.vision_model|vision_tower|vision_model|visual)\.", "vision."),
-    (r"^model\.(multi_modal_projector|connector|image_newline)", r"\1"),
+logger = logging.getLogger(__name__)
+
+_SMALL_FILES = ("*.json", "*.jinja", "*.model", "tokenizer*", "merges.*", "vocab.*", f"{converted.TEMPLATES}/*")
+# The first that exists is used.
+_MODEL_WEIGHTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
 )
+_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_ADAPTER_CONFIG = "adapter_config.json"
 
-# (name, expected shape, the stretch wanted of each axis) -> that block
-ReadTensor = Callable[[str, tuple[int, ...], tuple[slice, ...]], np.ndarray]
+
+class _LocalFolder:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.files = files_in(folder)
+
+    def fetch(self, files: Sequence[str]) -> Path:
+        return self._folder
 
 
 @dataclass(frozen=True)
@@ -32,80 +43,73 @@ class Checkpoint:
     name: str
     revision: str | None = None
     download_dir: str | None = None
-    token: str | bool | None = None
+    token: str | bool | None = field(default=None, repr=False)
 
-    def fetch(self, patterns: list[str]) -> Path:
-        """The folder that holds the matching files, downloaded if need be."""
-        if (folder := Path(self.name).expanduser()).is_dir():
-            return folder
-        if folder.exists() or folder.is_absolute() or self.name.startswith("."):
-            raise ValueError(f"{self.name!r} is not a folder. Give a model's folder, or its name on the hub.")
-        return hub.download(self.name, patterns, self.revision, self.download_dir, self.token)
+    @property
+    def is_on_hub(self) -> bool:
+        return isinstance(self._source, HubRepository)
+
+    def beside(self, name: str | os.PathLike[str]) -> "Checkpoint":
+        """Another folder or repository, such as an adapter's, with the same token and download folder."""
+        return replace(self, name=os.fspath(name), revision=None)
 
     def small_files(self) -> Path:
-        is_remote = converted.is_url(self.name)
-        folder = Path(converted.local_copy(self.name).name) if is_remote else self.fetch(SMALL_FILES)
+        """The folder with the config, the generation defaults, the tokenizer and the processor."""
+        folder = self._source.fetch(select_small_files(self._source.files))
         converted.read_manifest(folder)  # a newer format is refused before anything else is read
+        if _ADAPTER_CONFIG in self._source.files:
+            logger.warning("%s holds a PEFT adapter, which is applied only if lora_modules names it.", self.name)
         return folder
 
-    def tensor_reader(self, folder: Path) -> ReadTensor:
-        """Fetches the weight files. `folder` is what `small_files` gave."""
+    def tensor_reader(self, folder: Path) -> TensorReader:
+        """Fetches the weights. `folder` is what `small_files` gave."""
         if manifest := converted.read_manifest(folder):
-            return converted.tensor_reader(self.name if converted.is_url(self.name) else str(folder), manifest)
-        names = ["model.safetensors"]
-        if (folder / _INDEX).exists():
-            names = sorted(set(read_json(folder / _INDEX)["weight_map"].values()))
-        if not all((folder / name).exists() for name in names):
-            folder = replace(self, revision=folder.name).fetch(names)  # of the same commit, if from the hub
-        files: dict[str, tuple[Path, str]] = {}
+            place = self.name if converted.is_url(self.name) else str(folder)
+            return TensorReader(place, converted.index_tensors(place, manifest))
+        named_in_config = read_json(folder / "config.json").get("transformers_weights")
+        names = [named_in_config or self._first_of(_MODEL_WEIGHTS)]
+        if names[0].endswith(".index.json"):
+            names = _shards_in(self._source.fetch(names) / names[0])
+        folder = self._source.fetch(names)
+        tensors = {}
         for name in names:
-            with _open(folder / name) as file:
-                files |= {our_name(stored): (folder / name, stored) for stored in file.keys()}  # noqa: SIM118
+            tensors |= weight_files.index_file(folder / name)
+        return TensorReader(self.name, tensors)
 
-        def read(name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> np.ndarray:
-            if name not in files:
-                raise ValueError(f"The weights of {self.name} lack the tensor {name}.")
-            # Opened for each read, as pages that stay mapped would count as a second copy of the weights.
-            path, name = files[name]
-            with _open(path) as file:
-                tensor = file.get_slice(name)
-                if tuple(tensor.get_shape()) != shape:
-                    raise ValueError(f"{name} has the shape {tuple(tensor.get_shape())}; the config says {shape}.")
-                if tensor.get_dtype() not in ("F16", "BF16", "F32", "F64"):
-                    raise ValueError(f"{name} is {tensor.get_dtype()}; quantized weights are not supported.")
-                return tensor[index]
+    def adapter_config(self) -> dict[str, Any]:
+        return read_json(self._source.fetch([_ADAPTER_CONFIG]) / _ADAPTER_CONFIG)
 
-        return read
+    def adapter_tensors(self) -> dict[str, np.ndarray]:
+        name = self._first_of(_ADAPTER_WEIGHTS)
+        return weight_files.read_file(self._source.fetch([name]) / name)
 
+    def _first_of(self, names: Sequence[str]) -> str:
+        for name in names:
+            if name in self._source.files:
+                return name
+        self._source.fetch(names[:1])  # if the hub cannot be reached, this raises and says so
+        raise ValueError(f"{self.name} has no {' or '.join(names)}.")
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except FileNotFoundError:
-        raise ValueError(f"{path.parent} has no {path.name}.") from None
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise ValueError(f"{path} must hold a JSON object.")
-    return content
+    @cached_property
+    def _source(self) -> _LocalFolder | HubRepository:
+        if converted.is_url(self.name):
+            return _LocalFolder(Path(converted.local_copy(self.name).name))
+        folder = Path(self.name).expanduser()
+        if folder.is_dir():
+            return _LocalFolder(folder)
+        if folder.exists() or folder.is_absolute() or self.name.startswith((".", "~")):
+            raise ValueError(f"{self.name!r} is not a folder. Give a model's folder, or its name on the hub.")
+        return HubRepository(self.name, self.revision, self.download_dir, self.token)
 
 
-def read_tensors(path: Path) -> dict[str, np.ndarray]:
-    """All of a small file."""
-    with _open(path) as file:
-        return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+def select_small_files(files: Iterable[str]) -> list[str]:
+    """All that a model needs besides its weights and their index. A pattern matches only at its own depth."""
+    matching = (file for file in files if any(PurePosixPath("/", file).match(f"/{one}") for one in _SMALL_FILES))
+    return sorted(file for file in matching if not file.endswith(".index.json"))
 
 
-def our_name(name: str) -> str:
-    for pattern, ours in _RENAMINGS:
-        name = re.sub(pattern, ours, name)
-    return name
-
-
-def _open(path: Path) -> Any:
-    try:
-        return safetensors.safe_open(path, framework="numpy")
-    except FileNotFoundError:
-        raise ValueError(f"{path.parent} has no {path.name}. Only safetensors weights can be loaded.") from None
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} is damaged ({error}). Delete it and download it again.") from None
+def _shards_in(index: Path) -> list[str]:
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise ValueError(f"{index} has no weight_map.")
+    return sorted(set(weight_map.values()))

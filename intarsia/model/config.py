@@ -86,17 +86,11 @@ class DecoderConfig:
         kinds = getattr(hf, "layer_types", None) or ["full_attention"] * hf.num_hidden_layers
         if unknown := set(kinds) - {"full_attention", "sliding_attention"}:
             raise ValueError(f"The layer_types {sorted(unknown)} are not supported.")
-        for feature in (
-            "quantization_config",
-            "use_bidirectional_attention",
-            "rope_interleaved",
-            "per_layer_config",
-        ):
-            if hf.to_dict().get(feature):
-                raise ValueError(f"The model's config sets {feature}, which is not supported.")
+        if hf.to_dict().get("per_layer_config"):
+            raise ValueError("The model's config sets per_layer_config, which is not supported.")
         if not getattr(hf, "is_causal", True):
             raise ValueError("The model's config sets is_causal to false, which is not supported.")
-        ropes = tuple(Rope.from_parameters(hf.rope_parameters.get(kind, hf.rope_parameters)) for kind in kinds)
+        ropes = tuple(Rope.of(hf, kind) for kind in kinds)
         shared = {
             "vocab_size": hf.vocab_size,
             "hidden_size": hf.hidden_size,
@@ -104,7 +98,7 @@ class DecoderConfig:
             "heads": hf.num_attention_heads,
             "kv_heads": hf.num_key_value_heads or hf.num_attention_heads,
             "head_dim": head_dim,
-            "max_positions": max(hf.max_position_embeddings, ropes[-1].extended_context()),
+            "max_positions": ropes[-1].context_length(hf.max_position_embeddings),
             "norm_eps": hf.rms_norm_eps,
             "activation": getattr(hf, "hidden_act", None),
             "attention_scale": head_dim**-0.5,

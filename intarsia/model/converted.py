@@ -6,14 +6,14 @@ import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from intarsia.model.checkpoint import ReadTensor
+from intarsia.formats.json_file import read_json
+from intarsia.model.weight_files import Index, OpenTensor, StoredTensor
 
 MANIFEST, FORMAT = "intarsia.json", 1
 TEMPLATES = "additional_chat_templates"  # the only folder among the small files
@@ -27,8 +27,6 @@ def is_url(name: str) -> bool:
 
 def read_manifest(folder: Path) -> dict[str, Any] | None:
     """None for a folder in transformers' layout."""
-    from intarsia.model.checkpoint import read_json
-
     if not (folder / MANIFEST).exists():
         return None
     manifest = read_json(folder / MANIFEST)
@@ -56,34 +54,38 @@ def local_copy(url: str) -> tempfile.TemporaryDirectory[str]:
     return copy
 
 
-def tensor_reader(place: str, manifest: dict[str, Any]) -> "ReadTensor":
-    """Through TensorStore, which Orbax writes with, since Orbax itself restores no part of an array."""
+def index_tensors(place: str, manifest: dict[str, Any]) -> dict[str, OpenTensor]:
+    """Read through TensorStore, which Orbax writes with, since Orbax itself restores no part of an array."""
     import tensorstore
 
     root = place.rstrip("/") if is_url(place) else Path(place).expanduser().resolve().as_uri()
     groups = {name: group for group, names in manifest["groups"].items() for name in names}
 
-    def opened(name: str) -> Any:
+    def open_array(name: str) -> Any:
         store = {"driver": "ocdbt", "base": f"{root}/weights/{groups[name]}/", "path": name}
-        # Or else a chunk that is missing would read as zeros.
-        return tensorstore.open(
-            {"driver": "zarr", "kvstore": store, "fill_missing_data_reads": False}, read=True
-        ).result()
+        # Without this, a chunk that is missing would read as zeros.
+        spec = {"driver": "zarr", "kvstore": store, "fill_missing_data_reads": False}
+        return wait(name, tensorstore.open(spec, read=True))
 
-    def read(name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> np.ndarray:
-        if name not in groups:
-            raise ValueError(f"The weights of {place} lack the tensor {name}.")
+    def wait(name: str, future: Any) -> Any:
         try:
-            tensor = opened(name)
-            block = tensor[index].read().result() if tensor.shape == shape else None
-            scales = opened(name + SCALES)[index[0]].read().result() if name + SCALES in groups else None
+            return future.result()
         except ValueError as error:
             raise ValueError(f"{name} in {place} is damaged or unreadable: {str(error)[:300]}") from None
-        if block is None:
-            raise ValueError(f"{name} has the shape {tensor.shape}; the config says {shape}.")
-        return block if scales is None else block * scales[:, None]
 
-    return read
+    def open_tensor(name: str) -> StoredTensor:
+        array = open_array(name)
+
+        def read(index: Index) -> np.ndarray:
+            block = wait(name, array[index].read())
+            if name + SCALES not in groups:
+                return block
+            scales = wait(name, open_array(name + SCALES)[index[0]].read())
+            return block * scales[:, None]
+
+        return StoredTensor(array.shape, read)
+
+    return {name: partial(open_tensor, name) for name in groups}
 
 
 def write(

@@ -1,12 +1,17 @@
 """A model's config.json, with the user's overrides, as transformers reads it and as our decoder needs it."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from intarsia.model.checkpoint import read_json
+from intarsia.formats.json_file import read_json
 from intarsia.model.config import DecoderConfig
 from intarsia.model.families import FAMILIES
+from intarsia.model.tensor_reader import TensorReader
+
+logger = logging.getLogger(__name__)
 
 _ROPE = ("rope_parameters", "rope_scaling", "rope_theta")  # the last two are transformers 4's words
 _NOT_OF_THE_TEXT_MODEL = ("model_type", "architectures", "text_config", "vision_config")
@@ -17,10 +22,10 @@ def read_config(folder: Path, overrides: Mapping[str, Any]) -> tuple[Any, Decode
     import transformers
 
     written = _overridden(read_json(folder / "config.json"), overrides)
-    names = written.get("architectures") or [_causal_architecture(written.get("model_type"))]
-    family = next((FAMILIES[name] for name in names if name in FAMILIES), None)
-    if family is None:
-        raise ValueError(f"The architecture {names[0]} is not supported; these are: {', '.join(FAMILIES)}.")
+    family = _find_family(written.get("model_type"), written.get("architectures"))
+    for config in (written, written.get("text_config") or {}, written.get("vision_config") or {}):
+        if config.get("quantization_config") or config.get("compression_config"):
+            raise ValueError("The model's config sets quantization_config, which is not supported.")
     try:
         hf_config = transformers.AutoConfig.for_model(**written)
     except Exception as error:  # transformers' validators raise classes of their own
@@ -32,6 +37,14 @@ def read_config(folder: Path, overrides: Mapping[str, Any]) -> tuple[Any, Decode
         text.rope_parameters = _with_rope_overrides(text.rope_parameters, rope)
         text.standardize_rope_params()
     return hf_config, family(hf_config)
+
+
+def as_stored(config: DecoderConfig, tensors: TensorReader) -> DecoderConfig:
+    """The config, corrected by what the weight files hold."""
+    if not config.tied_head or tensors.tie_head():
+        return config
+    logger.warning("The config sets tie_word_embeddings, but the weights hold a head of their own, which is used.")
+    return replace(config, tied_head=False)
 
 
 def _overridden(written: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -74,8 +87,28 @@ def _check_mapping(value: Any, name: str) -> Any:
     return value
 
 
-def _causal_architecture(model_type: str | None) -> str:
-    """By its spelling, since transformers' own table needs torch. The last match is the one with images."""
-    stem = str(model_type).removesuffix("_text").replace("_", "") + "for"
-    names = [name for name in FAMILIES if name.lower().replace("_", "").startswith(stem)]
-    return names[0 if str(model_type).endswith("_text") else -1] if names else f"of model_type {model_type!r}"
+def _find_family(model_type: str | None, architectures: list[str] | None) -> Callable[[Any], DecoderConfig]:
+    """By the model_type, as in transformers. An architecture that we do not know may need code of its own."""
+    supported = f"is not supported; these are: {', '.join(FAMILIES)}."
+    if architectures and not any(map(_is_known, architectures)):
+        raise ValueError(f"The architecture {architectures[0]} {supported}")
+    # By its spelling, since transformers' own table needs torch.
+    stem = _plain(str(model_type).removesuffix("_text")) + "for"
+    names = [name for name in FAMILIES if _plain(name).startswith(stem)]
+    if not names:
+        raise ValueError(f"The model_type {model_type!r} {supported}")
+    # Of two, the second is the one with images.
+    return FAMILIES[names[0] if str(model_type).endswith("_text") else names[-1]]
+
+
+def _is_known(architecture: str) -> bool:
+    """Also in another case, as in LLaMAForCausalLM, or without the head, as in LlamaModel."""
+    for name in map(_plain, FAMILIES):
+        stem = name.partition("for")[0]
+        if _plain(architecture) in (name, f"{stem}model", f"{stem}textmodel"):
+            return True
+    return False
+
+
+def _plain(name: str) -> str:
+    return name.lower().replace("_", "")

@@ -14,8 +14,8 @@ from jax import Array, lax
 from jax.sharding import Mesh
 from tqdm.auto import tqdm
 
-from intarsia.model.checkpoint import ReadTensor
 from intarsia.model.sharding import SHARDED, whole_spec
+from intarsia.model.tensor_reader import ReadTensor
 from intarsia.model.weights import Part, Source
 from intarsia.ops.backend import Backend
 from intarsia.ops.int8 import Int8Matrix, quantized

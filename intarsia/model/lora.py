@@ -4,7 +4,6 @@ import hashlib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,8 +13,9 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from intarsia.model.checkpoint import our_name, read_json, read_tensors
+from intarsia.model.checkpoint import Checkpoint
 from intarsia.model.config import DecoderConfig
+from intarsia.model.tensor_reader import our_name
 from intarsia.model.weights import Source, sources
 from intarsia.ops.linear import linear
 
@@ -70,9 +70,10 @@ def factor_specs(config: DecoderConfig, rank: int, dtype: np.dtype) -> Factors:
     return {name: of(getattr(sources(config).layers, name)) for name in _PROJECTIONS}
 
 
-def read_adapter(folder: Path, config: DecoderConfig, rank: int, dtype: np.dtype) -> Adapter:
-    options = _read_options(folder / "adapter_config.json")
-    stored = read_tensors(folder / "adapter_model.safetensors")
+def read_adapter(files: Checkpoint, config: DecoderConfig, rank: int, dtype: np.dtype) -> Adapter:
+    options = files.adapter_config()
+    _check_options(options)
+    stored = files.adapter_tensors()
     names = {our_name(name.removeprefix("base_model.model.")): name for name in stored}
     factors: Factors = jax.tree.map(
         lambda s: np.zeros((config.shards, *s.shape), dtype), factor_specs(config, rank, dtype)
@@ -108,14 +109,12 @@ def read_adapter(folder: Path, config: DecoderConfig, rank: int, dtype: np.dtype
     return Adapter(key.digest(), jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), factors))
 
 
-def _read_options(path: Path) -> dict[str, Any]:
-    options = read_json(path)
+def _check_options(options: Mapping[str, Any]) -> None:
     if options.get("peft_type") != "LORA":
         raise ValueError(f"Its peft_type is {options.get('peft_type')}; expected LORA.")
     for name, value in options.items():
         if value and not _HARMLESS.fullmatch(name) and value not in _PLAIN.get(name, ()):
             raise ValueError(f"Its option {name}={value!r} is not supported.")
-    return options
 
 
 def _scale(options: Mapping[str, Any], module: str, rank: int) -> float:

@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-_TYPES = ("default", "linear", "llama3", "yarn")
+# Up to max_position_embeddings, which is as far as we go, transformers' "dynamic" is "default".
+_TYPES = ("default", "dynamic", "linear", "llama3", "yarn")
 
 
 @dataclass(frozen=True)
@@ -26,27 +27,33 @@ class Rope:
     beta_slow: float = 1.0
     beta_fast: float = 32.0
     truncate: bool = True
-    attention_factor: float | None = None
+    attention_factor: float = 1.0
     # How many frequencies follow each axis of the positions. If empty, all follow the first.
     mrope_section: tuple[int, ...] = ()
 
     @classmethod
-    def from_parameters(cls, parameters: Mapping[str, Any]) -> "Rope":
-        given = {name: value for name, value in parameters.items() if value is not None and name != "type"}
-        if given.get("rope_type", "default") not in _TYPES:
-            raise ValueError(f"The rope_type {given['rope_type']!r} is not supported; these are: {_TYPES}.")
-        if given.get("partial_rotary_factor") == 1:
-            del given["partial_rotary_factor"]
-        if unknown := set(given) - {field.name for field in fields(cls)}:
-            raise ValueError(f"The rope parameters {sorted(unknown)} are not supported.")
-        if given.get("rope_type") == "yarn" and "factor" not in given:
-            raise ValueError("The rope_type 'yarn' is not supported without a factor.")
+    def of(cls, hf: Any, layer_type: str) -> "Rope":
+        """Keys that transformers ignores are ignored here too. It warns of them as it reads the config."""
+        parameters = hf.rope_parameters.get(layer_type, hf.rope_parameters)
+        given = {name: value for name, value in parameters.items() if value is not None}
+        rope_type = given.get("rope_type", "default")
+        if rope_type not in _TYPES:
+            raise ValueError(f"The rope_type {rope_type!r} is not supported; these are: {', '.join(_TYPES)}.")
+        if rope_type != "default" and given.get("partial_rotary_factor", 1) != 1:
+            raise ValueError(f"partial_rotary_factor is not supported with the rope_type {rope_type!r}.")
+        if rope_type == "yarn":
+            given.setdefault("factor", hf.max_position_embeddings / given["original_max_position_embeddings"])
+            given.setdefault("attention_factor", _yarn_attention_factor(given))
         given["mrope_section"] = tuple(given.get("mrope_section", ()))
-        return cls(**given)
+        return cls(**{field.name: given[field.name] for field in fields(cls) if field.name in given})
 
-    def extended_context(self) -> int:
-        """YaRN is switched on by editing a config whose max_position_embeddings stays as it was."""
-        return int(self.original_max_position_embeddings * self.factor) if self.rope_type == "yarn" else 0
+    def context_length(self, max_position_embeddings: int) -> int:
+        """As in vLLM: scaling is often switched on in a config whose max_position_embeddings stays as it was."""
+        if self.rope_type == "linear":
+            return int(max_position_embeddings * max(self.factor, 1))
+        if self.rope_type == "yarn":
+            return max(max_position_embeddings, int(self.original_max_position_embeddings * self.factor))
+        return max_position_embeddings
 
     def frequencies(self, head_dim: int) -> Float[np.ndarray, " head_dim/2"]:
         pairs = np.arange(head_dim // 2)
@@ -67,9 +74,7 @@ class Rope:
 
     def table(self, positions: Int[Array, "tokens axes"], head_dim: int) -> Float[Array, "2 tokens head_dim/2"]:
         """Cosines and sines."""
-        gain = 1.0
-        if self.rope_type == "yarn":
-            gain = self.attention_factor or 1 + 0.1 * math.log(max(self.factor, 1))
+        gain = self.attention_factor if self.rope_type == "yarn" else 1.0
         axes = (
             np.repeat(np.arange(len(self.mrope_section)), self.mrope_section)
             if self.mrope_section
@@ -77,6 +82,15 @@ class Rope:
         )
         angles = positions[:, axes].astype(jnp.float32) * self.frequencies(head_dim)
         return gain * jnp.stack([jnp.cos(angles), jnp.sin(angles)])
+
+
+def _yarn_attention_factor(parameters: Mapping[str, Any]) -> float:
+    def gain(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(parameters["factor"], 1))
+
+    if parameters.get("mscale") and parameters.get("mscale_all_dim"):
+        return gain(parameters["mscale"]) / gain(parameters["mscale_all_dim"])
+    return gain(1)
 
 
 def rotate(

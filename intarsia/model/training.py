@@ -14,7 +14,7 @@ from jaxtyping import Bool, Float, Int
 from intarsia.model import decoder
 from intarsia.model.checkpoint import Checkpoint
 from intarsia.model.config import DecoderConfig
-from intarsia.model.hf_config import read_config
+from intarsia.model.hf_config import as_stored, read_config
 from intarsia.model.loader import load_weights
 from intarsia.model.sharding import make_mesh
 from intarsia.model.weights import Weights, sources
@@ -30,10 +30,13 @@ def load_differentiable(
     Where `is_token` is true the id is looked up, and elsewhere the row is fed. Attention is causal: pad at the end.
     """
     checkpoint, dtype = Checkpoint(os.fspath(model), revision), np.dtype(dtype)
-    config = read_config(folder := checkpoint.small_files(), {})[1]
+    folder = checkpoint.small_files()
+    config = read_config(folder, {})[1]
+    read = checkpoint.tensor_reader(folder)
+    config = as_stored(config, read)
     # Not `on_cpu`, whose 16-bit weights are held as integers, which have no gradient.
     backend, mesh = XlaBackend(1, dtype, on_cpu=False), make_mesh(jax.local_devices()[:1])
-    weights = load_weights(sources(config), checkpoint.tensor_reader(folder), backend, dtype, mesh, progress=False)
+    weights = load_weights(sources(config), read, backend, dtype, mesh, progress=False)
     return partial(_logits, config), jax.tree.map(lambda array: array.addressable_data(0), weights)
 
 

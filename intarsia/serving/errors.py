@@ -20,3 +20,8 @@ class EngineStoppedError(RuntimeError):
 
 class BusyError(RuntimeError):
     """The same request may succeed later."""
+
+
+def context_length_is(max_model_len: int) -> str:
+    """In OpenAI's words, by which gateways such as LiteLLM know a prompt that is too long."""
+    return f"This model's maximum context length is {max_model_len} tokens."

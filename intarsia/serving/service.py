@@ -5,7 +5,7 @@ import itertools
 import logging
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from operator import methodcaller
 from pathlib import Path
@@ -26,7 +26,7 @@ from intarsia.serving.engine.thread import EngineThread
 from intarsia.serving.errors import InputError
 from intarsia.serving.generation import Generation
 from intarsia.serving.intake.adapters import Adapters, LoRARequest
-from intarsia.serving.intake.chat import find_template
+from intarsia.serving.intake.chat_template import find_templates
 from intarsia.serving.intake.forms import Tokenization
 from intarsia.serving.intake.generation_defaults import GenerationDefaults
 from intarsia.serving.intake.images import forms
@@ -70,8 +70,11 @@ class Service:
         self.model, self.limits = model, limits
         self.thinking = Thinking.of(self.tokenizer) if options.reasoning_parser else None
         self._images = ImageReader(model.config.vision, folder, options, limits) if model.config.vision else None
-        template = self.tokenizer and find_template(options.chat_template, folder, self.tokenizer)
-        soft = {name: load_soft_prompt(name, source, limits) for name, source in (options.soft_prompts or {}).items()}
+        template = self.tokenizer and find_templates(options.chat_template, folder, self.tokenizer, bool(self._images))
+        soft = {
+            name: load_soft_prompt(name, source, checkpoint, limits)
+            for name, source in (options.soft_prompts or {}).items()
+        }
         own = {encoder.name: encoder for encoder in model.encoders}
         reader = PromptReader(limits, self.tokenizer, options.enable_prompt_embeds, self._images, template, soft, own)
         self.adapters = Adapters(options, checkpoint, model.config, limits)
@@ -107,7 +110,7 @@ class Service:
     def new_id(self) -> str:
         return str(next(self._ids))
 
-    def tokenize(self, prompt: Any, add_special_tokens: bool) -> list[int]:
+    def tokenize(self, prompt: Any, add_special_tokens: bool | None) -> list[int]:
         return self._intake.reader.ids(prompt, add_special_tokens)
 
     def embed_tokens(self, given: Any, add_special_tokens: bool, most: int | None = None) -> np.ndarray:
@@ -166,9 +169,10 @@ def _load_tokenizer(options: EngineConfig, checkpoint: Checkpoint, folder: Path)
     if options.skip_tokenizer_init:
         return None
     if options.tokenizer:
-        folder = replace(checkpoint, name=options.tokenizer, revision=None).small_files()
+        checkpoint = checkpoint.beside(options.tokenizer)
+        folder = checkpoint.small_files()
     if Tokenizer.is_in(folder):
-        return Tokenizer(folder)
+        return Tokenizer(folder, checkpoint.name if checkpoint.is_on_hub else None)
     if options.load_format != "dummy" or options.tokenizer:
         raise ValueError(f"{folder} has no tokenizer. Name one with tokenizer, or set skip_tokenizer_init.")
     logger.info("%s has no tokenizer, so prompts must be ids or rows.", folder)

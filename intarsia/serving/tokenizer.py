@@ -14,6 +14,7 @@ from tokenizers.decoders import DecodeStream
 
 from intarsia.serving.errors import InputError
 
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 # Enough ids to settle how the next one is spaced.
 _CONTEXT_IDS = 5
 # Bytes that make no character for this long never will, and holding them costs a decode of all at each step.
@@ -26,17 +27,16 @@ _BYTE_OF = {chr(byte): byte for byte in range(256)} | {chr(256 + at): byte for a
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
-        import transformers
-
+    def __init__(self, folder: Path, hub_name: str | None = None) -> None:
         try:
-            self._original = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._original = _load(folder, hub_name)
             self.backend = self._original.backend_tokenizer
         except Exception as error:  # transformers and tokenizers raise bare Exception, among others
             raise ValueError(f"The tokenizer in {folder} cannot be loaded: {error}") from error
         self.backend.no_truncation()
         self.backend.no_padding()
         self.eos_id: int | None = self._original.eos_token_id
+        self.bos_text: str | None = self._original.bos_token
         self.chat_template = self._original.chat_template
         self.added = self.backend.get_added_tokens_decoder()
         probe = self.backend.encode("a")
@@ -47,7 +47,7 @@ class Tokenizer:
 
     @staticmethod
     def is_in(folder: Path) -> bool:
-        return any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+        return any((folder / name).exists() for name in _VOCABULARIES)
 
     @cached_property
     def for_users(self) -> Any:
@@ -103,6 +103,19 @@ class Tokenizer:
         return both[len(before) :] if both.startswith(before) else self.backend.decode([token], False)
 
 
+def _load(folder: Path, hub_name: str | None) -> Any:
+    import transformers
+
+    # Where mistral_common is installed, transformers would pick a class that has no `tokenizers` back end.
+    options: dict[str, Any] = {"trust_remote_code": False, "mistral_format": False}
+    if hub_name is None:
+        return transformers.AutoTokenizer.from_pretrained(folder, **options)
+    # By name, since transformers knows some repositories whose files name the wrong tokenizer class.
+    # The folder is CACHE/REPOSITORY/snapshots/COMMIT.
+    options |= {"cache_dir": folder.parents[2], "revision": folder.name, "local_files_only": True}
+    return transformers.AutoTokenizer.from_pretrained(hub_name, **options)
+
+
 def _encode(backend: Any, text: str, add_special_tokens: bool, field: str) -> list[int]:
     try:
         text.encode()
@@ -141,7 +154,10 @@ class TextStream:
         self._held.append(token)
         try:
             text = self._stream.step(self._tokenizer.backend, token)
-        except Exception:  # tokenizers' error when new bytes spoil text that it has already given out
+        except Exception as error:
+            if type(error) is not Exception:  # tokenizers raises the bare class
+                raise
+            # New bytes have spoiled text that the stream has already given out.
             text = self._decode(self._held)
             self._restart([])
         if text is not None:

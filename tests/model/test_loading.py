@@ -7,7 +7,8 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-import safetensors.numpy
+import safetensors.torch
+import torch
 
 from intarsia import SamplingParams
 from intarsia.model import loader
@@ -84,11 +85,12 @@ def test_an_override_reaches_a_nested_config_and_changes_nothing_else(vision_fol
     [
         ({"architectures": ["MixtralForCausalLM"]}, "MixtralForCausalLM"),
         ({"architectures": None, "model_type": "mamba"}, "model_type 'mamba'"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
-        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "dynamic"),
+        ({"rope_parameters": {"rope_type": "proportional", "rope_theta": 1e4}}, "proportional"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"hidden_act": "relu"}, "relu"),
-        ({"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ({"hidden_act": "mish"}, "mish"),
+        ({"is_causal": False}, "is_causal"),
         ({"intermediate_size": 81}, r"gate_proj.weight has the shape \(80, 48\); the config says \(81, 48\)"),
         ({"num_hidden_layers": 4}, "lack the tensor model.layers.3"),
     ],
@@ -97,6 +99,23 @@ def test_what_is_not_supported_is_refused_by_name(start, copy, changes, named):
     edit_json(copy / "config.json", **changes)
     with pytest.raises(ValueError, match=named):
         start(copy)
+
+
+@pytest.mark.parametrize("where", [lambda fields: fields, lambda fields: {"text_config": fields}])
+def test_a_quantized_model_with_images_is_refused(vision_folder_of, where):
+    with pytest.raises(ValueError, match="quantization_config"):
+        read_config(vision_folder_of("llava"), where({"quantization_config": {"quant_method": "awq"}}))
+
+
+def test_gemma_that_attends_both_ways_is_refused(folder_of):
+    with pytest.raises(ValueError, match="use_bidirectional_attention"):
+        read_config(folder_of("gemma3"), {"use_bidirectional_attention": True})
+
+
+def test_linear_rope_scaling_extends_the_context_except_on_gemma_3(folder_of):
+    linear = {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}
+    assert read_config(folder_of("llama"), linear)[1].max_positions == 4 * 128
+    assert read_config(folder_of("gemma3"), linear)[1].max_positions == 128
 
 
 @pytest.mark.parametrize(
@@ -158,16 +177,19 @@ def test_generation_config_gives_defaults_and_every_eos(start, copy, reference):
     assert capped.generate(IDS, greedy(6))[0].outputs[0].token_ids == tokens[:3]
 
 
-def test_loading_holds_no_second_copy(folder_of, tmp_path):
+@pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])
+def test_loading_holds_no_second_copy(folder_of, tmp_path, file):
     shape = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 20, "vocab_size": 40_000}
     config, dtype = read_config(folder_of("llama"), shape)[1], np.dtype("bfloat16")
     tensors = {
-        name.format(layer=layer): np.ones(part.shape, dtype)
+        name.format(layer=layer): torch.ones(part.shape, dtype=torch.bfloat16)
         for source in jax.tree.leaves(sources(config))
         for name, part in source.parts.items()
         for layer in range(source.layers or 1)
     }
-    safetensors.numpy.save_file(tensors, tmp_path / "model.safetensors")
+    save = torch.save if file.endswith(".bin") else safetensors.torch.save_file
+    save(tensors, tmp_path / file)
+    shutil.copy(folder_of("llama") / "config.json", tmp_path)
     read, backend = Checkpoint(str(tmp_path)).tensor_reader(tmp_path), make_backend("cpu")
     tracemalloc.start()
     weights = loader.load_weights(sources(config), read, backend, dtype, cpu_mesh(), progress=False)

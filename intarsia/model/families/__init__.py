@@ -9,6 +9,7 @@ from intarsia.model.families import gemma, gemma_vision, idefics3, llama, llava,
 FAMILIES: dict[str, Callable[[Any], DecoderConfig]] = {
     "LlamaForCausalLM": llama.llama,
     "MistralForCausalLM": llama.mistral,
+    "MinistralForCausalLM": llama.mistral,
     "Qwen2ForCausalLM": qwen.qwen2,
     "Qwen3ForCausalLM": qwen.qwen3,
     "Gemma2ForCausalLM": gemma.gemma2,

@@ -18,7 +18,8 @@ from intarsia.ops.linear import linear
 def gemma3_vision(hf: Any) -> DecoderConfig:
     tower, marks = vit.Vit.from_transformers(hf.vision_config), (hf.boi_token_id, hf.eoi_token_id)
     vision = Gemma3(tower, hf.text_config.hidden_size, hf.image_token_id, hf.mm_tokens_per_image, *marks)
-    return replace(gemma3(hf.text_config), vision=vision, tied_head=hf.tie_word_embeddings)
+    # With images, transformers does not apply final_logit_softcapping.
+    return replace(gemma3(hf.text_config), vision=vision, tied_head=bool(hf.tie_word_embeddings), logit_soft_cap=None)
 
 
 @dataclass(frozen=True)

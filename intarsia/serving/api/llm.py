@@ -137,24 +137,39 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
+        *,
+        part_separator: str | None = None,
     ) -> list[RequestOutput]:
-        """One output per conversation, for a list of messages or a list of such lists. docs/chat.md has the parts."""
+        """One output per conversation, for a list of messages or a list of such lists. docs/chat.md has the parts.
+
+        `part_separator` goes between a message's parts: "" joins text and rows with nothing between.
+        """
         is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
-        how = chat_template, chat_template_content_format, add_generation_prompt, continue_final_message, tools
-        extras = {"mm_processor_kwargs": mm_processor_kwargs}
+        conversation = partial(
+            Conversation,
+            chat_template=chat_template,
+            chat_template_content_format=chat_template_content_format,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            tools=tools,
+            chat_template_kwargs=chat_template_kwargs,
+            extras={"mm_processor_kwargs": mm_processor_kwargs},
+            part_separator=part_separator,
+        )
         return self.generate(
-            [Conversation(one, *how, chat_template_kwargs, extras) for one in (messages if is_batch else [messages])],
+            [conversation(one) for one in (messages if is_batch else [messages])],
             sampling_params,
             use_tqdm=use_tqdm,
             lora_request=lora_request,
             priority=priority,
-            tokenization_kwargs={"add_special_tokens": False, **(tokenization_kwargs or {})},
+            tokenization_kwargs=tokenization_kwargs,
         )
 
     def embed(
         self, prompts: Any, *, pooling: str = "last", normalize: bool = True, **options: Any
     ) -> list[EmbeddingRequestOutput]:
         """Each prompt's final hidden states, pooled: the "last" or their "mean". `options` are those of `generate`."""
+        options["tokenization_kwargs"] = replace(Tokenization.of(options.get("tokenization_kwargs")), for_pooling=True)
         return [
             EmbeddingRequestOutput(
                 one.request_id,

@@ -1,6 +1,6 @@
 """Which LoRA adapter a request means, read and checked before the engine sees it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
@@ -20,7 +20,7 @@ _KEPT_ON_HOST = 16
 class LoRARequest:
     """`lora_path` is a PEFT folder or a name on the hub, and may be left out for one of `lora_modules`.
 
-    The files are read once. After changing them, give another name or `lora_int_id`.
+    One request always means the same weights. After changing the files, give another name or `lora_int_id`.
     """
 
     lora_name: str
@@ -36,12 +36,22 @@ class Adapters:
 
         def read(request: LoRARequest) -> "Adapter":
             try:
-                folder = replace(checkpoint, name=str(request.lora_path), revision=None).fetch(["adapter_*"])
-                return read_adapter(folder, config, limits.adapter_rank, limits.activation_dtype)
+                files = checkpoint.beside(request.lora_path)
+                adapter = read_adapter(files, config, limits.adapter_rank, limits.activation_dtype)
             except (OSError, ValueError) as error:
                 raise InputError(f"The adapter {request.lora_name!r} cannot be used. {error}", "lora_request") from None
+            if first_keys.setdefault(request, adapter.key) != adapter.key:
+                raise InputError(
+                    f"The files of the adapter {request.lora_name!r} have changed since it was first used. "
+                    "To use the new ones, give another lora_name or lora_int_id.",
+                    "lora_request",
+                )
+            return adapter
 
-        self._is_enabled, self._read = options.enable_lora, lru_cache(_KEPT_ON_HOST)(read)
+        # An adapter that has left the cache is read again, and must then be the same one.
+        first_keys: dict[LoRARequest, bytes] = {}
+        self._is_enabled = options.enable_lora
+        self._read = lru_cache(_KEPT_ON_HOST)(read)
         self.paths = options.lora_modules or {}
         self._named = {name: read(LoRARequest(name, lora_path=path)) for name, path in self.paths.items()}
 

@@ -1,29 +1,31 @@
 """Renders messages with the model's chat template, into text with images and rows between."""
 
-import json
 import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
-from pathlib import Path
+from functools import lru_cache, partial
+from itertools import groupby
 from typing import Any
 
-from intarsia.model.checkpoint import read_json
 from intarsia.serving.errors import InputError
+from intarsia.serving.intake.chat_template import ChatTemplate, ContentForms, Lists, TemplateError, Templates
 from intarsia.serving.intake.forms import Tokenization
-from intarsia.serving.intake.parts import Insert, Segments, read_part
+from intarsia.serving.intake.messages import Message, read_messages, with_wrapped_arguments
+from intarsia.serving.intake.parts import Insert, Segments
 from intarsia.serving.tokenizer import Tokenizer
 
-# Takes a part's place while the template runs. No user can type it, since no user can know it.
+# Markers stand in the text while the template runs. No user can type one, since no user knows the secret.
 _SECRET = secrets.token_hex(12)
 _BREAK = f"<{_SECRET}>"
 _FORMATS = ("auto", "string", "openai")
+# A message's content on its way to the template: texts, and None for each image that the template is to place.
+_Texts = list[str | None]
 
 
 @dataclass(frozen=True)
 class Conversation:
-    """A prompt that is still messages. The fields are vLLM's."""
+    """A prompt that is still messages. The fields are vLLM's, but for the last two."""
 
     messages: Sequence[Any]
     chat_template: str | None = None
@@ -34,96 +36,140 @@ class Conversation:
     chat_template_kwargs: Mapping[str, Any] | None = None
     # What a dict prompt could have beside its content, such as cache_salt.
     extras: Mapping[str, Any] = field(default_factory=dict)
+    # What goes between a message's parts, in place of a newline or of whatever the template puts there.
+    part_separator: str | None = None
 
 
 def as_prompt(given: Any) -> tuple[Any, Tokenization]:
-    """Of a prompt, or of a list of messages."""
+    """A list of messages becomes a `Conversation`."""
     is_chat = isinstance(given, list) and given and isinstance(given[0], Mapping)
-    return Conversation(given) if is_chat else given, Tokenization(add_special_tokens=not is_chat)
+    return Conversation(given) if is_chat else given, Tokenization()
 
 
 class ChatRenderer:
-    def __init__(self, tokenizer: Tokenizer, template: Any, placeholder: str | None, typed: str | None) -> None:
-        """`typed` is all that stands for an image in a text, and `placeholder` the token in it that grows."""
-        self._tokenizer, self._template, self._placeholder, self._typed = tokenizer, template, placeholder, typed
-        self._takes = lru_cache(16)(self._try_content)
+    def __init__(
+        self, tokenizer: Tokenizer, templates: Templates | None, placeholder: str | None, image_text: str | None
+    ) -> None:
+        """`image_text` is all that stands for an image in a text, and `placeholder` the token in it that grows."""
+        self._templates = templates
+        self._placeholder = placeholder
+        self._image_text = image_text or ""
+        self._template_of = lru_cache(16)(partial(ChatTemplate, tokenizer=tokenizer))
 
     def render(self, chat: Conversation, leads: Callable[[str | Insert], bool]) -> tuple[Segments, Segments]:
         """The parts that go before the template, and the rest."""
-        template = chat.chat_template or self._template
-        if isinstance(template, dict):
-            template = template.get("tool_use" if chat.tools and "tool_use" in template else "default")
-        if not template:
-            raise InputError("The model has no chat template; give one with chat_template.", "messages")
-        if chat.chat_template_content_format not in _FORMATS:
-            raise InputError(f"chat_template_content_format must be one of {_FORMATS}.", "chat_template_content_format")
-        if chat.continue_final_message and chat.add_generation_prompt:
-            raise InputError(
-                "continue_final_message needs add_generation_prompt to be false.", "continue_final_message"
-            )
-
-        messages = _read_messages(chat.messages)
+        template = self._choose_template(chat)
+        _check_options(chat)
+        messages = read_messages(chat.messages)
         leading: Segments = [part for message in messages for part in message["content"] if leads(part)]
         for message in messages:
             message["content"] = [part for part in message["content"] if not leads(part)]
-            if message["role"] == "developer" and "developer" not in template:  # which would drop it
+            if message["role"] == "developer" and "developer" not in template.source:  # which would drop it
                 message["role"] = "system"
+
         parts = [part for message in messages for part in message["content"]]
-        inserts = [part for part in parts if isinstance(part, Insert)]
-        images, rows = [p for p in inserts if p.kind == "image"], [p for p in inserts if p.kind != "image"]
+        images = [part for part in parts if isinstance(part, Insert) and part.kind == "image"]
+        rows = [part for part in parts if isinstance(part, Insert) and part.kind != "image"]
         if images and not self._placeholder:
-            raise InputError(
-                f"{images[0].field} is an image, but this model takes only text and rows.", images[0].field
-            )
-        typed = sum(part.count(self._placeholder) for part in parts if isinstance(part, str) and self._placeholder)
-        places_images = 0 < typed == len(images)
-        numbers = {id(insert): number for number, insert in enumerate(rows)}
+            where = images[0].field
+            raise InputError(f"{where} is an image, but this model takes only text and rows.", where)
 
-        def as_text(part: str | Insert) -> str | None:
-            """None for an image that the template is to place."""
-            if isinstance(part, str):
-                return part if places_images else self._defused(part)
-            return f"<{_SECRET}:{numbers[id(part)]}>" if part.kind != "image" else None
+        contents = self._as_texts(messages, len(images))
+        messages = [self._defused(message | {"content": None}) for message in messages]
+        segments = self._split(self._apply(template, chat, messages, contents), images, rows)
+        self._check_all_texts_show(template, chat, messages, contents)
+        return leading, segments
 
-        try:
-            shown = [
-                self._defused(message | {"content": None})
-                | {"content": self._content(message["content"], as_text, places_images, template, chat)}
-                for message in messages
-            ]
-            options = self._defused({"tools": chat.tools or None, **(chat.chat_template_kwargs or {})})
-            options |= {name: getattr(chat, name) for name in ("add_generation_prompt", "continue_final_message")}
-            text = self._tokenizer.apply_chat_template(shown, template, options)
-        except Exception as error:  # a template may raise anything
-            cause = str(error).partition("Final message to continue")[0][:300]  # the rest would quote the prompt
-            raise InputError(f"The chat template refused the messages: {cause}", "messages") from None
-        return leading, self._split(text, images, rows)
+    def _choose_template(self, chat: Conversation) -> ChatTemplate:
+        named = self._templates if isinstance(self._templates, dict) else {"default": self._templates}
+        if chat.chat_template:
+            source = named.get(chat.chat_template, chat.chat_template)
+        elif chat.tools and "tool_use" in named:
+            source = named["tool_use"]
+        else:
+            source = named.get("default")
+        if not source:
+            raise InputError("The model has no chat template; give one with chat_template.", "messages")
+        return self._template_of(source)
 
-    def _content(
-        self,
-        parts: list[str | Insert],
-        as_text: Callable[[str | Insert], str | None],
-        places_images: bool,
-        template: str,
-        chat: Conversation,
-    ) -> str | list[dict[str, str]]:
-        texts = [text for text in map(as_text, parts) if not (text is None and places_images)]
-        form = chat.chat_template_content_format
-        if form == "auto":
-            is_plain = len(texts) <= 1 and None not in texts and self._takes(template, False)
-            form = "openai" if self._takes(template, True) and not is_plain else "string"
-        if form == "openai":
+    def _as_texts(self, messages: list[Message], image_count: int) -> list[_Texts]:
+        """Each message's content, with a numbered marker for each part of rows."""
+        texts = [part for message in messages for part in message["content"] if isinstance(part, str)]
+        typed_count = sum(text.count(self._placeholder) for text in texts) if self._placeholder else 0
+        user_places_images = 0 < typed_count == image_count
+        contents = []
+        row_count = 0
+        for message in messages:
+            content: _Texts = []
+            for part in message["content"]:
+                if isinstance(part, str):
+                    content.append(part if user_places_images else self._defused(part))
+                elif part.kind != "image":
+                    content.append(_rows_marker(row_count))
+                    row_count += 1
+                elif not user_places_images:
+                    content.append(None)
+            contents.append(content)
+        return contents
+
+    def _apply(
+        self, template: ChatTemplate, chat: Conversation, messages: list[Message], contents: list[_Texts]
+    ) -> str:
+        shown = [
+            message | {"content": self._content(texts, template.content_forms(message["role"]), chat)}
+            for message, texts in zip(messages, contents, strict=True)
+        ]
+        variables = self._defused({"tools": chat.tools or None, **(chat.chat_template_kwargs or {})})
+        variables["add_generation_prompt"] = chat.add_generation_prompt
+        variables["continue_final_message"] = chat.continue_final_message
+        wrapped = list(map(with_wrapped_arguments, shown))
+        for attempt in [shown] if wrapped == shown else [shown, wrapped]:
+            try:
+                return template.render(attempt, variables)
+            except TemplateError as error:
+                cause = str(error)
+        raise InputError(f"The chat template refused the messages: {cause}", "messages")
+
+    def _content(self, texts: _Texts, forms: ContentForms, chat: Conversation) -> str | list[dict[str, str]]:
+        """One message's content, in a form of which the template shows all."""
+        separator = chat.part_separator
+        if separator is not None:
+            texts = _join_neighbours(texts, separator)
+        elif forms.lists is Lists.ONE_PART:
+            texts = _join_neighbours(texts, "\n")
+
+        as_list = chat.chat_template_content_format == "openai"
+        if chat.chat_template_content_format == "auto":
+            is_one_text = len(texts) <= 1 and None not in texts
+            as_list = forms.lists is not Lists.NOTHING and not (is_one_text and forms.takes_string)
+        if as_list:
             return [{"type": "image"} if text is None else {"type": "text", "text": text} for text in texts]
-        return "\n".join([self._typed or ""] * texts.count(None) + [text for text in texts if text is not None])
+        if separator is None:  # as in vLLM
+            separator = "\n"
+            texts = sorted(texts, key=lambda text: text is not None)
+        return separator.join(self._image_text if text is None else text for text in texts)
 
-    def _try_content(self, template: str, as_list: bool) -> bool:
-        """Whether the template shows content of this form as its text, and not as nothing or as a repr."""
-        content = [{"type": "text", "text": _SECRET}] if as_list else _SECRET
-        try:
-            text = self._tokenizer.apply_chat_template([{"role": "user", "content": content}], template, {})
-        except Exception:
-            return False
-        return _SECRET in text and not re.search(f"""text['"]: ?['"]{_SECRET}""", text)
+    def _check_all_texts_show(
+        self, template: ChatTemplate, chat: Conversation, messages: list[Message], contents: list[_Texts]
+    ) -> None:
+        """Renders again with a marker after each text, since templates drop what they do not expect without a word.
+
+        The marker is at the end, as templates rightly drop the reasoning that opens an earlier answer. Many also
+        drop the text beside a tool call.
+        """
+        owners: list[int] = []
+        marked = []
+        for index, (message, texts) in enumerate(zip(messages, contents, strict=True)):
+            marked.append(list(texts))
+            for place, text in enumerate(texts):
+                if text and not text.isspace() and "tool_calls" not in message:
+                    marked[-1][place] = f"{text}{_SECRET}-{len(owners)}-"
+                    owners.append(index)
+        shown = set(re.findall(rf"{_SECRET}-(\d+)-", self._apply(template, chat, messages, marked)))
+        for number, index in enumerate(owners):
+            if str(number) not in shown:
+                role = messages[index]["role"][:32]
+                raise InputError(f"The chat template leaves out text of messages[{index}] ({role}).", "messages")
 
     def _defused(self, value: Any) -> Any:
         """With a break inside each typed placeholder, so that it is tokenized as the characters that it is."""
@@ -131,72 +177,53 @@ class ChatRenderer:
             return value.replace(self._placeholder, self._placeholder[:1] + _BREAK + self._placeholder[1:])
         if isinstance(value, dict):
             return {self._defused(key): self._defused(item) for key, item in value.items()}
-        return [self._defused(item) for item in value] if isinstance(value, list | tuple) else value
+        if isinstance(value, list | tuple):
+            return [self._defused(item) for item in value]
+        return value
 
     def _split(self, text: str, images: list[Insert], rows: list[Insert]) -> Segments:
-        marks = [rf"<{_SECRET}(?::\d+)?>", *([re.escape(self._placeholder)] if images and self._placeholder else [])]
-        pieces = re.split(f"({'|'.join(marks)})", text)
-        inserts: dict[str, list[Insert]] = {f"<{_SECRET}:{number}>": [insert] for number, insert in enumerate(rows)}
-        inserts[self._placeholder or ""] = images[::-1]
-        segments: Segments = [pieces[0]]
-        for mark, after in zip(pieces[1::2], pieces[2::2], strict=True):
-            if mark != _BREAK and not inserts[mark]:
+        """Cuts the rendered text at its markers and placeholders, and puts the inserts there."""
+        unplaced = {_rows_marker(number): [insert] for number, insert in enumerate(rows)}
+        patterns = [rf"<{_SECRET}(?::\d+)?>"]
+        if images and self._placeholder:
+            unplaced[self._placeholder] = images[::-1]
+            patterns.append(re.escape(self._placeholder))
+        first, *rest = re.split(f"({'|'.join(patterns)})", text)
+        segments: Segments = [first]
+        for marker, after in zip(rest[::2], rest[1::2], strict=True):
+            if marker == _BREAK:
+                segments += [None, after]
+            elif unplaced[marker]:
+                segments += [unplaced[marker].pop(), after]
+            else:
                 raise InputError("The chat template repeats an image or a prompt_embeds part.", "messages")
-            segments += [None if mark == _BREAK else inserts[mark].pop(), after]
-        if dropped := [insert for left in inserts.values() for insert in left]:
-            raise InputError(f"The chat template leaves out {dropped[0].field}.", "messages")
+        for inserts in unplaced.values():
+            if inserts:
+                raise InputError(f"The chat template leaves out {inserts[0].field}.", "messages")
         return segments
 
 
-def find_template(given: str | None, folder: Path, tokenizer: Tokenizer) -> Any:
-    """The operator's, as a file or as text; else the processor's, which knows of images; else the tokenizer's."""
-    if given and "{" in given and ("{{" in given or "{%" in given):
-        return given
-    if given:
-        try:
-            return Path(given).expanduser().read_text("utf-8-sig")
-        except (OSError, ValueError) as error:
-            raise ValueError(f"chat_template is neither a template nor a file that can be read: {error}") from None
-    if (folder / "chat_template.json").exists() and not (folder / "chat_template.jinja").exists():
-        return read_json(folder / "chat_template.json").get("chat_template")
-    return tokenizer.chat_template
+def _check_options(chat: Conversation) -> None:
+    if chat.chat_template_content_format not in _FORMATS:
+        raise InputError(f"chat_template_content_format must be one of {_FORMATS}.", "chat_template_content_format")
+    if chat.continue_final_message and chat.add_generation_prompt:
+        raise InputError("continue_final_message needs add_generation_prompt to be false.", "continue_final_message")
+    if not isinstance(chat.part_separator, str | None):
+        raise InputError("part_separator must be text.", "part_separator")
+    if not isinstance(chat.chat_template_kwargs, Mapping | None):
+        raise InputError("chat_template_kwargs must be a dict.", "chat_template_kwargs")
 
 
-def _read_messages(given: Any) -> list[dict[str, Any]]:
-    """Copies of the messages, each with its content as a list of texts and inserts."""
-    if not isinstance(given, list | tuple) or not given:
-        raise InputError("messages must be a list with at least one message.", "messages")
-    messages = []
-    for index, message in enumerate(given):
-        where = f"messages[{index}]"
-        message = message.model_dump() if hasattr(message, "model_dump") else message  # as the openai client gives it
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise InputError(f"{where} must be an object with a role.", where)
-        content = message.get("content") or ""
-        if not isinstance(content, str | list | tuple):
-            raise InputError(f"{where}.content must be text or a list of parts.", where)
-        parts = [content] if isinstance(content, str) else content
-        read = {name: value for name, value in message.items() if value is not None and value != []}
-        read["content"] = [_chat_part(part, f"{where}.content[{at}]") for at, part in enumerate(parts)]
-        if "tool_calls" in read:
-            read["tool_calls"] = _with_parsed_arguments(read["tool_calls"], f"{where}.tool_calls")
-        messages.append(read)
-    return messages
+def _rows_marker(number: int) -> str:
+    return f"<{_SECRET}:{number}>"
 
 
-def _chat_part(part: Any, where: str) -> str | Insert:
-    if isinstance(read := read_part(part, where), Insert) and read.kind == "ids":
-        raise InputError(f"{where} is token ids, which a message cannot hold.", where)
-    return read
-
-
-def _with_parsed_arguments(calls: Any, where: str) -> list[dict[str, Any]]:
-    """The protocol has a call's arguments as JSON text, and templates expect an object."""
-    try:
-        functions = [(call, call["function"], call["function"].get("arguments") or {}) for call in calls]
-        return [
-            {**call, "function": {**function, "arguments": json.loads(given) if isinstance(given, str) else given}}
-            for call, function, given in functions
-        ]
-    except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
-        raise InputError(f"{where} must list calls that each have a function, with arguments in JSON.", where) from None
+def _join_neighbours(texts: _Texts, separator: str) -> _Texts:
+    """Each run of texts as one. Images stay where they are."""
+    joined: _Texts = []
+    for is_image, run in groupby(texts, lambda text: text is None):
+        if is_image:
+            joined += run
+        else:
+            joined.append(separator.join(text or "" for text in run))
+    return joined

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from intarsia.formats.types import is_float
 from intarsia.serving.engine.encoding import Encoding
 from intarsia.serving.engine.prompt import Placement, Prompt, Span
 from intarsia.serving.errors import InputError
 from intarsia.serving.intake.tensors import to_array
-from intarsia.serving.intake.tensors.types import is_float
 from intarsia.serving.threads import in_shares
 
 _CHECKED_AT_ONCE = 2**19  # bytes, which stay in the processor's cache

@@ -13,15 +13,19 @@ from intarsia.serving.intake.tensors import to_array
 
 _CONTENT_KEYS = ("prompt", "prompt_token_ids", "prompt_embeds", "prompt_is_token_ids", "prompt_parts")
 _KEYS = (*_CONTENT_KEYS, "multi_modal_data", "multi_modal_uuids", "mm_processor_kwargs", "cache_salt")
+_TOKENIZATION_KWARGS = {"add_special_tokens", "truncate_prompt_tokens", "truncation_side"}
 
 
 @dataclass(frozen=True)
 class Tokenization:
     """vLLM's `tokenization_kwargs`. Truncation cuts rows as it cuts tokens."""
 
-    add_special_tokens: bool = True
+    # None adds them to a text, and to a chat only where the model's processor would.
+    add_special_tokens: bool | None = None
     truncate_prompt_tokens: int | None = None
     truncation_side: str | None = None
+    # Not the user's to set. A prompt that is only pooled may fill the context, and by default keeps its beginning.
+    for_pooling: bool = False
 
     def __post_init__(self) -> None:
         keep = self.truncate_prompt_tokens
@@ -31,10 +35,16 @@ class Tokenization:
             raise InputError("truncation_side must be 'left' or 'right'.", "truncation_side")
 
     @classmethod
-    def of(cls, given: Mapping[str, Any] | None) -> "Tokenization":
-        if unknown := set(given or ()) - cls.__annotations__.keys():
+    def of(cls, given: "Mapping[str, Any] | Tokenization | None") -> "Tokenization":
+        if isinstance(given, Tokenization):
+            return given
+        if unknown := set(given or ()) - _TOKENIZATION_KWARGS:
             raise InputError(f"The tokenization_kwargs {sorted(unknown)} are not supported.", "tokenization_kwargs")
         return cls(**given or {})
+
+    @property
+    def keeps_beginning(self) -> bool:
+        return self.truncation_side == "right" or (self.for_pooling and self.truncation_side is None)
 
     def plain(self) -> "Tokenization":
         return replace(self, add_special_tokens=False)
@@ -59,7 +69,7 @@ def as_form(given: Any) -> dict[str, Any]:
         raise InputError("The prompt has no prompt, prompt_token_ids, prompt_embeds or prompt_parts.", "prompt")
     if "prompt_parts" in form and len(content) > 1:
         raise InputError(f"prompt_parts stands alone, but the prompt has {' and '.join(content)}.", "prompt_parts")
-    if "prompt_embeds" in form and "multi_modal_data" in form:
+    if "prompt_embeds" in form and form.keys() & {"multi_modal_data", "multi_modal_uuids"}:
         raise InputError("Images have no place in prompt_embeds; use prompt_parts for both.", "multi_modal_data")
     if "prompt_is_token_ids" in form and not form.keys() >= {"prompt_embeds", "prompt_token_ids"}:
         raise InputError("prompt_is_token_ids needs both prompt_embeds and prompt_token_ids.", "prompt_is_token_ids")

@@ -11,7 +11,7 @@ from jaxtyping import Float
 
 from intarsia.serving.engine.limits import Limits
 from intarsia.serving.engine.rules import check_ids
-from intarsia.serving.errors import InputError
+from intarsia.serving.errors import InputError, context_length_is
 from intarsia.serving.intake.chat import ChatRenderer, Conversation
 from intarsia.serving.intake.draft import Draft, Piece, cut, read_rows
 from intarsia.serving.intake.forms import Tokenization, as_form, read_salt, read_vector
@@ -40,20 +40,22 @@ class PromptReader:
         self._soft_prompts, self._encoders = soft_prompts, encoders
         self._limits, self._tokenizer, self._accepts_rows, self._images = limits, tokenizer, accepts_rows, images
         self._most_characters = max(_MOST_CHARACTERS, 16 * limits.max_model_len)  # even of a text that is truncated
-        self._context = "the model's maximum context length"
+        self._context = context_length_is(limits.max_model_len)
         self._placeholder = typed = None
+        self._row_token = None
         if images and tokenizer:
+            self._row_token = tokenizer.backend.id_to_token(images.vision.token_id)
             self._placeholder = tokenizer.backend.id_to_token(images.vision.placeholder_id)
             typed = tokenizer.backend.decode(images.vision.placeholder_ids, False).replace(" ", "")
         self._chat = ChatRenderer(tokenizer, chat_template, self._placeholder, typed) if tokenizer else None
 
-    def ids(self, given: Any, add_special_tokens: bool) -> list[int]:
+    def ids(self, given: Any, add_special_tokens: bool | None) -> list[int]:
         """Also of a text that is longer than the context, since that is what a client may want to find out."""
         roomy = copy.copy(self)
         roomy._limits = replace(self._limits, max_model_len=max(self._limits.max_model_len, _MOST_TOKENIZED + 1))
-        roomy._context = "the longest context that is tokenized"
+        roomy._context = f"The longest context that is tokenized is {roomy._limits.max_model_len} tokens."
         if given == "" and self._tokenizer:
-            return self._tokenizer.encode(given, add_special_tokens)
+            return self._tokenizer.encode(given, add_special_tokens is not False)
         return roomy.read(given, Tokenization(add_special_tokens)).ids()[0].tolist()
 
     def read(self, given: Any, how: Tokenization, latent_steps: int = 0) -> Draft:
@@ -61,10 +63,14 @@ class PromptReader:
         form["cache_salt"] = read_salt(form.get("cache_salt"))
         field = next((key for key in ("prompt_parts", "prompt_embeds") if key in form), "prompt")
         text, pinned = form.get("prompt") if field == "prompt" else None, 0
+        if how.add_special_tokens is None and not isinstance(given, Conversation):
+            how = replace(how, add_special_tokens=True)
         if isinstance(given, Conversation):
             if self._chat is None:
                 raise InputError("Chat needs a tokenizer, and none is loaded.", "messages")
             field, (leading, segments) = "messages", self._chat.render(given, self._leads)
+            if how.add_special_tokens is None:
+                how = replace(how, add_special_tokens=self._processor_adds_special_tokens(segments))
             pieces = self._joined(leading, field, form, how.plain()) + self._joined(segments, field, form, how)
             text = segments[0] if len(segments) == 1 else None
         elif field == "prompt_parts":
@@ -83,10 +89,21 @@ class PromptReader:
 
         total = sum(map(len, pieces))
         length = self._kept(total, field, how, latent_steps)
-        head = length if how.truncation_side == "right" or length == total else min(pinned, length)
+        head = length if how.keeps_beginning or length == total else min(pinned, length)
         pieces = [*cut(pieces, 0, head), *cut(pieces, total - length + head, total)]
         draft = Draft(pieces, self._limits.activation_dtype, text if length == total else None, form["cache_salt"])
         return draft.with_latent_steps(latent_steps, self._limits.hidden_size)
+
+    def _processor_adds_special_tokens(self, chat: Segments) -> bool:
+        """As in transformers: a text model's tokenizer never does, and a processor unless the template wrote a BOS."""
+        if self._images is None or self._tokenizer is None:
+            return False
+        bos = self._tokenizer.bos_text
+        return not (bos and str(chat[0]).startswith(bos))
+
+    def _longest(self, how: Tokenization) -> int:
+        """The output needs a position."""
+        return self._limits.max_model_len - (not how.for_pooling)
 
     def _parts(self, form: dict[str, Any], how: Tokenization) -> list[Piece]:
         if not isinstance(given := form["prompt_parts"], list | tuple):
@@ -105,7 +122,8 @@ class PromptReader:
         return pieces
 
     def _with_images(self, parts: Sequence[str | Insert], form: dict[str, Any]) -> list[Segments]:
-        return place_images(parts, form, self._images.vision if self._images else None, self._placeholder)
+        vision = self._images.vision if self._images else None
+        return place_images(parts, form, vision, self._placeholder, self._row_token)
 
     def _joined(self, segments: Segments, field: str, form: dict[str, Any], how: Tokenization) -> list[Piece]:
         """Tokenizes all the text at once, with that which images put around their rows."""
@@ -156,12 +174,10 @@ class PromptReader:
 
     def _stop_early(self, length: int, field: str, how: Tokenization, more_follows: bool) -> None:
         """Spares the fetching and decoding of what follows, in a prompt that is already too long."""
-        if more_follows and length >= self._limits.max_model_len * (4 if how.truncate_prompt_tokens else 1):
-            raise InputError(
-                f"{field} has {length} positions or more; {self._context} is {self._limits.max_model_len}, "
-                "and the output needs one.",
-                field,
-            )
+        most = 4 * self._limits.max_model_len - 1 if how.truncate_prompt_tokens else self._longest(how)
+        if more_follows and length > most:
+            message = f"{field} has {length} positions or more; expected at most {most}. {self._context}"
+            raise InputError(message, field)
 
     def _embeds(self, form: dict[str, Any], how: Tokenization) -> list[Piece]:
         rows = self._rows(form["prompt_embeds"], "prompt_embeds")
@@ -182,16 +198,19 @@ class PromptReader:
         ]
 
     def _texts(self, texts: list[str], field: str, how: Tokenization) -> list[Piece]:
-        whole, most = "".join(texts), self._limits.max_model_len - 1
+        whole = "".join(texts)
+        most = self._longest(how)
         if not whole and not how.add_special_tokens:
             return [self._ids([], field)] * len(texts)
         if self._tokenizer is None:
             raise InputError(f"{field} is text, but no tokenizer is loaded; send ids or rows.", field)
         if how.truncate_prompt_tokens is None and self._tokenizer.surely_exceeds(whole, most):
-            raise InputError(f"{field} has {len(whole)} characters; expected text of at most {most} tokens.", field)
+            message = f"{field} has {len(whole)} characters; expected text of at most {most} tokens. {self._context}"
+            raise InputError(message, field)
         if len(whole) > self._most_characters:
             raise InputError(f"{field} has {len(whole)} characters; expected at most {self._most_characters}.", field)
-        return [self._ids(ids, field) for ids in self._tokenizer.encode_around(texts, how.add_special_tokens, field)]
+        encoded = self._tokenizer.encode_around(texts, bool(how.add_special_tokens), field)
+        return [self._ids(ids, field) for ids in encoded]
 
     def _ids(self, given: Any, field: str) -> Piece:
         ids = read_vector(given, field, "iu")
@@ -204,18 +223,16 @@ class PromptReader:
         return read_rows(given, self._limits.hidden_size, field)
 
     def _kept(self, total: int, field: str, how: Tokenization, latent_steps: int) -> int:
-        most, keep = self._limits.max_model_len - 1, how.truncate_prompt_tokens
+        most = self._longest(how)
+        keep = how.truncate_prompt_tokens
         length = total if keep is None else min(total, max(most - latent_steps, 1) if keep == -1 else keep)
         if length == 0:
             raise InputError(f"{field} is empty; expected at least one token or row.", field)
         if length > most:
-            raise InputError(
-                f"{field} has {length} positions; expected at most {most}, since {self._context} is {most + 1} "
-                "and the output needs one.",
-                field,
-            )
+            raise InputError(f"{field} has {length} positions; expected at most {most}. {self._context}", field)
         if latent_steps > (room := most - length):
-            raise InputError(f"latent_steps is {latent_steps}, but the prompt leaves room for {room}.", "latent_steps")
+            message = f"latent_steps is {latent_steps}, but the prompt leaves room for {room}. {self._context}"
+            raise InputError(message, "latent_steps")
         return length
 
 

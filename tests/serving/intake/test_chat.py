@@ -59,11 +59,11 @@ def test_parts_in_any_mix(vision_of):
     (llm, reference), images = vision_of("qwen"), [picture(40, 20), picture(20, 30)]
     word = reference.model.get_input_embeddings().weight[llm.get_tokenizer().encode("and")[1:]]
     parts = user({"image_pil": images[0]}, rows_part(word), llm.encode_images(images[1])[0].to_part(), "?")
-    [output] = llm.chat(parts, greedy(3), tokenization_kwargs={"add_special_tokens": True})
+    [output] = llm.chat(parts, greedy(3))
     text = "user: <start><image><end>and<start><image><end>?\nassistant:"
     ids = output.prompt_token_ids
     ids[ids.index(0) : ids.index(0) + 3] = llm.get_tokenizer().encode("and")[1:]
-    reference.assert_same(output, text, images)
+    reference.assert_same(output, text, images, count=3)
 
 
 def test_typed_placeholders_place_images_only_when_the_counts_agree(vision_of):
@@ -74,10 +74,10 @@ def test_typed_placeholders_place_images_only_when_the_counts_agree(vision_of):
         ids = llm.chat(user(*parts), greedy(1), **options)[0].prompt_token_ids
         return "".join("#" if token == IMAGE else llm.get_tokenizer().decode(token) for token in ids)
 
-    assert shown(image, "a<image>b") == "user: a##b\nassistant:"
-    assert shown("a<image>b<image>", image) == "user: a<image>b<image>##\nassistant:"
-    assert shown("a<image>") == "user: a<image>\nassistant:"
-    assert shown("a", image, "b", chat_template="{{ messages[0].content }}") == "##\na\nb"
+    assert shown(image, "a<image>b") == "<s>user: a##b\nassistant:"
+    assert shown("a<image>b<image>", image) == "<s>user: a<image>b<image>##\nassistant:"
+    assert shown("a<image>") == "<s>user: a<image>\nassistant:"
+    assert shown("a", image, "b", chat_template="{{ messages[0].content }}") == "<s>##\na\nb"
 
 
 def test_a_uuid_never_yields_other_content(vision_of):

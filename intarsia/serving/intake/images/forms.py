@@ -8,12 +8,12 @@ import numpy as np
 from jaxtyping import Float, Int
 from PIL import Image
 
+from intarsia.formats.types import is_float
 from intarsia.model.vision.base import Grid, Vision
 from intarsia.serving.errors import InputError
 from intarsia.serving.intake.images import pictures
 from intarsia.serving.intake.images.rows import ImageRows
 from intarsia.serving.intake.tensors import to_array
-from intarsia.serving.intake.tensors.types import is_float
 
 _KEYS = ("image_embeds", "image_grid_thw", "image_positions")
 _LARGEST_GRID = 2**15

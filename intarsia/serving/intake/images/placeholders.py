@@ -15,26 +15,42 @@ from intarsia.serving.intake.parts import Insert, Segments
 
 
 def place_images(
-    parts: Sequence[str | Insert], form: dict[str, Any], vision: Vision | None, placeholder: str | None
+    parts: Sequence[str | Insert],
+    form: dict[str, Any],
+    vision: Vision | None,
+    placeholder: str | None,
+    row_token: str | None,
 ) -> list[Segments]:
-    """Each part, with the images of `multi_modal_data` in the places of its placeholders."""
+    """Each part, with the images of `multi_modal_data` in the places of its placeholders.
+
+    `row_token` is the token that the model's processor writes for each row. On most models it is the placeholder.
+    """
     images = _listed_images(form, vision)
-    if vision is None or "multi_modal_data" not in form:
+    if vision is None or not (images or "multi_modal_data" in form):
         return [[part] for part in parts]
     between: list[list[str | Insert]] = []
+    is_expanded = False
     for part in parts:
         if isinstance(part, str):
             between.append(list(part.split(placeholder)) if placeholder else [part])
+            is_expanded |= row_token not in (None, placeholder) and str(row_token) in part
         elif part.kind == "ids":
             ids = read_vector(part.content, part.field, "iu")
             edges = [-1, *np.flatnonzero(ids == vision.placeholder_id), len(ids)]
             between.append([replace(part, content=ids[start + 1 : end]) for start, end in pairwise(edges)])
+            is_expanded |= vision.token_id != vision.placeholder_id and vision.token_id in ids
         else:
             between.append([part])
+    name = placeholder or vision.placeholder_id
+    if images and is_expanded:
+        raise InputError(
+            f"The prompt's images have already been expanded by a processor; send one placeholder ({name}) for each.",
+            "multi_modal_data",
+        )
     if (places := sum(len(stretches) - 1 for stretches in between)) != len(images):
         raise InputError(
-            f"multi_modal_data has {len(images)} images, but the prompt has {places} placeholders "
-            f"({placeholder or vision.placeholder_id}); each image needs exactly one.",
+            f"multi_modal_data has {len(images)} images, but the prompt has {places} placeholders ({name}); "
+            "each image needs exactly one, which no processor has expanded.",
             "multi_modal_data",
         )
     left = iter(images)

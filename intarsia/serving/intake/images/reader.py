@@ -16,7 +16,7 @@ from intarsia.serving.config import EngineConfig
 from intarsia.serving.engine.encoding import Bucket, Encoding, Unit
 from intarsia.serving.engine.limits import Limits
 from intarsia.serving.engine.prompt import Placement
-from intarsia.serving.errors import InputError
+from intarsia.serving.errors import InputError, context_length_is
 from intarsia.serving.intake.draft import Piece, own_copy
 from intarsia.serving.intake.images import forms, pictures
 from intarsia.serving.intake.images.forms import Embeddings, Url
@@ -104,9 +104,7 @@ class ImageReader:
         if not self._engine.enable_mm_embeds:
             raise InputError(f"{field} holds embeddings, which enable_mm_embeds=False has switched off.", field)
         if len(image.rows) >= (most := self._limits.max_model_len):
-            raise InputError(
-                f"{field} has {len(image.rows)} rows; the model's maximum context length is {most}.", field
-            )
+            raise InputError(f"{field} has {len(image.rows)} rows. {context_length_is(most)}", field)
         if image.grid and image.positions is not None:
             return Prepared(image.rows, Layout(image.grid, image.positions))
         try:
@@ -128,7 +126,7 @@ class ImageReader:
             shift = _normalisation(*(options.get(name, getattr(processor, name)) for name in _PIXEL_OPTIONS))
             processed = processor(picture, **options | {"do_rescale": False, "do_normalize": False})
         except Exception as error:  # its validators raise classes of their own
-            raise InputError(f"{field} was refused by the model's processor: {error}", field) from None
+            raise InputError(f"{field} was refused by the model's processor: {error}", field) from error
         try:
             cut = self.vision.cut(processed, buckets)
         except ValueError as error:

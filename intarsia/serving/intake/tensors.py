@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 import pybase64
 
+from intarsia.formats import torch_file
+from intarsia.formats.types import SAFETENSORS_TYPES, FormatError, element_type
 from intarsia.serving.errors import InputError
-from intarsia.serving.intake.tensors import torch_file
-from intarsia.serving.intake.tensors.types import SAFETENSORS_TYPES, FormatError, element_type
 
 # The keys of a request under which a string is a file.
 TENSOR_FIELDS = ("prompt_embeds", "data", "image_embeds", "image_positions")
