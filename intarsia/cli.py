@@ -9,48 +9,16 @@ import os
 import re
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import Field, fields
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from intarsia import __version__
+from intarsia.commands.config_file import read_config_file
+from intarsia.commands.flags import NAMED_PATHS, SOCKET_FLAGS, SWITCH, flags_of, read_json, read_settings, read_switch
+from intarsia.ops import host
 from intarsia.server.settings import Settings
-from intarsia.serving.config import IGNORED, LACKING, EngineConfig
 
-_SWITCH = argparse.BooleanOptionalAction
-_NAMED = ("soft_prompts", "lora_modules")
-_SERVER_FLAGS: dict[str, dict[str, Any]] = {
-    "host": {"help": "Default: 127.0.0.1."},
-    "port": {"type": int, "help": "Default: 8000."},
-    "shutdown_timeout": {"type": int, "help": "Seconds to let requests finish after SIGTERM. Default: no limit."},
-    "uvicorn_log_level": {"choices": ("critical", "error", "warning", "info", "debug", "trace")},
-    "disable_uvicorn_access_log": {"action": _SWITCH, "help": "Log no line per request."},
-}
-_BENCH_FLAGS: dict[str, dict[str, Any]] = {
-    "url": {"help": "A server of this model to measure, such as http://127.0.0.1:8000."},
-    "num_prompts": {"type": int, "help": "Default: 16."},
-    "max_concurrency": {"type": int, "help": "Default: all at once."},
-    "input_len": {"type": int, "help": "Default: 128."},
-    "output_len": {"type": int, "help": "Default: 64."},
-    "rows": {"action": _SWITCH, "help": "Send rows in place of tokens."},
-    "peer": {"action": _SWITCH, "help": "Also time transformers. Default: if torch has a GPU."},
-}
-
-
-class _Named(argparse.Action):
-    """Words that are NAME=PATH, vLLM's {"name": ..., "path": ...}, or a mapping of names to paths."""
-
-    def __call__(self, parser: Any, namespace: Any, words: Any, flag: Any = None) -> None:
-        named = vars(namespace).setdefault(self.dest, {})
-        for word in words:
-            if isinstance(given := _json(word), dict):
-                named |= {given["name"]: given["path"]} if given.keys() >= {"name", "path"} else given
-            elif all(pair := word.partition("=")):
-                named[pair[0]] = pair[2]
-            else:
-                parser.error(f"{flag} takes NAME=PATH, got {word!r}")
+_SHORT_FLAGS = {"tensor_parallel_size": "-tp", "quantization": "-q", "input_file": "-i", "output_file": "-o"}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -58,6 +26,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     logging.getLogger("intarsia").setLevel(logging.INFO)
     try:
         command, options = parse_arguments(sys.argv[1:] if argv is None else argv)
+        if command in ("serve", "run-batch", "doctor"):
+            host.check_system()  # before an import that only POSIX has
         if argv is None and command not in ("bench", "doctor") and not options.get("encoders"):
             _keep_torch_out()
         # Each imports only what it needs, so that `doctor` and `compile` run where FastAPI is missing.
@@ -73,18 +43,19 @@ def parse_arguments(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
     parser = _parser()
     given = vars(parser.parse_args(_plain_words(argv)))
     if path := given.pop("config", None):
-        from_file, unknown = parser.parse_known_args([given["command"], *_flags_in(Path(path))])
-        if unknown:
-            raise ValueError(f"{path} has a setting that is unknown or has too many values: {unknown[0].lstrip('-')}")
-        given = vars(from_file) | given
+        settings = read_config_file(Path(path))
+        try:
+            given = read_settings(settings, flags_of(given["command"])) | given
+        except ValueError as error:
+            raise ValueError(f"In {path}, {error}") from None
     if "model_name" in given:
         given["model"] = given.pop("model_name")
     command = given.pop("command")
     if command != "doctor" and "model" not in given:
         parser.error(f"name a model: intarsia {command} MODEL")
     # Each takes the server's flags and drops what it has no use for, so that one config file serves all.
-    settings = {"compile": Settings.__annotations__, "bench": Settings.__annotations__.keys() - {"api_key"}}
-    unused = [*_SERVER_FLAGS, *settings.get(command, ())] if command != "serve" else []
+    dropped = {"compile": Settings.__annotations__, "bench": Settings.__annotations__.keys() - {"api_key"}}
+    unused = [*SOCKET_FLAGS, *dropped.get(command, ())] if command != "serve" else []
     given = {name: value for name, value in given.items() if name not in unused}
     return command, given
 
@@ -92,14 +63,30 @@ def parse_arguments(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
 def serving_options(given: Mapping[str, Any]) -> dict[str, Any]:
     """Those of `serve` but for the socket's. A text is read as the flag's value would be."""
     given = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in given.items()}
-    switches = {"true": True, "false": False}
-    texts = {name: switches.get(value.lower(), value) for name, value in given.items() if isinstance(value, str)}
+    if "api_key" in given and given["api_key"] is None:  # a blank in Serve's own YAML
+        given["api_key"] = ""
+    texts = {name: value for name, value in given.items() if isinstance(value, str)}
+    flags = flags_of("serve")
+    words = []
+    for name, text in texts.items():
+        if flags.get(name.removeprefix("no_"), {}).get("action") is SWITCH:
+            words.append(_switch_word(name, text))
+        else:
+            words.append(f"{_flag(name)}={text}")
     try:
-        options = parse_arguments(["serve", *_as_flags(texts)])[1]
+        options = parse_arguments(["serve", *words])[1]
     except SystemExit:
         raise ValueError("The options are not those of `intarsia serve`; the line above names the fault.") from None
     options |= {name: value for name, value in given.items() if name not in texts}
-    return {name: value for name, value in options.items() if name not in _SERVER_FLAGS}
+    return {name: value for name, value in options.items() if name not in SOCKET_FLAGS}
+
+
+def _switch_word(name: str, text: str) -> str:
+    try:
+        is_on = read_switch(text)
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
+    return _flag(name if is_on else f"no_{name}".removeprefix("no_no_"))
 
 
 def _keep_torch_out() -> None:
@@ -132,23 +119,14 @@ def _parser() -> argparse.ArgumentParser:
         )
         command.add_argument("model_name", nargs="?", metavar="MODEL", help="A folder, or a name on the hub.")
         command.add_argument("--config", metavar="FILE", help="A YAML file of these options. Flags win over it.")
-        if name == "compile":
-            command.add_argument("--target", help="Such as v5e-4, v6e-8, tpu7x-8, A100, H100-2 or B200.")
-        for option, how in _BENCH_FLAGS.items() if name == "bench" else ():
-            command.add_argument(_flag(option), **how)
-        if name == "run-batch":
-            command.add_argument("-i", "--input-file", help="One request per line.")
-            command.add_argument("-o", "--output-file", help="One result per line, in the order of finishing.")
-        for option, how in _SERVER_FLAGS.items():
-            hidden: dict[str, Any] = {} if name == "serve" else {"help": argparse.SUPPRESS}
-            command.add_argument(_flag(option), **how | hidden)
-        _add_flags(command, [*fields(Settings), *fields(EngineConfig)])
-        _add_vllm_flags(command)
+        for option, flag in flags_of(name).items():
+            command.add_argument(*_spellings(option), **flag)
     convert = commands.add_parser("convert", help="Write a model as a self-contained Orbax checkpoint.")
     convert.add_argument("model", metavar="MODEL", help="A folder, or a name on the hub.")
     convert.add_argument("folder", metavar="DIR", help="A new or empty folder, or a gs:// path.")
-    convert.add_argument(*_flags("quantization"), choices=["int8"], help="Store the weights in 8 bits.")
-    _add_flags(convert, [one for one in fields(EngineConfig) if one.name in ("revision", "download_dir", "hf_token")])
+    convert.add_argument(*_spellings("quantization"), choices=["int8"], help="Store the weights in 8 bits.")
+    for option in ("revision", "download_dir", "hf_token"):
+        convert.add_argument(_flag(option), **flags_of("serve")[option])
     commands.add_parser("doctor", help="Report on this machine, and check and time the kernels on it.")
     return parser
 
@@ -164,78 +142,16 @@ def _plain_words(argv: Sequence[str]) -> list[str]:
             continue
         *path, key = dotted[1].split(".")
         inner = functools.reduce(lambda outer, step: outer.setdefault(step, {}), path, nested)
-        inner[key] = _json(next(rest, "") if dotted[2] is None else dotted[2])
+        text = next(rest, "") if dotted[2] is None else dotted[2]
+        inner[key] = text if path[0] in map(_flag, NAMED_PATHS) else read_json(text)
     if both := [flag for flag in nested if any(word.partition("=")[0] == flag for word in words)]:
         raise ValueError(f"Give {both[0]} as a whole or key by key, not both.")
     return words + [f"{flag}={json.dumps(value)}" for flag, value in nested.items()]
 
 
-def _add_flags(command: argparse.ArgumentParser, options: Sequence[Field[Any]]) -> None:
-    readers: dict[Any, Any] = {int: _count, int | None: _count, float: float, dict[str, Any] | None: _json}
-    for option in options:
-        how: dict[str, Any] = {
-            "type": readers.get(option.type, str),
-            "metavar": "|".join(option.metadata.get("choices") or ()) or None,
-        }
-        shown = f" Default: {option.default}." if isinstance(option.default, int | float | str) else ""
-        how = {"action": _SWITCH} if option.type is bool else {"nargs": "+"} if "list" in str(option.type) else how
-        how = {"nargs": "+", "action": _Named, "metavar": "NAME=PATH"} if option.name in _NAMED else how
-        command.add_argument(*_flags(option.name), help=option.metadata["help"] + shown, **how)
-
-
-def _add_vllm_flags(command: argparse.ArgumentParser) -> None:
-    for name in (*IGNORED, *LACKING):
-        how = (
-            {"action": _SWITCH}
-            if name.startswith(("enable_", "disable_", "enforce_", "trust_", "head"))
-            else {"type": _json}
-        )
-        command.add_argument(*_flags(name), help=argparse.SUPPRESS, **how)
-
-
-def _flags(name: str) -> list[str]:
-    return [_flag(name), *{"tensor_parallel_size": ["-tp"], "quantization": ["-q"]}.get(name, [])]
+def _spellings(name: str) -> list[str]:
+    return [_flag(name), _SHORT_FLAGS[name]] if name in _SHORT_FLAGS else [_flag(name)]
 
 
 def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
-
-
-def _count(text: str) -> int | str:
-    """As in vLLM, 8k is 8000 and 8K is 8192."""
-    if match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmg])", text, re.IGNORECASE):
-        return int(float(match[1]) * (1024 if match[2].isupper() else 1000) ** ("kmg".index(match[2].lower()) + 1))
-    return int(text) if re.fullmatch(r"-?\d+", text) else text
-
-
-def _json(text: str) -> Any:
-    """What is not JSON stays text, for the option's own check to judge."""
-    if re.fullmatch(r"\w+=\d+(,\w+=\d+)*", text):  # as in the older --limit-mm-per-prompt image=4
-        return {name: int(count) for name, count in re.findall(r"(\w+)=(\d+)", text)}
-    try:
-        return json.loads(text)
-    except ValueError:
-        return text
-
-
-def _flags_in(path: Path) -> list[str]:
-    try:
-        settings = yaml.safe_load(path.read_bytes()) or {}
-    except yaml.YAMLError as error:
-        raise ValueError(f"{path} is not valid YAML: {error}") from None
-    if not isinstance(settings, dict):
-        raise ValueError(f"{path} must map option names to values, as in `max-model-len: 4096`.")
-    return _as_flags(settings)
-
-
-def _as_flags(settings: Mapping[Any, Any]) -> list[str]:
-    words = []
-    for name, value in settings.items():
-        flag = _flag(str(name).lstrip("-"))
-        if isinstance(value, bool):
-            words.append(flag if value else "--" + f"no-{flag[2:]}".removeprefix("no-no-"))
-        elif isinstance(value, list):
-            words += [flag, *(json.dumps(item) if isinstance(item, dict) else str(item) for item in value)]
-        elif value is not None:
-            words.append(f"{flag}={json.dumps(value) if isinstance(value, dict) else value}")
-    return words

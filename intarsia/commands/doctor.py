@@ -2,6 +2,7 @@
 
 import platform
 import sys
+import traceback
 from collections.abc import Callable
 from functools import partial
 from importlib import metadata
@@ -13,6 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from intarsia import __version__
+from intarsia.ops.accelerators import gpu_driver
 from intarsia.ops.attention import NO_WINDOW
 from intarsia.ops.backend import Backend
 from intarsia.ops.check import Heads, causal_batch, largest_error
@@ -20,6 +22,7 @@ from intarsia.ops.cpu import CpuBackend
 from intarsia.ops.linear import linear
 from intarsia.ops.registry import make_backend
 from intarsia.ops.roofline import Roofline, best_seconds
+from intarsia.serving.device.cpu_fallback import warn_of_cpu_fallback
 
 _PACKAGES = ("jax", "jaxlib", "libtpu", "jax-cuda13-plugin", "jax-cuda12-plugin", "flax", "numpy", "transformers")
 # Query heads, KV heads, head size and soft cap: of SmolLM2, a head size of 96, Llama 3 and Gemma 2.
@@ -36,6 +39,9 @@ def run() -> None:
     print(", ".join(f"{name} {installed[name]}" for name in _PACKAGES if name in installed))
     memory = (devices[0].memory_stats() or {}).get("bytes_limit")
     print(f"{len(devices)} x {devices[0].device_kind}" + (f", {memory / 2**30:.1f} GiB each for JAX" if memory else ""))
+    if driver := gpu_driver():
+        print(f"NVIDIA driver {driver}")
+    warn_of_cpu_fallback(kind)
 
     backend_of = partial(make_backend, platform=kind, max_model_len=8192, page_size=None)
     narrow = np.dtype(jnp.bfloat16)
@@ -63,7 +69,8 @@ def run() -> None:
 def _report(name: str, error_of: Callable[[], Any], tolerance: float) -> bool:
     try:
         error = float(error_of())
-    except Exception as failure:  # reporting it is the point
+    except Exception as failure:  # it is reported, and fails the command
+        traceback.print_exc()
         print(f"  {name:<46} FAILED to run: {type(failure).__name__}: {str(failure)[:500]}")
         return False
     print(f"  {name:<46} {error:8.1e} {tolerance:8.1e}  {'ok' if error <= tolerance else 'FAILED'}", flush=True)

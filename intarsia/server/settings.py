@@ -32,15 +32,37 @@ class Settings:
         check_options(self)
         if self.enable_auto_tool_choice and not self.tool_call_parser:
             raise ValueError("--enable-auto-tool-choice needs --tool-call-parser.")
-        if not all(self.api_key or ()):
-            raise ValueError("--api-key is empty.")
+        if not self.served_model_name or not all(self.served_model_name):
+            raise ValueError("--served-model-name is empty.")
+        if self.api_key is not None:
+            _check_keys(self.api_key, "--api-key")
 
     @classmethod
     def take_from(cls, arguments: dict[str, Any]) -> "Settings":
         """Leaves the engine's options in `arguments`."""
-        keys = [key for name in ("INTARSIA_API_KEY", "VLLM_API_KEY") if (key := os.environ.get(name))]
         given = {option.name: arguments.pop(option.name) for option in fields(cls) if option.name in arguments}
-        if (origins := given.get("allowed_origins")) and origins[0].startswith("["):  # vLLM takes a JSON list
-            given["allowed_origins"] = json.loads(origins[0])
-        usual: dict[str, Any] = {"served_model_name": [arguments["model"]], "api_key": keys}
-        return cls(**usual | given)
+        given = {name: value for name, value in given.items() if value is not None}
+        given.setdefault("served_model_name", [arguments["model"]])
+        if "api_key" not in given:
+            given["api_key"] = _keys_in_environment() or None
+        match given.get("allowed_origins"):
+            case [str(first), *_] if first.startswith("["):  # vLLM takes a JSON list
+                given["allowed_origins"] = json.loads(first)
+        return cls(**given)
+
+
+def _keys_in_environment() -> list[str]:
+    keys = []
+    for variable in ("INTARSIA_API_KEY", "VLLM_API_KEY"):
+        if variable in os.environ:
+            _check_keys([os.environ[variable]], variable)
+            keys.append(os.environ[variable])
+    return keys
+
+
+def _check_keys(keys: list[str], source: str) -> None:
+    """A blank key is most often a secret that failed to arrive, and must not leave the server open."""
+    if not keys or not all(key.strip() for key in keys):
+        raise ValueError(f"{source} is empty. Give a key, or leave it out altogether to serve without one.")
+    if any(key != key.strip() for key in keys):
+        raise ValueError(f"{source} begins or ends with whitespace, which HTTP strips, so no client could send it.")

@@ -3,45 +3,18 @@
 import difflib
 import logging
 import os
-from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from dataclasses import Field, dataclass, field, fields, replace
+from numbers import Real
+from types import UnionType
+from typing import Any, get_args, get_origin
+
+import numpy as np
+
+from intarsia.serving.vllm_options import IGNORED, LACKING, check_lacking
 
 logger = logging.getLogger(__name__)
 
-# vLLM options that cannot change a result here, whatever their value.
-IGNORED = (
-    "compilation_config",
-    "cudagraph_capture_sizes",
-    "disable_custom_all_reduce",
-    "disable_log_requests",
-    "distributed_executor_backend",
-    "disable_log_stats",
-    "enable_chunked_prefill",
-    "enable_log_requests",
-    "enable_request_id_headers",
-    "enforce_eager",
-    "guided_decoding_backend",
-    "headless",
-    "max_cpu_loras",
-    "max_log_len",
-    "max_seq_len_to_capture",
-    "mm_processor_cache_gb",
-    "swap_space",
-    "trust_remote_code",
-)
-# vLLM options that we lack, with the values that ask for nothing more than we do.
-LACKING: dict[str, tuple[Any, ...]] = {
-    "cpu_offload_gb": (0,),
-    "data_parallel_size": (1,),
-    "fully_sharded_loras": (False,),
-    "kv_cache_dtype": ("auto",),
-    "logprobs_mode": ("raw_logprobs",),
-    "pipeline_parallel_size": (1,),
-    "runner": ("auto", "generate"),
-    "scheduling_policy": ("fcfs",),
-    "task": ("auto", "generate"),
-    "tokenizer_mode": ("auto", "hf"),
-}
+_TYPE_NAMES = {bool: "True or False", int: "an integer", float: "a number", str: "a string", dict: "a dict"}
 
 
 def option(default: Any, about: str, choices: tuple[str, ...] | None = None, least: int | None = None) -> Any:
@@ -55,11 +28,37 @@ def check_options(options: Any) -> None:
             continue
         if choices and value not in choices:
             raise ValueError(f"{name} {value!r} is not supported; choose from {', '.join(choices)}.")
-        if least is not None and not (isinstance(value, int) and value >= least):
+        if least is not None and not (_is_of_type(value, int) and value >= least):
             raise ValueError(f"{name} must be an integer from {least} up, got {value!r}.")
-        for kind, allowed in (("dict", dict), ("list", (list, tuple))):
-            if str(one.type).startswith(kind) and not isinstance(value, allowed):
-                raise ValueError(f"{name} must be a {kind}, got {type(value).__name__}.")
+        _check_type(one, value)
+
+
+def _check_type(one: Field[Any], value: Any) -> None:
+    """Nothing is converted: the string "false" would be a switch that is on, and True a count of 1."""
+    kinds = (
+        [kind for kind in get_args(one.type) if kind is not type(None)]
+        if isinstance(one.type, UnionType)
+        else [one.type]
+    )
+    if not any(_is_of_type(value, kind) for kind in kinds):
+        expected = "a list of strings" if kinds[0] == list[str] else _TYPE_NAMES.get(_origin(kinds[0]), "a list")
+        raise ValueError(f"{one.name} must be {expected}, got {type(value).__name__}.")
+
+
+def _is_of_type(value: Any, kind: Any) -> bool:
+    if kind is bool:
+        return isinstance(value, int | np.bool_) and value in (0, 1)
+    if kind in (int, float):
+        return isinstance(value, int if kind is int else Real) and not isinstance(value, bool)
+    if kind == list[str]:
+        return isinstance(value, list | tuple) and all(isinstance(item, str) for item in value)
+    if _origin(kind) is list:
+        return isinstance(value, list | tuple)
+    return isinstance(value, _origin(kind))
+
+
+def _origin(kind: Any) -> Any:
+    return get_origin(kind) or kind
 
 
 @dataclass(frozen=True)
@@ -123,8 +122,13 @@ class EngineConfig:
     use_tqdm_on_load: bool = option(True, "Show progress while loading and compiling.")
 
     def __post_init__(self) -> None:
+        if not isinstance(self.model, str):
+            raise ValueError(
+                f"model must be a folder or a name on the hub, got {type(self.model).__name__}. "
+                "To serve a model that is in memory, write it and its tokenizer to a folder with save_pretrained."
+            )
         check_options(self)
-        if not (isinstance(self.image_limit, int) and self.image_limit >= 0):
+        if not (_is_of_type(self.image_limit, int) and self.image_limit >= 0):
             raise ValueError(f"limit_mm_per_prompt must give a count from 0 up, got {self.image_limit!r}.")
         if unknown := set(self.limit_mm_per_prompt or ()) - {"image", "video", "audio"}:
             raise ValueError(f"limit_mm_per_prompt has the unknown keys {sorted(unknown)}; expected 'image'.")
@@ -147,7 +151,8 @@ class EngineConfig:
     @classmethod
     def from_arguments(cls, **arguments: Any) -> "EngineConfig":
         """Takes what vLLM takes. None means the default."""
-        ours, known = {}, [one.name for one in fields(cls)]
+        known = [one.name for one in fields(cls)]
+        ours: dict[str, Any] = {"model": None}
         for name, value in arguments.items():
             if name not in (*known, *IGNORED, *LACKING):
                 guess = difflib.get_close_matches(name, known, 1)
@@ -156,9 +161,9 @@ class EngineConfig:
                 continue
             if name in IGNORED:
                 logger.info("%s is accepted and has no effect.", name)
-            elif name in LACKING and value not in LACKING[name]:
-                raise ValueError(f"{name}={value!r} is not supported.")
-            elif name in known:
+            elif name in LACKING:
+                check_lacking(name, value)
+            else:
                 ours[name] = os.fspath(value) if isinstance(value, os.PathLike) else value
         if "dtype" in ours:  # torch.bfloat16, jnp.float32 and np.dtype("float16") are all fine
             ours["dtype"] = getattr(ours["dtype"], "__name__", str(ours["dtype"])).removeprefix("torch.")

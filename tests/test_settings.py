@@ -1,0 +1,185 @@
+"""A setting means what was typed, or is refused: as a flag, in a config file, from Ray or as a keyword."""
+
+import json
+import platform
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from intarsia import LLM
+from intarsia.cli import main, parse_arguments, serving_options
+from intarsia.server.settings import Settings
+from intarsia.serving.config import EngineConfig
+
+# YAML 1.1 reads each of these as something else than text.
+TEXTS = ["01234567", "1.10", "1.0e+10", "0x1F", "1_000", "no", "True", "12:30", "2024-01-02", ".inf", "="]
+
+
+@pytest.fixture(autouse=True)
+def no_key_in_the_environment(monkeypatch):
+    monkeypatch.delenv("INTARSIA_API_KEY", raising=False)
+    monkeypatch.delenv("VLLM_API_KEY", raising=False)
+
+
+@pytest.fixture
+def from_yaml(tmp_path):
+    def read(text):
+        (tmp_path / "c.yaml").write_text(text)
+        return parse_arguments(["serve", "m", "--config", str(tmp_path / "c.yaml")])[1]
+
+    return read
+
+
+def from_flags(*words):
+    return parse_arguments(["serve", "m", *words])[1]
+
+
+@pytest.mark.parametrize("text", TEXTS)
+def test_text_stays_as_it_was_typed(from_yaml, text):
+    options = from_yaml(
+        f"api-key: {text}\nrevision: {text}\nserved-model-name:\n- {text}\n- -dash\n"
+        f"soft-prompts:\n  {text}: {text}\nlora-modules:\n- name: {text}\n  path: {text}\n"
+        f"hf-overrides:\n  {text}: '{text}'\n"
+    )
+    assert options == {
+        "model": "m",
+        "api_key": [text],
+        "revision": text,
+        "served_model_name": [text, "-dash"],
+        "soft_prompts": {text: text},
+        "lora_modules": {text: text},
+        "hf_overrides": {text: text},
+    }
+    assert type(options["revision"]) is type(options["soft_prompts"][text]) is str
+    from_ray = serving_options({"model": "m", "api_key": text, "revision": text})
+    assert from_ray == {"model": "m", "api_key": [text], "revision": text}
+    assert from_flags("--lora-modules", f"a={text}")["lora_modules"] == {"a": text}
+    assert from_flags("--soft-prompts.a", text)["soft_prompts"] == {"a": text}
+
+
+@pytest.mark.parametrize(
+    ("text", "name", "expected"),
+    [
+        ("seed: 010", "seed", 10),
+        ("seed: 0x10", "seed", 16),
+        ("max-model-len: 4_096", "max_model_len", 4096),
+        ("kv-cache-memory-bytes: 4.1m", "kv_cache_memory_bytes", 4_100_000),
+        ("gpu-memory-utilization: .5", "gpu_memory_utilization", 0.5),
+        ("enable-lora: Yes", "enable_lora", True),
+        ("enable-lora: 'false'", "enable_lora", False),
+        ("no-enable-prefix-caching: true", "enable_prefix_caching", False),
+        ("hf-token: true", "hf_token", True),
+        ("revision: 'null'", "revision", "null"),
+        ("""hf-overrides: '{"a": 1}'""", "hf_overrides", {"a": 1}),
+        (
+            "hf-overrides: {a: 1e6, b: [no, 2, ~], c: 12:30}",
+            "hf_overrides",
+            {"a": 1e6, "b": [False, 2, None], "c": "12:30"},
+        ),
+        ("hf-overrides: {a: &x {b: 1}, c: {<<: *x}}", "hf_overrides", {"a": {"b": 1}, "c": {"b": 1}}),
+    ],
+)
+def test_other_settings_get_their_options_types(from_yaml, text, name, expected):
+    assert json.dumps(from_yaml(text)[name]) == json.dumps(expected)  # in which False is not 0
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("max-model-len: 12:30", "max_model_len must be an integer"),
+        ("max-num-seqs: yes", "max_num_seqs must be an integer"),
+        ("enable-lora: maybe", "enable-lora: expected true or false"),
+        ("revision: [a, b]", "revision: expected one value"),
+        ("chat-template: {a: b}", "chat-template: expected text"),
+        ("port: http", "port: "),
+        ("uvicorn-log-level: loud", "expected one of critical"),
+    ],
+)
+def test_a_setting_that_its_option_cannot_read_is_refused(from_yaml, text, message):
+    with pytest.raises(ValueError, match=message):
+        EngineConfig.from_arguments(**from_yaml(text))
+
+
+def test_switches_given_as_text():
+    given = {"model": "m", "enable_lora": "True", "async_scheduling": "off", "no_enable_mm_embeds": "false"}
+    assert serving_options(given) == {
+        "model": "m",
+        "enable_lora": True,
+        "async_scheduling": False,
+        "enable_mm_embeds": True,
+    }
+    assert from_flags("--mm-processor-kwargs.do_resize", "False")["mm_processor_kwargs"] == {"do_resize": False}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"enable_prefix_caching": "false"},
+        {"max_num_seqs": True},
+        {"gpu_memory_utilization": "0.5"},
+        {"gpu_memory_utilization": True},
+        {"revision": 1234567},
+        {"tokenizer": object()},
+        {"allowed_media_domains": ["a.example", 5]},
+        {"limit_mm_per_prompt": {"image": True}},
+    ],
+    ids=str,
+)
+def test_a_keyword_of_the_wrong_type_is_refused(options):
+    with pytest.raises(ValueError, match=f"{next(iter(options))} must "):
+        EngineConfig.from_arguments(model="m", **options)
+
+
+def test_keywords_that_can_mean_only_one_thing_are_taken():
+    given = {"enable_lora": 1, "async_scheduling": np.False_, "gpu_memory_utilization": 1, "hf_token": False}
+    assert vars(EngineConfig.from_arguments(model="m", **given)).items() >= given.items()
+
+
+@pytest.mark.parametrize("blank", ["", "''", "' '", "null", "[]", "[key, '']", "[key, ~]", "#key"])
+def test_a_blank_key_in_a_file_is_refused(from_yaml, blank):
+    with pytest.raises(ValueError, match="api-key is empty"):
+        Settings.take_from(from_yaml(f"api-key: {blank}"))
+
+
+@pytest.mark.parametrize("blank", ["", " \t", None, [], [" "]])
+def test_a_blank_key_from_ray_is_refused(blank):
+    with pytest.raises(ValueError, match="api-key is empty"):
+        Settings.take_from(serving_options({"model": "m", "api_key": blank}))
+
+
+@pytest.mark.parametrize(("key", "fault"), [("", "is empty"), (" ", "is empty"), ("key\n", "begins or ends with")])
+@pytest.mark.parametrize("variable", ["INTARSIA_API_KEY", "VLLM_API_KEY"])
+def test_a_key_that_no_client_could_send_is_refused(monkeypatch, variable, key, fault):
+    with pytest.raises(ValueError, match=f"--api-key {fault}"):
+        Settings.take_from(from_flags("--api-key", key))
+    assert Settings.take_from(from_flags()).api_key is None
+    monkeypatch.setenv(variable, key)
+    with pytest.raises(ValueError, match=f"{variable} {fault}"):
+        Settings.take_from(from_flags())
+    assert Settings.take_from(from_flags("--api-key", "own")).api_key == ["own"]
+    monkeypatch.setenv(variable, "right")
+    assert Settings.take_from(from_flags()).api_key == ["right"]
+
+
+def test_a_model_in_memory_is_told_to_be_saved():
+    with pytest.raises(ValueError, match="got SimpleNamespace.*save_pretrained"):
+        LLM(SimpleNamespace())
+
+
+@pytest.mark.parametrize("words", [["--enable-sleep-mode"], ["--calculate-kv-scales"], ["--kv-transfer-config", "{}"]])
+def test_an_option_of_vllm_that_we_lack_is_called_that(words):
+    with pytest.raises(ValueError, match=f"{words[0][2:].replace('-', '_')}=.* lacks this feature of vLLM"):
+        EngineConfig.from_arguments(**from_flags(*words))
+
+
+def test_one_that_asks_for_nothing_is_accepted():
+    options = EngineConfig.from_arguments(model="m", enable_sleep_mode=False, model_impl="auto", served_model_name="a")
+    assert options == EngineConfig("m")
+
+
+@pytest.mark.parametrize("words", [["serve", "m"], ["run-batch", "m"], ["compile", "m"], ["doctor"]])
+def test_the_commands_refuse_windows_in_one_line(monkeypatch, words):
+    monkeypatch.setattr(platform, "system", lambda: "Windows")
+    with pytest.raises(SystemExit, match="On Windows, install it in WSL 2"):
+        main(words)
