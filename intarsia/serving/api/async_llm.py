@@ -1,6 +1,7 @@
 """Generation from an event loop, for those who build their own server."""
 
 import asyncio
+import uuid
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import replace
@@ -48,7 +49,8 @@ class AsyncLLM:
     ) -> AsyncGenerator[RequestOutput, None]:
         """One prompt's outputs, as its `output_kind` says. Cancelling or closing this aborts the request."""
         params = replace(sampling_params or self._service.default_params())
-        how, name = Tokenization.of(tokenization_kwargs), request_id or self._service.new_id()
+        how = Tokenization.of(tokenization_kwargs)
+        name = request_id or uuid.uuid4().hex  # not a count, since callers count too
         if name in self._live:
             raise InputError(f"The request_id {name!r} is already running.", "request_id")
 

@@ -36,12 +36,15 @@ class Feed:
         self._service, self._source = service, source
         self._live: dict[int, Generation] = {}
         self._bytes = 0
-        self._unsent = list(self._take())
+        self._unsent: list[Generation] = []
+        self._failure: Exception | None = None
+        self._take()
+        if self._failure and not self._live:
+            raise self._failure
 
     def outputs(self) -> Generator[RequestOutput, None, None]:
-        """As they come. If the source fails later, this raises once the generations before have finished."""
+        """As they come. If the source fails, this raises once the generations before have finished."""
         ready: queue.SimpleQueue[int] = queue.SimpleQueue()
-        failure = None
         try:
             while self._live:
                 if unsent := self._unsent:
@@ -55,22 +58,25 @@ class Feed:
                 yield output
                 if output.finished:
                     self._bytes -= self._live.pop(generation.index).row_bytes
-                    try:
-                        for new in self._take():
-                            self._unsent.append(new)
-                    except Exception as error:  # of the prompt, or of the caller's iterator
-                        failure = error
+                    self._take()
         finally:
             for generation in self._live.values():
                 generation.abort()
-        if failure:
-            raise failure
+        if self._failure:
+            raise self._failure
 
-    def _take(self) -> Iterator[Generation]:
-        while not is_enough(self._service, len(self._live), self._bytes) and (generation := next(self._source, None)):
+    def _take(self) -> None:
+        while not self._failure and not is_enough(self._service, len(self._live), self._bytes):
+            try:
+                generation = next(self._source)
+            except StopIteration:
+                return
+            except Exception as error:  # of the prompt or of the caller's iterator; `outputs` raises it in its turn
+                self._failure = error
+                return
             self._live[generation.index] = generation
             self._bytes += generation.row_bytes
-            yield generation
+            self._unsent.append(generation)
 
 
 def _put(ready: "queue.SimpleQueue[int]", indices: list[int], position: int) -> None:

@@ -2,11 +2,14 @@
 
 import hashlib
 import importlib
+import logging
 import os
 import re
 import runpy
 import sys
-from collections.abc import Callable, Sequence
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -18,6 +21,8 @@ from jax import Array
 from intarsia.serving.engine.encoding import TOWER, Bucket, Encoding, Unit
 from intarsia.serving.errors import InputError
 from intarsia.serving.intake.tensors import Base64, decode_base64, to_array
+
+logger = logging.getLogger(__name__)
 
 _MOST_BYTES = 2**28
 
@@ -66,7 +71,7 @@ class LoadedEncoder:
             if not self.buckets:
                 raise ValueError("it has no buckets")
         except Exception as error:  # the user's code may raise anything
-            raise ValueError(f"The encoder {own.name!r} cannot be loaded: {error}") from error
+            raise ValueError(f"The encoder {own.name!r} cannot be loaded: {_described(error)}") from error
         self._digest = digest.hexdigest()
 
     def __repr__(self) -> str:
@@ -85,29 +90,48 @@ class LoadedEncoder:
             or (len(data) if isinstance(data, bytes) else data.nbytes) > _MOST_BYTES
         ):
             raise InputError(f"{field} must be {self._given.takes} data of at most {_MOST_BYTES} bytes.", field)
-        try:
+        with self._users_code(field):
             inputs = tuple(map(np.asarray, _as_tuple(self._given.prepare(data))))
-            specs, bucket = self._bucket_for(inputs)
+        specs = self._specs_for(inputs, field)
+        bucket = self.buckets[specs]
+        with self._users_code(field):
             # Copies, since the caller's array may change.
             inputs = tuple(np.array(array, spec.dtype) for array, spec in zip(inputs, specs, strict=True))
             rows = int(self._given.count_rows(*inputs)) if self._given.count_rows else bucket.rows
-            if not 0 < rows <= bucket.rows:
-                raise ValueError(f"it counts {rows} rows; expected 1 to {bucket.rows}")
-        except Exception as error:  # only a ValueError is taken to be meant for the client
-            cause = str(error)[:500] if isinstance(error, ValueError) else type(error).__name__
-            raise InputError(f"{field} was refused by the encoder {self.name!r}: {cause}", field) from error
+        if not 0 < rows <= bucket.rows:
+            raise self._refusal(field, f"it counts {rows} rows; expected 1 to {bucket.rows}")
         return Encoding((Unit.of(bucket, inputs, rows, bucket.rows),), np.arange(rows))
 
-    def _bucket_for(self, inputs: tuple[np.ndarray, ...]) -> tuple[tuple[Any, ...], Bucket]:
+    def _specs_for(self, inputs: tuple[np.ndarray, ...], field: str) -> tuple[Any, ...]:
         shapes = [array.shape for array in inputs]
-        for specs, bucket in self.buckets.items():
+        for specs in self.buckets:
             if shapes == [spec.shape for spec in specs]:
-                return specs, bucket
-        raise ValueError(f"its input has the shapes {shapes}, which are those of no bucket")
+                return specs
+        raise self._refusal(field, f"its input has the shapes {shapes}, which are those of no bucket")
+
+    @contextmanager
+    def _users_code(self, field: str) -> Iterator[None]:
+        """Whatever it raises refuses the request. Only a ValueError's message is meant for the client."""
+        try:
+            yield
+        except ValueError as error:
+            raise self._refusal(field, str(error)[:500]) from error
+        except Exception as error:
+            # Without the message, which may quote the request's data.
+            frames = "".join(traceback.format_tb(error.__traceback__))
+            logger.warning("The encoder %r raised %s:\n%s", self.name, type(error).__name__, frames)
+            raise self._refusal(field, type(error).__name__) from error
+
+    def _refusal(self, field: str, cause: str) -> InputError:
+        return InputError(f"{field} was refused by the encoder {self.name!r}: {cause}", field)
 
 
 def batched(specs: Sequence[jax.ShapeDtypeStruct], size: int) -> tuple[jax.ShapeDtypeStruct, ...]:
     return tuple(jax.ShapeDtypeStruct((size, *spec.shape), spec.dtype) for spec in specs)
+
+
+def _described(error: Exception) -> str:
+    return str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}"
 
 
 def _as_tuple(inputs: Any) -> tuple[Any, ...]:

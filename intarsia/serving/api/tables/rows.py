@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from intarsia.serving.errors import InputError
 from intarsia.serving.intake.images import pictures
+from intarsia.serving.intake.tensors import to_array
 
 PROMPT_COLUMNS = ("prompt", "prompt_token_ids", "prompt_embeds", "messages")
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
@@ -43,6 +44,8 @@ def prompt_from_columns(row: Row) -> Any:
             raise InputError("An image has no place beside messages; put it into one with a prompt function.", "image")
         return messages
     prompt = {column: row.get(column) for column in (*PROMPT_COLUMNS[:3], "prompt_is_token_ids", "cache_salt")}
+    if not isinstance(prompt["prompt"], str | None):
+        raise InputError(f"prompt must be text, got {type(prompt['prompt']).__name__}.", "prompt")
     if prompt["prompt"] and prompt["prompt_embeds"] is not None:
         raise InputError("The row has both prompt and prompt_embeds; order them with a prompt function.", "prompt")
     return prompt if (image := _image_in(row)) is None else prompt | {"multi_modal_data": {"image": image}}
@@ -98,10 +101,24 @@ def _with_pictures(value: Any, column: str) -> Any:
         try:
             if value["bytes"] is None:
                 raise InputError(f"{column} has a path alone; expected the file's bytes.", column)
+            if not isinstance(value["bytes"], bytes):
+                raise InputError(f"{column} has {type(value['bytes']).__name__} where a file's bytes belong.", column)
+            if column == "image":
+                return _picture_or_tensor(value["bytes"])
             return pictures.from_file(value["bytes"], column)
         except InputError:
             if column == "image":
                 raise  # elsewhere it may be audio, for an encoder of the user's
     if isinstance(value, list):
         return [_with_pictures(item, column) for item in value]
-    return pictures.from_file(value, column) if isinstance(value, bytes) and column == "image" else value
+    return _picture_or_tensor(value) if isinstance(value, bytes) and column == "image" else value
+
+
+def _picture_or_tensor(file: bytes) -> Any:
+    try:
+        return pictures.from_file(file, "image")
+    except InputError as as_picture:
+        try:
+            return to_array(file, "image")
+        except InputError as as_tensor:
+            raise InputError(f"{as_picture} Nor is it a tensor: {as_tensor}", "image") from None

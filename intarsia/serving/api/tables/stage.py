@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, TypeVar
 
+import numpy as np
 import pyarrow as pa
 
 from intarsia.serving.api.feeding import Feed
 from intarsia.serving.api.tables.rows import PROMPT_COLUMNS, Row, column_names, prompt_from_columns
 from intarsia.serving.config import EngineConfig
-from intarsia.serving.errors import EngineStoppedError, InputError
+from intarsia.serving.errors import BusyError, InputError
 from intarsia.serving.generation import Generation
 from intarsia.serving.intake.adapters import LoRARequest
 from intarsia.serving.intake.chat import as_prompt
@@ -86,16 +87,24 @@ class TableStage:
         for index in range(len(table)):
             row = Row(table, index)
             try:
-                prompt, how = as_prompt((self._prompt or prompt_from_columns)(row))
+                prompt, how = as_prompt(self._prompt_of(row))
                 params = _overridden(usual, row.get("sampling_params"))
                 [generation] = service.prepare([prompt], params, how, lora=self._lora)
-            except EngineStoppedError:
-                raise
-            except Exception as error:  # the user's function may raise anything, and no row may stop the rest
-                results[index]["error"] = str(error) if isinstance(error, InputError) else repr(error)[:500]
+            except (InputError, BusyError) as error:
+                results[index]["error"] = str(error)
                 continue
             generation.index = index
             yield generation
+
+    def _prompt_of(self, row: Row) -> Any:
+        if self._prompt is None:
+            return prompt_from_columns(row)
+        try:
+            return self._prompt(row)
+        except InputError:
+            raise
+        except Exception as error:  # the user's function may raise anything, and no row may stop the rest
+            raise InputError(repr(error)[:500], "prompt") from error
 
     def _started(self) -> Service:
         with self._starting:
@@ -108,17 +117,27 @@ class TableStage:
 
 
 def _overridden(usual: SamplingParams, cell: Any) -> SamplingParams:
-    if not (own := _unpadded(cell)):
+    if not (own := _unpadded(cell, "sampling_params")):
         return usual
-    own |= {"logit_bias": _unpadded(own["logit_bias"])} if "logit_bias" in own else {}
+    if "logit_bias" in own:
+        own["logit_bias"] = _unpadded(own["logit_bias"], "logit_bias")
     if wrong := [name for name in own if name in _FOR_ALL_ROWS or name not in vars(usual)]:
         raise InputError(f"A row's sampling_params cannot set {wrong[0]}.", "sampling_params")
+    for name, value in own.items():
+        if isinstance(getattr(usual, name), bool):
+            if not (isinstance(value, int | np.bool_) and value in (0, 1)):
+                raise InputError(f"{name} must be true or false, got {type(value).__name__}.", name)
+            own[name] = bool(value)
     return replace(usual, **own)
 
 
-def _unpadded(struct: Any) -> dict[Any, Any]:
+def _unpadded(struct: Any, field: str) -> dict[Any, Any]:
     """Arrow gives each row the fields of all, as nulls, and pandas then makes floats of integers."""
-    given = {name: value for name, value in dict(struct or {}).items() if value is not None}
+    try:
+        padded = {} if struct is None else dict(struct)  # an Arrow map comes as a list of pairs
+    except (TypeError, ValueError):
+        raise InputError(f"{field} must be a struct or a map, got {type(struct).__name__}.", field) from None
+    given = {name: value for name, value in padded.items() if value is not None}
     whole = (
         name for name, value in given.items() if isinstance(value, float) and value % 1 == 0 and abs(value) < 2**53
     )

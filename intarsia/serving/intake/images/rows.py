@@ -26,7 +26,11 @@ class ImageRows:
 
     def select(self, which: Any) -> "ImageRows":
         """The rows that a slice, a mask or a list of indices picks, in the image's own order."""
-        picked = np.unique(np.arange(len(self))[which if isinstance(which, slice) else np.asarray(which)])
+        if not isinstance(which, slice):
+            which = np.asarray(which)
+            if not which.size:
+                which = which.astype(np.intp)  # NumPy takes an empty list for floats
+        picked = np.unique(np.arange(len(self))[which])
         return ImageRows(self.rows[picked], self.positions[picked], self.grid_thw)
 
     def to_dict(self) -> dict[str, np.ndarray]:
