@@ -14,7 +14,7 @@ PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 QUICK := JAX_DISABLE_MOST_OPTIMIZATIONS=1
 TORCH_FREE := tests/ops/test_attention.py tests/ops/test_linear.py tests/compile_cache/test_targets.py tests/serving/test_without_torch.py
 
-.PHONY: serve test test-install test-isolated test-newest test-tpu test-targets test-limits soak fuzz lint bench
+.PHONY: serve test test-slow test-install test-isolated test-newest test-tpu test-targets test-limits soak fuzz lint bench
 .PRECIOUS: $(VENV)/.has-% $(NEWEST)/.has-%
 
 serve: $(VENV)/.has-$(EXTRAS)
@@ -22,6 +22,9 @@ serve: $(VENV)/.has-$(EXTRAS)
 
 test: $(VENV)/.has-test
 	$(QUICK) $(BIN)/pytest $(PARALLEL) $(ARGS)
+
+test-slow: $(VENV)/.has-test
+	$(QUICK) $(BIN)/pytest $(PARALLEL) -m slow $(ARGS)
 
 test-install: $(VENV)/.has-test
 	$(BIN)/pytest $(PARALLEL) -m install $(ARGS)
@@ -32,7 +35,7 @@ test-isolated: $(VENV)/.has-test
 
 # This environment may hold libtpu, which is loaded only where there is no network.
 test-newest: $(NEWEST)/.has-cpu
-	.ci/offline $(NEWEST)/bin/pytest $(PARALLEL) $(TORCH_FREE) $(ARGS)
+	.ci/offline $(NEWEST)/bin/pytest $(PARALLEL) -m 'not (tpu or every_target)' $(TORCH_FREE) $(ARGS)
 
 test-tpu: $(NEWEST)/.has-tpu
 	.ci/offline $(NEWEST)/bin/pytest -m tpu tests/compile_cache/test_targets.py $(ARGS)

@@ -1,13 +1,17 @@
 import functools
 import gc
 import os
+from contextlib import nullcontext
 
 import jax
 import pytest
 
 from intarsia import LLM
+from tests.support.buckets import one_bucket
 
 jax.config.update("jax_num_cpu_devices", 4)  # for tensor parallelism
+# torch's threads spin while they wait, which makes a tiny model ten times slower on busy cores.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 SMALL = {
     "dtype": "float32",
@@ -16,6 +20,7 @@ SMALL = {
     "block_size": 4,
     "use_tqdm_on_load": False,
 }
+VISION = {"max_model_len": 400, "max_num_encoder_patches": 1, "encoder_cache_bytes": 100 * 48 * 4}
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -60,15 +65,22 @@ def reference_of(folder_of):
 
 @pytest.fixture(scope="session")
 def start(folder_of):
-    """Starts a family's tiny model, or a folder, with small limits."""
-    return lambda model="llama", **options: LLM(
-        folder_of(model) if isinstance(model, str) else model, **SMALL | options
-    )
+    """Starts a family's tiny model, or a folder, with small limits.
+
+    Compiling is most of a test's time, so an engine has only its largest bucket unless `all_buckets` is set.
+    """
+
+    def start(model="llama", *, all_buckets=False, **options):
+        folder = folder_of(model) if isinstance(model, str) else model
+        with nullcontext() if all_buckets else one_bucket():
+            return LLM(folder, **SMALL | options)
+
+    return start
 
 
 @pytest.fixture(scope="session")
 def shared_llm(start):
-    return start()
+    return start(all_buckets=True)
 
 
 @pytest.fixture
@@ -94,7 +106,6 @@ def vision_of(start, vision_folder_of):
     """A family's tiny vision model, running, and its reference."""
     from tests.support.tiny_vision import VisionReference
 
-    options = {"max_model_len": 400, "max_num_encoder_patches": 1, "encoder_cache_bytes": 100 * 48 * 4}
     return functools.cache(
-        lambda name: (start(vision_folder_of(name), **options), VisionReference(vision_folder_of(name)))
+        lambda name: (start(vision_folder_of(name), **VISION), VisionReference(vision_folder_of(name)))
     )

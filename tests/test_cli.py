@@ -112,6 +112,7 @@ def test_after_compile_a_start_compiles_nothing(start, folder_of):
     assert events.compilations() == before
 
 
+@pytest.mark.slow
 def test_doctor_checks_and_times_each_kernel_and_fails_on_a_wrong_one(monkeypatch, capsys):
     monkeypatch.setattr(doctor, "_SHAPES", doctor._SHAPES[:1])
     monkeypatch.setattr(doctor, "_CPU_SIZES", (256, 2, 64))

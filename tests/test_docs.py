@@ -12,9 +12,9 @@ from tests.support import tiny
 from tests.support.docs import PAGES, ROOT, run_snippet, snippets
 from tests.support.reference import Reference, greedy
 
-# What each must print. Ray's is in tests/cluster, and the family's below.
+# What each must print. The README's is in test_real_model.py, Ray's in tests/cluster, and the family's below.
 PRINTS = {
-    "README.md": ["Paris"],
+    "README.md": [None],
     "docs/datasets.md": [None, "generated_text"],
     "docs/encoders.md": [r"\(3, 576\)", "17 positions"],
     "docs/images.md": ["[Cc]at"],
@@ -42,7 +42,7 @@ def test_the_family_in_contributing_matches_transformers(start, tmp_path, monkey
     monkeypatch.setitem(tiny.CONFIGS, "gemma1", lambda: transformers.GemmaConfig(**tiny.SHAPE, head_dim=16))
     reference = Reference(tiny.save_model("gemma1", tmp_path))
     parts = [5, 6], reference.random_rows(4)
-    [output] = start(tmp_path, max_num_batched_tokens=1).generate({"prompt_parts": parts}, greedy())
+    [output] = start(tmp_path).generate({"prompt_parts": parts}, greedy())
     reference.assert_same(output, reference.rows(*parts))
 
 
@@ -59,6 +59,7 @@ def test_commands_parse(monkeypatch):
     paths += [f"benchmarks/{name}.py" for name in re.findall(r"-m benchmarks\.(\w+)", text)]
     sources = [str(path) for path in (ROOT / "intarsia").rglob("*.py")] + list(map(str, ROOT.glob("examples/*.py")))
     named = [name for name in re.findall(r"`([\w/]+\.py)`", text) if not name.startswith("tests/")]
+    assert named and paths
     assert [name for name in named if not any(source.endswith(f"/{name}") for source in sources)] == []
     assert [path for path in paths if not (ROOT / path).exists()] == []
 

@@ -1,5 +1,8 @@
 """SmolLM2-135M-Instruct, as users run it."""
 
+import ast
+import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -11,12 +14,14 @@ import transformers
 from PIL import Image
 
 from intarsia import LLM
+from tests.support.buckets import one_bucket
+from tests.support.docs import snippets
 from tests.support.payloads import encoded
 from tests.support.reference import FEW_BUCKETS, REAL_MODEL, TOLERANCE, Reference, first_logprobs, greedy
 from tests.support.serving import read_metrics, serve_in_process
 from tests.support.tiny_vision import VisionReference
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 
 
 @pytest.fixture(autouse=True)
@@ -43,6 +48,26 @@ def narrow():
     return Reference(REAL_MODEL, "bfloat16")
 
 
+def test_the_readmes_example_in_a_new_process_with_empty_caches(tokenizer, exact, tmp_path):
+    [example] = snippets("README.md")
+    (tmp_path / "example.py").write_text(example)
+    hub = tmp_path / "huggingface/hub"
+    # HF_HUB_CACHE too, since it would win over HF_HOME if the user has set it.
+    caches = {"HF_HOME": hub.parent, "HF_HUB_CACHE": hub, "INTARSIA_CACHE_DIR": tmp_path / "intarsia"}
+    run = subprocess.run(
+        [sys.executable, "example.py"], cwd=tmp_path, env=os.environ | caches, capture_output=True, text=True
+    )
+    assert run.returncode == 0 and "Traceback" not in run.stderr, run.stderr
+    assert list(hub.rglob("model.safetensors")) and list((tmp_path / "intarsia").glob("backbone_*"))
+
+    from_text, from_rows = ast.literal_eval(run.stdout)
+    prompt = exact.embed(tokenizer.encode("The capital of France is"))
+    assert from_text == tokenizer.decode(exact.generate(prompt, 16))
+    assert "Paris" in from_text
+    # The example's rows have no seed, so any text may follow them. `generate` logs a request that fails.
+    assert isinstance(from_rows, str) and "Prompt 1:" not in run.stderr
+
+
 def test_the_openai_client_gets_the_same_tokens_from_rows_as_from_text(tokenizer, exact, narrow, tmp_path):
     text = "The capital of France is"
     rows = narrow.model.get_input_embeddings()(tokenizer(text, return_tensors="pt").input_ids)[0]
@@ -67,9 +92,9 @@ def test_float32_gives_transformers_output(tokenizer, exact, shards):
     ids = tokenizer.encode("A long time ago, in a small town by the sea, there lived an old fisherman and his three")
     parts = [ids[:5], exact.embed(ids[5:19]), ids[19:]]
     changed = [parts[0], np.concatenate([exact.random_rows(1), parts[1][1:]]), parts[2]]
-    outputs = LLM(REAL_MODEL, dtype="float32", tensor_parallel_size=shards, **FEW_BUCKETS).generate(
-        [{"prompt_parts": p} for p in (parts, changed)], greedy(16)
-    )
+    with one_bucket():
+        llm = LLM(REAL_MODEL, dtype="float32", tensor_parallel_size=shards, **FEW_BUCKETS)
+    outputs = llm.generate([{"prompt_parts": p} for p in (parts, changed)], greedy(16))
     exact.assert_same(outputs[0], exact.rows(*parts), count=16)
     exact.assert_same(outputs[1], exact.rows(*changed), count=16)
     assert np.abs(first_logprobs(outputs[0]) - first_logprobs(outputs[1])).max() > 2 * TOLERANCE
@@ -88,7 +113,9 @@ def test_the_default_path_is_closer_to_float32_than_transformers_bfloat16(tokeni
 
 def test_smolvlm_from_a_photo_and_from_its_rows():
     name, photo = "HuggingFaceTB/SmolVLM-256M-Instruct", Image.open(Path(__file__).parents[1] / "examples/cat.jpg")
-    llm, reference = LLM(name, dtype="float32", max_num_batched_tokens=16, max_model_len=512), VisionReference(name)
+    with one_bucket():
+        llm = LLM(name, dtype="float32", **FEW_BUCKETS)
+    reference = VisionReference(name)
     text = "<|im_start|>User:<image>What animal is this?<end_of_utterance>\nAssistant:"
 
     def ask(image, **options):

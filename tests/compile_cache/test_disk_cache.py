@@ -36,7 +36,7 @@ def cache(tmp_path, monkeypatch):
 
 def test_a_second_start_of_a_model_compiles_nothing_and_shows_progress(llm, start, reference, capsys):
     before = events.compilations()
-    [output] = start(use_tqdm_on_load=True).generate([1, 2, 3], greedy())
+    [output] = start(all_buckets=True, use_tqdm_on_load=True).generate([1, 2, 3], greedy())
     assert events.compilations() == before
     reference.assert_same(output, reference.embed([1, 2, 3]))
     shown = capsys.readouterr().err

@@ -9,7 +9,7 @@ IDS = np.random.default_rng(0).integers(0, 256, 70).tolist()
 
 @pytest.mark.parametrize(("family", "backend"), [*((family, "cpu") for family in CONFIGS), ("gemma2", "xla")])
 def test_matches_transformers_through_ids_and_rows(start, reference_of, family, backend):
-    llm, reference = start(family, attention_backend=backend, max_num_batched_tokens=4), reference_of(family)
+    llm, reference = start(family, attention_backend=backend), reference_of(family)
     rows = reference.random_rows(70)
     changed = rows.copy()
     changed[-3] *= -1
@@ -24,7 +24,7 @@ def test_matches_transformers_through_ids_and_rows(start, reference_of, family, 
 def test_sixteen_bits_stay_closer_to_float32_than_transformers_bfloat16(
     start, folder_of, reference_of, family, options
 ):
-    llm = start(family, dtype="auto", max_logprobs=-1, max_num_batched_tokens=4, **options)
+    llm = start(family, dtype="auto", max_logprobs=-1, **options)
     narrow = Reference(folder_of(family), "bfloat16")
     rows = narrow.embed(IDS)
     changed = rows.copy()

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 from intarsia import LLM
 from intarsia.server.settings import Settings
 from intarsia.serving.config import EngineConfig
+from tests.support.buckets import one_bucket
 from tests.support.reference import FEW_BUCKETS, REAL_MODEL
 from tests.support.serving import serve_in_thread
 
@@ -31,7 +32,7 @@ def run_snippet(page, index, folder, monkeypatch):
     (folder / "examples").symlink_to(ROOT / "examples")
     signals = np.random.default_rng(0).normal(0, 0.1, (5, 3, 576)).tolist()
     pq.write_table(pa.table({"id": range(5), "signal": signals}), "signals.parquet")
-    with ExitStack() as stack:
+    with one_bucket(), ExitStack() as stack:
         if _SERVER in code:
             url = stack.enter_context(serve_in_thread(LLM(REAL_MODEL)._service, Settings([REAL_MODEL])))
             code = code.replace(_SERVER, url)

@@ -24,8 +24,8 @@ from tests.support.reference import TOLERANCE, first_logprobs, greedy
     [
         ("gemma2", "pallas-tpu", 1),
         ("gemma2", "pallas-gpu", 1),
-        ("qwen3", "pallas-tpu", 2),
-        ("mistral", "pallas-gpu", 4),
+        pytest.param("qwen3", "pallas-tpu", 2, marks=pytest.mark.slow),
+        pytest.param("mistral", "pallas-gpu", 4, marks=pytest.mark.slow),
         ("gemma3", "xla", 2),
         ("llama-biased", "cpu", 4),  # more shards than KV heads, and a vocabulary that does not divide
     ],

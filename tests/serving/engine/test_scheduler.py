@@ -84,7 +84,9 @@ def random_traffic(seed):
     raise AssertionError("requests never finished")
 
 
-@pytest.mark.parametrize("first_seed", range(0, 200, 20))
+@pytest.mark.parametrize(
+    "first_seed", [0, 20, 40, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(60, 200, 20))]
+)
 def test_random_traffic_gives_each_request_its_solo_result(first_seed):
     preemptions = hits = 0
     for seed in range(first_seed, first_seed + 20):
