@@ -1,0 +1,56 @@
+"""What the release wrote still opens, and gives what transformers gave for the same weights."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from intarsia.cli import main
+from tests.conftest import SMALL, VISION
+from tests.support.buckets import one_bucket
+from tests.support.reference import assert_complete, assert_greedy, greedy
+
+FILES = Path(__file__).parents[1] / "fixtures/8b57953"
+
+
+def assert_as_transformers(llm, folder, **data):
+    expected = np.load(folder / "expected.npz")
+    count = len(expected["logprobs"])
+    [output] = llm.generate({"prompt": str(expected["prompt"]), "multi_modal_data": data}, greedy(count))
+    assert output.prompt_token_ids == expected["prompt_token_ids"].tolist()
+    assert_complete(output.outputs[0], count)
+    assert_greedy(output.outputs[0], expected["logprobs"])
+
+
+def test_an_int8_checkpoint(start):
+    assert_as_transformers(start(FILES / "int8/model"), FILES / "int8")
+
+
+@pytest.mark.parametrize("family", ["idefics3", "qwen"])
+def test_a_checkpoint_with_a_tower_and_an_images_saved_rows(start, family):
+    folder = FILES / family
+    llm = start(folder / "model", **VISION)
+    for image in (Image.open(folder / "image.png"), np.load(folder / "image_rows.npz")):
+        llm.reset_prefix_cache()
+        assert_as_transformers(llm, folder, image=image)
+
+
+def test_a_batch_resumes_from_its_results(tmp_path):
+    requests = FILES / "batch1/requests.jsonl"
+    results = Path(shutil.copy(FILES / "batch1/results.jsonl", tmp_path))
+    released = results.read_bytes()
+    flags = [f"--{name}={value}" for name, value in SMALL.items() if name != "use_tqdm_on_load"]
+    with one_bucket():
+        main(["run-batch", str(FILES / "int8/model"), *flags, "-i", str(requests), "-o", str(results)])
+
+    # The three finished lines are neither changed nor run again.
+    assert released.count(b"\n") == 3 and results.read_bytes().startswith(released)
+    tokens = np.load(FILES / "int8/expected.npz")["logprobs"].argmax(1).tolist()
+    asked = map(json.loads, requests.read_bytes().splitlines())
+    done = map(json.loads, results.read_bytes().splitlines())
+    expected = [(line["custom_id"], tokens[: line["body"]["max_tokens"]]) for line in asked]
+    found = [(line["custom_id"], line["response"]["body"]["choices"][0]["token_ids"]) for line in done]
+    assert sorted(found) == sorted(expected)
