@@ -14,6 +14,7 @@ from intarsia.serving.config import EngineConfig
 from intarsia.serving.device import sizing
 from intarsia.serving.device.programs import buffer_specs, describe
 from tests.support.backends import cpu_mesh
+from tests.support.reference import assert_complete, greedy
 
 SNAPSHOT = Path(__file__).with_name("programs.txt")
 
@@ -52,18 +53,21 @@ def test_state_is_updated_in_place_and_weights_are_not_copied(folder_of, backend
     programs, specs = programs_of(folder_of("llama"), overrides=larger, attention_backend=backend, **options)
     by_name = {program.name: program for program in programs}
     states = {"backbone_4": specs.backbone, "set_pages": specs.backbone, "set_options": specs.sampler}
-    for name, state in (states | {"sampler_1": specs.sampler, "sampler_4": specs.sampler}).items():
-        compiled = by_name[name].compile(cpu_mesh())
-        assert compiled.memory_analysis().alias_size_in_bytes == sizing.size_in_bytes(state), name
-        assert compiled.memory_analysis().temp_size_in_bytes < sizing.size_in_bytes(state) / 10, name
-    weights, backbone = by_name["backbone_4"].arguments[0], by_name["backbone_4"].compile(cpu_mesh())
-    assert backbone.memory_analysis().temp_size_in_bytes < sizing.size_in_bytes(weights) / 4
+    states |= {"sampler_1": specs.sampler, "sampler_4": specs.sampler}
+    memory = {name: by_name[name].compile(cpu_mesh()).memory_analysis() for name in states}
+    for name, state in states.items():
+        assert memory[name].alias_size_in_bytes == sizing.size_in_bytes(state), name
+        assert memory[name].temp_size_in_bytes < sizing.size_in_bytes(state) / 10, name
+    weights = by_name["backbone_4"].arguments[0]
+    assert memory["backbone_4"].temp_size_in_bytes < sizing.size_in_bytes(weights) / 4
 
 
 def test_the_cache_stays_at_one_address(llm):
     device = llm._service.thread.engine._device
     before = device.backbone.cache.unsafe_buffer_pointer()
-    llm.generate([[1] * 30, [1] * 31], SamplingParams(max_tokens=3, ignore_eos=True))
+    first, second = llm.generate([[1] * 30, [1] * 31], greedy(3))
+    assert_complete(first.outputs[0], 3)
+    assert_complete(second.outputs[0], 3)
     assert device.backbone.cache.unsafe_buffer_pointer() == before
 
 
@@ -85,6 +89,7 @@ def test_mixed_traffic_with_every_option_compiles_nothing(llm, reference):
     ]
     for batch in (["a"], prompts[:1], prompts[:3], prompts):
         outputs = llm.generate(batch * len(options), [SamplingParams(**option) for option in options for _ in batch])
+        assert len(outputs) == len(batch) * len(options)
         assert {choice.finish_reason for output in outputs for choice in output.outputs} <= {"stop", "length"}
     assert events.compilations() == before
     jax.numpy.ones(12345).sum()  # the counter does see an eager operation

@@ -44,10 +44,10 @@ def check_programs(model, target, only=None, **options):
     setup = set_up(EngineConfig(str(SHAPES / model), **options), target)
     config, buffers = setup.model.config, buffer_specs(setup.model, setup.limits)
     cache = sizing.size_in_bytes(buffers.backbone.cache)
-    for program in describe(setup.model, setup.limits):
-        kind, _, size = program.name.partition("_")
-        if only and program.name not in only:
-            continue
+    programs = {program.name: program for program in describe(setup.model, setup.limits)}
+    for name in only or programs:
+        program = programs[name]
+        kind, _, size = name.partition("_")
         compiled = program.compile(setup.mesh)
         memory = compiled.memory_analysis()
         assert memory.temp_size_in_bytes < cache / 4, program.name

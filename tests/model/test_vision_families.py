@@ -67,12 +67,15 @@ def test_weights_load_under_any_of_their_names(vision_folder_of, tmp_path, famil
     folders = vision_folder_of(family), shutil.copytree(vision_folder_of(family), tmp_path / "model")
     rename_weights(folders[1], style)
     saved, renamed = (Checkpoint(str(folder)).tensor_reader(folder) for folder in folders)
-    for source in jax.tree.leaves(Model(read_config(folders[0], {})[1], None, None).sources(with_tower=True)):
-        for name, part in source.parts.items():
-            wanted = name.format(layer=1), part.shape[:: -1 if part.transposed else 1], (slice(None),)
-            np.testing.assert_array_equal(renamed(*wanted), saved(*wanted))
+    sources = Model(read_config(folders[0], {})[1], None, None).sources(with_tower=True)
+    parts = {name: part for source in jax.tree.leaves(sources) for name, part in source.parts.items()}
+    assert any("patch_embed" in name for name in parts) and any("embed_tokens" in name for name in parts)
+    for name, part in parts.items():
+        wanted = name.format(layer=1), part.shape[:: -1 if part.transposed else 1], (slice(None),)
+        np.testing.assert_array_equal(renamed(*wanted), saved(*wanted))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "backend"), [("qwen", "pallas-gpu"), ("gemma3", "pallas-tpu")])
 def test_towers_on_pallas_and_two_devices(start, vision_folder_of, vision_of, family, backend):
     options = {"attention_backend": backend, "tensor_parallel_size": 2, "block_size": 16, "max_model_len": 60}

@@ -1,6 +1,7 @@
 """Each back end against dense attention in float64, over seeded ragged steps, with NaN wherever it must not look."""
 
 import sys
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -78,6 +79,7 @@ def test_cpu_and_xla(name, page, cache, shape):
     check_steps(make_backend(name, page, cache), *shape)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("page", "dtype", "shape", "options"),
     [
@@ -99,12 +101,31 @@ def test_a_step_of_one_token(name):
     check_steps(make_backend(name), 4, 2, 64, tokens=1, steps=40)
 
 
+def checked_tpu(dma):
+    """Its interpreter raises on a read out of bounds, and prints races and DMAs that nobody waited for."""
+    checks = pltpu.InterpretParams(detect_races=True, dma_execution_mode=dma)
+    return make_backend("pallas-tpu", block_queries=32, block_keys=32, interpreter=checks)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("dim", "dma"), [(64, "on_wait"), (128, "eager")])
 def test_the_tpu_kernels_have_no_race_and_stay_in_bounds(capfd, dim, dma):
-    checked = pltpu.InterpretParams(detect_races=True, dma_execution_mode=dma)
-    backend = make_backend("pallas-tpu", block_queries=32, block_keys=32, interpreter=checked)
-    check_steps(backend, 4, 1, dim, tokens=70, steps=4, capacity=80)
-    assert capfd.readouterr().out == ""  # where it reports races, and DMAs that nobody waited for
+    check_steps(checked_tpu(dma), 4, 1, dim, tokens=70, steps=4, capacity=80)
+    assert capfd.readouterr().out == ""
+
+
+@pytest.mark.slow
+def test_the_race_check_reports_a_kernel_that_does_not_wait_for_its_copies(capfd, monkeypatch):
+    make_copy = pltpu.make_async_copy
+
+    def never_awaited(*refs):
+        return SimpleNamespace(start=make_copy(*refs).start, wait=lambda: None)
+
+    monkeypatch.setattr(pltpu, "make_async_copy", never_awaited)
+    # An eager copy arrives at once, so the output is still right and only the check can tell.
+    check_steps(checked_tpu("eager"), 4, 1, 128, tokens=16, steps=1, capacity=80)
+    report = capfd.readouterr().out
+    assert "RACE DETECTED" in report and "non-zero count" in report
 
 
 @pytest.mark.parametrize(

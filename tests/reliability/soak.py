@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from operator import itemgetter
 from pathlib import Path
 
 import httpx
@@ -41,7 +42,7 @@ def soak(model, requests, seconds, folder):
         for tenth in np.array_split(range(requests), 10):
             outcomes += pool.map(send, tenth.tolist())
             memory.append(psutil.Process(process.pid).memory_info().rss // 10**6)
-        wait_for(lambda: not any(map(read_metrics(url).get, LIVE)))
+        wait_for(lambda: not any(itemgetter(*LIVE)(read_metrics(url))))
         after, took = read_metrics(url), time.monotonic() - started
         assert httpx.get(f"{url}/health", timeout=60).status_code == 200
     assert process.returncode == 0 and "Traceback" not in log.read_text(), f"see {log}"

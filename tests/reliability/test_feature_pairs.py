@@ -18,7 +18,7 @@ import transformers
 from intarsia import LoRARequest, SamplingParams, StructuredOutputsParams
 from intarsia.compile_cache import events
 from intarsia.serving.engine.scheduler import Scheduler
-from tests.support.reference import TOLERANCE
+from tests.support.reference import TOLERANCE, assert_complete
 from tests.support.tiny import HIDDEN
 from tests.support.tiny_encoder import SIGNAL, signal_part
 from tests.support.tiny_vision import picture
@@ -74,24 +74,37 @@ def draw_request(draw, openings):
     return has, {"prompt_parts": [opening, *body, [64, 65]]}, params, lora
 
 
-def assert_same_logprobs(mixed, alone):
-    for ours, theirs in zip(mixed or (), alone or (), strict=True):
+def assert_same_logprobs(ids, mixed, alone, top):
+    """At each position, `mixed` lists that of `ids` and the `top` likeliest. `alone` lists more, as ties may swap."""
+    assert mixed[-1]
+    for token, ours, theirs in zip(ids, mixed, alone, strict=True):
         assert (ours is None) == (theirs is None)
-        values = [sorted(entry.logprob for entry in (found or {}).values()) for found in (ours, theirs)]
-        np.testing.assert_allclose(*values, 0, TOLERANCE)
+        if ours is None:  # a row, or the first position
+            continue
+        assert token in ours and len(ours) in (top, top + 1)
+        found = [entry.logprob for entry in ours.values()]
+        np.testing.assert_allclose(found, [theirs[listed].logprob for listed in ours], 0, TOLERANCE)
+        likeliest = sorted(entry.logprob for entry in theirs.values())[-top:]
+        np.testing.assert_allclose(sorted(found)[-top:], likeliest, 0, TOLERANCE)
 
 
 def assert_as_alone(output, plain, prompt, params, lora):
+    assert [sample.index for sample in output.outputs] == list(range(params.n))
+    assert (output.prompt_logprobs is None) == (params.prompt_logprobs is None)
+    longer_lists = {"logprobs": 5, "prompt_logprobs": 5 if params.prompt_logprobs else None}
     for sample in output.outputs:
-        single = replace(params, n=1, seed=params.seed + sample.index)
+        single = replace(params, n=1, seed=params.seed + sample.index, **longer_lists)
         [alone] = plain.generate(prompt, single, lora_request=lora, use_tqdm=False)
         [expected] = alone.outputs
-        assert (sample.token_ids, sample.finish_reason) == (expected.token_ids, expected.finish_reason)
-        assert sample.finish_reason == "length"
-        assert_same_logprobs(sample.logprobs, expected.logprobs)
-        assert_same_logprobs(output.prompt_logprobs, alone.prompt_logprobs)
+        assert_complete(sample, params.max_tokens)
+        assert (output.prompt_token_ids, sample.token_ids) == (alone.prompt_token_ids, expected.token_ids)
+        assert_same_logprobs(sample.token_ids, sample.logprobs, expected.logprobs, params.logprobs)
+        if params.prompt_logprobs:
+            ids = output.prompt_token_ids
+            assert_same_logprobs(ids, output.prompt_logprobs, alone.prompt_logprobs, params.prompt_logprobs)
         if params.return_hidden_states:
-            np.testing.assert_allclose(sample.hidden_states, expected.hidden_states, 0, TOLERANCE)
+            assert sample.hidden_states.size >= HIDDEN
+            np.testing.assert_allclose(sample.hidden_states, expected.hidden_states, 0, TOLERANCE, strict=True)
 
 
 @pytest.fixture
@@ -107,6 +120,7 @@ def happened(monkeypatch):
     return seen
 
 
+@pytest.mark.slow
 @pytest.mark.long
 def test_every_pair_of_features(start, vision_folder_of, happened, tmp_path):
     draw, together, beside = np.random.default_rng(int(os.environ.get("SEED", 0))), Counter(), Counter()
@@ -122,7 +136,7 @@ def test_every_pair_of_features(start, vision_folder_of, happened, tmp_path):
             "max_model_len": 84,
             "encoder_cache_bytes": 16 * HIDDEN * 4,
         }
-        cramped = start(folder, num_gpu_blocks_override=22, **shared | of_cramped)
+        cramped = start(folder, all_buckets=True, num_gpu_blocks_override=22, **shared | of_cramped)
         plain = start(folder, enable_prefix_caching=False, async_scheduling=False, **shared | of_plain)
         always = {"tensor parallelism"} | ({"int8"} if "quantization" in of_cramped else set())
         compiled = events.compilations()

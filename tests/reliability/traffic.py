@@ -47,7 +47,7 @@ class Traffic:
         response = _post(connection, outcome, {200}, *_framed(body, draw), "completions")
         answers = _events(response, pause) if streams else [json.load(response)]
         outcome.tokens = [token for answer in answers for token in answer["choices"][0]["token_ids"]]
-        assert len(outcome.tokens) == count
+        assert (len(outcome.tokens), answers[-1]["choices"][0]["finish_reason"]) == (count, "length")
 
     def _slow_reader(self, connection, draw, outcome):
         connection.connect()
@@ -78,7 +78,8 @@ class Traffic:
                 {"cache_salt": str(draw.integers(10**9)), "min_tokens": 2},
             )
         response = _post(connection, outcome, {200}, *_framed(body, draw), route)
-        assert all("error" not in one for one in (_events(response) if body.get("stream") else [json.load(response)]))
+        answers = _events(response) if body.get("stream") else [json.load(response)]
+        assert answers and all("error" not in one for one in answers)
 
     def _malformed(self, connection, draw, outcome):
         rows, file = self._rows(draw), npy_file(self._rows(draw))

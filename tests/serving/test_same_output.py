@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from intarsia import SamplingParams
-from tests.support.reference import TOLERANCE, assert_logprobs, first_logprobs, greedy
+from tests.support.reference import TOLERANCE, assert_complete, assert_logprobs, first_logprobs, greedy
 from tests.support.tiny import HIDDEN, make_fragile
 
 
@@ -16,9 +16,8 @@ from tests.support.tiny import HIDDEN, make_fragile
 def cramped(request, start):
     """Room for 72 positions, so that a batch is preempted."""
     backend, page, budget = request.param
-    return start(
-        attention_backend=backend, block_size=page, num_gpu_blocks_override=72 // page, max_num_batched_tokens=budget
-    )
+    sizes = {"block_size": page, "num_gpu_blocks_override": 72 // page, "max_num_batched_tokens": budget}
+    return start(all_buckets=True, attention_backend=backend, **sizes)
 
 
 def mixed_parts(reference, seed):
@@ -81,6 +80,7 @@ def test_seeds_and_penalties_survive_preemption(cramped, reference):
     prompts = [{"prompt_parts": mixed_parts(reference, seed)} for seed in range(6)]
     params = SamplingParams(seed=3, max_tokens=30, ignore_eos=True, frequency_penalty=1, repetition_penalty=1.5)
     alone = [cramped.generate(prompt, params)[0].outputs[0].token_ids for prompt in prompts]
+    assert list(map(len, alone)) == [30] * 6
     before = cramped._service.statistics()["preemptions"]
     assert [output.outputs[0].token_ids for output in cramped.generate(prompts, params)] == alone
     assert cramped._service.statistics()["preemptions"] > before
@@ -142,7 +142,8 @@ def test_rows_that_overflow_the_cache_do_not_spoil_the_prefix_that_others_share(
     llm.reset_prefix_cache()
     failed, beside = llm.generate([doomed, shared], greedy())
     assert failed.outputs[0].finish_reason == "error"
-    assert beside.outputs[0].token_ids == alone.outputs[0].token_ids != []
+    assert_complete(beside.outputs[0], 8)
+    assert beside.outputs[0].token_ids == alone.outputs[0].token_ids
 
 
 def test_samples_share_one_scoring_of_their_prompt(llm):
@@ -151,5 +152,6 @@ def test_samples_share_one_scoring_of_their_prompt(llm):
     llm.reset_prefix_cache()
     before = llm._service.statistics()["cached_tokens"]
     [several] = llm.generate(ids, SamplingParams(n=3, prompt_logprobs=0))
+    assert [list(found) for found in several.prompt_logprobs[1:]] == [[token] for token in ids[1:]]
     assert several.prompt_logprobs == single.prompt_logprobs
     assert llm._service.statistics()["cached_tokens"] - before == 2 * 40

@@ -16,7 +16,9 @@ IDS = list(range(40, 70))
 
 
 def tokens_of(llm, params, prompt=IDS):
-    return llm.generate(prompt, params, use_tqdm=False)[0].outputs[0].token_ids
+    [choice] = llm.generate(prompt, params, use_tqdm=False)[0].outputs
+    assert choice.finish_reason in ("stop", "length"), choice
+    return choice.token_ids
 
 
 def test_repetition_penalty_counts_ids_but_not_rows_without_one(llm, reference):
@@ -112,6 +114,7 @@ def test_a_seed_gives_the_same_tokens_whatever_else_is_in_the_batch(llm, referen
     prompt = {"prompt_embeds": reference.random_rows(9)}
     seeded = SamplingParams(seed=2**40 + 1, top_p=0.9, top_k=50, max_tokens=24, ignore_eos=True)
     alone = tokens_of(llm, seeded, prompt)
+    assert len(alone) == 24
     others = [greedy(30), SamplingParams(n=2, min_p=0.1), SamplingParams(presence_penalty=1, prompt_logprobs=1)]
     for place in range(4):
         outputs = llm.generate(

@@ -13,7 +13,7 @@ import pytest
 from intarsia import AsyncEngineArgs, AsyncLLM, InputError, RequestOutputKind, SamplingParams
 from intarsia.serving.api import feeding
 from tests.conftest import SMALL
-from tests.support.reference import greedy
+from tests.support.reference import assert_complete, greedy
 from tests.support.serving import wait_for
 from tests.support.tiny import HIDDEN
 from tests.support.tiny_vision import picture
@@ -79,6 +79,7 @@ def test_a_stream_gives_pieces_that_add_up_and_leaving_it_aborts(llm, reference)
     for output in llm.stream(prompts, greedy(30, output_kind=RequestOutputKind.DELTA)):
         pieces[output.index] += output.outputs[0].token_ids
     assert pieces == [output.outputs[0].token_ids for output in llm.generate(prompts, greedy(30))]
+    assert list(map(len, pieces)) == [30, 30]
     before = llm._service.statistics()["generated_tokens"]
     for _ in llm.stream(["a"] * 16, greedy(100)):
         break
@@ -111,6 +112,8 @@ def test_a_bad_prompt_late_in_an_iterable_loses_no_output(llm):
     with pytest.raises(InputError, match="Prompt 50: ") as caught:
         llm.generate(("a" if index != 50 else [9999] for index in range(99)), greedy(2))
     assert [output.index for output in caught.value.outputs] == list(range(50))
+    for output in caught.value.outputs:
+        assert_complete(output.outputs[0], 2)
 
 
 def test_the_async_engine(folder_of, reference):
@@ -132,6 +135,7 @@ def test_the_async_engine(folder_of, reference):
         )
         first, second = await asyncio.gather(*map(last, asked))
         reference.assert_same(first, rows)
+        assert_complete(second.outputs[0], 3)
         assert (first.request_id, second.prompt) == ("mine", "<s>user:a</s><s>")
 
         gate._value = 3  # the engine stalls after three steps

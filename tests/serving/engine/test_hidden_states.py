@@ -1,5 +1,7 @@
 """Hidden states out, and latent steps, against plain loops over transformers."""
 
+import threading
+
 import numpy as np
 import pytest
 
@@ -67,24 +69,34 @@ def test_each_latent_step_changes_the_logits_and_samples_share_them(llm, referen
     assert [choice.token_ids for choice in several.outputs] == [reference.generate(rows, 3)] * 6
 
 
-def test_states_end_where_a_stop_string_does(llm, reference):
+def test_states_end_where_a_stop_string_does(llm, reference, monkeypatch):
+    # The engine stalls after three steps, or else it could finish before any output is read.
+    gate = threading.Semaphore(3)
+    device = llm._service.thread.engine._device
+    forward = device.forward
+    monkeypatch.setattr(device, "forward", lambda step: gate.acquire(timeout=60) and forward(step))
     params = {"max_tokens": 40, "seed": 0, "allowed_token_ids": llm.get_tokenizer().encode("abcd")[1:], "stop": "cd"}
-    *early, last = llm.stream(
-        [1], SamplingParams(**params, return_hidden_states="last", output_kind=RequestOutputKind.CUMULATIVE)
+    stream = llm.stream(
+        [1],
+        SamplingParams(**params, min_tokens=4, return_hidden_states="last", output_kind=RequestOutputKind.CUMULATIVE),
     )
+    first = next(stream)
+    gate.release(100)
+    *early, last = stream
     [choice] = last.outputs
-    assert choice.stop_reason == "cd" and all(output.outputs[0].hidden_states is None for output in early)
+    assert choice.stop_reason == "cd" and all(output.outputs[0].hidden_states is None for output in [first, *early])
     np.testing.assert_allclose(
         choice.hidden_states, reference.states(reference.embed([1, *choice.token_ids[:-1]]))[-1], 0, TOLERANCE
     )
 
 
 def test_embeddings_of_text_and_of_its_rows(start, reference_of):
-    llm, reference = start("gemma3", max_num_batched_tokens=4), reference_of("gemma3")
+    llm, reference = start("gemma3"), reference_of("gemma3")
     ids = llm.get_tokenizer().encode(text := "é" * 150)
     np.testing.assert_array_equal(llm.embed_tokens(text), reference.embed(ids))
     states = reference.states(rows := llm.embed_tokens(ids[:9]))
-    for output in llm.embed([ids[:9], {"prompt_embeds": rows}]):
+    of_ids, of_rows = llm.embed([ids[:9], {"prompt_embeds": rows}])
+    for output in (of_ids, of_rows):
         np.testing.assert_allclose(output.outputs.embedding, states[-1] / np.linalg.norm(states[-1]), 0, 1e-4)
     np.testing.assert_allclose(
         llm.embed(ids[:9], pooling="mean", normalize=False)[0].outputs.embedding, states.mean(0), 0, 1e-4

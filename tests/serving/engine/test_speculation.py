@@ -54,6 +54,10 @@ def test_seeded_samples_are_the_very_same(guessing, llm, reference, more):
         guessing._service.statistics()["accepted_guesses"],
     )
     ours, plain = (engine.generate(prompt, params)[0].outputs for engine in (guessing, llm))
+    assert len(ours) == 4
+    for choice in ours:
+        assert (choice.finish_reason, choice.stop_reason) == ("stop", 3) or len(choice.token_ids) == 40
+        assert choice.cumulative_logprob < 0
     assert [choice.token_ids for choice in ours] == [choice.token_ids for choice in plain]
     assert [choice.cumulative_logprob for choice in ours] == pytest.approx(
         [c.cumulative_logprob for c in plain], abs=1e-2

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from intarsia import InputError
-from tests.support.reference import TOLERANCE, assert_logprobs, first_logprobs, greedy
+from tests.support.reference import TOLERANCE, assert_complete, assert_logprobs, first_logprobs, greedy
 from tests.support.tiny import HIDDEN
 from tests.support.tiny_vision import IMAGE, VisionReference, picture
 
@@ -46,7 +46,9 @@ def test_nine_images_of_576_rows_with_a_cache_that_holds_one(start, vision_folde
 def test_thirteen_tiles_are_encoded_between_another_streams_tokens(vision_of):
     llm, _ = vision_of("idefics3")
     with recorded(llm) as calls:
-        llm.generate(["a", prompt_of(picture(80, 60, 31))], [greedy(60), greedy(1)])
+        of_text, of_picture = llm.generate(["a", prompt_of(picture(80, 60, 31))], [greedy(60), greedy(1)])
+    assert_complete(of_text.outputs[0], 60)
+    assert_complete(of_picture.outputs[0], 1)
     places = [at for at, call in enumerate(calls) if call == "encode"]
     assert len(places) == 13
     assert all(calls[at + 1][0][1] - calls[at + 1][0][0] == 1 for at in places[1:])  # a decode follows each
@@ -84,7 +86,8 @@ def test_a_two_way_span_is_cut_by_no_chunk_and_no_cache_hit(vision_of):
         with recorded(llm) as calls:
             outputs = [llm.generate(prompt_of(image, text), greedy(1))[0] for _ in range(2)]
         first = outputs[0].prompt_token_ids.index(IMAGE)
-        assert not {edge for call in calls if call != "encode" for edge in call[0]} & set(range(first + 1, first + 9))
+        edges = {edge for call in calls if call != "encode" for edge in call[0]}
+        assert edges and edges.isdisjoint(range(first + 1, first + 9))
         for output in outputs:
             reference.assert_same(output, text, [image], count=1)
 
@@ -94,9 +97,21 @@ def test_two_way_rows_that_begin_alike_share_no_page(vision_of):
     changed = np.concatenate([rows[:-1], -rows[-1:]])
     llm.reset_prefix_cache()
     [cold] = llm.generate(prompt_of(changed, "a<start>bcdefgh"), greedy(1))
-    llm.reset_prefix_cache()
-    _, warm = (llm.generate(prompt_of(given, "a<start>bcdefgh"), greedy(1))[0] for given in (rows, changed))
-    assert warm.num_cached_tokens == 4 and warm.outputs[0].logprobs == cold.outputs[0].logprobs
+
+    def after(earlier):
+        llm.reset_prefix_cache()
+        llm.generate(earlier, greedy(1))
+        [output] = llm.generate(prompt_of(changed, "a<start>bcdefgh"), greedy(1))
+        assert_complete(output.outputs[0], 1)
+        assert output.num_cached_tokens == 4
+        return output
+
+    # Both find the first page and so are cut alike, which bit-for-bit equality needs.
+    after_like_rows = after(prompt_of(rows, "a<start>bcdefgh"))
+    after_text_alone = after(cold.prompt_token_ids[:5])
+    assert after_like_rows.outputs[0].logprobs == after_text_alone.outputs[0].logprobs
+    assert after_like_rows.outputs[0].token_ids == cold.outputs[0].token_ids
+    np.testing.assert_allclose(first_logprobs(after_like_rows), first_logprobs(cold), 0, 1e-5)
     with pytest.raises(InputError, match="17 rows that attend in both directions.*max_num_batched_tokens is 16"):
         llm.generate(prompt_of(np.ones((17, HIDDEN)), "<start>"))
 
