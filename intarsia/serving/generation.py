@@ -3,6 +3,7 @@
 This runs on the thread of whoever reads the results, never in the step loop.
 """
 
+import random
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import cached_property
@@ -56,6 +57,17 @@ class Generation:
     def cached_tokens(self) -> int:
         return self.requests[0].cached_tokens or 0
 
+    def text_offsets(self, sample: int) -> list[int]:
+        """Where each token so far starts in the sample's text. Kept only if logprobs were asked for."""
+        return self._choices[sample].offsets
+
+    def draw_seeds(self, seeds: random.Random) -> None:
+        """Before submission: replaces the seeds that the engine gave by order of arrival."""
+        if self.params.seed is None:
+            first = seeds.getrandbits(64)
+            for index, request in enumerate(self.requests):
+                request.seed = first + index
+
     def abort(self) -> None:
         for request in self.requests:
             if request.finish_reason is None:
@@ -98,6 +110,7 @@ class _Choice:
         self._stops = sorted(request.params.stop or ())
         self._text, self._tokens, self._logprob = "", 0, 0.0
         self._sent_text = self._sent_tokens = 0
+        self.offsets: list[int] = []
 
     def advance(self) -> bool:
         """Whether anything has happened since the last call."""
@@ -113,8 +126,14 @@ class _Choice:
         if ended:
             self._extend_text(self._stream.flush() if self._stream else "")
         if ended and not self.finish_reason:
-            self.finish_reason, self._stop_reason = ended, self.request.error or self._stop_reason
+            self.finish_reason, self._stop_reason = ended, self._error() or self._stop_reason
         return bool(new or ended)
+
+    def _error(self) -> str | None:
+        """The engine saw only that no token was left; a grammar that gave up knows why."""
+        if self.request.error and self.request.grammar:
+            return self.request.grammar.failure or self.request.error
+        return self.request.error
 
     def output(self, is_delta: bool) -> CompletionOutput:
         text_end = len(self._text) - (0 if self.finish_reason else self._possible_stop())
@@ -149,8 +168,12 @@ class _Choice:
         is_stop = token in self.request.rules.stop_ids
         if is_stop and token in (self._params.stop_token_ids or ()):
             self._stop_reason = token
+        new = ""
         if self._stream and (self._params.include_stop_str_in_output or not is_stop):
-            self._extend_text(self._stream.add(token))
+            new = self._stream.add(token)
+        if self.request.wants_logprobs:
+            self.offsets.append(len(self._text) + start_within(new, token, self._tokenizer))
+        self._extend_text(new)
 
     def _extend_text(self, new: str) -> None:
         searched = len(self._text)
@@ -173,6 +196,14 @@ class _Choice:
             if nearest.startswith(unsent[at:]):
                 return len(unsent) - at
         return 0
+
+
+def start_within(new: str, token: int, tokenizer: Tokenizer | None) -> int:
+    """Where a token starts in the text that it released, which may begin with stray bytes that were held back."""
+    own = tokenizer.token_text(token) if tokenizer else ""
+    if "\ufffd" in own:  # part of a character, which starts where the character does
+        return 0
+    return len(new.removesuffix(own)) if new.endswith(own) else 0
 
 
 def _name_tokens(positions: list[dict[int, Logprob] | None], tokenizer: Tokenizer | None) -> None:

@@ -1,15 +1,20 @@
 """How to generate, with vLLM's names, defaults and ranges."""
 
+import logging
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum
+from functools import lru_cache
 from numbers import Integral, Real
 from typing import Any
 
 from intarsia.serving.errors import InputError
 
+logger = logging.getLogger(__name__)
+
 MAX_LISTED_IDS = 128
+CONNECTOR_ARGS = ("kv_transfer_params", "ec_transfer_params")
 # Stop strings and bad words are matched at every token, in time that other requests wait for.
 _MAX_STOPS, _MAX_BAD_WORDS, _MAX_CHARACTERS, _MAX_IN_ALL = 256, 16384, 1024, 2**19
 
@@ -45,6 +50,13 @@ class StructuredOutputsParams:
         if not all(isinstance(text, str) for text in texts if text is not None) or None in (self.choice or ()):
             message = "In structured_outputs, choice must be a list of texts, and each pattern or grammar a text."
             raise InputError(message, "structured_outputs")
+
+
+@dataclass(kw_only=True)
+class AnswerOrCalls(StructuredOutputsParams):
+    """For a chat with tools: the output has the form that was asked for, or else it is tool calls."""
+
+    calls: str  # their grammar
 
 
 @dataclass(kw_only=True)
@@ -100,7 +112,8 @@ class SamplingParams:
         if self.hidden_states_layer is not None and not self.return_hidden_states:
             raise InputError("hidden_states_layer needs return_hidden_states.", "hidden_states_layer")
         if self.structured_outputs is not None:
-            self.structured_outputs = _structure(self.structured_outputs)
+            self.structured_outputs = as_structure(self.structured_outputs)
+        _check_extra_args(self.extra_args)
 
     def clone(self) -> "SamplingParams":
         return replace(self)
@@ -144,15 +157,32 @@ class SamplingParams:
             self.logit_bias = _biases(self.logit_bias)
 
 
-def _structure(given: Any) -> StructuredOutputsParams:
+def as_structure(given: Any) -> StructuredOutputsParams:
     """A copy, from the class or from a dict of its fields."""
-    given = vars(given) if isinstance(given, StructuredOutputsParams) else given
+    if isinstance(given, StructuredOutputsParams):
+        return replace(given)
     if not isinstance(given, Mapping):
         raise InputError("structured_outputs must be a StructuredOutputsParams.", "structured_outputs")
     chosen = {name: value for name, value in given.items() if value is not None and name != "disable_fallback"}
     if unknown := sorted(chosen.keys() - StructuredOutputsParams.__annotations__.keys()):
         raise InputError(f"structured_outputs.{unknown[0][:64]} is not supported.", "structured_outputs")
     return StructuredOutputsParams(**chosen)
+
+
+def _check_extra_args(given: Any) -> None:
+    """vLLM hands them to its connectors and to plug-ins, and we have neither."""
+    if not isinstance(given, Mapping | None):
+        raise InputError("extra_args must be a dict.", "extra_args")
+    for name, value in (given or {}).items():
+        if name in CONNECTOR_ARGS and value:
+            raise InputError(f"extra_args.{name} is not supported.", "extra_args")
+        if name not in CONNECTOR_ARGS:
+            warn_of_ignored(f"extra_args.{name}")
+
+
+@lru_cache(256)  # once for each name
+def warn_of_ignored(field: str) -> None:
+    logger.warning("The request field %.80r is ignored.", field)
 
 
 def _strings(name: str, given: Any, most: int) -> list[str]:
@@ -175,11 +205,23 @@ def _ids(name: str, given: Any) -> list[int] | None:
     return list(dict.fromkeys(map(int, items)))
 
 
-def _biases(given: Mapping[Any, Any]) -> dict[int, float]:
-    try:
-        biases = {int(token): float(bias) for token, bias in given.items()}
-    except (AttributeError, OverflowError, TypeError, ValueError):
-        raise InputError("logit_bias must map token ids to numbers.", "logit_bias") from None
+def _biases(given: Any) -> dict[int, float]:
+    if not hasattr(given, "items"):
+        raise InputError("logit_bias must map token ids to numbers.", "logit_bias")
+    biases = {}
+    # A key may be a word of the prompt, so the messages give its place.
+    for place, (token, bias) in enumerate(given.items(), 1):
+        try:
+            token_id = int(token)
+        except (OverflowError, TypeError, ValueError):
+            message = f"Key {place} of logit_bias is not a token id. Keys are ids such as 42, not the text of tokens."
+            raise InputError(message, "logit_bias") from None
+        try:
+            biases[token_id] = float(bias)
+        except (OverflowError, TypeError, ValueError):
+            raise InputError(
+                f"Value {place} of logit_bias is not a number that a float can hold.", "logit_bias"
+            ) from None
     if any(map(math.isnan, biases.values())):
         raise InputError("logit_bias holds NaN.", "logit_bias")
     return {token: min(max(bias, -100.0), 100.0) for token, bias in biases.items()}

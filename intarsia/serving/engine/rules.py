@@ -28,6 +28,7 @@ class TokenRules:
         self.has_bias = bool(params.logit_bias or params.allowed_token_ids)
 
         self._vocab_size, self._min_tokens = vocab_size, params.min_tokens
+        self._has_grammar = params.structured_outputs is not None
         self._stop_ids, self._allowed = _array(self.stop_ids), _array(params.allowed_token_ids or ())
         biases: Mapping[int, float] = params.logit_bias or {}
         self._biased, self._biases = _array(biases), np.array(list(biases.values()), np.float32)
@@ -43,9 +44,14 @@ class TokenRules:
         bias[self._biased] += self._biases
         return bias
 
+    def early_stops(self, generated: int) -> Int[np.ndarray, " banned"]:
+        """The stop tokens, until there are `min_tokens`."""
+        return self._stop_ids if generated < self._min_tokens else self._stop_ids[:0]
+
     def banned_after(self, output_ids: list[int]) -> Int[np.ndarray, " banned"]:
         """What may not come next: a stop before `min_tokens`, or the last token of a bad word."""
-        banned = [self._stop_ids if len(output_ids) < self._min_tokens else self._stop_ids[:0]]
+        # A grammar bans early stops itself, since only it knows whether the output can go on.
+        banned = [self._stop_ids[:0] if self._has_grammar else self.early_stops(len(output_ids))]
         tails = (tuple(output_ids[-length:] if length else ()) for length in self._beginning_lengths)
         return np.concatenate(banned + [self._endings[tail] for tail in tails if tail in self._endings])
 

@@ -40,7 +40,7 @@ class Intake:
         )
         self._caches_prefixes = options.enable_prefix_caching
         self._seeds = random.Random(options.seed)
-        self._last: tuple[SamplingParams, TokenRules, Any] | None = None
+        self._last: tuple[SamplingParams, TokenRules, list[Any]] | None = None
 
     def requests(
         self,
@@ -53,7 +53,7 @@ class Intake:
         """The `n` requests of each prompt. `admit` sees all rows' bytes, and all positions, before any is copied."""
         # Callers pass a copy of their own, often the same one for prompt after prompt.
         if not (last := self._last) or last[0] is not params:
-            last = self._last = params, self._rules(params), self._matcher(params)
+            last = self._last = params, self._rules(params), self._matchers(params)
         drafts, size, positions = [], 0, 0
         for index, prompt in enumerate(prompts):
             with naming(index if len(prompts) > 1 else None):
@@ -83,13 +83,13 @@ class Intake:
             )
         return None if layer in (None, -1, self._limits.layers) else (layer or 0) % (self._limits.layers + 1)
 
-    def _matcher(self, params: SamplingParams) -> Any:
-        return (
-            self._grammars.compile(params.structured_outputs) if self._grammars and params.structured_outputs else None
-        )
+    def _matchers(self, params: SamplingParams) -> list[Any]:
+        if self._grammars and params.structured_outputs:
+            return self._grammars.compile(params.structured_outputs)
+        return []
 
     def _samples(
-        self, prompt: Prompt, params: SamplingParams, rules: TokenRules, matcher: Any, adapter: Adapter | None
+        self, prompt: Prompt, params: SamplingParams, rules: TokenRules, matchers: list[Any], adapter: Adapter | None
     ) -> list[Request]:
         keys = (
             PageKeys.of(prompt, self._limits.page_size, adapter.key if adapter else b"")
@@ -110,7 +110,7 @@ class Intake:
                 self._max_tokens(params, len(prompt)),
                 seed + index,
                 keys and keys.copy(),
-                self._grammars.start(matcher, prompt.ids) if self._grammars and matcher else None,
+                self._grammars.start(matchers, rules, prompt.ids) if self._grammars and matchers else None,
                 adapter,
                 self._tap(params.hidden_states_layer),
                 guesser=Guesser(speculation, prompt) if speculation and may_guess else None,
