@@ -13,10 +13,13 @@ from intarsia.serving.reasoning import ReasoningSplitter
 class ChatWriter(ChoiceWriter[ChatRequest]):
     body_type, id_prefix, objects = ChatRequest, "chatcmpl", ("chat.completion", "chat.completion.chunk")
 
-    def opening(self, piece: CompletionOutput) -> dict[str, Any] | None:
+    def opening(self, output: RequestOutput, piece: CompletionOutput) -> dict[str, Any] | None:
         """The openai client's `stream` helper would count anything else in a choice's first event twice."""
         choice = {"index": piece.index, "delta": {"role": "assistant", "content": ""}}
-        return {"choices": [choice | {"logprobs": None, "finish_reason": None}]}
+        return {
+            "choices": [choice | {"logprobs": None, "finish_reason": None}],
+            "prompt_token_ids": output.prompt_token_ids if self._body.return_token_ids else None,
+        }
 
     def write(self, output: RequestOutput, piece: CompletionOutput) -> dict[str, Any]:
         is_first, is_last, body = piece.index not in self.begun, piece.finished(), self._body
@@ -39,7 +42,10 @@ class ChatWriter(ChoiceWriter[ChatRequest]):
         # As at OpenAI, a call that was asked for by name ends with "stop".
         if tools and tools.count and piece.finish_reason == "stop" and isinstance(body.tool_choice, str):
             choice["finish_reason"] = "tool_calls"
-        return {"choices": [choice]} | self._prompt_fields(output, is_first)
+        fields = {"choices": [choice]} | self._prompt_fields(output, is_first)
+        if body.stream:
+            fields["prompt_token_ids"] = None  # the opening had them
+        return fields
 
     @cached_property
     def _splitters(self) -> list[tuple[ReasoningSplitter, ToolSplitter | None]]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import random
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine
@@ -65,6 +66,11 @@ class Reply:
         self._writers = [writer(body, g, at, service, settings) for at, g in enumerate(self._generations)]
         self._watcher: asyncio.Task[None] | None = None
         self._metrics: Metrics | None = None
+
+    def draw_seeds(self, seeds: random.Random) -> None:
+        """For the prompts of a request that brought no seed."""
+        for generation in self._generations:
+            generation.draw_seeds(seeds)
 
     def start(
         self, hang_up: Callable[[], Coroutine[Any, Any, None]] | None = None, metrics: Metrics | None = None
@@ -131,7 +137,7 @@ class Reply:
             usage = _usage(len(output.prompt_token_ids), writer.generated[piece.index]) if counts else None
             return _event(self._head | fields | {"usage": usage})
 
-        opening = None if piece.index in writer.begun else writer.opening(piece)
+        opening = None if piece.index in writer.begun else writer.opening(output, piece)
         return (event(opening) if opening else b"") + event(writer.write(output, piece))
 
     def _usage(self) -> dict[str, Any]:

@@ -29,7 +29,7 @@ class Writer(ABC, Generic[Body]):
         self.begun: set[int] = set()
         self.generated = [0] * generation.params.n
 
-    def opening(self, piece: CompletionOutput) -> dict[str, Any] | None:
+    def opening(self, output: RequestOutput, piece: CompletionOutput) -> dict[str, Any] | None:
         """The fields of an event that goes before the choice's first piece."""
         return None
 

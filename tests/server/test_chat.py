@@ -53,9 +53,17 @@ def test_the_clients_stream_helper_and_the_bytes_of_split_characters(url, llm):
     forced = {"structured_outputs": {"choice": ["é€\u00ad"]}}
     client = openai.OpenAI(base_url=f"{url}/v1", api_key="none")
     with client.chat.completions.stream(**ask, extra_body=forced) as stream:
-        for choice in stream.get_final_completion().choices:
-            spelled = [byte for entry in choice.logprobs.content for byte in entry.bytes]
-            assert bytes(spelled).decode() == "é€\u00ad</s>"
+        choices = stream.get_final_completion().choices
+    spelled = [bytes(byte for entry in choice.logprobs.content for byte in entry.bytes) for choice in choices]
+    assert spelled == ["é€\u00ad</s>".encode()] * 3
+
+
+def test_a_stream_has_the_prompts_ids_in_its_first_event(chat, llm):
+    first, *others = chat(stream=True, max_tokens=2, extra_body={"return_token_ids": True})
+    assert (
+        first.prompt_token_ids == llm.get_tokenizer().apply_chat_template(HELLO, add_generation_prompt=True).input_ids
+    )
+    assert {chunk.prompt_token_ids for chunk in others} == {None}
 
 
 def test_the_default_length_is_the_rest_of_the_context(chat):
@@ -78,7 +86,7 @@ def test_echo_repeats_the_message_that_is_continued(chat):
         ({"extra_body": {"mm_processor_kwargs": {"size": 9}}}, "--trust-request-mm-kwargs"),
         ({"top_logprobs": 2}, "needs logprobs"),
         ({"max_completion_tokens": 129}, "at most max_model_len"),
-        ({"messages": [{"role": "user", "content": [{"type": "video_url"}]}]}, "messages"),
+        ({"messages": [{"role": "user", "content": [{"type": "video_url"}]}]}, r"messages\[0\].content\[0\].type"),
     ],
 )
 def test_refusals(chat, fields, message):
@@ -94,6 +102,7 @@ def test_a_picture_and_its_thirteen_tiles_of_rows(vision_of):
         "image_url": {"url": f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"},
     }
     [expected] = llm.chat([{"role": "user", "content": [image]}], greedy(4))[0].outputs
+    assert len(expected.token_ids) == 4
     with (
         serve_in_thread(llm._service, Settings(["tiny"])) as url,
         openai.OpenAI(base_url=f"{url}/v1", api_key="-") as client,
