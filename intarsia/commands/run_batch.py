@@ -35,13 +35,13 @@ def run(input_file: str | None = None, output_file: str | None = None, **argumen
         if done == total:
             logger.info("Nothing to do: %s has a result for each of the %d lines.", target, done)
             return
-        runner = BatchRunner(Service(options), settings, results)
+        runner = BatchRunner(Service(options), settings, results, options.seed)
         with tqdm(total=total, initial=done, desc="Running batch", unit=" lines") as bar:
             try:
                 asyncio.run(runner.run((line for line in read_lines(source) if line.id not in results.done), bar))
             except (EngineStoppedError, OSError) as error:
                 raise OSError(f"{error} The same command resumes.") from None
-        logger.info("Wrote %d results to %s; %d of them are errors.", bar.n - done, target, runner.failures)
+        logger.info("Wrote %d results to %s; %d of them are errors.", runner.written, target, runner.failures)
 
 
 def _progress(source: Path, target: Path, finished: set[str]) -> tuple[int | None, int]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import random
 from collections.abc import Iterator
 from typing import Any
 
@@ -30,8 +31,10 @@ _WRITERS: dict[str, type[Writer[Any]]] = {
 
 
 class BatchRunner:
-    def __init__(self, service: Service, settings: Settings, results: Results) -> None:
+    def __init__(self, service: Service, settings: Settings, results: Results, seed: int | None) -> None:
         self._service, self._settings, self._results = service, settings, results
+        self._seed = seed
+        self.written = 0
         self.failures = 0
 
     async def run(self, lines: Iterator[Line], bar: tqdm) -> None:
@@ -69,12 +72,17 @@ class BatchRunner:
                 raise InputError(f"A line must POST to the url {' or '.join(_WRITERS)}.", "url")
             if isinstance(body, dict):
                 body |= {"stream": None, "stream_options": None}
-            return custom_id, Reply(body, writer, self._service, self._settings, line.id, lambda *_: None)
+            reply = Reply(body, writer, self._service, self._settings, line.id, lambda *_: None)
+            if self._seed is not None:
+                # By order of arrival, a resumed run would draw the seeds of the first run again.
+                reply.draw_seeds(random.Random(f"{self._seed} {line.id}"))
+            return custom_id, reply
         except EngineStoppedError:
             raise
-        except Exception as error:  # no line may stop the rest
-            if not isinstance(error, ApiError | InputError):
-                logger.exception("Line %d failed", line.number)
+        except (ApiError, InputError) as error:
+            return custom_id, error
+        except Exception as error:  # as over HTTP, a fault of ours is logged and is that line's 500
+            logger.exception("Line %d failed", line.number)
             return custom_id, error
 
     async def _finish(self, name: str, number: int, custom_id: Any, reply: Reply | Exception, bar: tqdm) -> None:
@@ -90,4 +98,5 @@ class BatchRunner:
             detail = body["error"] | {"message": f"Line {number}: {refusal}"}
         response = {"status_code": status, "request_id": name, "body": body}
         self._results.write({"id": name, "custom_id": custom_id, "response": response, "error": detail})
+        self.written += 1
         bar.update()

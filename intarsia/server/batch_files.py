@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 from pydantic_core import to_json
 
+from intarsia.server.body import GZIP_START
+
 _FORMAT = "batch1"  # leads every id; a change to how ids are made needs a new one
 _RESULT = re.compile(rb'\{"id":"(batch1-[0-9a-f]{32}-\d+)"')
 
@@ -26,6 +28,8 @@ def read_lines(path: Path) -> Iterator[Line]:
     """All but the blank ones. Bytes that are no text are passed on, to fail as that line's JSON."""
     seen: Counter[bytes] = Counter()
     with path.open("rb") as raw:
+        if raw.peek(2).startswith(GZIP_START):
+            raise ValueError(f"{path} is compressed with gzip; unpack it, or pipe it in through zcat.")
         encoding = json.detect_encoding(raw.peek(4)[:4])
         errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
         for number, text in enumerate(io.TextIOWrapper(raw, encoding, errors), 1):

@@ -18,6 +18,8 @@ from intarsia.server.multipart import Form
 from intarsia.serving.intake.tensors import TENSOR_FIELDS, Base64
 
 MAX_BODY_BYTES, MAX_VALUES = 2**30, 2**24
+GZIP_START = b"\x1f\x8b"
+_COMPRESSIONS = re.compile(r"\b(gzip|deflate|br|zstd|compress)\b", re.IGNORECASE)
 _WINDOW = 2**20  # bytes searched while holding the lock
 _WAYS = ("body", "prompt_embeds", "prompt_parts", "messages", "content", "image_embeds")
 _BASE64_START = re.compile(rb'"[A-Za-z0-9+/]{4096}')
@@ -29,6 +31,8 @@ async def read_body(request: Request, claim: Claim) -> list[bytes] | Form:
             raise ApiError(413, f"The body is larger than {MAX_BODY_BYTES} bytes; send it in several requests.")
         claim(1, size)
 
+    if compression := _COMPRESSIONS.search(request.headers.get("content-encoding", "")):
+        raise _compressed(compression[1])
     # The declared size is refused at once, but not kept: a client that never sends it holds nothing.
     check(int(request.headers.get("content-length", 0)))
     check(size := 0)
@@ -63,6 +67,8 @@ def parse_json(chunks: list[bytes]) -> Any:
     """Empties `chunks`. A long string in a tensor field comes back as `Base64`."""
     raw = b"".join(chunks).removeprefix(b"\xef\xbb\xbf")
     chunks.clear()
+    if raw.startswith(GZIP_START):
+        raise _compressed("gzip")
     rest, lifted = _lift_base64(raw)
     # Parsed, a value takes up to 30 times its bytes.
     if sum(rest.count(mark, at, at + _WINDOW) for at in range(0, len(rest), _WINDOW) for mark in b",[{") > MAX_VALUES:
@@ -79,6 +85,10 @@ def parse_json(chunks: list[bytes]) -> Any:
         return from_json(raw, cache_strings=False)
     except ValueError as error:
         raise ApiError(400, f"The body is not valid JSON: {error}.", kind="Bad Request") from None
+
+
+def _compressed(how: str) -> ApiError:
+    return ApiError(400, f"The body is compressed ({how}), which is not supported; send it plain.", kind="Bad Request")
 
 
 def _lift_base64(raw: bytes) -> tuple[bytes, dict[str, Base64]]:

@@ -1,8 +1,12 @@
+import gzip
 import json
+import logging
 import subprocess
 import sys
+from functools import partial
 
 import pytest
+from tqdm.auto import tqdm
 
 from intarsia.cli import main
 from intarsia.server.batch_files import Results
@@ -54,6 +58,7 @@ def test_good_lines_are_answered_and_bad_ones_explained(batch, llm, reference, e
     }
 
 
+@pytest.mark.slow
 def test_after_a_kill_no_line_is_lost_or_repeated(batch):
     batch.source.write_text("\n".join(line(str(index % 500), prompt="a", max_tokens=20) for index in range(600)))
     process = subprocess.Popen([sys.executable, "-m", "intarsia", *batch.arguments], stderr=subprocess.DEVNULL)
@@ -98,3 +103,26 @@ def test_lines_that_meet_a_failed_engine_are_left_for_the_next_run(batch, monkey
         broken.setattr("intarsia.serving.device.jax_device.JaxDevice.forward", None)
         batch()
     assert [result["error"] for result in batch()] == [None] * 50
+
+
+def test_a_resumed_run_samples_as_an_unbroken_one(batch, monkeypatch, caplog):
+    def samples(lines):
+        batch.source.write_text("\n".join(lines))
+        choices = {result["id"]: result["response"]["body"]["choices"] for result in batch()}
+        return [tuple(choice["token_ids"]) for name in sorted(choices) for choice in choices[name]]
+
+    monkeypatch.setattr("intarsia.commands.run_batch.tqdm", partial(tqdm, disable=True))  # as TQDM_DISABLE=1 does
+    caplog.set_level(logging.INFO, "intarsia")
+    lines = [line("same", prompt=["a", "a"], n=2, temperature=2, max_tokens=12)] * 4
+    samples(lines[:1])
+    resumed = samples(lines)
+    assert len(set(resumed)) == 4 * 2 * 2
+    assert "Wrote 3 results" in caplog.text
+    batch.target.unlink()
+    assert samples(lines) == resumed
+
+
+def test_a_compressed_input_is_called_that(batch):
+    batch.source.write_bytes(gzip.compress(line("a", prompt="a").encode()))
+    with pytest.raises(SystemExit, match="compressed with gzip"):
+        batch()
