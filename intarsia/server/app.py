@@ -25,6 +25,7 @@ from intarsia.server.completion_request import CompletionRequest
 from intarsia.server.completions import CompletionWriter
 from intarsia.server.embeddings import EmbeddingRequest, EmbeddingWriter
 from intarsia.server.errors import ApiError
+from intarsia.server.fields import IGNORED_HEADER
 from intarsia.server.metrics import Metrics
 from intarsia.server.middleware import NameRequests, RequireKey
 from intarsia.server.reply import Reply
@@ -50,7 +51,11 @@ def create_app(service: Service, settings: Settings) -> FastAPI:
         app.add_middleware(RequireKey, keys=settings.api_key)
     if settings.allowed_origins:  # outside the key's check, since a browser's preflight carries none
         app.add_middleware(
-            CORSMiddleware, allow_origins=settings.allowed_origins, allow_methods=["*"], allow_headers=["*"]
+            CORSMiddleware,
+            allow_origins=settings.allowed_origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=[IGNORED_HEADER, "X-Request-Id", "Retry-After"],
         )
     app.add_middleware(NameRequests)
     for kind in (ApiError, BusyError, InputError, EngineStoppedError, HTTPException, ClientDisconnect, Exception):
@@ -62,17 +67,19 @@ def create_app(service: Service, settings: Settings) -> FastAPI:
             reply = await _read(request, claim, lambda body: Reply(body, writer, service, settings, name, claim))
             reply.start(lambda: _hang_up(request), metrics)
         if reply.streams:
-            return StreamingResponse(reply.events(), media_type="text/event-stream")
-        return await _as_json(await reply.whole())
+            return StreamingResponse(reply.events(), headers=reply.body.headers(), media_type="text/event-stream")
+        return await _as_json(await reply.whole(), reply.body.headers())
 
     async def convert(
         request: Request, kind: type[TokenizeRequest | DetokenizeRequest | EmbedTokensRequest]
     ) -> Response:
+        def answer(content: Any) -> tuple[dict[str, Any], dict[str, str]]:
+            body = kind.parse(content, service, settings)
+            return body.answer(service, settings), body.headers()
+
         with admission.claim() as claim:
-            answer = await _read(
-                request, claim, lambda body: kind.parse(body, service, settings).answer(service, settings)
-            )
-        return await _as_json(answer)
+            content, headers = await _read(request, claim, answer)
+        return await _as_json(content, headers)
 
     example: dict[str, Any] = {"prompt": "The capital of France is", "max_tokens": 8}
     messages = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 8}
@@ -142,8 +149,8 @@ async def _read(request: Request, claim: Claim, use: Callable[[Any], Result]) ->
     return await asyncio.get_running_loop().run_in_executor(_READERS, lambda: use(parse(chunks)))
 
 
-async def _as_json(content: Any) -> Response:
-    return Response(await asyncio.to_thread(to_json, content), media_type="application/json")
+async def _as_json(content: Any, headers: dict[str, str]) -> Response:
+    return Response(await asyncio.to_thread(to_json, content), headers=headers, media_type="application/json")
 
 
 async def _hang_up(request: Request) -> None:

@@ -10,10 +10,12 @@ from pydantic import (
 
 from intarsia.server.protocol import MAX_PARTS, MAX_TOOLS, GenerationRequest, Message, RequestBody
 from intarsia.server.settings import Settings
-from intarsia.server.tools import FORMATS
+from intarsia.server.tools import FORMATS, Schemas, ToolFormat
 from intarsia.serving.errors import InputError
 from intarsia.serving.intake.chat import Conversation
+from intarsia.serving.sampling_params import AnswerOrCalls, StructuredOutputsParams, as_structure
 from intarsia.serving.service import Service
+from intarsia.serving.tokenizer import Tokenizer
 
 
 class Function(BaseModel):
@@ -35,6 +37,7 @@ class ChatFields(RequestBody):
     continue_final_message: bool = False
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
 
     def take_conversation(self, settings: Settings) -> Conversation:
         if self.chat_template and not settings.trust_request_chat_template:
@@ -42,6 +45,8 @@ class ChatFields(RequestBody):
         contents = (message.get("content") for message in self.messages)
         if (parts := sum(len(content) for content in contents if isinstance(content, list))) > MAX_PARTS:
             raise InputError(f"messages has {parts} parts; expected at most {MAX_PARTS}.", "messages")
+        for message in self.messages:
+            _spell_reasoning_both_ways(message)
         chat = Conversation(
             self.messages,
             self.chat_template,
@@ -49,17 +54,36 @@ class ChatFields(RequestBody):
             self.add_generation_prompt,
             self.continue_final_message,
             [tool.model_dump(exclude_none=True) for tool in self.tools],
-            self.chat_template_kwargs,
+            self._template_variables(),
             self.extras(settings),
         )
         # All that `echo` repeats.
         self.messages = [last for last in self.messages[-1:] if isinstance(last.get("content"), str)]
         return chat
 
+    def refuse_chat_fields(self) -> None:
+        """For a request without messages, to which no template is applied."""
+        for name in ("tools", "chat_template", "chat_template_kwargs", "reasoning_effort", "continue_final_message"):
+            if getattr(self, name):
+                raise InputError(f"{name} needs messages.", name)
+
+    def _template_variables(self) -> dict[str, Any]:
+        given = self.chat_template_kwargs or {}
+        if self.reasoning_effort is None:
+            return given
+        # Many templates know only whether to think, and not how much.
+        switch = {"enable_thinking": self.reasoning_effort != "none"}
+        return switch | given | {"reasoning_effort": self.reasoning_effort}
+
+
+def _spell_reasoning_both_ways(message: Any) -> None:
+    """Templates read one name or the other."""
+    if reasoning := message.get("reasoning") or message.get("reasoning_content"):
+        message["reasoning"] = message["reasoning_content"] = reasoning
+
 
 class ChatRequest(ChatFields, GenerationRequest):
     messages: Annotated[list[Message], Field(fail_fast=True, max_length=MAX_PARTS)]
-    max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
     add_special_tokens: bool = False
@@ -86,8 +110,7 @@ class ChatRequest(ChatFields, GenerationRequest):
             raise InputError("top_logprobs needs logprobs to be true.", "top_logprobs")
         if not self.tools and self.tool_choice not in ("none", "auto"):
             raise InputError("tool_choice needs tools.", "tool_choice")
-        most = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-        own = {"logprobs": self.top_logprobs if self.logprobs else None, "max_tokens": most}
+        own: dict[str, Any] = {"logprobs": self.top_logprobs if self.logprobs else None}
         return own | self._for_tools(service, settings) if self.may_call_tools else own
 
     def _for_tools(self, service: Service, settings: Settings) -> dict[str, Any]:
@@ -95,14 +118,30 @@ class ChatRequest(ChatFields, GenerationRequest):
             raise InputError("Calling tools needs --tool-call-parser.", "tool_choice")
         form = FORMATS[settings.tool_call_parser]
         keeps_tags = {"skip_special_tokens": False} if form.opening else {}
+        schemas = {tool.function.name: (tool.function.parameters, bool(tool.function.strict)) for tool in self.tools}
         if self.tool_choice == "auto":
             if not settings.enable_auto_tool_choice:
                 raise InputError('The tool_choice "auto" needs --enable-auto-tool-choice.', "tool_choice")
-            return keeps_tags
-        schemas = {tool.function.name: (tool.function.parameters, bool(tool.function.strict)) for tool in self.tools}
+            return keeps_tags | {"structured_outputs": self._auto_structure(form, schemas, service.tokenizer)}
         if isinstance(self.tool_choice, Tool):
             if (name := self.tool_choice.function.name) not in schemas:
                 raise InputError("tool_choice names a function that is not among the tools.", "tool_choice")
             schemas = {name: schemas[name]}
         several = self.tool_choice == "required" and self.parallel_tool_calls
         return keeps_tags | {"structured_outputs": {"grammar": form.grammar(schemas, several, service.tokenizer)}}
+
+    def _auto_structure(
+        self, form: ToolFormat, schemas: Schemas, tokenizer: Tokenizer
+    ) -> StructuredOutputsParams | None:
+        """What binds the output when the model decides whether to call."""
+        if asked := self.structure():
+            answer = as_structure(asked)
+            if answer.grammar:  # which can spell calls itself
+                return answer
+            return AnswerOrCalls(**vars(answer), calls=form.grammar(schemas, self.parallel_tool_calls, tokenizer))
+        if not any(tool.function.strict for tool in self.tools):
+            return None
+        if grammar := form.grammar_among_text(schemas, tokenizer):
+            return StructuredOutputsParams(grammar=grammar)
+        self._ignored.append("tools.function.strict")
+        return None

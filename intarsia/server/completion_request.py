@@ -85,7 +85,7 @@ class CompletionRequest(PromptFields, GenerationRequest):
 
     @property
     def echoes_only(self) -> bool:
-        return self.echo and self.max_tokens == 0
+        return self.echo and self.most_tokens == 0
 
     def take_prompts(self, settings: Settings) -> list[Any]:
         prompts = self.take_plain_prompts(settings, "prompt")
@@ -97,5 +97,5 @@ class CompletionRequest(PromptFields, GenerationRequest):
         scores_prompt = self.echo and self.prompt_logprobs is None
         return {
             "prompt_logprobs": self.logprobs if scores_prompt else self.prompt_logprobs,
-            "max_tokens": 1 if self.echoes_only else self.max_tokens,  # that one is left out of the response
+            "max_tokens": 1 if self.echoes_only else self.most_tokens,  # that one is left out of the response
         }

@@ -29,8 +29,9 @@ class EmbeddingRequest(PromptFields, ChatFields, EngineRequest):
 
     def take_prompts(self, settings: Settings) -> list[Any]:
         if not self.messages:
+            self.refuse_chat_fields()
             return self.take_plain_prompts(settings, "input")
-        if self.prompt or self.prompt_embeds or self.prompt_parts:
+        if self.prompt or self.prompt_embeds or self.prompt_parts or self.prompt_token_ids:
             raise InputError("messages cannot be sent with another input.", "messages")
         self.add_special_tokens &= "add_special_tokens" in self.model_fields_set
         return [self.take_conversation(settings)]

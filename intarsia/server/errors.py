@@ -13,7 +13,6 @@ _TYPES = {
     404: "NotFoundError",
     429: "RateLimitError",
     500: "InternalServerError",
-    501: "NotImplementedError",
     503: "ServiceUnavailableError",
 }
 

@@ -1,49 +1,37 @@
 """What the bodies of all requests share, and the sampling parameters that they ask for."""
 
-import logging
 from abc import abstractmethod
-from dataclasses import fields
+from dataclasses import fields as dataclass_fields
+from functools import cache
 from typing import Annotated, Any, Literal, NotRequired, Self
 
 from pydantic import (
     BaseModel,
-    ConfigDict,
     Field,
     InstanceOf,
+    PrivateAttr,
     SkipValidation,
     StrictInt,
     ValidationError,
-    model_validator,
     with_config,
 )
 from pydantic.json_schema import SkipJsonSchema
 from typing_extensions import TypedDict
 
+from intarsia.server import fields
 from intarsia.server.errors import ApiError
+from intarsia.server.field_tables import Keys
 from intarsia.server.settings import Settings
 from intarsia.serving.errors import InputError
 from intarsia.serving.intake.forms import Tokenization
 from intarsia.serving.intake.tensors import Base64
-from intarsia.serving.sampling_params import RequestOutputKind, SamplingParams
+from intarsia.serving.sampling_params import RequestOutputKind, SamplingParams, warn_of_ignored
 from intarsia.serving.service import Service
-
-logger = logging.getLogger(__name__)
 
 MAX_PROMPTS = 1024
 MAX_CHOICES = MAX_PARTS = 16384
 MAX_TOOLS = 1024
 _POSITION_BYTES, _LOGPROB_BYTES = 16, 450  # as Python objects and then as JSON
-
-# Fields that would change the result, with the values that ask for nothing.
-_LACKING: dict[str, tuple[Any, ...]] = {
-    "suffix": ("",),
-    "functions": ([],),
-    "documents": ([],),
-    "audio": (),
-    "logits_processors": ([],),
-    "priority": (0,),
-}
-_reported_fields: set[str] = set()
 
 Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
 Tensor = str | SkipJsonSchema[InstanceOf[Base64] | InstanceOf[bytes]]
@@ -93,19 +81,26 @@ _NESTED = {*Part.__annotations__, *Message.__annotations__, "function", "name", 
 class RequestBody(BaseModel):
     """A null means the same as leaving the field out."""
 
-    model_config = ConfigDict(extra="allow")
-
     model: str | None = None
     cache_salt: str | None = Field(None, description="Only requests with the same salt share cached pages and images.")
     mm_processor_kwargs: dict[str, Any] | None = None
 
-    @model_validator(mode="before")
+    _ignored: list[str] = PrivateAttr(default_factory=list)
+
     @classmethod
-    def _drop_nulls(cls, body: Any) -> Any:
-        return {name: value for name, value in body.items() if value is not None} if isinstance(body, dict) else body
+    def declared(cls) -> set[str]:
+        return {field.alias or name for name, field in cls.model_fields.items()}
+
+    @classmethod
+    @cache
+    def keys(cls) -> Keys:
+        return fields.keys_of_route(cls.declared(), generates=issubclass(cls, GenerationRequest))
 
     @classmethod
     def parse(cls, content: Any, service: Service, settings: Settings) -> Self:
+        if not isinstance(content, dict):
+            raise ApiError(400, "The body must be a JSON object.", kind="Bad Request")
+        content = fields.respelled(content, cls.declared())
         try:
             body = cls.model_validate(content)
         except ValidationError as error:
@@ -113,13 +108,14 @@ class RequestBody(BaseModel):
         if body.model and body.model not in (*settings.served_model_name, *service.adapters.paths):
             message = f"The model `{body.model[:200]}` does not exist; `{settings.served_model_name[0]}` does."
             raise ApiError(404, message, "model")
-        for name, value in (body.model_extra or {}).items():
-            if name in _LACKING and value not in _LACKING[name]:
-                raise InputError(f"{name} is not supported.", name)
-            if name not in _LACKING and name[:64] not in _reported_fields and len(_reported_fields) < 256:
-                _reported_fields.add(name[:64])
-                logger.warning("The request field %r is unknown, and is ignored.", name[:64])
+        body._ignored = fields.check(content, cls.keys())
+        for name in body._ignored:
+            warn_of_ignored(name)
         return body
+
+    def headers(self) -> dict[str, str]:
+        """For the response."""
+        return {fields.IGNORED_HEADER: ", ".join(self._ignored)} if self._ignored else {}
 
     def extras(self, settings: Settings) -> dict[str, Any]:
         if self.mm_processor_kwargs and not settings.trust_request_mm_kwargs:
@@ -161,12 +157,13 @@ class GenerationRequest(EngineRequest):
     echo: bool = False
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
-    use_beam_search: bool = False
 
     n: int = Field(1, le=MAX_CHOICES)
     best_of: int | None = None
     max_tokens: int | None = None
+    max_completion_tokens: int | None = Field(None, description="Takes the place of max_tokens.")
     min_tokens: int | None = None
+    do_sample: bool = Field(True, description="False is greedy, whatever the temperature.")
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
@@ -192,23 +189,27 @@ class GenerationRequest(EngineRequest):
     response_format: ResponseFormat | None = None
     structured_outputs: dict[str, Any] | None = Field(None, description="One of json, regex, choice and grammar.")
 
+    @property
+    def most_tokens(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
     @abstractmethod
     def own_sampling(self, service: Service, settings: Settings) -> dict[str, Any]:
         """The sampling parameters that this route spells in its own way."""
 
     def sampling_params(self, service: Service, settings: Settings) -> SamplingParams:
-        if self.use_beam_search:
-            raise ApiError(501, "use_beam_search is not supported.", "use_beam_search")
         if self.best_of not in (None, 1, self.n):
             raise InputError("best_of is not supported, unless it equals n.", "best_of")
         if self.stream_options and not self.stream:
             raise InputError("stream_options needs stream to be true.", "stream_options")
         if self.hidden_states_layer not in (None, -1) and not settings.enable_hidden_states_layer:
             raise InputError("hidden_states_layer needs --enable-hidden-states-layer.", "hidden_states_layer")
-        names, defaults = {field.name for field in fields(SamplingParams)}, service.defaults.sampling
-        sent: dict[str, Any] = (
-            vars(self) | {"structured_outputs": self._structure()} | self.own_sampling(service, settings)
-        )
+        names = {field.name for field in dataclass_fields(SamplingParams)}
+        defaults = service.defaults.sampling
+        sent: dict[str, Any] = vars(self) | {"structured_outputs": self.structure(), "max_tokens": self.most_tokens}
+        if not self.do_sample:
+            sent["temperature"] = 0
+        sent |= self.own_sampling(service, settings)
         given = {name: value for name, value in sent.items() if name in names and value is not None}
         if (asked := given.get("max_tokens", 0)) > (most := service.model_config.max_model_len):
             raise InputError(f"max_tokens is {asked}; expected at most max_model_len ({most}).", "max_tokens")
@@ -216,24 +217,29 @@ class GenerationRequest(EngineRequest):
         given.setdefault("max_tokens", defaults.get("max_tokens"))
         return SamplingParams(**defaults | given)
 
-    def _structure(self) -> dict[str, Any] | None:
-        wanted = self.response_format
-        if wanted is None or wanted.type == "text":
-            return self.structured_outputs or None
-        if wanted.type == "json_object":
-            return (self.structured_outputs or {}) | {"json_object": True}
-        if wanted.json_schema is None:
-            raise InputError("response_format is of type json_schema, and so needs json_schema.", "response_format")
-        return (self.structured_outputs or {}) | {"json": wanted.json_schema.schema_}
+    def structure(self) -> dict[str, Any] | None:
+        """The fields of `structured_outputs`, with what `response_format` asks for."""
+        given = {name: value for name, value in (self.structured_outputs or {}).items() if value is not None}
+        wanted = self.response_format or ResponseFormat(type="text")
+        if (wanted.type == "json_schema") != (wanted.json_schema is not None):
+            message = "response_format needs json_schema if it is of that type, and takes it only then."
+            raise InputError(message, "response_format")
+        if wanted.json_schema:
+            if given.setdefault("json", wanted.json_schema.schema_) != wanted.json_schema.schema_:
+                raise InputError("response_format and structured_outputs have different schemas.", "response_format")
+        elif wanted.type == "json_object" and "json" not in given:
+            given["json_object"] = True
+        # Alone, a pattern for the white space in JSON asks for nothing.
+        return given if given.keys() - {"whitespace_pattern"} else None
 
 
 def _explained(error: ValidationError) -> ApiError:
     """Says where and what, and quotes nothing that was sent."""
     problems = [problem for problem in error.errors(include_input=False)[:16] if problem["type"] != "is_instance_of"]
-    name = str(problems[0]["loc"][0]) if problems[0]["loc"] else None
+    name = str(problems[0]["loc"][0])
     # A union reports each of its members. The one that got furthest is likely the one that was meant.
     problems = [problem for problem in problems if problem["loc"][:1] == problems[0]["loc"][:1]]
     deepest = max((problem["loc"] for problem in problems), key=len)
     reasons = dict.fromkeys(problem["msg"] for problem in problems if len(problem["loc"]) == len(deepest))
     steps = (f"[{step}]" if isinstance(step, int) else f".{step}" * (step in _NESTED) for step in deepest[1:])
-    return ApiError(400, f"{name or 'The body'}{''.join(steps)}: {'; or '.join(reasons)}.", name, "Bad Request")
+    return ApiError(400, f"{name}{''.join(steps)}: {'; or '.join(reasons)}.", name, "Bad Request")

@@ -11,7 +11,6 @@ _ERRORS = {
     404: "No such model.",
     413: "The request is too large ever to be served.",
     429: "Too much is waiting. Try again later.",
-    501: "Beam search is not supported.",
     503: "The engine has stopped.",
 }
 

@@ -24,6 +24,8 @@ class TokenizeRequest(ChatFields):
         tokenizer = _tokenizer(service)
         if (self.prompt is None) == (not self.messages):
             raise InputError("Exactly one of prompt and messages must be given.", "prompt")
+        if not self.messages:
+            self.refuse_chat_fields()
         prompt = self.take_conversation(settings) if self.prompt is None else self.prompt
         ids = service.tokenize(
             prompt, self.prompt is not None if self.add_special_tokens is None else self.add_special_tokens

@@ -13,6 +13,8 @@ from intarsia.serving.tokenizer import Tokenizer
 
 _HEAD = re.compile(r'\{\s*"name"\s*:\s*"([\w.\-]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
 _SPACED = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# By function: its schema, and whether that is strict. If not, what llguidance cannot enforce is passed over.
+Schemas = Mapping[str, tuple[Any, bool]]
 
 
 @dataclass(frozen=True)
@@ -24,9 +26,18 @@ class ToolFormat:
     arguments_key: str
     separator: str
 
-    def grammar(self, schemas: Mapping[str, tuple[Any, bool]], several: bool, tokenizer: Tokenizer) -> str:
-        """Each schema comes with whether it is strict. If not, what llguidance cannot enforce is passed over."""
+    def grammar(self, schemas: Schemas, several: bool, tokenizer: Tokenizer) -> str:
+        """For an output of nothing but calls."""
+        return self._with_call("call" + f" ({literal(self.separator)} call)*" * several, schemas, tokenizer)
 
+    def grammar_among_text(self, schemas: Schemas, tokenizer: Tokenizer) -> str | None:
+        """For free text in which each call fits its schema. None unless a token of its own opens a call."""
+        opening = tokenizer.backend.token_to_id(self.opening)
+        if opening not in tokenizer.added:
+            return None
+        return self._with_call(f"(<[^{opening}]> | call)*", schemas, tokenizer)
+
+    def _with_call(self, start: str, schemas: Schemas, tokenizer: Tokenizer) -> str:
         def tag(text: str) -> str:
             # llguidance lets no string match a token that looks special.
             token = tokenizer.backend.token_to_id(text)
@@ -41,9 +52,7 @@ class ToolFormat:
             rules.append(f"arguments{number}: %json {json.dumps(whole)}")
         call = f"({' | '.join(calls)})"
         call = f'{tag(self.opening)} "\\n" {call} "\\n" {tag(self.closing)}' if self.opening else call
-        return "\n".join(
-            ["%llguidance {}", "start: call" + f" ({literal(self.separator)} call)*" * several, f"call: {call}", *rules]
-        )
+        return "\n".join(["%llguidance {}", f"start: {start}", f"call: {call}", *rules])
 
 
 FORMATS = {

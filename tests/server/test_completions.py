@@ -1,3 +1,4 @@
+import gzip
 import json
 
 import httpx
@@ -5,8 +6,12 @@ import numpy as np
 import openai
 import pytest
 import safetensors.numpy
+import tokenizers
 import torch
+import transformers
 
+from intarsia.server import offsets
+from intarsia.serving.tokenizer import Tokenizer
 from tests.support.payloads import encoded, npy_file, torch_file
 from tests.support.reference import TOLERANCE
 from tests.support.tiny import BOS, HIDDEN
@@ -156,7 +161,7 @@ def test_bad_rows_get_a_400_with_the_field_what_came_and_what_was_expected(compl
         ({"best_of": 3}, 400, "best_of"),
         ({"suffix": "a"}, 400, "suffix"),
         ({"response_format": {"type": "json_schema"}}, 400, "response_format"),
-        ({"use_beam_search": True}, 501, "use_beam_search"),
+        ({"use_beam_search": True}, 400, "use_beam_search"),
     ],
     ids=lambda value: str(value)[:40],
 )
@@ -172,10 +177,74 @@ def test_a_body_that_is_no_json_object_gets_a_400(url, content):
     assert (response.status_code, response.json()["error"]["type"]) == (400, "Bad Request")
 
 
-def test_unknown_fields_are_ignored_and_logged_once(complete, caplog):
-    for _ in range(2):
-        assert complete(prompt="a", model="alias", guided_json={}).model == "alias"
-    assert caplog.text.count("guided_json") == 1
+@pytest.mark.parametrize("headers", [{}, {"Content-Encoding": "gzip"}])
+def test_a_compressed_body_is_called_that(url, headers):
+    response = httpx.post(f"{url}/v1/completions", content=gzip.compress(b'{"prompt": "a"}'), headers=headers)
+    assert response.status_code == 400
+    assert "compressed (gzip)" in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("biases", "message"),
+    [
+        ({"5": 1, "secret": 1}, "Key 2 of logit_bias is not a token id"),
+        ({"5": "secret"}, "Value 1 of logit_bias is not a number"),
+        ({"300": 1}, "outside the vocabulary"),
+        ([[5, 1]], "must map token ids to numbers"),
+    ],
+)
+def test_a_bad_logit_bias_is_told_its_fault(complete, biases, message):
+    with pytest.raises(openai.BadRequestError, match=message) as raised:
+        complete(prompt="a", logit_bias=biases)
+    assert "secret" not in str(raised.value)
+
+
+def test_any_served_name_is_answered_under_that_name(complete):
+    assert complete(prompt="a", model="alias").model == "alias"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("fields", "text", "expected"),
+    [
+        ({"prompt": "ab"}, "abéx", [0, 0, 1, 2, 2, 3, 4]),  # the text has neither the BOS nor the end of text
+        ({"prompt": "<s>東b", "add_special_tokens": False}, "<s>東béx", [0, 3, 3, 3, 4, 5, 5, 6, 7]),
+        ({"prompt": "ab", "return_tokens_as_token_ids": True}, "abéx", [0, 0, 1, 2, 2, 3, 4]),
+        ({"prompt": "a東b", "truncate_prompt_tokens": 5}, "<s>東béx", [0, 3, 3, 3, 4, 5, 5, 6, 7]),
+        ({"prompt": "ab", "echo": False}, "éx", [0, 0, 1, 2]),
+    ],
+)
+def test_text_offset_is_where_each_token_starts_in_the_text(complete, stream, fields, text, expected):
+    response = complete(**{"echo": True} | fields, logprobs=0, structured_outputs={"regex": "éx"}, stream=stream)
+    pieces = [chunk.choices[0] for chunk in response] if stream else response.choices
+    assert "".join(piece.text for piece in pieces) == text
+    assert [start for piece in pieces for start in piece.logprobs.text_offset] == expected
+
+
+def test_text_offset_after_a_stray_byte(complete, ids_of):
+    stray, x = ids_of("é")[0], ids_of("x")[0]
+    forced = {"grammar": f"start: <[{stray}]> <[{x}]>"}
+    [choice] = complete(prompt=[stray, x], echo=True, logprobs=0, structured_outputs=forced).choices
+    assert (choice.text, choice.logprobs.text_offset) == ("\ufffdx\ufffdx", [0, 1, 2, 3, 4])
+
+
+def test_offsets_of_a_tokenizer_that_trims_its_spans(tmp_path):
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "Ġbc": 1, "Ġ": 2}, "a"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.post_processor = tokenizers.processors.ByteLevel(trim_offsets=True)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(tmp_path)
+    assert offsets.in_given_text(Tokenizer(tmp_path), "a bc  bc", True) == [0, 1, 4, 5]
+
+
+def test_offsets_of_a_tokenizer_that_normalises_and_adds_a_space(tmp_path):
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁a": 0, "▁é": 1, "▁bc": 2}, "▁a"))
+    backend.normalizer = tokenizers.normalizers.NFC()
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    backend.decoder = tokenizers.decoders.Metaspace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(tmp_path)
+    tokenizer = Tokenizer(tmp_path)
+    assert offsets.in_given_text(tokenizer, "bc e\u0301 a", True) == [0, 2, 5]
+    assert offsets.in_decoded_text(tokenizer, "bc é a", [2, None, 1, 0]) == [0, 2, 2, 4]
 
 
 def test_a_request_that_fails_midway_gets_an_error_of_its_own(complete):

@@ -51,10 +51,9 @@ def test_tokenize_and_detokenize(url, llm):
     assert post("detokenize", tokens=ids) == {"prompt": "<s>" + text}
     assert post("tokenize", prompt="", add_special_tokens=False)["count"] == 0
     messages = [{"role": "user", "content": [{"type": "prompt_embeds", "data": encoded(ROWS)}]}]
-    assert (
-        post("tokenize", messages=messages)["count"]
-        == post("v1/chat/completions", messages=messages)["usage"]["prompt_tokens"]
-    )
+    counted = post("tokenize", messages=messages)["count"]
+    assert counted == len(tokenizer.encode("user:</s><s>")) + len(ROWS)
+    assert counted == post("v1/chat/completions", messages=messages, max_tokens=1)["usage"]["prompt_tokens"]
     assert post("detokenize", tokens=[300])["error"]["code"] == post("tokenize")["error"]["code"] == 400
     assert httpx.get(f"{url}/version").json() == {"version": __version__}
 
@@ -119,6 +118,7 @@ def test_limits_and_errors_that_quote_nothing(url, monkeypatch, route, body, sta
     assert error["code"] == status and message in error["message"] and "SECRET" not in str(error)
 
 
+@pytest.mark.slow
 def test_sigterm_drains_and_the_log_has_ids_but_no_prompts(llm, folder_of, tmp_path):
     flags = [f"--{name}={value}" for name, value in SMALL.items() if name != "use_tqdm_on_load"]
     command, log = [sys.executable, "-m", "intarsia", "serve", folder_of("llama"), *flags], tmp_path / "log"
@@ -136,6 +136,7 @@ def test_sigterm_drains_and_the_log_has_ids_but_no_prompts(llm, folder_of, tmp_p
     assert "refused with 400" in said and "SECRET" not in said
 
 
+@pytest.mark.slow
 def test_a_request_that_outlasts_the_shutdown_timeout_gets_a_503(llm, folder_of, tmp_path):
     flags = [f"--{name}={value}" for name, value in SMALL.items() if name != "use_tqdm_on_load"]
     command = [sys.executable, "-m", "intarsia", "serve", folder_of("llama"), *flags, "--shutdown-timeout=0"]
@@ -148,10 +149,9 @@ def test_a_request_that_outlasts_the_shutdown_timeout_gets_a_503(llm, folder_of,
     assert "Traceback" not in log.read_text()
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error_and_no_undocumented_answer(llm, tmp_path):
     settings = Settings(["tiny"], enable_auto_tool_choice=True, tool_call_parser="hermes", max_waiting_requests=8)
-    allowed = '[checks.not_a_server_error]\nexpected-statuses = ["2xx", "4xx", "501"]'  # 501 is for beam search
-    (tmp_path / "schemathesis.toml").write_text(allowed)
     checks = "--checks=not_a_server_error,status_code_conformance,response_schema_conformance"
     with serve_in_thread(llm._service, settings) as url:
         command = [Path(sys.executable).with_name("schemathesis"), "run", f"{url}/openapi.json", checks]

@@ -10,6 +10,7 @@ from intarsia.server.tools import FORMATS, ToolSplitter
 from intarsia.serving.reasoning import ReasoningSplitter
 from tests.support.payloads import encoded
 from tests.support.serving import serve_in_thread
+from tests.support.tiny import EOS
 
 TRICKY = '{"q": "} </tool_call> \\" {", "deep": {"a": [1]}}'
 
@@ -116,6 +117,7 @@ def test_forced_calls_on_rows_whole_and_streamed(chat, reference, choice):
         "n": 4,
     }
     whole = chat.create(**ask)
+    assert len(whole.choices) == 4
     with chat.stream(**ask) as stream:
         streamed = stream.get_final_completion()
     for first, second in zip(whole.choices, streamed.choices, strict=True):
@@ -127,11 +129,10 @@ def test_forced_calls_on_rows_whole_and_streamed(chat, reference, choice):
         )
         assert first.finish_reason == second.finish_reason == ("tool_calls" if choice == "required" else "stop")
         assert first.message.content is None and (choice == "required" or call.function.name == "Move")
-    chat.create(
-        model="tiny",
-        max_tokens=1,
-        messages=[whole.choices[0].message, {"role": "tool", "tool_call_id": call.id, "content": "ok"}],
-    )
+    result = {"role": "tool", "tool_call_id": call.id, "content": "ok"}
+    for answer in (whole, streamed):
+        replay = chat.with_raw_response.create(model="tiny", max_tokens=1, messages=[answer.choices[0].message, result])
+        assert (replay.parse().usage.completion_tokens, replay.headers.get("x-ignored-fields")) == (1, None)
 
 
 def test_what_cannot_be_enforced_is_refused_only_in_a_strict_tool(chat):
@@ -162,6 +163,45 @@ def test_auto_finds_a_call_after_the_reasoning(chat, thinker):
     assert "".join(pieces) == choice.message.reasoning != ""
     [unparsed] = chat.create(**ask, tool_choice="none").choices
     assert not unparsed.message.tool_calls and '"wait"' in unparsed.message.content
+
+
+def test_a_format_binds_the_answer_and_leaves_the_model_free_to_call(chat, thinker):
+    """Without tags, this answer and a call begin with the same characters."""
+    opening, z = thinker.get_tokenizer().convert_tokens_to_ids(["<tool_call>", "z"])
+    schema = {"properties": {"name": {"const": "z"}}, "required": ["name"], "additionalProperties": False}
+    ask = {
+        "model": "tiny",
+        "messages": [{"role": "user", "content": "</think>"}],
+        "tools": TOOLS[1:],
+        "parallel_tool_calls": False,
+        "response_format": {"type": "json_schema", "json_schema": {"name": "z", "schema": schema | {"type": "object"}}},
+        "extra_body": {"structured_outputs": {"whitespace_pattern": " "}},
+        "temperature": 0,
+    }
+    # Both ways take the space after the colon, and part only at the first letter of the name.
+    ask["extra_body"]["bad_words"] = ["{ ", '" ', '":"', ":  "]
+    [answer] = chat.create(**ask, logit_bias={z: 100, opening: -100}).choices
+    assert (answer.message.content, answer.message.tool_calls) == ('{"name": "z"}', None)
+    [called] = chat.create(**ask, logit_bias={z: -100, opening: 100}).choices
+    assert (called.finish_reason, called.message.content) == ("tool_calls", None)
+    assert [(call.function.name, call.function.arguments) for call in called.message.tool_calls] == [("wait", "{}")]
+
+
+def test_a_strict_tool_is_enforced_under_auto_or_else_named_as_ignored(chat, thinker):
+    opening = thinker.get_tokenizer().convert_tokens_to_ids("<tool_call>")
+    ask = {"model": "tiny", "messages": [{"role": "user", "content": "</think>"}], "temperature": 0, "max_tokens": 60}
+    response = chat.with_raw_response.create(**ask, tools=TOOLS[:1], logit_bias={opening: 100})
+    if chat.form == "llama3_json":
+        assert response.headers["x-ignored-fields"] == "tools.function.strict"
+        return
+    assert "x-ignored-fields" not in response.headers
+    call = response.parse().choices[0].message.tool_calls[0]
+    assert json.loads(call.function.arguments) in ({"up": True}, {"up": False})
+    # Text is as free as without the grammar, and may end.
+    loose = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": False}}]
+    for bias in ({opening: -100}, {EOS: 100}):
+        bound, free = (chat.create(**ask, tools=tools, logit_bias=bias).choices for tools in (TOOLS[:1], loose))
+        assert bound == free
 
 
 def test_parse_gives_the_clients_model(chat):

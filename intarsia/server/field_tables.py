@@ -1,0 +1,233 @@
+"""What becomes of each field of OpenAI, vLLM and transformers that a route's own class does not declare."""
+
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, field
+from typing import Any
+
+from intarsia.serving.intake import generate_options
+from intarsia.serving.sampling_params import CONNECTOR_ARGS
+
+# Fields that would change the result, each with the values that ask for nothing. Null always asks for nothing.
+Refused = Mapping[str, tuple[Any, ...]]
+
+
+@dataclass(frozen=True)
+class Keys:
+    """The keys of one kind of object in a request."""
+
+    accepted: Set[str]  # obeyed or harmless
+    refused: Refused = field(default_factory=dict)
+    # The keys that hold such an object, or a list of them.
+    inner: Mapping[str, "Keys"] = field(default_factory=dict)
+
+
+# Obeyed under our name, on a route that has it.
+RENAMED = generate_options.RENAMED | {"use_activation": "normalize"}
+
+# vLLM's older names for the fields of structured_outputs.
+GUIDED = {
+    "guided_json": "json",
+    "guided_regex": "regex",
+    "guided_choice": "choice",
+    "guided_grammar": "grammar",
+    "guided_whitespace_pattern": "whitespace_pattern",
+}
+
+_CONNECTORS: Refused = dict.fromkeys(CONNECTOR_ARGS, ({},))
+
+LACKING: Refused = {
+    **generate_options.LACKING,
+    # OpenAI's.
+    "suffix": ("",),
+    "functions": ([],),
+    "function_call": ("none", "auto"),
+    "audio": (),
+    "modalities": (["text"], []),
+    "moderation": (),
+    "verbosity": ("medium",),
+    "web_search_options": (),
+    # vLLM's.
+    **_CONNECTORS,
+    "use_beam_search": (False,),
+    "thinking_token_budget": (-1,),
+    "repetition_detection": ({},),
+    "watermarking": (False,),
+    "logits_processors": ([],),
+    "structural_tag": (),
+    "guided_decoding": (),
+    "documents": ([],),
+    "media_io_kwargs": ({},),
+    "priority": (0,),
+    "trace_decode_token_ids": (),
+    "prompt_logprob_token_ids": (),
+    "routed_experts_prompt_start": (0,),
+    "return_prompt_text": (False,),
+    "return_token_offsets": (False,),
+    "return_assistant_tokens_mask": (False,),
+    "return_weight_versions": (False,),
+    # vLLM's, for pooling.
+    "embed_dtype": ("float32",),
+    "endianness": ("native", "little"),
+    "task": ("embed",),
+    # Arguments of Python calls, which have no such form over HTTP.
+    "detokenize": (True,),
+    "output_kind": (),
+    "sampling_params": ({},),
+    "lora_request": (),
+    "multi_modal_data": ({},),
+    "multi_modal_uuids": ({},),
+    "tokenization_kwargs": ({},),
+    "extra_body": ({},),
+}
+
+# Obeyed by some routes, and refused by the others.
+OF_SOME_ROUTES: Refused = {
+    "prompt": ("",),
+    "input": ("",),
+    "tokens": (),
+    "prompt_embeds": ([],),
+    "prompt_parts": ([],),
+    "prompt_token_ids": (),
+    "prompt_is_token_ids": (),
+    "messages": ([],),
+    "tools": ([],),
+    "tool_choice": ("none", "auto"),
+    "reasoning_effort": (),
+    "chat_template": ("",),
+    "chat_template_kwargs": ({},),
+    "add_generation_prompt": (False,),
+    "continue_final_message": (False,),
+    "add_special_tokens": (False,),
+    "truncate_prompt_tokens": (),
+    "top_logprobs": (0,),
+    "return_hidden_states": (False,),
+    "hidden_states_layer": (-1,),
+    "latent_steps": (0,),
+    "return_token_strs": (False,),
+    "pooling": (),
+    "normalize": (False,),
+    "use_activation": (False,),
+    "dimensions": (),
+    "encoding_format": ("float",),
+}
+
+HARMLESS = {
+    *generate_options.HARMLESS,
+    # Labels, and hints for billing, storage, caches and speed.
+    "user",
+    "request_id",
+    "session_id",
+    "safety_identifier",
+    "metadata",
+    "store",
+    "service_tier",
+    "prediction",
+    "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
+    "stream_interval",
+    "guided_decoding_backend",
+    "return_mm_kwargs",
+    # These only qualify a field that is refused wherever it is not obeyed.
+    "truncation_side",
+    "parallel_tool_calls",
+    "include_reasoning",
+}
+
+# Harmless on a route that generates nothing, so that the body of a chat can be sent to /tokenize as it is.
+OF_GENERATION = {
+    *generate_options.RENAMED,
+    *GUIDED,
+    "n",
+    "best_of",
+    "max_tokens",
+    "max_completion_tokens",
+    "min_tokens",
+    "do_sample",
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+    "seed",
+    "stop",
+    "stop_token_ids",
+    "ignore_eos",
+    "include_stop_str_in_output",
+    "skip_special_tokens",
+    "spaces_between_special_tokens",
+    "logit_bias",
+    "allowed_token_ids",
+    "bad_words",
+    "response_format",
+    "structured_outputs",
+    "tool_choice",
+    "logprobs",
+    "top_logprobs",
+    "prompt_logprobs",
+    "logprob_token_ids",
+    "echo",
+    "stream",
+    "stream_options",
+    "return_token_ids",
+    "return_tokens_as_token_ids",
+}
+
+# What to send in place of a refused field.
+INSTEAD = {
+    "max_length": "max_tokens",
+    "min_length": "min_tokens",
+    "eos_token_id": "stop_token_ids",
+    "bad_words_ids": "bad_words",
+    "suppress_tokens": "logit_bias",
+    "input_ids": "prompt",
+    "inputs": "prompt",
+    "inputs_embeds": "prompt_embeds",
+    "output_hidden_states": "return_hidden_states",
+    "output_scores": "logprobs",
+    "output_logits": "logprobs",
+    "functions": "tools",
+    "guided_decoding": "structured_outputs",
+    "lora_request": "model",
+}
+
+_CACHE_HINTS = {"cache_control", "prompt_cache_breakpoint"}
+_OTHER_MEDIA = ("input_audio", "audio_url", "audio_embeds", "video_url", "video_embeds", "file")
+_PART = Keys(
+    {"type", "text", "refusal", "token_ids", "data", "name", "image_embeds", "uuid", *_CACHE_HINTS},
+    dict.fromkeys(_OTHER_MEDIA, ()),
+    # The model's processor decides a picture's size, whatever `detail` says.
+    {"image_url": Keys({"url", "detail"})},
+)
+_MESSAGE = Keys(
+    # `annotations` and `parsed` come along when a client sends one of our messages back.
+    {"role", "name", "tool_calls", "tool_call_id", "reasoning", "reasoning_content", "annotations", "parsed"}
+    | _CACHE_HINTS,
+    {"audio": (), "function_call": (), "refusal": ("",)},
+    {"content": _PART},
+)
+_NOT_DEFERRED: Refused = {"defer_loading": (False,)}
+_TOOL = Keys(
+    {"type", *_CACHE_HINTS},
+    {**_NOT_DEFERRED, "custom": (), "allowed_tools": ()},
+    {"function": Keys({"name", "description", "parameters", "strict"}, _NOT_DEFERRED)},
+)
+
+# The fields that hold objects, on a route that has them.
+INNER = {
+    "messages": _MESSAGE,
+    "prompt_parts": _PART,
+    "tools": _TOOL,
+    "tool_choice": _TOOL,
+    "stream_options": Keys({"include_usage", "continuous_usage_stats", "include_obfuscation"}),
+    "response_format": Keys(
+        {"type"},
+        {"schema": (), "structures": (), "triggers": (), "format": ()},
+        {"json_schema": Keys({"name", "description", "schema", "strict"})},
+    ),
+}
+
+# On every route. vLLM hands these to its connectors and to plug-ins, and we have neither.
+EXTENSIONS = dict.fromkeys(("vllm_xargs", "extra_args"), Keys(set(), _CONNECTORS))
