@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from intarsia import LLM
+from intarsia import LLM, SamplingParams
 from intarsia.cli import main, parse_arguments, serving_options
 from intarsia.server.settings import Settings
 from intarsia.serving.config import EngineConfig
@@ -183,3 +183,8 @@ def test_the_commands_refuse_windows_in_one_line(monkeypatch, words):
     monkeypatch.setattr(platform, "system", lambda: "Windows")
     with pytest.raises(SystemExit, match="On Windows, install it in WSL 2"):
         main(words)
+
+
+def test_a_text_is_no_sampling_switch():
+    with pytest.raises(ValueError, match="skip_special_tokens must be True or False"):
+        SamplingParams(skip_special_tokens="false")

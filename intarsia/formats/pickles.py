@@ -47,7 +47,7 @@ def parse(file: IO[bytes], max_opcodes: int) -> Parsed:
     stack: list[Any] = []
     marks: list[int] = []
     memo: dict[Any, Any] = {}
-    persistent_ids = []
+    persistent_ids: list[Any] = []
 
     def pop(count: int) -> tuple[Any, ...]:
         return tuple(reversed([stack.pop() for _ in range(count)]))

@@ -71,7 +71,7 @@ class Checkpoint:
         if names[0].endswith(".index.json"):
             names = _shards_in(self._source.fetch(names) / names[0])
         folder = self._source.fetch(names)
-        tensors = {}
+        tensors: dict[str, weight_files.OpenTensor] = {}
         for name in names:
             tensors |= weight_files.index_file(folder / name)
         return TensorReader(self.name, tensors)

@@ -37,6 +37,7 @@ class ChatFields(RequestBody):
     continue_final_message: bool = False
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    part_separator: str | None = Field(None, max_length=256, description='Between a message\'s parts; "" for nothing.')
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
 
     def take_conversation(self, settings: Settings) -> Conversation:
@@ -56,6 +57,7 @@ class ChatFields(RequestBody):
             [tool.model_dump(exclude_none=True) for tool in self.tools],
             self._template_variables(),
             self.extras(settings),
+            self.part_separator,
         )
         # All that `echo` repeats.
         self.messages = [last for last in self.messages[-1:] if isinstance(last.get("content"), str)]
@@ -86,7 +88,6 @@ class ChatRequest(ChatFields, GenerationRequest):
     messages: Annotated[list[Message], Field(fail_fast=True, max_length=MAX_PARTS)]
     logprobs: bool = False
     top_logprobs: int = 0
-    add_special_tokens: bool = False
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     include_reasoning: bool = True

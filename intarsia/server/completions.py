@@ -46,7 +46,7 @@ class CompletionWriter(ChoiceWriter[CompletionRequest]):
             return [0] * len(self._prompt_ids)
         if self._given_text is None:
             return offsets.in_decoded_text(self._tokenizer, self._echo, self._prompt_ids)
-        return offsets.in_given_text(self._tokenizer, self._echo, self._body.add_special_tokens)
+        return offsets.in_given_text(self._tokenizer, self._echo, self._body.add_special_tokens is not False)
 
     def _logprobs(self, output: RequestOutput, piece: CompletionOutput, echoes: bool) -> dict[str, Any]:
         ids: list[int | None] = list(piece.token_ids)

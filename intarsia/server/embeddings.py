@@ -1,5 +1,6 @@
 """POST /v1/embeddings."""
 
+from dataclasses import replace
 from typing import Any, Literal
 
 import pybase64
@@ -12,6 +13,7 @@ from intarsia.server.settings import Settings
 from intarsia.server.writers import Writer
 from intarsia.serving.api.pooling import pooled, pooling_params
 from intarsia.serving.errors import InputError
+from intarsia.serving.intake.forms import Tokenization
 from intarsia.serving.outputs import CompletionOutput, RequestOutput
 from intarsia.serving.sampling_params import SamplingParams
 from intarsia.serving.service import Service
@@ -33,8 +35,10 @@ class EmbeddingRequest(PromptFields, ChatFields, EngineRequest):
             return self.take_plain_prompts(settings, "input")
         if self.prompt or self.prompt_embeds or self.prompt_parts or self.prompt_token_ids:
             raise InputError("messages cannot be sent with another input.", "messages")
-        self.add_special_tokens &= "add_special_tokens" in self.model_fields_set
         return [self.take_conversation(settings)]
+
+    def tokenization(self) -> Tokenization:
+        return replace(super().tokenization(), for_pooling=True)
 
     def sampling_params(self, service: Service, settings: Settings) -> SamplingParams:
         if self.dimensions not in (None, size := service.model_config.get_hidden_size()):

@@ -95,6 +95,7 @@ OF_SOME_ROUTES: Refused = {
     "reasoning_effort": (),
     "chat_template": ("",),
     "chat_template_kwargs": ({},),
+    "part_separator": ("",),
     "add_generation_prompt": (False,),
     "continue_final_message": (False,),
     "add_special_tokens": (False,),

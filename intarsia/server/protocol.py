@@ -22,7 +22,7 @@ from intarsia.server import fields
 from intarsia.server.errors import ApiError
 from intarsia.server.field_tables import Keys
 from intarsia.server.settings import Settings
-from intarsia.serving.errors import InputError
+from intarsia.serving.errors import InputError, context_length_is
 from intarsia.serving.intake.forms import Tokenization
 from intarsia.serving.intake.tensors import Base64
 from intarsia.serving.sampling_params import RequestOutputKind, SamplingParams, warn_of_ignored
@@ -126,7 +126,7 @@ class RequestBody(BaseModel):
 class EngineRequest(RequestBody):
     """What every route that runs the model has."""
 
-    add_special_tokens: bool = True
+    add_special_tokens: bool | None = Field(None, description="Default: for a text, and for a chat as its processor.")
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] | None = None
     request_id: str | None = Field(None, max_length=256)
@@ -212,7 +212,8 @@ class GenerationRequest(EngineRequest):
         sent |= self.own_sampling(service, settings)
         given = {name: value for name, value in sent.items() if name in names and value is not None}
         if (asked := given.get("max_tokens", 0)) > (most := service.model_config.max_model_len):
-            raise InputError(f"max_tokens is {asked}; expected at most max_model_len ({most}).", "max_tokens")
+            message = f"max_tokens is {asked}; expected at most max_model_len. {context_length_is(most)}"
+            raise InputError(message, "max_tokens")
         given["output_kind"] = RequestOutputKind.DELTA if self.stream else RequestOutputKind.FINAL_ONLY
         given.setdefault("max_tokens", defaults.get("max_tokens"))
         return SamplingParams(**defaults | given)

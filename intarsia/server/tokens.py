@@ -27,9 +27,7 @@ class TokenizeRequest(ChatFields):
         if not self.messages:
             self.refuse_chat_fields()
         prompt = self.take_conversation(settings) if self.prompt is None else self.prompt
-        ids = service.tokenize(
-            prompt, self.prompt is not None if self.add_special_tokens is None else self.add_special_tokens
-        )
+        ids = service.tokenize(prompt, self.add_special_tokens)
         names = [tokenizer.backend.id_to_token(token) or "" for token in ids] if self.return_token_strs else None
         return {
             "count": len(ids),

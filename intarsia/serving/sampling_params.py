@@ -17,6 +17,13 @@ MAX_LISTED_IDS = 128
 CONNECTOR_ARGS = ("kv_transfer_params", "ec_transfer_params")
 # Stop strings and bad words are matched at every token, in time that other requests wait for.
 _MAX_STOPS, _MAX_BAD_WORDS, _MAX_CHARACTERS, _MAX_IN_ALL = 256, 16384, 1024, 2**19
+_SWITCHES = (
+    "ignore_eos",
+    "detokenize",
+    "skip_special_tokens",
+    "spaces_between_special_tokens",
+    "include_stop_str_in_output",
+)
 
 
 class RequestOutputKind(Enum):
@@ -96,6 +103,7 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         self._check_numbers()
+        self._check_switches()
         self._normalise_collections()
         if 0 < self.temperature < 0.01:
             self.temperature = 0.01
@@ -142,6 +150,13 @@ class SamplingParams:
             if not isinstance(value, kind) or not allowed(value):
                 raise InputError(f"{name} must be {rule}, got {value!r}.", name)
             setattr(self, name, int(value) if kind is Integral else float(value))  # type: ignore[call-overload]
+
+    def _check_switches(self) -> None:
+        for name in _SWITCHES:
+            value = getattr(self, name)
+            if value not in (True, False, None):  # a text such as "false" would count as true
+                raise InputError(f"{name} must be True or False, got {value!r}.", name)
+            setattr(self, name, bool(value))
 
     def _normalise_collections(self) -> None:
         self.stop = _strings("stop", self.stop, _MAX_STOPS)

@@ -59,7 +59,7 @@ class Service:
     def __init__(self, options: EngineConfig) -> None:
         """Returns once every program is compiled."""
         follow_unless_first(options)
-        setup = set_up(options)
+        setup = set_up(options, with_weights=True)
         checkpoint, folder, hf_config = setup.checkpoint, setup.folder, setup.hf_config
         model, limits, self._hosts = setup.model, setup.limits, setup.hosts
         self.tokenizer = _load_tokenizer(options, checkpoint, folder)

@@ -118,3 +118,17 @@ def test_a_picture_and_its_thirteen_tiles_of_rows(vision_of):
             assert ask(part).choices[0].token_ids == expected.token_ids
         with pytest.raises(openai.BadRequestError, match="is no picture"):
             ask({"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}})
+
+
+def test_parts_joined_with_nothing_between(chat, llm):
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    extra = {"part_separator": "", "return_token_ids": True}
+    answer = chat([{"role": "user", "content": parts}], max_tokens=1, extra_body=extra)
+    assert llm.get_tokenizer().decode(answer.prompt_token_ids) == "<s>user:ab</s><s>"
+
+
+def test_an_embedding_may_fill_the_context_and_is_truncated_at_its_end(url):
+    with openai.OpenAI(base_url=f"{url}/v1", api_key="-") as client:
+        whole = client.embeddings.create(model="tiny", input=list(range(128)))
+        cut = client.embeddings.create(model="tiny", input=list(range(200)), extra_body={"truncate_prompt_tokens": -1})
+    assert cut.data[0].embedding == pytest.approx(whole.data[0].embedding, abs=1e-4)

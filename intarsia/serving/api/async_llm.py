@@ -77,15 +77,9 @@ class AsyncLLM:
         lora_request: LoRARequest | None = None,
         **template_options: Any,
     ) -> AsyncGenerator[RequestOutput, None]:
-        """`template_options` are those of `LLM.chat`, from `chat_template` to `chat_template_kwargs`."""
+        """`template_options` are those of `LLM.chat`, from `chat_template` to `chat_template_kwargs`, and `part_separator`."""
         chat = Conversation(messages, **template_options)
-        return self.generate(
-            chat,
-            sampling_params,
-            request_id,
-            lora_request=lora_request,
-            tokenization_kwargs={"add_special_tokens": False},
-        )
+        return self.generate(chat, sampling_params, request_id, lora_request=lora_request)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Its last output has the `finish_reason` "abort". An id that is not running is ignored."""

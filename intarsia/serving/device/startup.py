@@ -19,9 +19,10 @@ from intarsia.compile_cache.targets import Target
 from intarsia.model.checkpoint import Checkpoint
 from intarsia.model.config import DecoderConfig
 from intarsia.model.converted import read_manifest
-from intarsia.model.hf_config import read_config
+from intarsia.model.hf_config import as_stored, read_config
 from intarsia.model.loader import load_weights, read_dummy
 from intarsia.model.sharding import make_mesh, replicated
+from intarsia.model.tensor_reader import ReadTensor
 from intarsia.model.vision.vit import scratch_backend
 from intarsia.ops import host
 from intarsia.ops.check import Heads, largest_error
@@ -47,18 +48,19 @@ class Setup:
     mesh: Mesh
     model: Model
     limits: Limits
+    read_tensor: ReadTensor
 
 
 def follow_unless_first(options: EngineConfig) -> None:
     """Returns on host 0 alone. Any other runs host 0's steps, and exits when it does."""
     host.check_system()
     if joining.join(options).hosts > 1 and _open(options)[0].rank:
-        setup = set_up(options)
+        setup = set_up(options, with_weights=True)
         relay.follow(load_device(options, setup), setup.hosts)
 
 
-def set_up(options: EngineConfig, target: Target | None = None) -> Setup:
-    """For this machine, or for a target. It reads the model's config and none of its weights."""
+def set_up(options: EngineConfig, target: Target | None = None, with_weights: bool = False) -> Setup:
+    """For this machine, or for a target. `with_weights` also fetches the weight files, once the options are checked."""
     host.check_system()
     hosts, devices = (Group(0, {}), [target.devices]) if target else _open(options)
     if hosts.has_started:
@@ -89,8 +91,14 @@ def set_up(options: EngineConfig, target: Target | None = None) -> Setup:
         raise ValueError("Two of the encoders have the same name.")
     model = replace(model, encoders=encoders)
     limits = sizing.choose_limits(options, model, memory)
+    read: ReadTensor = read_dummy
+    if with_weights and options.load_format != "dummy":
+        read = checkpoint.tensor_reader(folder)
+        if (stored := as_stored(config, read)) != config:
+            model = replace(model, config=stored)
+            limits = sizing.choose_limits(options, model, memory)
     hosts.check_same(vars(limits) | vars(model))
-    return Setup(checkpoint, folder, hf_config, hosts, mesh, model, limits)
+    return Setup(checkpoint, folder, hf_config, hosts, mesh, model, limits, read)
 
 
 def load_device(options: EngineConfig, setup: Setup) -> JaxDevice:
@@ -101,7 +109,7 @@ def load_device(options: EngineConfig, setup: Setup) -> JaxDevice:
         f"back end: {'int8' if model.is_int8 else model.weight_dtype} weights, and a "
         f"{model.backend.cache_dtype} KV cache for {limits.pages * limits.page_size} positions"
     )
-    read = read_dummy if options.load_format == "dummy" else setup.checkpoint.tensor_reader(setup.folder)
+    read = setup.read_tensor
     sources = model.sources(with_tower=bool(limits.encoder_buckets))
     with _short_of_memory("the weights", "Try quantization int8, or a larger tensor_parallel_size."):
         weights, tower = load_weights(sources, read, model.backend, model.weight_dtype, mesh, options.use_tqdm_on_load)

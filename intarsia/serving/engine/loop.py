@@ -22,8 +22,7 @@ _UNWANTED = -3  # in place of a token
 _FAILURES = {
     NOT_FINITE: "The model's logits stopped being finite. If the prompt has rows, check their scale; "
     "otherwise try dtype float32.",
-    NONE_ALLOWED: "No token can be chosen: the request's bans, allowed_token_ids and penalties rule out all, "
-    "or its grammar has become too complex.",
+    NONE_ALLOWED: "No token can be chosen: the request's bans, allowed_token_ids and penalties rule out all.",
 }
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from intarsia.model.checkpoint import read_json
+from intarsia.formats.json_file import read_json
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.errors import InputError
 from intarsia.serving.intake.generate_options import HARMLESS, LACKING, RENAMED

@@ -52,6 +52,9 @@ def read_part(part: Any, field: str) -> str | Insert:
     kind = part.get("type") or next((name for name in _CONTENT if name.startswith("image") and name in part), None)
     if not isinstance(kind, str) or kind not in _CONTENT:
         raise InputError(f"{field} must have one of these as its type: {', '.join(_CONTENT)}.", field)
+    for key in _CONTENT.values():
+        if key not in (_CONTENT[kind], "name") and _is_given(part.get(key)):
+            raise InputError(f"{field} is of type {kind}, and so its {key!r} would be lost; make it a part.", field)
     content, uuid = part.get(_CONTENT[kind]), part.get("uuid")
     if kind.startswith("image"):
         if not isinstance(uuid, str | None):
@@ -64,6 +67,11 @@ def read_part(part: Any, field: str) -> str | Insert:
     if content is None or (kind in ("text", "refusal") and not isinstance(content, str)):
         raise InputError(f"{field} is of type {kind}, and so needs {_CONTENT[kind]!r}.", field)
     return content if kind in ("text", "refusal") else Insert("ids" if kind == "token_ids" else "rows", content, field)
+
+
+def _is_given(value: Any) -> bool:
+    """Tables and client libraries fill a part's other keys with None or an empty text."""
+    return value is not None and not (isinstance(value, str) and not value)
 
 
 def _image(kind: str, content: Any, field: str) -> Any:

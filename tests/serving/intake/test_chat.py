@@ -43,6 +43,8 @@ def test_rows_stand_in_any_message_of_a_text_model(llm, reference):
         ([{"content": "a"}], {}, r"messages\[0\] must be an object with a role"),
         (user({"type": "input_audio"}), {}, r"messages\[0\].content\[0\] must have one of these"),
         (user({"type": "prompt_embeds"}), {}, "needs 'data'"),
+        (user({"type": "text", "text": "a", "image_url": "b"}), {}, "its 'image_url' would be lost"),
+        ([{"role": "user", "content": np.ones((2, HIDDEN))}], {}, "must be text or a list of parts"),
         (user(picture(8, 8)), {}, "only text and rows"),
         (user(rows_part(np.ones((1, HIDDEN)))), {"chat_template": "{{ 1 }}"}, r"leaves out messages\[0\].content\[0\]"),
         (user(rows_part(np.ones((1, HIDDEN)))), {"chat_template": "{{ messages[0].content * 2 }}"}, "repeats"),
