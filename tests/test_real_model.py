@@ -103,9 +103,9 @@ def test_float32_gives_transformers_output(tokenizer, exact, shards):
 def test_the_default_path_is_closer_to_float32_than_transformers_bfloat16(tokenizer, exact, narrow):
     ids = tokenizer.encode(" ".join((Path(__file__).parents[1] / "LICENSE").read_text().split()))[:200]
     rows = exact.embed(ids)
-    [output] = LLM(REAL_MODEL, **FEW_BUCKETS).generate(
-        {"prompt_embeds": rows, "prompt_token_ids": ids}, greedy(1, prompt_logprobs=1)
-    )
+    with one_bucket():
+        llm = LLM(REAL_MODEL, **FEW_BUCKETS)
+    [output] = llm.generate({"prompt_embeds": rows, "prompt_token_ids": ids}, greedy(1, prompt_logprobs=1))
     ours = np.array([found[token].logprob for token, found in zip(ids[1:], output.prompt_logprobs[1:], strict=True)])
     expected, theirs = (model.logprobs(rows)[np.arange(199), ids[1:]] for model in (exact, narrow))
     assert np.abs(ours - expected).mean() < np.abs(theirs - expected).mean() / 4
