@@ -235,6 +235,7 @@ def describe_answers(url):
     # Only the token "a" is ever drawn or scored, whatever the model's weights.
     [token] = httpx.post(f"{url}/tokenize", json={"prompt": "a", "add_special_tokens": False}).json()["tokens"]
     rich = {"max_tokens": 2, "allowed_token_ids": [token], "return_token_ids": True, "return_hidden_states": "last"}
+    rich |= {"use_beam_search": False}
     completion = rich | {"prompt": "aa", "logprobs": 0}
     chat = rich | {"messages": [{"role": "user", "content": "a"}], "logprobs": True, "top_logprobs": 1}
     streamed = {"stream": True, "stream_options": {"include_usage": True}}
@@ -259,6 +260,9 @@ def describe_answers(url):
             describe_json(f"{subject} event", json.loads(event))
         if response.headers.get("content-type") == "application/json":
             describe_json(f"{subject} body", response.json())
+    for path, body in {"/v1/completions": {"prompt": "a"}, "/v1/embeddings": {"input": "a"}}.items():
+        if httpx.post(url + path, json=body, timeout=60).json()["usage"]["prompt_tokens"] == 2:
+            facts[f"POST {path}"].add("puts a BOS before a text by default")
     return facts
 
 
