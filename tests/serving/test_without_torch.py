@@ -56,6 +56,7 @@ def save_model(folder):
 def test_rows_give_the_plain_result_also_from_the_disk_cache(start, tmp_path, shards):
     save_model(tmp_path)
     options = {"skip_tokenizer_init": True, "tensor_parallel_size": shards, "max_num_batched_tokens": 4}
+    options["all_buckets"] = True  # no other test runs an engine on the newest jax
     start(tmp_path, **options)
     before, rows = events.compilations(), np.random.default_rng(1).normal(0, 0.3, (10, HIDDEN))
     params = SamplingParams(temperature=0, max_tokens=5, ignore_eos=True, logprobs=0)
