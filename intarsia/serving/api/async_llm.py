@@ -77,7 +77,7 @@ class AsyncLLM:
         lora_request: LoRARequest | None = None,
         **template_options: Any,
     ) -> AsyncGenerator[RequestOutput, None]:
-        """`template_options` are those of `LLM.chat`, from `chat_template` to `chat_template_kwargs`, and `part_separator`."""
+        """`template_options` are `LLM.chat`'s: `chat_template` to `chat_template_kwargs`, and `part_separator`."""
         chat = Conversation(messages, **template_options)
         return self.generate(chat, sampling_params, request_id, lora_request=lora_request)
 
