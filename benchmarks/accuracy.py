@@ -2,7 +2,6 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
 from unittest import mock
 
 import numpy as np
@@ -10,7 +9,7 @@ import torch
 import transformers
 
 from intarsia import LLM, SamplingParams
-from intarsia.serving.engine.loop import Engine
+from intarsia.serving.engine.sampler_results import SamplerResult
 
 
 def transformers_logprobs(model: str, dtype: str, ids: list[int]) -> np.ndarray:
@@ -24,13 +23,13 @@ def intarsia_logprobs(model: str, dtype: str, ids: list[int]) -> np.ndarray:
     llm = LLM(model, **option, max_logprobs=-1, max_num_batched_tokens=16, use_tqdm_on_load=False)
     rows = np.zeros((len(ids) + 1, llm.model_config.get_vocab_size()))
 
-    def keep_arrays(_engine: Engine, part: Any, _tokens: list[int]) -> None:
-        _, best, values = part.result.logprobs()
-        for row in np.flatnonzero(part.sample.rows["wants_logprobs"]):
-            rows[part.sample.rows["index"][row], best[row]] = values[row, 1 : 1 + best.shape[1]]
+    def keep_arrays(result: SamplerResult) -> None:
+        _, best, values = result._sampled.logprobs()
+        for entry in np.flatnonzero(result.entries["wants_logprobs"]):
+            rows[result.entries["index"][entry], best[entry]] = values[entry, 1 : 1 + best.shape[1]]
 
     # In place of making 25 million `Logprob` objects.
-    with mock.patch.object(Engine, "_record_logprobs", keep_arrays):
+    with mock.patch.object(SamplerResult, "record_logprobs", keep_arrays):
         llm.generate(ids, SamplingParams(max_tokens=1, prompt_logprobs=-1, detokenize=False), use_tqdm=False)
     return rows[1:-1]
 

@@ -6,11 +6,12 @@ import numpy as np
 
 from intarsia import SamplingParams
 from intarsia.compile_cache.buckets import Ladder
+from intarsia.serving.engine.constraints import LogitConstraints
 from intarsia.serving.engine.limits import Limits
 from intarsia.serving.engine.loop import Engine
-from intarsia.serving.engine.prompt import PageKeys, Prompt
+from intarsia.serving.engine.page_keys import PageKeys
+from intarsia.serving.engine.prompt import Prompt
 from intarsia.serving.engine.request import Request
-from intarsia.serving.engine.rules import TokenRules
 from intarsia.serving.engine.step import Forward, Sample
 
 REQUESTS, STEPS = 256, 2000
@@ -24,18 +25,18 @@ class InstantDevice:
         return np.ones(REQUESTS, bool)
 
     def sample(self, step: Sample) -> "InstantDevice":
-        self._rows = len(step.rows)
+        self._entries = len(step.entries)
         return self
 
     def tokens(self) -> np.ndarray:
-        return np.ones(self._rows, np.int32)
+        return np.ones(self._entries, np.int32)
 
 
 def main() -> None:
     buckets = Ladder.up_to(2048, (16,)), Ladder.up_to(REQUESTS, (16,))
     limits = Limits(128256, 4096, np.dtype(np.float32), 131072, 20, REQUESTS, 16, 60_000, *buckets)
     engine, random = Engine(limits, InstantDevice()), np.random.default_rng(0)
-    rules = TokenRules(params := SamplingParams(), limits.vocab_size)
+    rules = LogitConstraints(params := SamplingParams(), limits.vocab_size)
     for length in random.integers(100, 1000, REQUESTS):
         prompt = Prompt(random.integers(0, 1000, length, np.int32), np.ones(length, bool))
         engine.add(Request(prompt, params, rules, 10 * STEPS, page_keys=PageKeys.of(prompt, limits.page_size)))

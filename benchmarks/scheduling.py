@@ -7,15 +7,15 @@ import numpy as np
 from benchmarks.host import InstantDevice
 from intarsia import SamplingParams
 from intarsia.compile_cache.buckets import Ladder
+from intarsia.serving.engine.constraints import LogitConstraints
 from intarsia.serving.engine.limits import Limits
 from intarsia.serving.engine.loop import Engine
-from intarsia.serving.engine.prompt import PageKeys
+from intarsia.serving.engine.page_keys import PageKeys
 from intarsia.serving.engine.request import Request
-from intarsia.serving.engine.rules import TokenRules
 from intarsia.serving.intake.draft import Draft, Piece
 
 HIDDEN, FLOAT = 576, np.dtype(np.float32)
-RULES = TokenRules(PARAMS := SamplingParams(), 1000)
+RULES = LogitConstraints(PARAMS := SamplingParams(), 1000)
 random = np.random.default_rng(0)
 
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 importlib.import_module("intarsia.compile_cache.source")
 
 if TYPE_CHECKING:
+    from intarsia.model.towers.user_tower import Encoder
     from intarsia.model.training import load_differentiable
     from intarsia.serving.api.async_llm import AsyncEngineArgs, AsyncLLM
     from intarsia.serving.api.llm import LLM
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
     from intarsia.serving.errors import EngineStoppedError, InputError
     from intarsia.serving.intake.adapters import LoRARequest
     from intarsia.serving.intake.images.rows import ImageRows
-    from intarsia.serving.intake.own_encoder import Encoder
     from intarsia.serving.outputs import CompletionOutput, Logprob, RequestOutput
     from intarsia.serving.prompt_types import EmbedsPrompt, TextPrompt, TokensPrompt
     from intarsia.serving.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
@@ -47,28 +47,35 @@ __all__ = [
     "load_differentiable",
 ]
 
-_LIGHT = (
-    "errors",
-    "outputs",
-    "sampling_params",
-    "prompt_types",
-    "intake.images.rows",
-    "intake.adapters",
-    "api.pooling",
-)
-_HEAVY = ("intake.own_encoder", "api.llm", "api.async_llm")
-_HOMES = (*(f"serving.{home}" for home in (*_LIGHT, *_HEAVY)), "model.training")
+# The module of each name. They are imported on first use, so that a client need not wait for JAX.
+_HOMES = {
+    "AsyncEngineArgs": "serving.api.async_llm",
+    "AsyncLLM": "serving.api.async_llm",
+    "CompletionOutput": "serving.outputs",
+    "EmbeddingRequestOutput": "serving.api.pooling",
+    "EmbedsPrompt": "serving.prompt_types",
+    "Encoder": "model.towers.user_tower",
+    "EngineStoppedError": "serving.errors",
+    "ImageRows": "serving.intake.images.rows",
+    "InputError": "serving.errors",
+    "LLM": "serving.api.llm",
+    "LoRARequest": "serving.intake.adapters",
+    "Logprob": "serving.outputs",
+    "RequestOutput": "serving.outputs",
+    "RequestOutputKind": "serving.sampling_params",
+    "SamplingParams": "serving.sampling_params",
+    "StructuredOutputsParams": "serving.sampling_params",
+    "TableStage": "serving.api.tables.stage",  # not in __all__, since `import *` should not need pyarrow
+    "TextPrompt": "serving.prompt_types",
+    "TokensPrompt": "serving.prompt_types",
+    "load_differentiable": "model.training",
+}
 
 
 def __getattr__(name: str) -> Any:
-    # Lazy, so that a client can import the light names without waiting for JAX.
-    if name == "TableStage":  # not in __all__, since `import *` should not need pyarrow
-        return importlib.import_module("intarsia.serving.api.tables.stage").TableStage
-    if name in __all__:
-        for home in _HOMES:
-            if hasattr(module := importlib.import_module(f"intarsia.{home}"), name):
-                return getattr(module, name)
-    raise AttributeError(f"module 'intarsia' has no attribute {name!r}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'intarsia' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"intarsia.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -2,7 +2,6 @@
 
 import importlib.util
 import json
-import math
 import time
 import urllib.error
 import urllib.request
@@ -10,17 +9,16 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
-import jax
 import numpy as np
 
 from intarsia.client import json_body
-from intarsia.model.checkpoint import Checkpoint
-from intarsia.model.config import DecoderConfig
-from intarsia.model.hf_config import read_config
-from intarsia.model.weights import sources
+from intarsia.model.loading.checkpoint import Checkpoint
+from intarsia.model.loading.hf_config import read_config
+from intarsia.model.params import params_in
 from intarsia.ops.roofline import Roofline
 from intarsia.serving.api.llm import LLM
 from intarsia.serving.config import EngineConfig
+from intarsia.serving.device.served_model import ServedModel
 from intarsia.serving.device.sizing import size_in_bytes
 from intarsia.serving.sampling_params import RequestOutputKind, SamplingParams
 
@@ -49,13 +47,13 @@ def run(
         raise ValueError("--peer compares with an engine in this process, and cannot go with --url.")
     options = EngineConfig.from_arguments(**engine_args)
     folder = Checkpoint(options.model, options.revision, options.download_dir, options.hf_token).small_files()
-    hf_config, config = read_config(folder, options.hf_overrides or {})
+    hf_config, spec = read_config(folder, options.hf_overrides or {})
     random = np.random.default_rng()  # unseeded, so that a second run finds nothing in a server's prefix cache
 
     def prompts(count: int) -> list[np.ndarray]:
         if rows:
-            return list(random.normal(0, 0.1, (count, input_len, config.hidden_size)).astype(np.float16))
-        return list(random.integers(0, config.vocab_size, (count, input_len)))
+            return list(random.normal(0, 0.1, (count, input_len, spec.hidden_size)).astype(np.float16))
+        return list(random.integers(0, spec.vocab_size, (count, input_len)))
 
     kind = "rows" if rows else "tokens"
     print(f"{options.model}: {num_prompts} x ({input_len} {kind} in, {output_len} out), {at_once} at once")
@@ -76,10 +74,9 @@ def run(
         _offline(llm, prompts(1), 2)
         seconds = _report(_offline(llm, prompts(num_prompts), output_len), input_len)
         model = llm._service.model
-    roofline = Roofline.measure(2048 if model.backend.on_cpu else 8192, model.activation_dtype)
-    stored = size_in_bytes(model.weight_specs(llm._service.limits)[0]) * model.config.shards
-    least = _least_seconds(config, roofline, stored, model.backend.cache_dtype.itemsize, at_once, input_len, output_len)
-    share = least * num_prompts / at_once / model.config.shards / seconds
+    roofline = Roofline.measure(2048 if model.on_cpu else 8192, model.activation_dtype)
+    least = _least_seconds(model, roofline, at_once, input_len, output_len)
+    share = least * num_prompts / at_once / model.shards / seconds
     print(f"{roofline}\nThis run reached {share:.0%} of that roofline.")
     if theirs:
         ratio = num_prompts * output_len / seconds / theirs
@@ -146,27 +143,29 @@ def _report(timelines: list[Timeline], input_len: int) -> float:
     return seconds
 
 
-def _least_seconds(
-    config: DecoderConfig,
-    roofline: Roofline,
-    stored: int,
-    cache_itemsize: int,
-    batch: int,
-    input_len: int,
-    output_len: int,
-) -> float:
+def _least_seconds(model: ServedModel, roofline: Roofline, batch: int, input_len: int, output_len: int) -> float:
     """For one batch: each step takes as long as its bytes or its FLOPs do, whichever is longer."""
-    layers = config.layers * sum(math.prod(source.shape) for source in jax.tree.leaves(sources(config).layers))
-    head = config.vocab_size * config.hidden_size
-    weight_bytes = stored * (layers + head) / (layers + head * (2 - config.tied_head))  # an untied table is not read
+    spec = model.spec
+    layer_weights = sum(param.size() for param in params_in(spec.layers.params()))
+    head_weights = spec.vocab_size * spec.hidden_size
+    specs = model.weight_specs()
+    # An embedding that is not the head is not read whole.
+    read_specs = specs if spec.head.is_tied else specs | {"embedding": None}
+    weight_bytes = size_in_bytes(read_specs) * model.shards
 
-    def seconds(tokens: int, context: float, cached: int) -> float:
-        keys = [min(context, window or context) for window in config.windows]
-        flops = 2 * batch * (tokens * (layers + 2 * sum(keys) * config.heads * config.head_dim) + head)
-        read = weight_bytes + cached * batch * sum(keys) * 2 * config.kv_heads * config.head_dim * cache_itemsize
+    def step_seconds(tokens: int, context: float, reads_cache: bool) -> float:
+        flops_per_token = 2.0 * layer_weights
+        cache_bytes = 0.0
+        for kv in filter(None, spec.states()):
+            keys = min(context, kv.window or context)
+            flops_per_token += 4 * keys * kv.heads * kv.head_dim
+            cache_bytes += 2 * keys * kv.kv_heads * kv.head_dim * model.attention.cache_dtype.itemsize
+        flops = batch * (tokens * flops_per_token + 2 * head_weights)
+        read = weight_bytes + (batch * cache_bytes if reads_cache else 0)
         return max(flops / roofline.rate, read / roofline.bandwidth)
 
-    return seconds(input_len, input_len / 2, False) + (output_len - 1) * seconds(1, input_len + output_len / 2, True)
+    prefill = step_seconds(input_len, input_len / 2, reads_cache=False)
+    return prefill + (output_len - 1) * step_seconds(1, input_len + output_len / 2, reads_cache=True)
 
 
 def _torch_has_a_gpu() -> bool:

@@ -2,18 +2,18 @@
 
 import logging
 from collections.abc import Iterator
-from typing import Any
+from pathlib import Path
 
-import jax
 import numpy as np
 from tqdm.auto import tqdm
 
-from intarsia.model import converted
-from intarsia.model.checkpoint import Checkpoint, select_small_files
-from intarsia.model.hf_config import as_stored, read_config
-from intarsia.model.hub import files_in
-from intarsia.model.weights import Part, sources
-from intarsia.ops.int8 import quantized
+from intarsia.model.loading import converted
+from intarsia.model.loading.checkpoint import Checkpoint, select_small_files
+from intarsia.model.loading.hf_config import as_stored, read_config
+from intarsia.model.loading.hub import files_in
+from intarsia.model.params import Role, params_in
+from intarsia.model.spec import ModelSpec
+from intarsia.ops.matmul.formats import quantize_int8
 
 logger = logging.getLogger(__name__)
 
@@ -27,34 +27,30 @@ def run(
     hf_token: str | None = None,
 ) -> None:
     checkpoint = Checkpoint(model, revision, download_dir, hf_token)
-    small = checkpoint.small_files()
-    config = read_config(small, {})[1]
-    quantization = quantization or (converted.read_manifest(small) or {}).get("quantization")
-
-    def tensors() -> Iterator[tuple[str, np.ndarray]]:
-        """As the checkpoint has them: not fused, packed or sharded, so that any mesh and back end can load them."""
-        read = checkpoint.tensor_reader(small)
-        of_decoder = _parts(sources(as_stored(config, read)))
-        for name, part in tqdm(
-            (of_decoder | _parts(config.vision.sources() if config.vision else None)).items(),
-            "Converting",
-            unit=" tensors",
-        ):
-            tensor = read(name, part.shape[:: -1 if part.transposed else 1], (slice(None),))
-            if quantization and name in of_decoder and tensor.ndim == 2:
-                yield from zip((name, name + converted.SCALES), quantized(tensor), strict=True)
-            else:
-                yield name, tensor
-
-    files = [small / name for name in select_small_files(files_in(small)) if name != converted.MANIFEST]
-    converted.write(folder, tensors(), files, quantization)
+    source = checkpoint.small_files()
+    _, spec = read_config(source, {})
+    quantization = quantization or (converted.read_manifest(source) or {}).get("quantization")
+    files = [source / name for name in select_small_files(files_in(source)) if name != converted.MANIFEST]
+    converted.write(folder, _tensors(checkpoint, source, spec, bool(quantization)), files, quantization)
     logger.info("Wrote %s. Serve it with: intarsia serve %s", folder, folder)
 
 
-def _parts(tree: Any) -> dict[str, Part]:
-    return {
-        name.format(layer=layer): part
-        for source in jax.tree.leaves(tree)
-        for layer in range(source.layers or 1)
-        for name, part in source.parts.items()
-    }
+def _tensors(checkpoint: Checkpoint, source: Path, spec: ModelSpec, int8: bool) -> Iterator[tuple[str, np.ndarray]]:
+    """As the checkpoint has them: not fused, packed or sharded, so that any mesh and back end can load them."""
+    read = checkpoint.tensor_reader(source)
+    of_language_model = params_in(as_stored(spec, read).params())
+    of_tower = params_in(spec.vision.params()) if spec.vision else []
+    tensors = {name: tensor for param in of_language_model + of_tower for name, tensor in param.named_tensors()}
+    matrices = {name for param in of_language_model if param.role is Role.MATRIX for name, _ in param.named_tensors()}
+    for name, tensor in tqdm(tensors.items(), "Converting", unit=" tensors"):
+        values = read(name, tensor.stored_shape, (slice(None),))
+        if not int8 or name not in matrices:
+            yield name, values
+        elif tensor.transposed:
+            integers, scales = quantize_int8(values.T)
+            yield name, integers.T
+            yield name + converted.SCALES, scales[None]
+        else:
+            integers, scales = quantize_int8(values)
+            yield name, integers
+            yield name + converted.SCALES, scales

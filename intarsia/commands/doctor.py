@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Callable
 from functools import partial
 from importlib import metadata
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,25 +15,74 @@ from jax import Array, lax
 
 from intarsia import __version__
 from intarsia.ops.accelerators import gpu_driver
-from intarsia.ops.attention import NO_WINDOW
-from intarsia.ops.backend import Backend
-from intarsia.ops.check import Heads, causal_batch, largest_error
-from intarsia.ops.cpu import CpuBackend
-from intarsia.ops.linear import linear
-from intarsia.ops.registry import make_backend
+from intarsia.ops.attention import check as attention_check
+from intarsia.ops.attention.check import AttentionShape, causal_batch
+from intarsia.ops.attention.contract import NO_WINDOW
+from intarsia.ops.attention.cpu import CpuAttention
+from intarsia.ops.attention.kernel import AttentionKernel
+from intarsia.ops.matmul import check as matmul_check
+from intarsia.ops.matmul.kernel import MatmulKernel
+from intarsia.ops.matmul.linear import linear
+from intarsia.ops.registry import choose_attention, choose_matmul
 from intarsia.ops.roofline import Roofline, best_seconds
 from intarsia.serving.device.cpu_fallback import warn_of_cpu_fallback
+
+
+class _Sizes(NamedTuple):
+    matrix: int  # along each side
+    sequences: int
+    context: int
+
 
 _PACKAGES = ("jax", "jaxlib", "libtpu", "jax-cuda13-plugin", "jax-cuda12-plugin", "flax", "numpy", "transformers")
 # Query heads, KV heads, head size and soft cap: of SmolLM2, a head size of 96, Llama 3 and Gemma 2.
 _SHAPES = ((9, 3, 64, None), (4, 4, 96, None), (8, 2, 128, None), (4, 2, 256, 50.0))
-# The side of a matrix, the sequences of a batch, and their context.
-_CPU_SIZES, _ACCELERATOR_SIZES = (2048, 16, 2048), (8192, 64, 4096)
+_CPU_SIZES = _Sizes(2048, 16, 2048)
+_ACCELERATOR_SIZES = _Sizes(8192, 64, 4096)
+_BFLOAT16 = np.dtype(jnp.bfloat16)
+_FLOAT32 = np.dtype(np.float32)
 
 
 def run() -> None:
+    device_platform = _describe_machine()
+    on_cpu = device_platform == "cpu"
+    dtype = _FLOAT32 if on_cpu else _BFLOAT16  # of activations
+    attention_of = partial(choose_attention, platform=device_platform, max_model_len=8192, page_size=None)
+    attention = attention_of("auto", cache_dtype=_BFLOAT16)
+    matmul = choose_matmul("auto", device_platform)
+    lanes = f", {attention.library.lanes} lanes" if isinstance(attention, CpuAttention) else ""
+    print(f"Back end: {attention.name}{lanes}")
+
+    print("\nAgainst the reference: the largest error, and what is allowed")
+    matmul_error = partial(matmul_check.largest_error, matmul, dtype)
+    is_matmul_right = _report(f"matmul, {matmul.name}", matmul_error, 1e-4 if on_cpu else 2**-5)
+    is_attention_right = True
+    for heads, kv_heads, head_dim, soft_cap in _SHAPES if attention.name != "xla" else ():
+        for cache_dtype, activation_dtype in ((_BFLOAT16, dtype), (_FLOAT32, _FLOAT32)):
+            shape = AttentionShape(heads, kv_heads, head_dim, activation_dtype, soft_cap)
+            kernel = attention_of("auto", cache_dtype=cache_dtype)
+            name = f"attention, {attention.name}, {heads}/{kv_heads} x {head_dim}, {cache_dtype}"
+            error = jax.jit(partial(attention_check.largest_error, kernel, shape))
+            is_attention_right &= _report(name, error, shape.tolerance)
+
+    sizes = _CPU_SIZES if on_cpu else _ACCELERATOR_SIZES
+    roofline = Roofline.measure(sizes.matrix, dtype)
+    print(f"\n{roofline}")
+    # A kernel that is wrong is not timed.
+    if is_attention_right and attention.name != "xla":
+        _time_attention(attention, sizes, dtype, roofline)
+    _time_attention(attention_of("xla", cache_dtype=_BFLOAT16), sizes, dtype, roofline)
+    outputs = (32 if on_cpu else 4) * sizes.matrix  # far more weights than any cache holds
+    if is_matmul_right and matmul.name != "xla":
+        _time_matmul(matmul, outputs, sizes.matrix, dtype, roofline)
+    _time_matmul(choose_matmul("xla", device_platform), outputs, sizes.matrix, dtype, roofline)
+    if not (is_matmul_right and is_attention_right):
+        sys.exit("\nA kernel FAILED. Please report this output.")
+
+
+def _describe_machine() -> str:
+    """Returns JAX's platform."""
     devices = jax.devices()
-    kind = devices[0].platform
     print(f"Intarsia {__version__}, Python {platform.python_version()}, {platform.platform()}")
     installed = {package.name: package.version for package in metadata.distributions()}
     print(", ".join(f"{name} {installed[name]}" for name in _PACKAGES if name in installed))
@@ -41,29 +90,8 @@ def run() -> None:
     print(f"{len(devices)} x {devices[0].device_kind}" + (f", {memory / 2**30:.1f} GiB each for JAX" if memory else ""))
     if driver := gpu_driver():
         print(f"NVIDIA driver {driver}")
-    warn_of_cpu_fallback(kind)
-
-    backend_of = partial(make_backend, platform=kind, max_model_len=8192, page_size=None)
-    narrow = np.dtype(jnp.bfloat16)
-    dtype = np.dtype(np.float32) if kind == "cpu" else narrow
-    native, reference = (backend_of(name, cache_dtype=narrow) for name in ("auto", "xla"))
-    print(f"Back end: {native.name}" + (f", {native.library.lanes} lanes" if isinstance(native, CpuBackend) else ""))
-
-    print("\nAgainst the reference: the largest error, and what is allowed")
-    sound = [_report(f"matmul, {native.name}", partial(_matmul_error, native, dtype), 1e-4 if kind == "cpu" else 2**-5)]
-    for count, kv_count, dim, soft_cap in _SHAPES if native.name != "xla" else ():
-        for cache, activations in ((narrow, dtype), (np.dtype(np.float32),) * 2):
-            heads = Heads(count, kv_count, dim, activations, soft_cap)
-            check = jax.jit(partial(largest_error, backend_of("auto", cache_dtype=cache), heads))
-            sound.append(
-                _report(f"attention, {native.name}, {count}/{kv_count} x {dim}, {cache}", check, heads.tolerance)
-            )
-
-    _time_kernels(
-        {backend.name: backend for backend in (native, reference) if all(sound) or backend is reference}, dtype
-    )
-    if not all(sound):
-        sys.exit("\nA kernel FAILED. Please report this output.")
+    warn_of_cpu_fallback(devices[0].platform)
+    return devices[0].platform
 
 
 def _report(name: str, error_of: Callable[[], Any], tolerance: float) -> bool:
@@ -77,69 +105,56 @@ def _report(name: str, error_of: Callable[[], Any], tolerance: float) -> bool:
     return error <= tolerance
 
 
-def _matmul_error(backend: Backend, dtype: np.dtype) -> float:
-    random = np.random.default_rng(0)
-    weights, x = random.normal(0, 0.05, (300, 400)).astype(jnp.bfloat16), random.normal(size=(20, 400)).astype(dtype)
-    found = jax.jit(linear)(x, backend.matrix(jnp.asarray(backend.pack(weights)), weights.shape, weights.dtype))
-    return np.abs(np.asarray(found, np.float64) - x.astype(np.float64) @ weights.astype(np.float64).T).max()
+def _show_speed(name: str, seconds: float, work: float, limit: float, unit: str) -> None:
+    speed = work / seconds
+    print(f"  {name:<46} {seconds * 1e3:8.2f} ms {speed / 1e9:10,.0f} {unit:<8} {speed / limit:4.0%}", flush=True)
 
 
-def _time_kernels(backends: dict[str, Backend], dtype: np.dtype) -> None:
-    on_cpu = backends["xla"].on_cpu
-    size, seqs, context = _CPU_SIZES if on_cpu else _ACCELERATOR_SIZES
-    bandwidth, rate = roofline = Roofline.measure(size, dtype)
-    print(f"\n{roofline}")
-
-    def show(name: str, seconds: float, work: float, is_bytes: bool) -> None:
-        limit, unit = (bandwidth, "GB/s") if is_bytes else (rate, "GFLOP/s")
-        speed = work / seconds
-        print(f"  {name:<46} {seconds * 1e3:8.2f} ms {speed / 1e9:10,.0f} {unit:<8} {speed / limit:4.0%}", flush=True)
-
-    heads = Heads(32, 8, 128, dtype)
-    for name, backend in backends.items():
-        for count in (1, seqs):
-            read = count * context * 2 * heads.kv_count * heads.dim * backend.cache_dtype.itemsize
-            show(
-                f"{name}: decode, {count} x {context} keys",
-                _attention_seconds(backend, heads, count, 1, context),
-                read,
-                True,
-            )
-        flops = 4 * heads.count * heads.dim * size // 4 * (size // 4 + 1) / 2
-        show(
-            f"{name}: prefill, {size // 4} tokens",
-            _attention_seconds(backend, heads, 1, size // 4, size // 4),
-            flops,
-            False,
-        )
-
-        spec = backend.packed_spec(32 * size if on_cpu else 4 * size, size, backend.cache_dtype)
-        rows = spec.size // size
-        matrix = backend.matrix(
-            jnp.ones(spec.shape, backend.cache_dtype).view(spec.dtype), (rows, size), backend.cache_dtype
-        )
-        for tokens, work in ((1, 2 * rows * size), (512, 2 * 512 * rows * size)):
-            seconds = best_seconds(jax.jit(linear), jnp.ones((tokens, size), dtype), matrix)
-            show(f"{name}: matmul, {tokens} x {size} x {rows}", seconds, work, tokens == 1)
+def _time_attention(kernel: AttentionKernel, sizes: _Sizes, dtype: np.dtype, roofline: Roofline) -> None:
+    shape = AttentionShape(32, 8, 128, dtype)
+    for sequences in (1, sizes.sequences):
+        seconds = _attention_seconds(kernel, shape, sequences, 1, sizes.context)
+        read = sequences * sizes.context * 2 * shape.kv_heads * shape.head_dim * kernel.cache_dtype.itemsize
+        name = f"{kernel.name}: decode, {sequences} x {sizes.context} keys"
+        _show_speed(name, seconds, read, roofline.bandwidth, "GB/s")
+    tokens = sizes.matrix // 4
+    seconds = _attention_seconds(kernel, shape, 1, tokens, tokens)
+    flops = 4 * shape.heads * shape.head_dim * tokens * (tokens + 1) / 2
+    _show_speed(f"{kernel.name}: prefill, {tokens} tokens", seconds, flops, roofline.rate, "GFLOP/s")
 
 
-def _attention_seconds(backend: Backend, heads: Heads, seqs: int, count: int, context: int) -> float:
+def _time_matmul(kernel: MatmulKernel, outputs: int, inputs: int, dtype: np.dtype, roofline: Roofline) -> None:
+    spec = kernel.packed_spec(outputs, inputs, _BFLOAT16)
+    matrix = kernel.matrix(jnp.ones(spec.shape, _BFLOAT16).view(spec.dtype), (outputs, inputs), _BFLOAT16)
+
+    def seconds(tokens: int) -> float:
+        return best_seconds(jax.jit(linear), jnp.ones((tokens, inputs), dtype), matrix)
+
+    weights = outputs * inputs
+    _show_speed(f"{kernel.name}: matmul, 1 x {inputs} x {outputs}", seconds(1), 2 * weights, roofline.bandwidth, "GB/s")
+    name = f"{kernel.name}: matmul, 512 x {inputs} x {outputs}"
+    _show_speed(name, seconds(512), 2 * 512 * weights, roofline.rate, "GFLOP/s")
+
+
+def _attention_seconds(kernel: AttentionKernel, shape: AttentionShape, seqs: int, tokens: int, context: int) -> float:
     """Per layer, over enough layers that neither dispatch nor a cache of the device flatters it."""
-    layers, pages = 8, -(-context // backend.page_size)
+    layers = 8
+    pages = -(-context // kernel.page_size)
     table = jnp.asarray(np.random.default_rng(0).permutation(seqs * pages).reshape(seqs, pages), jnp.int32)
-    batch = causal_batch(table, jnp.full(seqs, context), jnp.full(seqs, count), seqs * count)
-    spec = backend.cache_spec(layers, seqs * pages, heads.kv_count, heads.dim)
-    held = [jnp.ones(spec.shape, backend.cache_dtype).view(spec.dtype)]
+    batch = causal_batch(table, jnp.full(seqs, context), jnp.full(seqs, tokens), seqs * tokens)
+    spec = kernel.cache_spec(layers, seqs * pages, shape.kv_heads, shape.head_dim)
+    cache = jnp.ones(spec.shape, kernel.cache_dtype).view(spec.dtype)
 
     @partial(jax.jit, donate_argnums=1)
     def attend_layers(call: Any, cache: Array) -> tuple[Array, Array]:
         def attend(layer: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            return backend.attend(call.replace(layer=layer, q=carry[0]), carry[1])
+            return kernel.attend(call.replace(layer=layer, q=carry[0]), carry[1])
 
         return lax.fori_loop(0, layers, attend, (call.q, cache))
 
     def once(call: Any) -> Array:
-        out, held[0] = attend_layers(call, held[0])
+        nonlocal cache
+        out, cache = attend_layers(call, cache)
         return out
 
-    return best_seconds(once, heads.random_call(batch, 0, NO_WINDOW)) / layers
+    return best_seconds(once, shape.random_call(batch, 0, NO_WINDOW)) / layers

@@ -12,7 +12,7 @@ from intarsia.server.batch import BatchRunner
 from intarsia.server.batch_files import Results, read_lines
 from intarsia.server.settings import Settings
 from intarsia.serving.config import EngineConfig
-from intarsia.serving.device.startup import follow_unless_first
+from intarsia.serving.device.startup import run_worker_unless_first
 from intarsia.serving.errors import EngineStoppedError
 from intarsia.serving.service import Service
 
@@ -26,7 +26,7 @@ def run(input_file: str | None = None, output_file: str | None = None, **argumen
         raise ValueError("run-batch takes local files, not URLs.")
     source, target = Path(input_file).expanduser(), Path(output_file).expanduser()
     settings, options = Settings.take_from(arguments), EngineConfig.from_arguments(**arguments)
-    follow_unless_first(options)
+    run_worker_unless_first(options)
     source.stat()  # so that a wrong name shows before anything is made or loaded
     if target.is_file() and target.samefile(source):
         raise ValueError("The output file is the input file.")

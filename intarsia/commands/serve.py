@@ -12,7 +12,7 @@ import uvicorn
 from intarsia.server.app import create_app
 from intarsia.server.settings import Settings
 from intarsia.serving.config import EngineConfig
-from intarsia.serving.device.startup import follow_unless_first
+from intarsia.serving.device.startup import run_worker_unless_first
 from intarsia.serving.service import Service
 
 logger = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ def run(
     **arguments: Any,
 ) -> None:
     settings, options = Settings.take_from(arguments), EngineConfig.from_arguments(**arguments)
-    follow_unless_first(options)
+    run_worker_unless_first(options)
     # Bound before the model loads, so that a port in use shows at once; it accepts only when all is compiled.
     with _bind(host, port) as listener:
         config = uvicorn.Config(

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,51 +12,70 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from intarsia.model import decoder
-from intarsia.model.checkpoint import Checkpoint
-from intarsia.model.config import DecoderConfig
-from intarsia.model.hf_config import as_stored, read_config
-from intarsia.model.loader import load_weights
+from intarsia.model.context import LayerContext
+from intarsia.model.loading.checkpoint import Checkpoint
+from intarsia.model.loading.hf_config import as_stored, read_config
+from intarsia.model.loading.loader import Formats, load_weights
+from intarsia.model.params import Tree
 from intarsia.model.sharding import make_mesh
-from intarsia.model.weights import Weights, sources
-from intarsia.ops.xla import XlaBackend, dense_attention
+from intarsia.model.spec import ModelSpec
+from intarsia.ops.attention.contract import NO_WINDOW
+from intarsia.ops.attention.xla import dense_attention
+from intarsia.ops.matmul.kernel import XlaMatmul
 
 
 def load_differentiable(
     model: str | os.PathLike[str], *, dtype: Any = "float32", revision: str | None = None
 ) -> tuple[Callable[..., Array], Any]:
-    """Gives `logits(weights, ids, embeds, is_token)` and the weights, a tree of plain arrays on one device.
+    """Loads a language model as a pure JAX function, which has gradients for its rows and its weights.
 
-    `ids` and `is_token` are (..., T) and `embeds` is (..., T, hidden); the result is (..., T, vocab) in float32.
-    Where `is_token` is true the id is looked up, and elsewhere the row is fed. Attention is causal: pad at the end.
+    Args:
+        model: A folder, or a name on the hub.
+        dtype: The type of the matrices and the activations.
+        revision: A branch, tag or commit on the hub.
+
+    Returns:
+        The function `logits(weights, ids, embeds, is_token)`, and the weights: a tree of plain arrays on one device.
+        `ids` and `is_token` are (..., T), `embeds` is (..., T, hidden), and the result is (..., T, vocab) in float32.
+        Where `is_token` is true the id is looked up, and elsewhere the row is fed. Attention is causal: pad at the end.
+
+    Raises:
+        ValueError: If the model's files are missing or damaged, or it is of no family that we have.
     """
-    checkpoint, dtype = Checkpoint(os.fspath(model), revision), np.dtype(dtype)
+    checkpoint = Checkpoint(os.fspath(model), revision)
     folder = checkpoint.small_files()
-    config = read_config(folder, {})[1]
+    _, spec = read_config(folder, {})
     read = checkpoint.tensor_reader(folder)
-    config = as_stored(config, read)
-    # Not `on_cpu`, whose 16-bit weights are held as integers, which have no gradient.
-    backend, mesh = XlaBackend(1, dtype, on_cpu=False), make_mesh(jax.local_devices()[:1])
-    weights = load_weights(sources(config), read, backend, dtype, mesh, progress=False)
-    return partial(_logits, config), jax.tree.map(lambda array: array.addressable_data(0), weights)
+    spec = as_stored(spec, read)
+    # Not `on_cpu`, which holds 16-bit weights as integers, and those have no gradient.
+    formats = Formats.of(XlaMatmul(on_cpu=False), np.dtype(dtype))
+    weights = load_weights(spec.params(), read, formats, make_mesh(jax.local_devices()[:1]))
+    return partial(_logits, spec), jax.tree.map(lambda array: array.addressable_data(0), weights)
+
+
+@dataclass(kw_only=True)
+class DenseContext(LayerContext):
+    """One whole sequence, with no cache."""
+
+    def attend(self, q: Array, k: Array, v: Array) -> Array:
+        return dense_attention(q, k, v, self.kv.window or NO_WINDOW, self.kv.scale, self.kv.soft_cap)
 
 
 def _logits(
-    config: DecoderConfig,
-    weights: Weights[Array],
+    spec: ModelSpec,
+    weights: Tree,
     ids: Int[Array, "*batch tokens"],
     embeds: Float[Array, "*batch tokens hidden"],
     is_token: Bool[Array, "*batch tokens"],
 ) -> Float[Array, "*batch tokens vocab"]:
-    if jnp.shape(embeds)[-1:] != (config.hidden_size,):
-        raise ValueError(f"embeds has the shape {jnp.shape(embeds)}; expected (..., T, {config.hidden_size}).")
+    if jnp.shape(embeds)[-1:] != (spec.hidden_size,):
+        raise ValueError(f"embeds has the shape {jnp.shape(embeds)}; expected (..., T, {spec.hidden_size}).")
+    dtype = weights["embedding"].dtype
 
-    def attend(q: Array, k: Array, v: Array, _layer: Array, window: Array, _cache: None) -> tuple[Array, None]:
-        return dense_attention(q, k, v, window, config.attention_scale, config.attention_soft_cap), None
-
-    def of_one(ids: Array, embeds: Array, is_token: Array) -> Array:
-        x = decoder.embed(config, weights, ids, embeds.astype(weights.embedding.dtype), is_token)
+    def of_sequence(ids: Array, embeds: Array, is_token: Array) -> Array:
+        x = jnp.where(is_token[:, None], spec.embed(weights, ids).astype(dtype), embeds.astype(dtype))
         positions = jnp.broadcast_to(jnp.arange(len(ids))[:, None], (len(ids), 3))
-        return decoder.logits(config, weights, decoder.decode(config, weights, x, positions, attend, None).hidden)
+        context = DenseContext(positions=positions, rotary_tables=spec.rotary_tables(positions))
+        return spec.logits(weights, spec.hidden_states(weights, x, context))
 
-    return jnp.vectorize(of_one, signature="(t),(t,h),(t)->(t,v)")(ids, embeds, is_token)
+    return jnp.vectorize(of_sequence, signature="(t),(t,h),(t)->(t,v)")(ids, embeds, is_token)

@@ -1,38 +1,58 @@
-"""The back ends, by name."""
+"""Chooses each kernel from the name of a back end. `auto` is the platform's own, and `xla` runs anywhere."""
 
 import logging
 from typing import Any
 
-from intarsia.ops.backend import Backend
-from intarsia.ops.cpu import CpuBackend
+from intarsia.ops.attention.cpu import CpuAttention
+from intarsia.ops.attention.kernel import AttentionKernel
+from intarsia.ops.attention.xla import XlaAttention
 from intarsia.ops.cpu.build import load_library
-from intarsia.ops.xla import XlaBackend
+from intarsia.ops.matmul.cpu import CpuMatmul
+from intarsia.ops.matmul.kernel import MatmulKernel, XlaMatmul
 
 logger = logging.getLogger(__name__)
 
-NATIVE = {"cpu": "cpu", "gpu": "pallas-gpu", "tpu": "pallas-tpu"}
+_NATIVE = {"cpu": "cpu", "gpu": "pallas-gpu", "tpu": "pallas-tpu"}
 
 
-def make_backend(name: str, platform: str, max_model_len: int, page_size: int | None, **fields: Any) -> Backend:
-    """`auto` is the platform's own. Where kernels cannot be built or imported, `xla` takes their place."""
-    name = NATIVE.get(platform, "xla") if name == "auto" else name
-    if platform != "cpu" and name not in ("xla", NATIVE.get(platform)):
-        raise ValueError(f"attention_backend {name!r} cannot run on a {platform}; JAX_PLATFORMS=cpu selects the CPU.")
-    kind: type[Backend] = XlaBackend
+def choose_matmul(backend: str, platform: str) -> MatmulKernel:
+    if _resolve(backend, platform) == "cpu" and (library := load_library()):
+        return CpuMatmul(library)
+    return XlaMatmul(on_cpu=platform == "cpu")
+
+
+def choose_attention(
+    backend: str, platform: str, max_model_len: int, page_size: int | None, **fields: Any
+) -> AttentionKernel:
+    """Where the kernel cannot be built or imported, XLA's takes its place."""
+    backend = _resolve(backend, platform)
+    kind: type[AttentionKernel] = XlaAttention
     # Pallas is imported only when used: it takes a while, and its Triton part warns.
-    if name == "pallas-tpu":
-        from intarsia.ops.pallas.tpu import TpuBackend
+    if backend == "pallas-tpu":
+        from intarsia.ops.attention.tpu import TpuAttention
 
-        kind = TpuBackend
-    elif name == "pallas-gpu":
+        kind = TpuAttention
+    elif backend == "pallas-gpu":
         try:
-            from intarsia.ops.pallas.gpu import GpuBackend
+            from intarsia.ops.attention.gpu import GpuAttention
 
-            kind = GpuBackend
+            kind = GpuAttention
         except ImportError as error:
             if (error.name or "").startswith("intarsia"):  # our bug, and not something that this jax lacks
                 raise
             logger.error("Using the SLOWER xla back end: pallas-gpu needs a jax below 0.12.2 (%s).", error)
-    elif name == "cpu" and (library := load_library()):
-        kind, fields["library"] = CpuBackend, library
+    elif backend == "cpu" and (library := load_library()):
+        kind = CpuAttention
+        fields["library"] = library
     return kind(page_size or kind.default_page_size(max_model_len), on_cpu=platform == "cpu", **fields)
+
+
+def _resolve(backend: str, platform: str) -> str:
+    native = _NATIVE.get(platform, "xla")
+    if backend == "auto":
+        return native
+    if platform != "cpu" and backend not in ("xla", native):
+        raise ValueError(
+            f"attention_backend {backend!r} cannot run on a {platform}; JAX_PLATFORMS=cpu selects the CPU."
+        )
+    return backend

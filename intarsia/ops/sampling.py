@@ -47,7 +47,7 @@ def penalise(
     return logits - frequency[:, None] * generated - presence[:, None] * (generated > 0)
 
 
-def forbid(logits: Float[Array, "rows vocab"], bits: UInt32[Array, "rows words"]) -> Float[Array, "rows vocab"]:
+def apply_mask(logits: Float[Array, "rows vocab"], bits: UInt32[Array, "rows words"]) -> Float[Array, "rows vocab"]:
     """Rules out token t wherever bit t % 32 of word t // 32 is set."""
     banned = (bits[:, :, None] >> jnp.arange(32, dtype=jnp.uint32) & 1).reshape(len(bits), -1)
     return jnp.where(banned[:, : logits.shape[1]] == 1, -jnp.inf, logits)

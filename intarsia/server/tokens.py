@@ -6,7 +6,7 @@ from intarsia.server.chat_request import ChatFields
 from intarsia.server.errors import ApiError
 from intarsia.server.protocol import Ids, RequestBody
 from intarsia.server.settings import Settings
-from intarsia.serving.engine.rules import check_ids
+from intarsia.serving.engine.constraints import check_ids
 from intarsia.serving.errors import InputError
 from intarsia.serving.intake.tensors import to_npy_text
 from intarsia.serving.service import Service

@@ -139,7 +139,7 @@ class _Choice:
         text_end = len(self._text) - (0 if self.finish_reason else self._possible_stop())
         text_start, token_start = (self._sent_text, self._sent_tokens) if is_delta else (0, 0)
         self._sent_text, self._sent_tokens = text_end, self._tokens
-        scored, states = self.request.wants_logprobs, self.request.states
+        scored, states = self.request.wants_logprobs, self.request.hidden_states
         return CompletionOutput(
             index=self.index,
             text=self._text[text_start:text_end],
@@ -165,7 +165,7 @@ class _Choice:
             self._logprob += found[token].logprob
             _name_tokens([found], self._tokenizer)
         self._tokens += 1
-        is_stop = token in self.request.rules.stop_ids
+        is_stop = token in self.request.constraints.stop_ids
         if is_stop and token in (self._params.stop_token_ids or ()):
             self._stop_reason = token
         new = ""

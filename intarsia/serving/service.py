@@ -15,10 +15,11 @@ import numpy as np
 from PIL import Image
 
 from intarsia.compile_cache import events
-from intarsia.model.checkpoint import Checkpoint
+from intarsia.model.loading.checkpoint import Checkpoint
+from intarsia.model.towers.user_tower import UserTower
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.device.hosts.relay import Relay
-from intarsia.serving.device.startup import follow_unless_first, load_device, set_up
+from intarsia.serving.device.startup import load_device, run_worker_unless_first, set_up
 from intarsia.serving.engine.encoding import Encoding
 from intarsia.serving.engine.loop import Engine
 from intarsia.serving.engine.step import LOOK_UP_IDS, Device
@@ -58,7 +59,7 @@ class ModelConfig:
 class Service:
     def __init__(self, options: EngineConfig) -> None:
         """Returns once every program is compiled."""
-        follow_unless_first(options)
+        run_worker_unless_first(options)
         setup = set_up(options, with_weights=True)
         checkpoint, folder, hf_config = setup.checkpoint, setup.folder, setup.hf_config
         model, limits, self._hosts = setup.model, setup.limits, setup.hosts
@@ -69,15 +70,15 @@ class Service:
         )
         self.model, self.limits = model, limits
         self.thinking = Thinking.of(self.tokenizer) if options.reasoning_parser else None
-        self._images = ImageReader(model.config.vision, folder, options, limits) if model.config.vision else None
+        self._images = ImageReader(model.spec.vision, folder, options, limits) if model.spec.vision else None
         template = self.tokenizer and find_templates(options.chat_template, folder, self.tokenizer, bool(self._images))
         soft = {
             name: load_soft_prompt(name, source, checkpoint, limits)
             for name, source in (options.soft_prompts or {}).items()
         }
-        own = {encoder.name: encoder for encoder in model.encoders}
+        own = {tower.name: tower for tower in model.towers if isinstance(tower, UserTower)}
         reader = PromptReader(limits, self.tokenizer, options.enable_prompt_embeds, self._images, template, soft, own)
-        self.adapters = Adapters(options, checkpoint, model.config, limits)
+        self.adapters = Adapters(options, checkpoint, model.spec, limits)
 
         self.model_config = ModelConfig(options.model, hf_config, limits.max_model_len)
 
@@ -148,7 +149,8 @@ class Service:
             assert isinstance(encoding, Encoding)
             # One call at a time, so that running requests get their steps between.
             rows = [
-                np.asarray(self.thread.call(methodcaller("encode", u)), np.float32)[0, : u.rows] for u in encoding.units
+                np.asarray(self.thread.call(methodcaller("encode", u)), np.float32)[0, : u.rows]
+                for u in encoding.inputs
             ]
             encoded.append(ImageRows(np.concatenate(rows)[encoding.order], positions, grid))
         return encoded
@@ -159,7 +161,7 @@ class Service:
             "running": len(scheduler.running),
             "waiting": len(scheduler.waiting),
             "preemptions": scheduler.preemptions,
-            "cache_usage": 1 - scheduler.pool.available / scheduler.pool.size,
+            "cache_usage": scheduler.cache.usage,
             "relayed_bytes": self._hosts.sent_bytes,
             "compilations": events.compilations(),
         }

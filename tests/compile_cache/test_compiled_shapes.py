@@ -9,10 +9,12 @@ import pytest
 
 from intarsia import SamplingParams
 from intarsia.compile_cache import events
-from intarsia.model.hf_config import read_config
+from intarsia.model.loading.hf_config import read_config
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.device import sizing
-from intarsia.serving.device.programs import buffer_specs, describe
+from intarsia.serving.device.choosing import choose_model
+from intarsia.serving.device.programs.buffers import buffer_specs
+from intarsia.serving.device.programs.catalog import describe
 from tests.support.backends import cpu_mesh
 from tests.support.reference import assert_complete, greedy
 
@@ -21,7 +23,7 @@ SNAPSHOT = Path(__file__).with_name("programs.txt")
 
 def programs_of(folder, platform="cpu", overrides=None, **options):
     options = EngineConfig("model", **options)
-    model = sizing.choose_model(options, read_config(folder, overrides or {})[1], None, platform)
+    model = choose_model(options, read_config(folder, overrides or {})[1], None, platform)
     limits = sizing.choose_limits(options, model, None)
     return describe(model, limits), buffer_specs(model, limits)
 
@@ -64,11 +66,11 @@ def test_state_is_updated_in_place_and_weights_are_not_copied(folder_of, backend
 
 def test_the_cache_stays_at_one_address(llm):
     device = llm._service.thread.engine._device
-    before = device.backbone.cache.unsafe_buffer_pointer()
+    [before] = (cache.unsafe_buffer_pointer() for cache in device.backbone.caches.values())
     first, second = llm.generate([[1] * 30, [1] * 31], greedy(3))
     assert_complete(first.outputs[0], 3)
     assert_complete(second.outputs[0], 3)
-    assert device.backbone.cache.unsafe_buffer_pointer() == before
+    assert [cache.unsafe_buffer_pointer() for cache in device.backbone.caches.values()] == [before]
 
 
 def test_mixed_traffic_with_every_option_compiles_nothing(llm, reference):

@@ -13,11 +13,13 @@ from jax.sharding import AbstractDevice, AbstractMesh
 
 from intarsia.cli import main
 from intarsia.compile_cache.targets import open_target
-from intarsia.model.hf_config import read_config
+from intarsia.model.loading.hf_config import read_config
 from intarsia.model.sharding import AXIS
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.device import sizing
-from intarsia.serving.device.programs import buffer_specs, describe
+from intarsia.serving.device.choosing import choose_model
+from intarsia.serving.device.programs.buffers import buffer_specs
+from intarsia.serving.device.programs.catalog import describe
 from intarsia.serving.device.startup import set_up
 
 SHAPES = Path(__file__).parents[2] / "configs/shapes"
@@ -42,8 +44,9 @@ def check_programs(model, target, only=None, **options):
     target = open_target(target)
     options = {"max_model_len": 8192, "tensor_parallel_size": len(target.devices)} | options
     setup = set_up(EngineConfig(str(SHAPES / model), **options), target)
-    config, buffers = setup.model.config, buffer_specs(setup.model, setup.limits)
-    cache = sizing.size_in_bytes(buffers.backbone.cache)
+    spec, shards = setup.model.spec, setup.model.shards
+    buffers = buffer_specs(setup.model, setup.limits)
+    cache = sizing.size_in_bytes(buffers.backbone.caches)
     programs = {program.name: program for program in describe(setup.model, setup.limits)}
     for name in only or programs:
         program = programs[name]
@@ -57,12 +60,12 @@ def check_programs(model, target, only=None, **options):
             assert cache <= memory.alias_size_in_bytes < 1.01 * sizing.size_in_bytes(buffers.backbone)
             held = memory.argument_size_in_bytes + sizing.size_in_bytes(buffers) - cache
             assert held + memory.temp_size_in_bytes < target.memory_bytes
-            activations = int(size) * config.hidden_size
-            layer = [("all-reduce", True, activations)] * 2
-            expected = [("all-reduce", False, activations), *layer] if config.shards > 1 else []
+            activations = int(size) * spec.hidden_size
+            layers = [("all-reduce", True, activations)] * 2 * len(spec.layers.bodies)
+            expected = [("all-reduce", False, activations), *layers] if shards > 1 else []
             assert sorted(collectives(compiled)) == expected
         elif kind == "sampler":
-            logits = int(size) * config.shard_vocab * config.shards
+            logits = int(size) * spec.embedding.split.units_per_shard(shards) * shards
             assert all(elements <= 1.01 * logits for _, _, elements in collectives(compiled))
 
 
@@ -109,16 +112,17 @@ def test_a_target_that_does_not_exist_is_refused(name, message):
 )
 def test_backbones_lower_without_the_chips_compiler(chip, model, shards, bucket):
     platform, dialect, kernel = ("tpu", "tpu", "tpu_custom_call") if "TPU" in chip else ("gpu", "cuda", "triton")
-    options = EngineConfig("model", max_model_len=8192)
-    config = read_config(SHAPES / model, {})[1].sharded(shards)
-    chosen = sizing.choose_model(options, config, None, platform)
+    options = EngineConfig("model", max_model_len=8192, tensor_parallel_size=shards)
+    spec = read_config(SHAPES / model, {})[1]
+    chosen = choose_model(options, spec, None, platform)
     programs = {
         program.name: program for program in describe(chosen, sizing.choose_limits(options, chosen, 70 * 2**30))
     }
     mesh = AbstractMesh((shards,), (AXIS,), abstract_device=AbstractDevice(chip, 1, platform))
     with jax.sharding.use_abstract_mesh(mesh):
         text = programs[f"backbone_{bucket}"].lower(mesh, dialect).as_text()
-    assert kernel in text and text.count("stablehlo.all_reduce") == 3 * (shards > 1)
+    all_reduces = 1 + 2 * len(spec.layers.bodies) if shards > 1 else 0  # the embedding's, and two in each layer
+    assert kernel in text and text.count("stablehlo.all_reduce") == all_reduces
 
 
 @pytest.mark.every_target

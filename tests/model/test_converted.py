@@ -6,8 +6,8 @@ import pytest
 from etils import epath
 
 from intarsia.cli import main
-from intarsia.model import converted
-from intarsia.model.checkpoint import Checkpoint
+from intarsia.model.loading import converted
+from intarsia.model.loading.checkpoint import Checkpoint
 from tests.support.reference import greedy
 from tests.support.tiny_vision import picture
 

@@ -13,7 +13,7 @@ import pytest
 import transformers
 from huggingface_hub import constants
 
-from intarsia.model.checkpoint import Checkpoint
+from intarsia.model.loading.checkpoint import Checkpoint
 from intarsia.serving.tokenizer import Tokenizer
 from tests.support.adapted import save_adapter
 
@@ -72,7 +72,7 @@ def test_a_process_that_has_imported_nothing_else_asks_the_hub():
     script = """
 import huggingface_hub, sys
 huggingface_hub.model_info = lambda *_, **__: sys.exit("asked")
-from intarsia.model.checkpoint import Checkpoint
+from intarsia.model.loading.checkpoint import Checkpoint
 Checkpoint("someone/tiny").small_files()
 """
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr == "asked\n"

@@ -11,13 +11,16 @@ def rounded(weight):
 
 
 @pytest.mark.parametrize(
-    ("family", "backend", "shards"), [("gemma3", "cpu", 1), ("llama-biased", "xla", 2), ("llama", "pallas-gpu", 1)]
+    ("family", "backend", "shards"),
+    [("gemma3", "cpu", 1), ("llama-biased", "xla", 2), ("llama", "pallas-gpu", 1), ("gpt2", "cpu", 1)],
 )
 def test_int8_is_transformers_with_each_row_of_weights_rounded(start, folder_of, family, backend, shards):
     options = {"attention_backend": backend, "tensor_parallel_size": shards, "max_num_batched_tokens": 4}
     llm, reference = start(family, quantization="int8", **options), Reference(folder_of(family))
     for name, parameter in reference.model.named_parameters():
-        if parameter.ndim == 2:  # where shards split the inputs, each has its own scales
+        if ".c_" in name and parameter.ndim == 2:  # GPT-2 stores (inputs, outputs)
+            parameter.data = rounded(parameter.T).T
+        elif parameter.ndim == 2 and "wpe" not in name:  # where shards split the inputs, each has its own scales
             shares = parameter.chunk(shards if "o_proj" in name or "down_proj" in name else 1, 1)
             parameter.data = torch.cat([rounded(share) for share in shares], 1)
     rows = reference.random_rows(9)

@@ -11,13 +11,14 @@ import safetensors.torch
 import torch
 
 from intarsia import SamplingParams
-from intarsia.model import loader
-from intarsia.model.checkpoint import Checkpoint
-from intarsia.model.hf_config import read_config
-from intarsia.model.weights import sources
+from intarsia.model.blocks.rope import Rope
+from intarsia.model.loading import loader
+from intarsia.model.loading.checkpoint import Checkpoint
+from intarsia.model.loading.hf_config import read_config
+from intarsia.model.params import params_in
 from intarsia.serving.device.sizing import size_in_bytes
 from tests.support import tiny
-from tests.support.backends import cpu_mesh, make_backend
+from tests.support.backends import cpu_mesh, make_matmul
 from tests.support.reference import greedy
 
 IDS = list(range(20, 50))
@@ -34,6 +35,11 @@ def edit_json(path, drop=(), **changes):
     path.write_text(json.dumps(content | changes))
 
 
+def ropes_of(folder, overrides):
+    """By layer."""
+    return [layer.find(Rope)[0] for layer in read_config(folder, overrides)[1].layers.layers]
+
+
 def test_sharded_weights_with_a_config_as_transformers_4_wrote_it(start, reference, tmp_path):
     tiny.save_model("llama", tmp_path, max_shard_size="40KB")
     assert len(list(tmp_path.glob("*.safetensors"))) > 3
@@ -47,23 +53,25 @@ def test_gemma_3_as_transformers_4_wrote_it(folder_of, tmp_path):
     older = {"rope_theta": 2000.0, "rope_local_base_freq": 50.0, "rope_scaling": {"rope_type": "linear", "factor": 4.0}}
     dropped = "rope_parameters", "layer_types", "_sliding_window_pattern"
     edit_json(tmp_path / "config.json", drop=dropped, sliding_window_pattern=2, **older)
-    assert read_config(tmp_path, {})[1] == (usual := read_config(folder_of("gemma3"), {})[1])
+    assert read_config(tmp_path, {})[1] == read_config(folder_of("gemma3"), {})[1]
+    usual = ropes_of(folder_of("gemma3"), {})
     for folder in (tmp_path, folder_of("gemma3")):
-        sliding, full, _ = read_config(folder, {"rope_parameters": {"factor": 16.0}})[1].ropes
-        assert (sliding, full) == (usual.ropes[0], replace(usual.ropes[1], factor=16))
-        sliding, full, _ = read_config(folder, {"rope_parameters": {"sliding_attention": {"rope_theta": 9.0}}})[1].ropes
-        assert (sliding, full) == (replace(usual.ropes[0], rope_theta=9), usual.ropes[1])
+        sliding, full, _ = ropes_of(folder, {"rope_parameters": {"factor": 16.0}})
+        assert (sliding, full) == (usual[0], replace(usual[1], factor=16))
+        sliding, full, _ = ropes_of(folder, {"rope_parameters": {"sliding_attention": {"rope_theta": 9.0}}})
+        assert (sliding, full) == (replace(usual[0], rope_theta=9), usual[1])
 
 
 def test_rope_overrides_in_the_older_spelling_take_effect(folder_of):
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
-    config = read_config(folder_of("qwen3"), {"rope_scaling": yarn})[1]
-    assert (config.ropes[0].rope_type, config.ropes[0].rope_theta, config.max_positions) == ("yarn", 10000, 512)
-    rope = read_config(folder_of("llama"), {"rope_theta": 7.0})[1].ropes[0]
+    spec = read_config(folder_of("qwen3"), {"rope_scaling": yarn})[1]
+    [rope] = spec.layers.find(Rope)
+    assert (rope.rope_type, rope.rope_theta, spec.max_positions) == ("yarn", 10000, 512)
+    rope = ropes_of(folder_of("llama"), {"rope_theta": 7.0})[0]
     assert (rope.rope_type, rope.rope_theta) == ("llama3", 7)
-    rope = read_config(folder_of("llama"), {"rope_parameters": yarn})[1].ropes[0]
+    rope = ropes_of(folder_of("llama"), {"rope_parameters": yarn})[0]
     assert (rope.rope_type, rope.rope_theta) == ("yarn", 500)
-    rope = read_config(folder_of("llama"), {"rope_scaling": {"factor": 16.0}})[1].ropes[0]
+    rope = ropes_of(folder_of("llama"), {"rope_scaling": {"factor": 16.0}})[0]
     assert (rope.rope_type, rope.factor) == ("llama3", 16)
     for wrong, message in ((4, "must be a dict"), ({"factor": 2.0}, "needs a rope_type")):
         with pytest.raises(ValueError, match=message):
@@ -77,7 +85,7 @@ def test_an_override_reaches_a_nested_config_and_changes_nothing_else(vision_fol
     usual = read_config(folder, {})[1]
     assert read_config(folder, nest({"max_position_embeddings": 9999}))[1] == replace(usual, max_positions=9999)
     rope = {"rope_parameters": {"full_attention": linear}} if family == "gemma3" else {"rope_scaling": linear}
-    assert read_config(folder, nest(rope))[1].ropes[1] == replace(usual.ropes[1], **linear)
+    assert ropes_of(folder, nest(rope))[1] == replace(ropes_of(folder, {})[1], **linear)
 
 
 @pytest.mark.parametrize(
@@ -107,7 +115,7 @@ def test_a_quantized_model_with_images_is_refused(vision_folder_of, where):
         read_config(vision_folder_of("llava"), where({"quantization_config": {"quant_method": "awq"}}))
 
 
-def test_gemma_that_attends_both_ways_is_refused(folder_of):
+def test_gemma_that_is_bidirectional_is_refused(folder_of):
     with pytest.raises(ValueError, match="use_bidirectional_attention"):
         read_config(folder_of("gemma3"), {"use_bidirectional_attention": True})
 
@@ -153,13 +161,13 @@ def test_dummy_weights_need_only_a_config(start, folder_of, tmp_path):
         ("qwen3-0.6b", 596),
         ("llama-3.1-8b", 8030),
         ("gemma-2-9b", 9242),
+        ("gemma-3-27b", 27009),
         ("llama-3.1-70b", 70554),
     ],
 )
 def test_shipped_shapes_have_the_published_sizes(name, millions):
-    config = read_config(CONFIGS / "shapes" / name, {})[1]
-    specs = loader.weight_specs(sources(config), make_backend("xla"), np.dtype("float32"))
-    assert round(size_in_bytes(specs) / 4e6) == millions
+    spec = read_config(CONFIGS / "shapes" / name, {})[1]
+    assert round(sum(param.size() for param in params_in(spec.params())) / 1e6) == millions
 
 
 def test_generation_config_gives_defaults_and_every_eos(start, copy, reference):
@@ -180,19 +188,19 @@ def test_generation_config_gives_defaults_and_every_eos(start, copy, reference):
 @pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])
 def test_loading_holds_no_second_copy(folder_of, tmp_path, file):
     shape = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 20, "vocab_size": 40_000}
-    config, dtype = read_config(folder_of("llama"), shape)[1], np.dtype("bfloat16")
+    params = read_config(folder_of("llama"), shape)[1].params()
     tensors = {
-        name.format(layer=layer): torch.ones(part.shape, dtype=torch.bfloat16)
-        for source in jax.tree.leaves(sources(config))
-        for name, part in source.parts.items()
-        for layer in range(source.layers or 1)
+        name: torch.ones(tensor.shape, dtype=torch.bfloat16)
+        for param in params_in(params)
+        for name, tensor in param.named_tensors()
     }
     save = torch.save if file.endswith(".bin") else safetensors.torch.save_file
     save(tensors, tmp_path / file)
     shutil.copy(folder_of("llama") / "config.json", tmp_path)
-    read, backend = Checkpoint(str(tmp_path)).tensor_reader(tmp_path), make_backend("cpu")
+    read = Checkpoint(str(tmp_path)).tensor_reader(tmp_path)
+    formats = loader.Formats.of(make_matmul("cpu"), np.dtype("bfloat16"))
     tracemalloc.start()
-    weights = loader.load_weights(sources(config), read, backend, dtype, cpu_mesh(), progress=False)
+    weights = loader.load_weights(params, read, formats, cpu_mesh())
     held, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     # NumPy still holds the weights, so JAX took them over and made no copy of its own.
@@ -201,6 +209,8 @@ def test_loading_holds_no_second_copy(folder_of, tmp_path, file):
 
 def test_the_accelerators_way_of_assembling_gives_the_same_array():
     whole = np.random.default_rng(0).normal(size=(10, 6)).astype("bfloat16")
-    for assemble in (loader.assemble_on_host, loader.assemble_on_device):
-        array = assemble(jax.ShapeDtypeStruct(whole.shape, whole.dtype), np.split(whole, [4, 8]), jax.devices()[0])
-        np.testing.assert_array_equal(array, whole)
+    for kind in (loader.HostArrayBuilder, loader.DeviceArrayBuilder):
+        builder = kind(jax.ShapeDtypeStruct(whole.shape, whole.dtype), jax.devices()[0])
+        for block in np.split(whole, [4, 8]):
+            builder.append(block)
+        np.testing.assert_array_equal(builder.finish(), whole)

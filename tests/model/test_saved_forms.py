@@ -14,7 +14,7 @@ import transformers
 
 from intarsia import InputError, LoRARequest, load_differentiable
 from intarsia.cli import main
-from intarsia.model.hf_config import read_config
+from intarsia.model.loading.hf_config import read_config
 from intarsia.serving.intake import adapters
 from intarsia.serving.tokenizer import Tokenizer
 from tests.support import tiny
@@ -205,11 +205,12 @@ def test_a_cut_bin_file_is_named(start, saved, form):
 def test_rope_keys_mean_what_they_mean_to_transformers(folder_of, tmp_path, rope):
     shutil.copy(folder_of("llama") / "config.json", tmp_path)
     edit_config(tmp_path, rope_parameters=rope | {"rope_theta": 100.0})
-    hf_config, config = read_config(tmp_path, {})
+    hf_config, spec = read_config(tmp_path, {})
     positions = np.arange(128)
     rotary = transformers.models.llama.modeling_llama.LlamaRotaryEmbedding(hf_config)
     expected = np.concatenate(rotary(torch.ones(1), torch.tensor(positions)[None]))[..., :6]
-    np.testing.assert_allclose(config.ropes[0].table(positions[:, None], 12), expected, 0, 1e-4)
+    [table] = spec.rotary_tables(positions[:, None]).values()
+    np.testing.assert_allclose(table, expected, 0, 1e-4)
 
 
 def test_gemma_3_with_images_does_not_cap_its_logits(vision_folder_of, tmp_path):

@@ -7,7 +7,7 @@ from intarsia import load_differentiable
 from tests.support.tiny import HIDDEN
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3", "gpt2"])
 def test_logits_and_the_gradient_of_the_rows_match_torch(folder_of, reference_of, family):
     (logits, weights), model, random = (
         load_differentiable(folder_of(family)),
@@ -27,4 +27,5 @@ def test_logits_and_the_gradient_of_the_rows_match_torch(folder_of, reference_of
     expected.backward()
     assert value == pytest.approx(expected.item(), abs=1e-4)
     np.testing.assert_allclose(gradient, rows.grad, 0, 1e-4 * float(rows.grad.abs().max()))
-    assert np.abs(gradient[~is_token]).max(1).min() > 0 and np.abs(of_weights.layers.down).max() > 0
+    assert np.abs(gradient[~is_token]).max(1).min() > 0
+    assert all(np.abs(one).max() > 0 for one in jax.tree.leaves(of_weights))

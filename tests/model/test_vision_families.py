@@ -2,14 +2,13 @@
 
 import shutil
 
-import jax
 import numpy as np
 import pytest
 
 from intarsia.compile_cache import events
-from intarsia.model.checkpoint import Checkpoint
-from intarsia.model.hf_config import read_config
-from intarsia.serving.device.programs import Model
+from intarsia.model.loading.checkpoint import Checkpoint
+from intarsia.model.loading.hf_config import read_config
+from intarsia.model.params import params_in
 from tests.support.reference import TOLERANCE, first_logprobs, greedy
 from tests.support.tiny_vision import PLACEHOLDERS, VisionReference, picture, rename_weights
 
@@ -67,11 +66,12 @@ def test_weights_load_under_any_of_their_names(vision_folder_of, tmp_path, famil
     folders = vision_folder_of(family), shutil.copytree(vision_folder_of(family), tmp_path / "model")
     rename_weights(folders[1], style)
     saved, renamed = (Checkpoint(str(folder)).tensor_reader(folder) for folder in folders)
-    sources = Model(read_config(folders[0], {})[1], None, None).sources(with_tower=True)
-    parts = {name: part for source in jax.tree.leaves(sources) for name, part in source.parts.items()}
-    assert any("patch_embed" in name for name in parts) and any("embed_tokens" in name for name in parts)
-    for name, part in parts.items():
-        wanted = name.format(layer=1), part.shape[:: -1 if part.transposed else 1], (slice(None),)
+    spec = read_config(folders[0], {})[1]
+    params = params_in([spec.params(), spec.vision.params()])
+    tensors = {name: tensor for param in params for name, tensor in param.named_tensors()}
+    assert any("patch_embed" in name for name in tensors) and any("embed_tokens" in name for name in tensors)
+    for name, tensor in tensors.items():
+        wanted = name, tensor.stored_shape, (slice(None),)
         np.testing.assert_array_equal(renamed(*wanted), saved(*wanted))
 
 

@@ -9,8 +9,8 @@ import pytest
 from jax.experimental.pallas import tpu as pltpu
 
 from intarsia.ops import registry
-from intarsia.ops.attention import NO_WINDOW, Attention, RaggedBatch
-from tests.support.backends import BACKENDS, make_backend
+from intarsia.ops.attention.contract import NO_WINDOW, AttentionCall, RaggedBatch
+from tests.support.backends import BACKENDS, make_attention
 
 SEQS = 5
 
@@ -52,9 +52,13 @@ def check_steps(backend, heads, kv_heads, dim, soft_cap=None, dtype="float32", t
             context = keys[seq, :length], values[seq, :length]
             expected[own] = dense(q[own], *context, last_visible[own], window, dim**-0.5, soft_cap)
         # Entries past a sequence's end name no page at all.
-        live_table = np.where(np.arange(pages) * backend.page_size < lengths[:, None], table, 10**6).astype(np.int32)
+        page_starts = np.arange(pages) * backend.page_size
+        live_table = np.where(page_starts < lengths[:, None], table, 10**6).astype(np.int32)
+        # Pages behind the window have been given away. Page 0, which stays NaN, stands for their new content.
+        first_visible = lengths - np.diff(starts) - window + 1
+        live_table[page_starts + backend.page_size <= first_visible[:, None]] = 0
         batch = RaggedBatch(live_table, lengths, starts, last_visible)
-        out, cache = attend(Attention(batch, dim**-0.5, soft_cap, q, k, v, np.int32(1), window), cache)
+        out, cache = attend(AttentionCall(batch, dim**-0.5, soft_cap, q, k, v, np.int32(1), window), cache)
         assert out.dtype == q.dtype
         np.testing.assert_allclose(np.asarray(out, np.float64), expected, 0, tolerance, equal_nan=False)
 
@@ -76,7 +80,7 @@ def check_steps(backend, heads, kv_heads, dim, soft_cap=None, dtype="float32", t
 )
 @pytest.mark.parametrize("name", BACKENDS)
 def test_cpu_and_xla(name, page, cache, shape):
-    check_steps(make_backend(name, page, cache), *shape)
+    check_steps(make_attention(name, page, cache), *shape)
 
 
 @pytest.mark.slow
@@ -93,18 +97,18 @@ def test_cpu_and_xla(name, page, cache, shape):
 )
 @pytest.mark.parametrize("name", ["pallas-tpu", "pallas-gpu"])
 def test_pallas_interpreted(name, page, dtype, shape, options):
-    check_steps(make_backend(name, page, dtype, **options), *shape, dtype=dtype)
+    check_steps(make_attention(name, page, dtype, **options), *shape, dtype=dtype)
 
 
 @pytest.mark.parametrize("name", ["pallas-tpu", "pallas-gpu", "xla"])
 def test_a_step_of_one_token(name):
-    check_steps(make_backend(name), 4, 2, 64, tokens=1, steps=40)
+    check_steps(make_attention(name), 4, 2, 64, tokens=1, steps=40)
 
 
 def checked_tpu(dma):
     """Its interpreter raises on a read out of bounds, and prints races and DMAs that nobody waited for."""
     checks = pltpu.InterpretParams(detect_races=True, dma_execution_mode=dma)
-    return make_backend("pallas-tpu", block_queries=32, block_keys=32, interpreter=checks)
+    return make_attention("pallas-tpu", block_queries=32, block_keys=32, interpreter=checks)
 
 
 @pytest.mark.slow
@@ -140,15 +144,15 @@ def test_the_race_check_reports_a_kernel_that_does_not_wait_for_its_copies(capfd
 )
 def test_sizes_that_cannot_work_are_refused(name, options, named):
     with pytest.raises(ValueError, match=named):
-        make_backend(name, **options)
+        make_attention(name, **options)
 
 
 def test_a_jax_without_triton_costs_only_speed(monkeypatch, caplog):
-    monkeypatch.setitem(sys.modules, "intarsia.ops.pallas.gpu", None)
-    assert registry.make_backend("auto", "gpu", 8192, None, cache_dtype=np.dtype("float32")).name == "xla"
+    monkeypatch.setitem(sys.modules, "intarsia.ops.attention.gpu", None)
+    assert registry.choose_attention("auto", "gpu", 8192, None, cache_dtype=np.dtype("float32")).name == "xla"
     assert "needs a jax below 0.12.2" in caplog.text
 
 
 @pytest.mark.parametrize("page", [16, 5])
 def test_long_decodes_whose_keys_the_cpu_kernel_shares_out(page):
-    check_steps(make_backend("cpu", page, "float16"), 4, 2, 24, steps=90, capacity=1700)
+    check_steps(make_attention("cpu", page, "float16"), 4, 2, 24, steps=90, capacity=1700)

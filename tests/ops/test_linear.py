@@ -3,15 +3,15 @@ import numpy as np
 import pytest
 
 from intarsia.ops import host
-from intarsia.ops.linear import at_layer, linear, take_rows
-from tests.support.backends import BACKENDS, make_backend
+from intarsia.ops.matmul.linear import at_layer, linear, take_rows
+from tests.support.backends import BACKENDS, make_matmul
 
 
-def stacked(backend, weights, may_round=False):
-    packed = np.stack([backend.pack(layer) for layer in weights])
-    spec = backend.packed_spec(*weights.shape[1:], weights.dtype)
+def stacked(kernel, weights, may_round=False):
+    packed = np.stack([kernel.pack(layer) for layer in weights])
+    spec = kernel.packed_spec(*weights.shape[1:], weights.dtype)
     assert (packed.shape[1:], packed.dtype) == (spec.shape, spec.dtype)
-    return backend.matrix(packed, weights.shape[1:], weights.dtype, may_round)
+    return kernel.matrix(packed, weights.shape[1:], weights.dtype, may_round)
 
 
 @jax.jit
@@ -25,7 +25,7 @@ def test_matches_float64_for_every_count_of_live_rows(name, dtype):
     random = np.random.default_rng(0)
     weights = random.normal(size=(2, 203, 77)).astype(dtype)
     x = random.normal(size=(200, 77)).astype(np.float32)
-    matrix, expected = stacked(make_backend(name), weights), x @ weights[1].astype(np.float64).T
+    matrix, expected = stacked(make_matmul(name), weights), x @ weights[1].astype(np.float64).T
     for live in [*range(14), 96, 97, 200]:
         np.testing.assert_allclose(project(x, matrix, np.int32(live))[:live], expected[:live], 0, 3e-5)
 
@@ -36,7 +36,7 @@ def test_a_product_that_may_round_is_exact_on_its_rounded_input():
     fed = x.astype("bfloat16") if "avx512_bf16" in host.processor() else x
     expected, matrix = (
         fed.astype(np.float64) @ weights[1].astype(np.float64).T,
-        stacked(make_backend("cpu"), weights, True),
+        stacked(make_matmul("cpu"), weights, True),
     )
     for live in [*range(8), 200]:
         np.testing.assert_allclose(project(x, matrix, np.int32(live))[:live], expected[:live], 0, 3e-5)
@@ -44,14 +44,14 @@ def test_a_product_that_may_round_is_exact_on_its_rounded_input():
 
 def test_a_rows_result_does_not_depend_on_its_batch():
     random = np.random.default_rng(0)
-    matrix = stacked(make_backend("cpu"), random.normal(size=(2, 130, 300)).astype("bfloat16"))
+    matrix = stacked(make_matmul("cpu"), random.normal(size=(2, 130, 300)).astype("bfloat16"))
     x = random.normal(size=(100, 300)).astype(np.float32)
     np.testing.assert_array_equal(project(x, matrix, np.int32(100))[57], project(x[57:58], matrix, np.int32(1))[0])
 
 
 @pytest.mark.parametrize("name", BACKENDS)
 def test_rows_come_back_out_of_a_packed_matrix(name):
-    backend, ids = make_backend(name), np.array([0, 69, 64, 31])
+    kernel, ids = make_matmul(name), np.array([0, 69, 64, 31])
     weights = np.random.default_rng(0).normal(size=(70, 9)).astype("bfloat16")
-    matrix = backend.matrix(backend.pack(weights), weights.shape, weights.dtype)
+    matrix = kernel.matrix(kernel.pack(weights), weights.shape, weights.dtype)
     np.testing.assert_array_equal(jax.jit(take_rows)(matrix, ids), weights[ids])

@@ -10,7 +10,7 @@ from pathlib import Path
 import atheris
 import numpy as np
 
-with atheris.instrument_imports(include=["intarsia.serving.intake", "pickletools"]):
+with atheris.instrument_imports(include=["intarsia.serving.intake", "intarsia.formats", "pickletools"]):
     from intarsia.serving.errors import InputError
     from intarsia.serving.intake.draft import own_copy, read_rows
     from intarsia.serving.intake.tensors import to_array

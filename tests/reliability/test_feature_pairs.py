@@ -18,6 +18,7 @@ import transformers
 from intarsia import LoRARequest, SamplingParams, StructuredOutputsParams
 from intarsia.compile_cache import events
 from intarsia.serving.engine.scheduler import Scheduler
+from intarsia.serving.engine.speculation.speculator import Speculator
 from tests.support.reference import TOLERANCE, assert_complete
 from tests.support.tiny import HIDDEN
 from tests.support.tiny_encoder import SIGNAL, signal_part
@@ -110,13 +111,25 @@ def assert_as_alone(output, plain, prompt, params, lora):
 @pytest.fixture
 def happened(monkeypatch):
     """By a request's seed: what the scheduler really did to it."""
-    seen, preempt, check = {}, Scheduler._preempt_newest, Scheduler.guesses_checked
+    seen = {}
+    preempt_newest = Scheduler._preempt_newest
+    roll_back = Speculator.roll_back
 
     def note(request, feature):
         seen.setdefault(request.params.seed, set()).add(feature)
 
-    monkeypatch.setattr(Scheduler, "_preempt_newest", lambda s: note([*s.running][-1], "preemption") or preempt(s))
-    monkeypatch.setattr(Scheduler, "guesses_checked", lambda s, c: note(c.request, "speculation") or check(s, c))
+    def note_preemption(scheduler):
+        note(next(reversed(scheduler.running)), "preemption")
+        preempt_newest(scheduler)
+
+    def note_drafts(speculator, plan):
+        for chunk in plan.chunks:
+            if chunk.draft_tokens:
+                note(chunk.request, "speculation")
+        roll_back(speculator, plan)
+
+    monkeypatch.setattr(Scheduler, "_preempt_newest", note_preemption)
+    monkeypatch.setattr(Speculator, "roll_back", note_drafts)
     return seen
 
 

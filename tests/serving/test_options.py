@@ -1,4 +1,3 @@
-import os
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -6,19 +5,20 @@ import pytest
 import torch
 
 from intarsia.compile_cache.targets import GIB
-from intarsia.model.hf_config import read_config
+from intarsia.model.loading.hf_config import read_config
 from intarsia.ops import registry
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.device import sizing, startup
+from intarsia.serving.device.choosing import choose_model
 
 LLAMA = Path(__file__).parents[2] / "configs/shapes/llama-3.1-8b"
-CONFIG = read_config(LLAMA, {})[1]
+SPEC = read_config(LLAMA, {})[1]
 KV_BYTES_PER_POSITION = 2 * 32 * 8 * 128 * 2
 
 
 def limits_for(platform, memory=None, **options):
     config = EngineConfig.from_arguments(model=LLAMA, **options)
-    return sizing.choose_limits(config, sizing.choose_model(config, CONFIG, None, platform), memory)
+    return sizing.choose_limits(config, choose_model(config, SPEC, None, platform), memory)
 
 
 def test_an_accelerators_cache_takes_what_the_weights_leave():
@@ -26,7 +26,7 @@ def test_an_accelerators_cache_takes_what_the_weights_leave():
     left = 72 * GIB - 2 * 8.03e9
     assert left - 4 * GIB < limits.pages * limits.page_size * KV_BYTES_PER_POSITION < left - GIB
     assert (limits.max_model_len, limits.slots, limits.token_budget) == (131072, 256, 2048)
-    assert len(limits.token_buckets.sizes) + len(limits.row_buckets.sizes) <= 20
+    assert len(limits.token_buckets.sizes) + len(limits.sampler_buckets.sizes) <= 20
 
 
 def test_a_model_that_does_not_fit_is_told_so():
@@ -39,14 +39,6 @@ def test_a_model_that_does_not_fit_is_told_so():
 def test_a_cache_larger_than_the_memory_is_refused_before_anything_loads(platform, memory, option):
     with pytest.raises(ValueError, match=f"KV cache would take .* {option}"):
         limits_for(platform, memory, **{option: 2**50})
-
-
-def test_a_context_whose_cache_outgrows_a_cpus_memory_is_refused(monkeypatch):
-    monkeypatch.setattr(os, "sysconf", {"SC_PHYS_PAGES": GIB // 1024, "SC_PAGE_SIZE": 4096}.get)
-    longest = 4 * GIB // KV_BYTES_PER_POSITION
-    assert limits_for("cpu", max_model_len=longest).max_model_len == longest
-    with pytest.raises(ValueError, match=r"8\.0 GiB of the 4\.0 GiB .* Lower max_model_len"):
-        limits_for("cpu", max_model_len=2 * longest)
 
 
 def test_memory_that_runs_out_all_the_same_names_the_options(start, monkeypatch):
@@ -81,13 +73,13 @@ def test_sizes_follow_their_options():
     ],
 )
 def test_types_of_weights_and_cache(dtype, stored, platform, expected):
-    model = sizing.choose_model(EngineConfig.from_arguments(model="m", dtype=dtype), CONFIG, stored, platform)
-    assert (model.weight_dtype.name, model.backend.cache_dtype.name) == expected
+    model = choose_model(EngineConfig.from_arguments(model="m", dtype=dtype), SPEC, stored, platform)
+    assert (model.weight_dtype.name, model.attention.cache_dtype.name) == expected
 
 
 def test_auto_is_the_platforms_own_back_end_and_xla_the_fallback(monkeypatch):
     def chosen(platform):
-        return sizing.choose_model(EngineConfig("m"), CONFIG, None, platform).backend.name
+        return choose_model(EngineConfig("m"), SPEC, None, platform).attention.name
 
     assert [chosen(platform) for platform in ("cpu", "gpu", "tpu")] == ["cpu", "pallas-gpu", "pallas-tpu"]
     monkeypatch.setattr(registry, "load_library", lambda: None)

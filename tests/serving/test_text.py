@@ -9,9 +9,9 @@ import transformers
 from tokenizers import decoders, normalizers
 
 from intarsia import RequestOutputKind, SamplingParams
+from intarsia.serving.engine.constraints import LogitConstraints
 from intarsia.serving.engine.prompt import Prompt
 from intarsia.serving.engine.request import Request
-from intarsia.serving.engine.rules import TokenRules
 from intarsia.serving.generation import Generation
 from intarsia.serving.tokenizer import TextStream, Tokenizer
 from tests.support import tiny
@@ -44,7 +44,7 @@ def stream(tokenizer, text, prompt="x", kind=RequestOutputKind.DELTA, **options)
     """`prompt=None` is one row. Gives each output's only choice."""
     ids = np.array([0] if prompt is None else tokenizer.encode(prompt), np.int32)
     params = SamplingParams(output_kind=kind, **options)
-    request = Request(Prompt(ids, np.full(len(ids), prompt is not None)), params, TokenRules(params, 999), 99)
+    request = Request(Prompt(ids, np.full(len(ids), prompt is not None)), params, LogitConstraints(params, 999), 99)
     generation, outputs = Generation("0", [request], tokenizer, lambda _: None), []
     for token in tokenizer.encode(text, False) if isinstance(text, str) else text:
         request.output_ids.append(token)

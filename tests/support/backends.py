@@ -4,20 +4,34 @@ import pytest
 
 from intarsia.model.sharding import make_mesh
 from intarsia.ops import host, registry
-from intarsia.ops.cpu import CpuBackend
+from intarsia.ops.attention.cpu import CpuAttention
 from intarsia.ops.cpu.build import load_library
+from intarsia.ops.matmul.cpu import CpuMatmul
 
-BACKENDS = ["xla", "cpu", "cpu built for AVX2"]
+AVX2 = "cpu built for AVX2"
+BACKENDS = ["xla", "cpu", AVX2]
 
 
-def make_backend(name, page_size=16, dtype="float32", platform="cpu", **fields):
-    if name != "cpu built for AVX2":
-        backend = registry.make_backend(name, platform, 8192, page_size, cache_dtype=np.dtype(dtype), **fields)
-        assert backend.name == name
-        return backend
+def make_attention(name, page_size=16, dtype="float32", platform="cpu", **fields):
+    if name == AVX2:
+        return CpuAttention(page_size, np.dtype(dtype), on_cpu=True, library=avx2_library())
+    kernel = registry.choose_attention(name, platform, 8192, page_size, cache_dtype=np.dtype(dtype), **fields)
+    assert kernel.name == name
+    return kernel
+
+
+def make_matmul(name):
+    if name == AVX2:
+        return CpuMatmul(avx2_library())
+    kernel = registry.choose_matmul(name, "cpu")
+    assert kernel.name == name
+    return kernel
+
+
+def avx2_library():
     if "avx2" not in host.processor():
         pytest.skip("this processor has no AVX2")
-    return CpuBackend(page_size, np.dtype(dtype), on_cpu=True, library=load_library("-march=haswell"))
+    return load_library("-march=haswell")
 
 
 def cpu_mesh(size=1):

@@ -1,6 +1,7 @@
-"""A device whose "model" is a checksum of all that a sequence's pages hold.
+"""A device whose "model" is checksums: each KV group is a layer that sums up what its window sees in its pages.
 
-Reading a wrong, stale or unwritten page changes the tokens, so comparing with `expected_tokens` checks the host.
+Reading a wrong, stale or unwritten page changes the tokens, as does a wrong adapter, encoded row or latent row.
+So comparing with `Solo`, which has no pages, slots or steps, checks the host.
 """
 
 import zlib
@@ -10,24 +11,27 @@ import numpy as np
 
 from intarsia.compile_cache.buckets import Ladder
 from intarsia.serving.engine.limits import Limits
-from intarsia.serving.engine.step import DRAW, LOOKED_UP, SAMPLED, SlotPages
+from intarsia.serving.engine.step import DRAW, LATENT, LOOKED_UP, SAMPLED, UPLOADED, SetAdapter, SetPages
 
 VOCAB = 7
+ROW = 1000  # a row [x, x] is fed as the value ROW + x
 POISON = 1009  # a row that makes its sequence infinite
+UNWRITTEN = -1
 
 
-def make_limits(budget=16, slots=4, page_size=4, pages=32, max_model_len=64):
+def make_limits(budget=16, slots=4, page_size=4, pages=32, max_model_len=64, **more):
     return Limits(
         vocab_size=VOCAB,
         hidden_size=2,
         activation_dtype=np.dtype(np.float32),
-        max_model_len=min(max_model_len, pages * page_size),
+        max_model_len=max_model_len,
         max_logprobs=0,
         slots=min(slots, budget),
         page_size=page_size,
         pages=pages,
         token_buckets=Ladder.up_to(budget, (1, 4)),
-        row_buckets=Ladder.up_to(min(slots, budget), (1, 4)),
+        sampler_buckets=Ladder.up_to(min(slots, budget), (1, 4)),
+        **more,
     )
 
 
@@ -35,75 +39,144 @@ def checksum(values):
     return zlib.crc32(np.asarray(values, np.int64).tobytes())
 
 
-def fed_values(prompt):
-    values = prompt.ids.tolist()
-    for span in prompt.spans:
-        values[span.start : span.end] = (1000 + span.rows[:, 0].astype(int)).tolist()
-    return values
+def attend(context, position, last_visible, window):
+    first = 0 if window is None else max(position - window + 1, 0)
+    return checksum(context[first : last_visible + 1])
 
 
-def expected_tokens(values, count, stop_ids):
-    tokens = []
-    while len(tokens) < count and not (tokens and tokens[-1] in stop_ids):
-        tokens.append(checksum(values + tokens) % VOCAB)
-    return tokens
+def adapted(value, adapter_number):
+    return value + 10_000 * adapter_number
+
+
+def as_row(hidden):
+    """Small enough for a float32, and never the poison."""
+    return 100 + hidden % 97
+
+
+def encoded_rows(example, count):
+    return example[0] + np.arange(count)
+
+
+class Solo:
+    """One sequence, alone."""
+
+    def __init__(self, windows=(None,), adapter_number=0):
+        self.windows = windows
+        self.adapter_number = adapter_number
+        self.inputs_by_layer = [[] for _ in windows]
+        self.hidden = []
+
+    def feed(self, values, is_bidirectional=False):
+        start = len(self.hidden)
+        end = start + len(values)
+        values = [adapted(value, self.adapter_number) for value in values]
+        for window, inputs in zip(self.windows, self.inputs_by_layer, strict=True):
+            inputs += values
+            values = [attend(inputs, at, end - 1 if is_bidirectional else at, window) for at in range(start, end)]
+        self.hidden += values
+
+    def latent_step(self):
+        self.feed([ROW + as_row(self.hidden[-1])])
+
+    def generate(self, count, stop_ids=()):
+        tokens = [self.hidden[-1] % VOCAB]
+        while len(tokens) < count and tokens[-1] not in stop_ids:
+            self.feed(tokens[-1:])
+            tokens.append(self.hidden[-1] % VOCAB)
+        return tokens
 
 
 @dataclass
-class Finite:
-    flags: np.ndarray
+class FakeComputed:
+    is_finite: np.ndarray
+    hidden: np.ndarray
 
     def finite(self):
-        return self.flags
+        return self.is_finite
+
+    def hidden_states(self, tapped):
+        return np.repeat(as_row(self.hidden)[:, None], 2, 1).astype(np.float32)
 
 
 @dataclass
-class Result:
+class FakeSampled:
     chosen: np.ndarray
-    sums: np.ndarray
+    hidden: np.ndarray
 
     def tokens(self):
         return self.chosen
 
     def logprobs(self):
-        return np.ones_like(self.chosen), np.zeros((len(self.chosen), 0), int), self.sums[:, None]
+        return np.ones_like(self.chosen), np.zeros((len(self.chosen), 0), int), self.hidden[:, None]
 
 
 class FakeDevice:
     def __init__(self, limits):
         self.limits = limits
-        self.cache = np.full((limits.pages, limits.page_size), -1)
-        self.page_table = np.zeros((limits.slots, limits.pages_per_request), int)
+        self.cache = np.full((limits.pages, limits.page_size), UNWRITTEN)
+        self.page_table = np.zeros((limits.slots, limits.kv_groups, limits.page_table_width), int)
+        self.encoded = np.full(limits.encoder_rows + 1, UNWRITTEN)  # the last takes what is dropped
+        self.adapter_numbers = {-1: 0}  # by adapter slot
         self.last_token = np.zeros(limits.slots, int)
-        self.calls, self.computed = [], 0
+        self.last_hidden = np.zeros(limits.slots, int)
+        self.calls = []
+        self.computed = 0
+
+    def encode(self, step):
+        self.calls.append("encode")
+        assert len(step.destinations) in step.bucket.batch_sizes
+        for example, places in zip(step.inputs[0], step.destinations, strict=True):
+            self.encoded[places] = encoded_rows(example, step.bucket.rows)
 
     def forward(self, step):
         self.calls.append("forward")
-        count, size = step.sequences["tokens"].sum(), self.limits.page_size
+        count = step.sequences["tokens"].sum()
         assert 0 < count <= len(step.tokens) <= self.limits.token_budget
         assert len(step.tokens) in self.limits.token_buckets.sizes
         self.computed += count
         for setup in step.setups:
-            if isinstance(setup, SlotPages):
+            if isinstance(setup, SetPages):
                 self.page_table[setup.slot] = setup.pages
-        for index, token in enumerate(step.tokens[:count]):
-            self.page_table[token["slot"], token["page_index"]] = token["page"]
-            value = self.last_token[token["slot"]] if token["id"] == SAMPLED else token["id"]
-            self.cache[token["page"], token["position"][0] % size] = (
-                value if token["source"] == LOOKED_UP else 1000 + step.embeds[index, 0]
-            )
-        self.hidden, finite = [], []
-        for slot, kv_len, tokens in step.sequences.tolist():
-            context = self.cache[self.page_table[slot]].ravel()
-            finite.append(POISON not in context[:kv_len])
-            for at in range(kv_len - tokens, kv_len) if not finite[-1] else ():  # it spoils its whole chunk
-                self.cache[self.page_table[slot, at // size], at % size] = POISON
-            self.hidden += [checksum(context[: end + 1]) for end in range(kv_len - tokens, kv_len)]
-        return Finite(np.array(finite))
+            elif isinstance(setup, SetAdapter):
+                self.adapter_numbers[setup.adapter_slot] = int(setup.factors[0][0][0])
+        tokens = step.tokens[:count]
+        self.page_table[tokens["slot"], :, tokens["page_index"]] = tokens["pages"]
+
+        values = np.array([self._input(step, index) for index in range(count)])
+        is_spoilt = np.isin(tokens["slot"], tokens["slot"][values == POISON])  # one such row spoils its whole chunk
+        values = adapted(values, np.array([self.adapter_numbers[slot] for slot in tokens["adapter"].tolist()]))
+        for group, window in enumerate(self.limits.kv_windows):
+            values = self._layer(tokens, np.where(is_spoilt, POISON, values), group, window)
+        self.hidden = values
+
+        sequences = step.sequences[step.sequences["tokens"] > 0]
+        last = np.cumsum(sequences["tokens"]) - 1
+        assert (tokens["position"][last, 0] + 1 == sequences["kv_len"]).all()
+        self.last_hidden[sequences["slot"]] = values[last]
+        return FakeComputed(~is_spoilt[last], values)
 
     def sample(self, step):
         self.calls.append("sample")
-        assert len(step.rows) in self.limits.row_buckets.sizes
-        sums, draws = np.array(self.hidden)[step.rows["token"]], step.rows["target"] == DRAW
-        self.last_token[step.rows["slot"][draws]] = sums[draws] % VOCAB
-        return Result(np.where(draws, sums % VOCAB, step.rows["target"]), sums)
+        entries = step.entries
+        assert len(entries) in self.limits.sampler_buckets.sizes
+        hidden = self.hidden[entries["token"]]
+        is_draw = entries["target"] == DRAW
+        self.last_token[entries["slot"][is_draw]] = hidden[is_draw] % VOCAB
+        return FakeSampled(np.where(is_draw, hidden % VOCAB, entries["target"]), hidden)
+
+    def _input(self, step, index):
+        token = step.tokens[index]
+        if token["source"] == LOOKED_UP:
+            return self.last_token[token["slot"]] if token["id"] == SAMPLED else token["id"]
+        if token["source"] == UPLOADED:
+            return ROW + int(step.embeds[index, 0])
+        if token["source"] == LATENT:
+            return ROW + as_row(self.last_hidden[token["slot"]])
+        return ROW + self.encoded[token["source"]]
+
+    def _layer(self, tokens, values, group, window):
+        positions = tokens["position"][:, 0]
+        self.cache[tokens["pages"][:, group], positions % self.limits.page_size] = values
+        contexts = {slot: self.cache[self.page_table[slot, group]].ravel() for slot in set(tokens["slot"].tolist())}
+        queries = zip(tokens["slot"].tolist(), positions.tolist(), tokens["last_visible"].tolist(), strict=True)
+        return np.array([attend(contexts[slot], at, last_visible, window) for slot, at, last_visible in queries])

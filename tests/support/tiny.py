@@ -61,6 +61,9 @@ CONFIGS = {
             "full_attention": {"rope_type": "linear", "factor": 4.0, "rope_theta": 2000.0},
         },
     ),
+    "gpt2": lambda: transformers.GPT2Config(
+        vocab_size=VOCAB, n_embd=HIDDEN, n_layer=3, n_head=4, n_positions=128, bos_token_id=BOS, eos_token_id=EOS
+    ),
 }
 
 
@@ -83,7 +86,7 @@ def make_fragile(folder, factor):
 def randomised(model):
     gemma_norms = {f"{name}.weight" for name, module in model.named_modules() if "Gemma" in type(module).__name__}
     for name, parameter in model.named_parameters():
-        centre = 1.0 if re.search(r"(no?rm\d?|ln_q)\.weight", name) and name not in gemma_norms else 0.0
+        centre = 1.0 if re.search(r"(no?rm\d?|ln_\w)\.weight", name) and name not in gemma_norms else 0.0
         spread = 1.5 / parameter[0].numel() ** 0.5 if parameter.ndim > 1 else 0.3
         # Exact in bfloat16, as a real checkpoint's are.
         parameter.data = torch.normal(centre, spread, parameter.shape).bfloat16().float()

@@ -6,71 +6,83 @@ from typing import Any
 
 from jax import Array
 
-from intarsia.model.config import DecoderConfig
+from intarsia.model.blocks.norm import RMSNorm
+from intarsia.model.context import LayerContext, Projection
 from intarsia.model.families.gemma import gemma3
-from intarsia.model.vision import vit
-from intarsia.model.vision.base import UNSPLIT, Cut, Layout, Segment, TiledVision
-from intarsia.model.weights import Part, Source
-from intarsia.ops.backend import Backend
-from intarsia.ops.linear import linear
+from intarsia.model.params import Param, Role, Tree
+from intarsia.model.spec import ModelSpec
+from intarsia.model.towers.tiles import FramedTileVision
+from intarsia.model.towers.vision import UNSPLIT, ImageItem, Layout, ProcessedImage
+from intarsia.model.towers.vit import Vit
+
+# transformers keeps these outside the image processor.
+_PAN_AND_SCAN_DEFAULTS = {
+    "pan_and_scan_min_crop_size": 256,
+    "pan_and_scan_max_num_crops": 4,
+    "pan_and_scan_min_ratio_to_activate": 1.2,
+}
 
 
-def gemma3_vision(hf: Any) -> DecoderConfig:
-    tower, marks = vit.Vit.from_transformers(hf.vision_config), (hf.boi_token_id, hf.eoi_token_id)
-    vision = Gemma3(tower, hf.text_config.hidden_size, hf.image_token_id, hf.mm_tokens_per_image, *marks)
+def gemma3_vision(hf: Any) -> ModelSpec:
+    vit = Vit.of(hf.vision_config)
+    vision = Gemma3Vision(
+        hidden_size=hf.text_config.hidden_size,
+        token_id=hf.image_token_id,
+        vit=vit,
+        tile_rows=hf.mm_tokens_per_image,
+        norm=RMSNorm("multi_modal_projector.mm_soft_emb_norm", vit.width, hf.vision_config.layer_norm_eps, offset=1.0),
+        start_id=hf.boi_token_id,
+        end_id=hf.eoi_token_id,
+    )
+    spec = gemma3(hf.text_config).with_vision(vision, hf.tie_word_embeddings)
     # With images, transformers does not apply final_logit_softcapping.
-    return replace(gemma3(hf.text_config), vision=vision, tied_head=bool(hf.tie_word_embeddings), logit_soft_cap=None)
+    return replace(spec, head=replace(spec.head, soft_cap=None))
 
 
 @dataclass(frozen=True)
-class Gemma3(TiledVision):
+class Gemma3Vision(FramedTileVision):
     """The first tile is the whole picture, and the grid counts the crops of pan-and-scan."""
 
+    norm: RMSNorm
     start_id: int
     end_id: int
 
-    attends_both_ways = True
+    is_bidirectional = True
 
     @property
     def placeholder_id(self) -> int:
         return self.start_id
 
-    def sources(self) -> vit.Tree:
-        projection = replace(Part.whole(self.hidden_size, self.vit.width), transposed=True)
-        return vit.tile_sources(self.vit, final_norm=True) | {
-            "pooled_norm": vit.module("multi_modal_projector.mm_soft_emb_norm", self.vit.width, bias=False),
-            "projection": Source({"multi_modal_projector.mm_input_projection_weight": projection}),
-        }
+    def params(self) -> Tree:
+        name = "multi_modal_projector.mm_input_projection_weight"
+        weight = Param.of(name, (self.hidden_size, self.vit.width), Role.MATRIX, transposed=True)
+        return super().params() | {"projector": Projection(weight)}
 
-    def encode(self, backend: Backend, weights: vit.Tree, patches: Array, *more: Array) -> Array:
+    def __call__(self, weights: Tree, x: Array, context: LayerContext) -> Array:
         side = int(self.tile_rows**0.5)
-        x = vit.encode_tile(self.vit, backend, weights, patches)
-        x = x.reshape(side, self.vit.side // side, side, -1, self.vit.width).mean((1, 3)).reshape(side**2, -1)
-        return linear(vit.norm(self.vit, x, {"weight": 1 + weights["pooled_norm"]["weight"]}), weights["projection"])
+        pool = self.vit.side // side
+        x = self.vit(weights["vit"], x, context)
+        x = x.reshape(side, pool, side, pool, -1).mean((1, 3)).reshape(self.tile_rows, -1)
+        return context.linear(weights["projector"], self.norm(weights["norm"], x, context))
 
     def processor_options(self, processor: Any, given: Mapping[str, Any], buckets: tuple[int, ...]) -> dict[str, Any]:
-        # Defaults that transformers keeps outside the image processor.
-        usual = {"min_crop_size": 256, "max_num_crops": 4, "min_ratio_to_activate": 1.2}
-        named = {f"pan_and_scan_{name}": value for name, value in usual.items()}
-        return {name: getattr(processor, name, None) or value for name, value in named.items()} | dict(given)
+        defaults = {name: getattr(processor, name, None) or value for name, value in _PAN_AND_SCAN_DEFAULTS.items()}
+        return defaults | dict(given)
 
-    def cut(self, processed: Mapping[str, Any], buckets: tuple[int, ...]) -> Cut:
+    def to_calls(self, processed: Mapping[str, Any], buckets: tuple[int, ...]) -> ProcessedImage:
         crops = int(processed["num_crops"][0])
-        return self.cut_tiles(processed["pixel_values"], (1, 1, crops) if crops else UNSPLIT)
+        return self.tiles_to_calls(processed["pixel_values"], (1, 1, crops) if crops else UNSPLIT)
 
-    def surround(self, layout: Layout) -> list[Segment]:
-        def framed(rows: Segment) -> list[Segment]:
+    def expand(self, layout: Layout) -> list[ImageItem]:
+        def framed(rows: ImageItem) -> list[ImageItem]:
             return ["\n\n", self.start_id, rows, self.end_id, "\n\n"]
 
         whole, *crops = map(framed, self.rows_by_tile(layout))
         if not crops:
             return whole
         # The words that the model was trained with.
-        segments: list[Segment] = [
-            "Here is the original image ",
-            *whole,
-            " and here are some crops to help you see better",
-        ]
+        items: list[ImageItem] = ["Here is the original image ", *whole]
+        items.append(" and here are some crops to help you see better")
         for crop in crops:
-            segments += [" ", *crop]
-        return segments
+            items += [" ", *crop]
+        return items

@@ -1,51 +1,58 @@
 """Idefics3 and SmolVLM: a grid of tiles, then the whole picture as one more."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from jax import Array
 
-from intarsia.model.config import DecoderConfig
+from intarsia.model.blocks.linear import Linear
+from intarsia.model.context import LayerContext
 from intarsia.model.families.llama import llama
-from intarsia.model.vision import vit
-from intarsia.model.vision.base import Cut, Layout, Segment, TiledVision
-from intarsia.ops.backend import Backend
+from intarsia.model.params import Tree
+from intarsia.model.spec import ModelSpec
+from intarsia.model.towers.tiles import FramedTileVision
+from intarsia.model.towers.vision import ImageItem, Layout, ProcessedImage
+from intarsia.model.towers.vit import Vit
 
 _FENCE = "<fake_token_around_image>"
 
 
-def idefics3(hf: Any) -> DecoderConfig:
-    tower = vit.Vit.from_transformers(hf.vision_config)
-    rows = (tower.side // hf.scale_factor) ** 2
-    vision = Idefics3(tower, hf.text_config.hidden_size, hf.image_token_id, rows, hf.scale_factor)
-    return replace(llama(hf.text_config), vision=vision, tied_head=hf.tie_word_embeddings)
+def idefics3(hf: Any) -> ModelSpec:
+    vit = Vit.of(hf.vision_config)
+    tile_rows = (vit.side // hf.scale_factor) ** 2
+    vision = Idefics3Vision(hf.text_config.hidden_size, hf.image_token_id, vit, tile_rows, merge=hf.scale_factor)
+    return llama(hf.text_config).with_vision(vision, hf.tie_word_embeddings)
 
 
 @dataclass(frozen=True)
-class Idefics3(TiledVision):
-    merge: int
+class Idefics3Vision(FramedTileVision):
+    merge: int  # a row is `merge` x `merge` patches
 
-    def sources(self) -> vit.Tree:
-        shape = self.hidden_size, self.vit.width * self.merge**2
-        projection = vit.module("connector.modality_projection.proj", *shape, bias=False)
-        return vit.tile_sources(self.vit, final_norm=True) | {"projection": projection}
+    def params(self) -> Tree:
+        projector = Linear.of("connector.modality_projection.proj")
+        return super().params() | {"projector": projector.replicated(self.hidden_size, self.vit.width * self.merge**2)}
 
-    def encode(self, backend: Backend, weights: vit.Tree, patches: Array, *more: Array) -> Array:
+    def __call__(self, weights: Tree, x: Array, context: LayerContext) -> Array:
         side = self.vit.side // self.merge
-        x = vit.encode_tile(self.vit, backend, weights, patches).reshape(side, self.merge, side, -1)
-        return vit.project(x.swapaxes(1, 2).reshape(side**2, -1), weights["projection"])
+        x = self.vit(weights["vit"], x, context).reshape(side, self.merge, side, -1)
+        return context.linear(weights["projector"], x.swapaxes(1, 2).reshape(self.tile_rows, -1))
 
     def processor_options(self, processor: Any, given: Mapping[str, Any], buckets: tuple[int, ...]) -> dict[str, Any]:
         return {**given, "return_row_col_info": True, "do_pad": False}
 
-    def cut(self, processed: Mapping[str, Any], buckets: tuple[int, ...]) -> Cut:
-        return self.cut_tiles(processed["pixel_values"], (1, processed["rows"][0][0], processed["cols"][0][0]))
+    def to_calls(self, processed: Mapping[str, Any], buckets: tuple[int, ...]) -> ProcessedImage:
+        return self.tiles_to_calls(processed["pixel_values"], (1, processed["rows"][0][0], processed["cols"][0][0]))
 
-    def surround(self, layout: Layout) -> list[Segment]:
-        (_, _, columns), (*tiles, whole) = layout.grid, self.rows_by_tile(layout)
-        segments: list[Segment] = []
+    def expand(self, layout: Layout) -> list[ImageItem]:
+        columns = layout.grid[2]
+        *tiles, whole = self.rows_by_tile(layout)
+        items: list[ImageItem] = []
         for tile, rows in enumerate(tiles):
             y, x = divmod(tile, columns)
-            segments += [f"{_FENCE}<row_{y + 1}_col_{x + 1}>", rows, "\n" * (x + 1 == columns)]
-        return [*segments, "\n" * bool(tiles) + f"{_FENCE}<global-img>", whole, _FENCE]
+            items += [f"{_FENCE}<row_{y + 1}_col_{x + 1}>", rows]
+            if x + 1 == columns:
+                items.append("\n")
+        if tiles:
+            items.append("\n")
+        return [*items, f"{_FENCE}<global-img>", whole, _FENCE]

@@ -1,15 +1,22 @@
+"""Llama, and Mistral, which adds a sliding window."""
+
 from typing import Any
 
-from intarsia.model.config import DecoderConfig
+from intarsia.model.blocks.attention import SLIDING, Attention
+from intarsia.model.blocks.layer import PreNormLayer
+from intarsia.model.blocks.mlp import GatedMLP
+from intarsia.model.blocks.vocabulary import Embedding, Head
+from intarsia.model.spec import ModelSpec
 
 
-def llama(hf: Any) -> DecoderConfig:
-    return DecoderConfig.from_transformers(
-        hf, qkv_bias=hf.attention_bias, out_bias=hf.attention_bias, mlp_bias=hf.mlp_bias
-    )
+def llama(hf: Any) -> ModelSpec:
+    attention = Attention.of(hf, qkv_bias=hf.attention_bias, out_bias=hf.attention_bias)
+    layer = PreNormLayer.of(hf, attention, GatedMLP.of(hf, bias=hf.mlp_bias))
+    return ModelSpec.of(hf, Embedding.of(hf), [layer] * hf.num_hidden_layers, Head.of(hf))
 
 
-def mistral(hf: Any) -> DecoderConfig:
-    if getattr(hf, "layer_types", None):  # Ministral: only some layers slide
-        return DecoderConfig.from_transformers(hf)
-    return DecoderConfig.from_transformers(hf, windows=(hf.sliding_window,) * hf.num_hidden_layers)
+def mistral(hf: Any) -> ModelSpec:
+    # Ministral lists which of its layers slide. In Mistral all do, if it has a window.
+    layer_types = getattr(hf, "layer_types", None) or [SLIDING] * hf.num_hidden_layers
+    layers = [PreNormLayer.of(hf, Attention.of(hf, kind), GatedMLP.of(hf)) for kind in layer_types]
+    return ModelSpec.of(hf, Embedding.of(hf), layers, Head.of(hf))

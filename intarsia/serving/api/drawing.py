@@ -10,12 +10,12 @@ from intarsia.serving.service import Service
 
 def draw(service: Service, request: Request) -> PromptStrip:
     prompt, limits = request.prompt, service.limits
-    cached = limits.page_size * service.thread.call(lambda engine: len(engine.scheduler.cached_pages(request)))
+    cached = service.thread.call(lambda engine: engine.scheduler.cache.lookup(request).length)
     starts, encoded = [cached], EncoderCache(limits)
     while starts[-1] < len(prompt):
         encoded.begin_step()
         end = prompt.cut_before(min(starts[-1] + limits.token_budget, len(prompt)))
-        starts.append(encoded.reach(prompt, starts[-1], end))
+        starts.append(encoded.schedule_encoding(prompt, starts[-1], end))
 
     def stretch(start: int, end: int) -> Stretch:
         for span, _, _ in prompt.overlaps(start, end):

@@ -1,4 +1,4 @@
-"""Chooses the back end, the types and the sizes, from the options and the memory at hand."""
+"""Chooses the buckets and the size of the KV cache, from the options and the memory at hand."""
 
 import logging
 import math
@@ -6,17 +6,17 @@ from dataclasses import replace
 from typing import Any
 
 import jax
-import numpy as np
 
 from intarsia.compile_cache.buckets import Ladder
 from intarsia.compile_cache.targets import GIB
-from intarsia.model.config import DecoderConfig
-from intarsia.ops.registry import make_backend
+from intarsia.model.params import activation_width, params_in
+from intarsia.model.towers.bucket import VISION_TOWER
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.device.host_memory import host_memory_bytes
-from intarsia.serving.device.programs import Model, buffer_specs
+from intarsia.serving.device.programs.buffers import buffer_specs
+from intarsia.serving.device.served_model import ServedModel
 from intarsia.serving.engine.limits import Limits
-from intarsia.serving.engine.speculation import Speculation
+from intarsia.serving.engine.speculation.config import SpeculativeConfig
 
 logger = logging.getLogger(__name__)
 
@@ -24,116 +24,110 @@ _CPU_CACHE_BYTES = 2 * GIB
 _ENCODER_ROWS = 16384
 
 
-def choose_model(options: EngineConfig, config: DecoderConfig, stored_dtype: object, platform: str) -> Model:
-    name = {"half": "float16", "float": "float32"}.get(options.dtype, options.dtype)
-    weights = cache = name
-    if name == "auto" and platform == "cpu":
-        # float16 keeps three more bits of keys and values, which are never large, than bfloat16 does.
-        weights, cache = (
-            "float16" if str(stored_dtype).removeprefix("torch.") == "float16" else "bfloat16",
-            "float16",
-        )
-    elif name == "auto":
-        weights = cache = "bfloat16"
-
-    backend = make_backend(
-        options.attention_backend,
-        platform,
-        options.max_model_len or config.max_positions,
-        options.block_size,
-        cache_dtype=np.dtype(cache),
-        block_queries=options.attention_block_queries,
-        block_keys=options.attention_block_keys,
-    )
-    return Model(
-        config, backend, np.dtype(weights), may_round=name == "bfloat16", is_int8=options.quantization == "int8"
-    )
-
-
-def choose_limits(options: EngineConfig, model: Model, device_bytes: int | None) -> Limits:
+def choose_limits(options: EngineConfig, model: ServedModel, device_bytes: int | None) -> Limits:
     """`device_bytes` is what JAX may allocate on an accelerator; None on a CPU, or if the device does not say."""
-    config, on_cpu = model.config, model.backend.on_cpu
-    if (options.max_model_len or 0) > config.max_positions:
+    max_positions = model.spec.max_positions
+    if (options.max_model_len or 0) > max_positions:
         raise ValueError(
-            f"max_model_len ({options.max_model_len}) is above the {config.max_positions} positions that the model "
+            f"max_model_len ({options.max_model_len}) is above the {max_positions} positions that the model "
             "was made for. To go further anyway, raise max_position_embeddings with hf_overrides."
         )
-    budget = options.max_num_batched_tokens or (512 if on_cpu else 2048)
-    slots = min(options.max_num_seqs or (64 if on_cpu else 256), budget)
-    # An accelerator takes as long over 16 tokens as over one.
-    small = (1, 4, 16) if on_cpu else (16,)
-    limits = Limits(
-        vocab_size=config.vocab_size,
-        hidden_size=config.hidden_size,
-        activation_dtype=model.activation_dtype,
-        max_model_len=options.max_model_len or config.max_positions,
-        max_logprobs=config.vocab_size if options.max_logprobs == -1 else min(options.max_logprobs, config.vocab_size),
-        slots=slots,
-        page_size=model.backend.page_size,
-        pages=1,
-        layers=config.layers,
-        speculation=Speculation.of(options.speculative_config) if options.speculative_config else None,
-        adapter_slots=options.max_loras * options.enable_lora,
-        adapter_rank=options.max_lora_rank,
-        token_buckets=Ladder.for_tokens(budget, on_cpu),
-        # At least 16 rows, or prompt logprobs would read the head once for every few positions.
-        row_buckets=Ladder.up_to(min(max(slots, 16), budget), small),
-    )
-    limits = _with_encoders(options, model, limits)
+    limits = _with_encoders(options, model, _limits_for_one_page(options, model))
     pages = _choose_pages(options, model, limits, device_bytes)
-    room = pages * limits.page_size
-    if room < (options.max_model_len or 2):
+    longest = limits.longest_that_fits(pages)
+    if longest < (options.max_model_len or 2):
         raise ValueError(
-            f"The KV cache holds {room} positions, too few for one request of max_model_len {limits.max_model_len}. "
+            f"The KV cache holds {longest} positions, too few for one request of max_model_len {limits.max_model_len}. "
             "Lower max_model_len, or give the cache more memory with kv_cache_memory_bytes, "
             "num_gpu_blocks_override or gpu_memory_utilization."
         )
-    if room < limits.max_model_len:
-        logger.warning(
-            "max_model_len is %d, not the model's %d: the KV cache holds no more.", room, config.max_positions
-        )
-    return replace(limits, pages=pages, max_model_len=min(limits.max_model_len, room))
+    if longest < limits.max_model_len:
+        logger.warning("max_model_len is %d, not the model's %d: the KV cache holds no more.", longest, max_positions)
+    return replace(limits, pages=pages, max_model_len=longest)
 
 
 def size_in_bytes(specs: Any) -> int:
     return sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in jax.tree.leaves(specs))
 
 
-def weight_bytes(model: Model, limits: Limits) -> int:
+def weight_bytes(model: ServedModel) -> int:
     """On one device."""
-    return size_in_bytes([model.weight_specs(limits), [own.weights for own in model.encoders]])
+    return size_in_bytes([model.weight_specs(), [tower.weight_specs() for tower in model.towers]])
 
 
-def _with_encoders(options: EngineConfig, model: Model, limits: Limits) -> Limits:
-    row_bytes = limits.hidden_size * limits.activation_dtype.itemsize
-    rows = options.encoder_cache_bytes // row_bytes if options.encoder_cache_bytes else _ENCODER_ROWS
-    # A picture that is resized to fit leaves a quarter of the context for the text and the answer.
-    vision, most = model.config.vision, max(min(rows, limits.max_model_len * 3 // 4), 1)
-    buckets = vision.buckets(most) if vision and options.image_limit else ()
-    largest = max([0, *buckets, *(bucket.rows for own in model.encoders for bucket in own.buckets.values())])
+def encoder_cache_rows(options: EngineConfig, model: ServedModel) -> int:
+    return options.encoder_cache_bytes // _row_bytes(model) if options.encoder_cache_bytes else _ENCODER_ROWS
+
+
+def _row_bytes(model: ServedModel) -> int:
+    return model.spec.hidden_size * model.activation_dtype.itemsize
+
+
+def _limits_for_one_page(options: EngineConfig, model: ServedModel) -> Limits:
+    spec = model.spec
+    budget = options.max_num_batched_tokens or (512 if model.on_cpu else 2048)
+    slots = min(options.max_num_seqs or (64 if model.on_cpu else 256), budget)
+    # At least 16 entries, or prompt logprobs would read the head once for every few positions.
+    most_entries = min(max(slots, 16), budget)
+    # An accelerator takes as long over 16 entries as over one.
+    small_buckets = (1, 4, 16) if model.on_cpu else (16,)
+    return Limits(
+        vocab_size=spec.vocab_size,
+        hidden_size=spec.hidden_size,
+        activation_dtype=model.activation_dtype,
+        max_model_len=options.max_model_len or spec.max_positions,
+        max_logprobs=spec.vocab_size if options.max_logprobs == -1 else min(options.max_logprobs, spec.vocab_size),
+        slots=slots,
+        page_size=model.attention.page_size,
+        pages=1,
+        token_buckets=Ladder.for_tokens(budget, model.on_cpu),
+        sampler_buckets=Ladder.up_to(most_entries, small_buckets),
+        kv_windows=model.cache_layout.windows,
+        adapter_slots=options.max_loras if options.enable_lora else 0,
+        adapter_rank=options.max_lora_rank,
+        layers=len(spec.layers.layers),
+        speculation=SpeculativeConfig.of(options.speculative_config) if options.speculative_config else None,
+    )
+
+
+def _with_encoders(options: EngineConfig, model: ServedModel, limits: Limits) -> Limits:
+    buckets = [bucket for tower in model.towers for bucket in tower.buckets]
+    if not buckets:
+        return limits
+    rows = encoder_cache_rows(options, model)
+    largest = max(bucket.rows for bucket in buckets)
     if rows < largest:
-        raise ValueError(f"encoder_cache_bytes must be at least {largest * row_bytes}, to hold one tile or input.")
-    budget = options.max_num_encoder_patches or (1024 if model.backend.on_cpu else 16384)
-    return replace(limits, encoder_buckets=buckets, encoder_rows=rows if largest else 0, encoder_budget=budget)
+        needed = largest * _row_bytes(model)
+        raise ValueError(f"encoder_cache_bytes must be at least {needed}, to hold one tile or input.")
+    return replace(
+        limits,
+        vision_buckets=tuple(bucket.rows for bucket in buckets if bucket.tower == VISION_TOWER),
+        encoder_rows=rows,
+        encoder_budget=options.max_num_encoder_patches or (1024 if model.on_cpu else 16384),
+    )
 
 
-def _choose_pages(options: EngineConfig, model: Model, limits: Limits, device_bytes: int | None) -> int:
+def _choose_pages(options: EngineConfig, model: ServedModel, limits: Limits, device_bytes: int | None) -> int:
+    """`limits` has one page."""
     buffers = buffer_specs(model, limits)
-    page_bytes = size_in_bytes(buffers.backbone.cache) // limits.pages  # on one device
+    page_bytes = size_in_bytes(buffers.backbone.caches)  # on one device
     # A CPU's system may grant what it does not have, and kill the process once that is used.
-    memory = host_memory_bytes() if device_bytes is None and model.backend.on_cpu else device_bytes
-    if options.num_gpu_blocks_override or options.kv_cache_memory_bytes:
-        pages = options.num_gpu_blocks_override or (options.kv_cache_memory_bytes or 0) // page_bytes
-        _check_cache_fits(pages * page_bytes, memory, "kv_cache_memory_bytes or num_gpu_blocks_override")
+    memory = host_memory_bytes() if device_bytes is None and model.on_cpu else device_bytes
+    if options.num_gpu_blocks_override:
+        pages = options.num_gpu_blocks_override * limits.kv_groups  # the option counts pages of all layers
+        _check_cache_fits(pages * page_bytes, memory, "num_gpu_blocks_override")
         return pages
+    if options.kv_cache_memory_bytes:
+        _check_cache_fits(options.kv_cache_memory_bytes, memory, "kv_cache_memory_bytes")
+        return options.kv_cache_memory_bytes // page_bytes
     if device_bytes is None:
-        asked_for = limits.pages_for(options.max_model_len or 0)
+        asked_for = limits.pages_to_hold(options.max_model_len or 0)
         _check_cache_fits(asked_for * page_bytes, memory, "max_model_len")
         cache_bytes = min(_CPU_CACHE_BYTES, memory // 2) if memory else _CPU_CACHE_BYTES
-        pages = min(cache_bytes // (page_bytes * model.config.shards), limits.slots * limits.pages_per_request)
-        return max(pages, asked_for)
-    weights = weight_bytes(model, limits)
-    left = device_bytes - weights - size_in_bytes(buffers) - _working_bytes(model.config, limits)
+        most_usable = limits.slots * limits.kv_groups * limits.page_table_width
+        return max(min(cache_bytes // (page_bytes * model.shards), most_usable), asked_for)
+    weights = weight_bytes(model)
+    left = device_bytes - weights - size_in_bytes(buffers) - _temporary_bytes(model, limits)
     if left < page_bytes:
         raise ValueError(
             f"The model does not fit: its weights take {weights / GIB:.1f} GiB of the {device_bytes / GIB:.1f} GiB "
@@ -151,17 +145,17 @@ def _check_cache_fits(cache_bytes: int, memory: int | None, option: str) -> None
         )
 
 
-def _working_bytes(config: DecoderConfig, limits: Limits) -> int:
+def _temporary_bytes(model: ServedModel, limits: Limits) -> int:
     """A generous bound on a step's temporaries.
 
     It comes from the shapes rather than from a measurement, so that the cache's size, and with it every
     program's key on disk, is the same at each start.
     """
-    inner = config.intermediate_size // config.shards
-    per_token = 4 * inner + 8 * max(config.hidden_size, config.shard_heads * config.head_dim)
-    logits, one_layer = 8 * limits.row_buckets.top * config.vocab_size, 3 * inner * config.hidden_size
-    tower = 0
-    if config.vision and limits.encoder_buckets:
-        vit, [patches, *_] = config.vision.vit, config.vision.input_specs(limits.encoder_buckets[-1])
-        tower = patches.shape[0] * (2 * vit.inner + 12 * vit.width)
-    return 4 * max(limits.token_budget * per_token + logits + one_layer, tower) + GIB // 4
+    layers = model.spec.layers
+    activations = limits.token_budget * activation_width(layers.params(), model.shards)
+    logits = 8 * limits.sampler_buckets.top * limits.vocab_size
+    # The compiler may copy one layer's weights out of their stack.
+    one_layer = max(sum(param.size(model.shards) for param in params_in(body.block.params())) for body in layers.bodies)
+    towers = [0, *(tower.activation_elements() for tower in model.towers)]
+    elements = max(activations + logits + one_layer, *towers)
+    return 4 * elements + GIB // 4

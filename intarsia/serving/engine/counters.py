@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from dataclasses import dataclass, field
 
+# The bucket edges of every histogram of durations.
 SECONDS = [round(scale * step, 6) for scale in (0.001, 0.01, 0.1, 1, 10, 100) for step in (1, 2.5, 5, 7.5)]
 
 
@@ -15,13 +16,13 @@ class Counters:
     padding_tokens: int = 0
     row_bytes: int = 0
     encoder_calls: int = 0
-    guesses: int = 0
-    accepted_guesses: int = 0
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
 
 
 @dataclass
 class Durations:
-    """A histogram over `SECONDS`, with no lock: it has one writer."""
+    """A histogram over `SECONDS`. It needs no lock, since it has one writer."""
 
     counts: list[int] = field(default_factory=lambda: [0] * (len(SECONDS) + 1))
     total: float = 0.0

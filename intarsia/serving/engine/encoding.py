@@ -3,71 +3,64 @@
 import hashlib
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int
 
-TOWER = "image"
-
-
-class Bucket(NamedTuple):
-    """A shape of input that an encoder is compiled for, once for each batch size."""
-
-    encoder: str
-    number: int
-    rows: int  # that one input gives
-    batch_sizes: tuple[int, ...]
-
-    @classmethod
-    def of_tower(cls, rows: int) -> "Bucket":
-        return cls(TOWER, rows, rows, (1,))
+from intarsia.model.towers.bucket import Bucket
 
 
 @dataclass(frozen=True, eq=False)
-class Unit:
-    """One input of an encoder, of whose rows the first `rows` count."""
+class EncoderInput:
+    """One example for a tower, such as a tile."""
 
     bucket: Bucket
-    inputs: tuple[np.ndarray, ...]
-    rows: int
-    cost: int
+    arrays: tuple[np.ndarray, ...]
+    rows: int  # how many of the bucket's rows count
+    cost: int  # against a step's encoder budget
     key: bytes
 
     @classmethod
-    def of(cls, bucket: Bucket, inputs: tuple[np.ndarray, ...], rows: int, cost: int) -> "Unit":
+    def of(cls, bucket: Bucket, arrays: tuple[np.ndarray, ...], rows: int, cost: int) -> "EncoderInput":
         key = hashlib.sha256(repr(bucket).encode())
-        for array in inputs:
+        for array in arrays:
             key.update(array.ravel().view(np.uint8).data)
-        return cls(bucket, inputs, rows, cost, key.digest())
+        return cls(bucket, arrays, rows, cost, key.digest())
 
 
 class Encoding:
-    """Stands for an array of rows: those that `order` picks from all that the units give."""
+    """Stands for an array of rows: those that `order` picks from all that the inputs give."""
 
-    def __init__(self, units: tuple[Unit, ...], order: Int[np.ndarray, " rows"]) -> None:
-        self.units, self.order = units, order
-        self.starts = np.cumsum([0, *(unit.rows for unit in units)])
-        self.unit_of = np.searchsorted(self.starts, order, "right") - 1
+    def __init__(self, inputs: tuple[EncoderInput, ...], order: Int[np.ndarray, " rows"]) -> None:
+        self.inputs = inputs
+        self.order = order
+        self.starts = _first_rows(inputs)
+        self.input_of_row = np.searchsorted(self.starts, order, "right") - 1
 
     def __len__(self) -> int:
         return len(self.order)
 
     def __getitem__(self, which: slice | Int[np.ndarray, " rows"]) -> "Encoding":
-        """With only the units that those rows need."""
-        used, unit_of = np.unique(self.unit_of[which], return_inverse=True)
-        units = tuple(self.units[index] for index in used)
-        starts = np.cumsum([0, *(unit.rows for unit in units)])
-        return Encoding(units, self.order[which] - self.starts[used][unit_of] + starts[unit_of])
+        """With only the inputs that those rows need."""
+        input_of_row = self.input_of_row[which]
+        within_input = self.order[which] - self.starts[input_of_row]
+        used, new_input_of_row = np.unique(input_of_row, return_inverse=True)
+        inputs = tuple(self.inputs[index] for index in used)
+        return Encoding(inputs, _first_rows(inputs)[new_input_of_row] + within_input)
 
     @property
     def stored_rows(self) -> int:
+        """What it takes of the encoder cache."""
         return int(self.starts[-1])
 
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for unit in self.units for array in unit.inputs)
+        return sum(array.nbytes for one in self.inputs for array in one.arrays)
 
     @cached_property
     def key(self) -> bytes:
-        return hashlib.sha256(b"".join(unit.key for unit in self.units) + self.order.tobytes()).digest()
+        return hashlib.sha256(b"".join(one.key for one in self.inputs) + self.order.tobytes()).digest()
+
+
+def _first_rows(inputs: tuple[EncoderInput, ...]) -> Int[np.ndarray, " inputs+1"]:
+    return np.cumsum([0, *(one.rows for one in inputs)])

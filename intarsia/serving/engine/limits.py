@@ -1,15 +1,16 @@
+"""The sizes that host and device agree on, fixed at start-up."""
+
+from bisect import bisect_right
 from dataclasses import dataclass
 
 import numpy as np
 
 from intarsia.compile_cache.buckets import Ladder
-from intarsia.serving.engine.speculation import Speculation
+from intarsia.serving.engine.speculation.config import SpeculativeConfig
 
 
 @dataclass(frozen=True)
 class Limits:
-    """The sizes that host and device agree on, fixed at start-up."""
-
     vocab_size: int
     hidden_size: int
     activation_dtype: np.dtype
@@ -17,33 +18,55 @@ class Limits:
     max_logprobs: int
     slots: int
     page_size: int
-    pages: int
+    pages: int  # in the pool that all KV groups share
     token_buckets: Ladder
-    row_buckets: Ladder
-    # Rows per call of the vision tower, if one is loaded; rows in the encoder cache; and patches per step.
-    encoder_buckets: tuple[int, ...] = ()
-    encoder_rows: int = 0
-    encoder_budget: int = 0
+    sampler_buckets: Ladder
+    kv_windows: tuple[int | None, ...] = (None,)  # by KV group: its sliding window, if any
+    vision_buckets: tuple[int, ...] = ()  # rows per call of the vision tower, if one is loaded
+    encoder_rows: int = 0  # in the encoder cache
+    encoder_budget: int = 0  # patches per step
     adapter_slots: int = 0
     adapter_rank: int = 0
     layers: int = 1
-    speculation: Speculation | None = None
+    speculation: SpeculativeConfig | None = None
 
     @property
     def token_budget(self) -> int:
         return self.token_buckets.top
 
     @property
-    def pages_per_request(self) -> int:
+    def kv_groups(self) -> int:
+        return len(self.kv_windows)
+
+    @property
+    def page_table_width(self) -> int:
         return self.pages_for(self.max_model_len)
 
     @property
-    def ban_words(self) -> int:
+    def mask_words(self) -> int:
         """32-bit words in a mask with one bit per token."""
         return -(-self.vocab_size // 32)
 
-    def pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.page_size)
-
     def sequences_in(self, token_bucket: int) -> int:
         return min(token_bucket, self.slots)
+
+    def pages_for(self, positions: int) -> int:
+        """In one KV group."""
+        return -(-positions // self.page_size)
+
+    def window_pages(self, window: int | None, chunk: int) -> int:
+        """The most pages that a KV group needs at once, for steps of `chunk` positions."""
+        if window is None:
+            return self.page_table_width
+        # Neither end of a window need fall on a page's edge.
+        return self.pages_for(window + chunk) + 2
+
+    def pages_to_hold(self, length: int, chunk: int | None = None) -> int:
+        """For one request, over all KV groups. By default its steps are as large as they may be."""
+        whole = self.pages_for(length)
+        chunk = self.token_budget if chunk is None else chunk
+        return sum(min(whole, self.window_pages(window, chunk)) for window in self.kv_windows)
+
+    def longest_that_fits(self, pages: int) -> int:
+        """The longest request, up to max_model_len, that can run in a pool of this size."""
+        return bisect_right(range(1, self.max_model_len + 1), pages, key=self.pages_to_hold)

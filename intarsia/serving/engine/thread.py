@@ -37,7 +37,7 @@ class EngineThread:
         self._commands.put(partial(self.engine.abort, request))
 
     def reset_prefix_cache(self) -> None:
-        self.call(lambda engine: engine.scheduler.reset_prefix_cache())
+        self.call(lambda engine: engine.scheduler.cache.reset())
 
     def call(self, function: Callable[[Engine], Result]) -> Result:
         """Runs it between two steps, and waits for what it returns."""
@@ -82,7 +82,7 @@ class EngineThread:
     def _run(self) -> None:
         reason = "The engine has been closed."
         try:
-            while self._obey():
+            while self._drain_commands():
                 self.engine.step()
         except EngineStoppedError as error:
             reason = str(error)
@@ -93,7 +93,7 @@ class EngineThread:
         self.fail(reason)
         self.engine.notify()
 
-    def _obey(self) -> bool:
+    def _drain_commands(self) -> bool:
         """Runs the commands that have come, and waits for more while idle. False once told to close."""
         while not (self.engine.has_work and self._commands.empty()):
             if (command := self._commands.get()) is None:

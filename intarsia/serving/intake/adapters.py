@@ -5,13 +5,13 @@ from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from intarsia.serving.config import EngineConfig
+from intarsia.serving.engine.adapter_slots import Adapter
 from intarsia.serving.engine.limits import Limits
 from intarsia.serving.errors import InputError
 
 if TYPE_CHECKING:
-    from intarsia.model.checkpoint import Checkpoint
-    from intarsia.model.config import DecoderConfig
-    from intarsia.model.lora import Adapter
+    from intarsia.model.loading.checkpoint import Checkpoint
+    from intarsia.model.spec import ModelSpec
 
 _KEPT_ON_HOST = 16
 
@@ -29,15 +29,14 @@ class LoRARequest:
 
 
 class Adapters:
-    def __init__(
-        self, options: EngineConfig, checkpoint: "Checkpoint", config: "DecoderConfig", limits: Limits
-    ) -> None:
-        from intarsia.model.lora import read_adapter
+    def __init__(self, options: EngineConfig, checkpoint: "Checkpoint", spec: "ModelSpec", limits: Limits) -> None:
+        from intarsia.model.loading.lora import read_adapter
 
-        def read(request: LoRARequest) -> "Adapter":
+        def read(request: LoRARequest) -> Adapter:
             try:
                 files = checkpoint.beside(request.lora_path)
-                adapter = read_adapter(files, config, limits.adapter_rank, limits.activation_dtype)
+                shards = options.tensor_parallel_size
+                adapter = Adapter.of(read_adapter(files, spec, shards, limits.adapter_rank, limits.activation_dtype))
             except (OSError, ValueError) as error:
                 raise InputError(f"The adapter {request.lora_name!r} cannot be used. {error}", "lora_request") from None
             if first_keys.setdefault(request, adapter.key) != adapter.key:
@@ -55,7 +54,7 @@ class Adapters:
         self.paths = options.lora_modules or {}
         self._named = {name: read(LoRARequest(name, lora_path=path)) for name, path in self.paths.items()}
 
-    def find(self, request: LoRARequest | None) -> "Adapter | None":
+    def find(self, request: LoRARequest | None) -> Adapter | None:
         if request is None:
             return None
         if not isinstance(request, LoRARequest):

@@ -9,6 +9,7 @@ from jaxtyping import Bool, Float, Int
 
 from intarsia.formats.types import is_float
 from intarsia.serving.engine.encoding import Encoding
+from intarsia.serving.engine.latent import LatentRows
 from intarsia.serving.engine.prompt import Placement, Prompt, Span
 from intarsia.serving.errors import InputError
 from intarsia.serving.intake.tensors import to_array
@@ -23,7 +24,7 @@ class Piece:
 
     field: str
     ids: Int[np.ndarray, " tokens"] | None = None
-    rows: Float[np.ndarray, "tokens hidden"] | Encoding | None = None
+    rows: Float[np.ndarray, "tokens hidden"] | Encoding | LatentRows | None = None
     placement: Placement | None = None
 
     def __len__(self) -> int:
@@ -58,7 +59,7 @@ class Draft:
     def row_bytes(self) -> int:
         held = (piece.rows for piece in self.pieces if piece.rows is not None)
         return sum(
-            rows.nbytes if isinstance(rows, Encoding) else rows.size * _held_type(rows, self.dtype).itemsize
+            rows.size * _held_type(rows, self.dtype).itemsize if isinstance(rows, np.ndarray) else rows.nbytes
             for rows in held
         )
 
@@ -66,8 +67,7 @@ class Draft:
         return sum(map(len, self.pieces))
 
     def with_latent_steps(self, count: int, hidden_size: int) -> "Draft":
-        blank = np.broadcast_to(self.dtype.type(0), (count, hidden_size))
-        piece = Piece("latent_steps", rows=blank, placement=Placement(is_latent=True))
+        piece = Piece("latent_steps", rows=LatentRows(count, hidden_size, self.dtype))
         return replace(self, pieces=[*self.pieces, piece]) if count else self
 
     def ids(self) -> tuple[Int[np.ndarray, " tokens"], Bool[np.ndarray, " tokens"]]:

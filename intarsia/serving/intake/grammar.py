@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import UInt32
 
-from intarsia.serving.engine.rules import TokenRules
+from intarsia.serving.engine.constraints import LogitConstraints
 from intarsia.serving.errors import InputError
 from intarsia.serving.reasoning import State, Thinking
 from intarsia.serving.sampling_params import AnswerOrCalls, StructuredOutputsParams
@@ -39,7 +39,7 @@ class Grammar:
     """One request's progress through its grammar. The model's thinking, if any, comes first and is free."""
 
     def __init__(
-        self, matchers: list[Any], rules: TokenRules, words: int, thinking: Thinking | None, state: State
+        self, matchers: list[Any], rules: LogitConstraints, words: int, thinking: Thinking | None, state: State
     ) -> None:
         """The output has to fit any one of the matchers. A mask has `words` words."""
         self._matchers = matchers
@@ -57,7 +57,7 @@ class Grammar:
                 return f"{_FIELD} became too complex to follow: {_cause(matcher)}"
         return None
 
-    def banned_after(self, output_ids: list[int]) -> UInt32[np.ndarray, " words"] | None:
+    def token_mask(self, output_ids: list[int]) -> UInt32[np.ndarray, " words"] | None:
         for token in output_ids[self._consumed :]:
             self._consume(token)
         self._consumed = len(output_ids)
@@ -110,7 +110,7 @@ class GrammarCompiler:
             grammars.append(_as_lark(StructuredOutputsParams(grammar=params.calls)))
         return [self._matcher(grammar + _NO_FORCING) for grammar in grammars]
 
-    def start(self, matchers: list[Any], rules: TokenRules, prompt_ids: np.ndarray) -> Grammar:
+    def start(self, matchers: list[Any], rules: LogitConstraints, prompt_ids: np.ndarray) -> Grammar:
         state = self._thinking.state_after(prompt_ids) if self._thinking else "answering"
         copies = [matcher.deep_copy() for matcher in matchers]
         return Grammar(copies, rules, math.ceil(self._vocab_size / 32), self._thinking, state)

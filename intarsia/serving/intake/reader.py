@@ -9,15 +9,16 @@ from typing import Any, TypeVar
 import numpy as np
 from jaxtyping import Float
 
+from intarsia.model.towers.user_tower import UserTower
+from intarsia.serving.engine.constraints import check_ids
 from intarsia.serving.engine.limits import Limits
-from intarsia.serving.engine.rules import check_ids
 from intarsia.serving.errors import InputError, context_length_is
 from intarsia.serving.intake.chat import ChatRenderer, Conversation
 from intarsia.serving.intake.draft import Draft, Piece, cut, read_rows
 from intarsia.serving.intake.forms import Tokenization, as_form, read_salt, read_vector
 from intarsia.serving.intake.images.placeholders import place_images
 from intarsia.serving.intake.images.reader import ImageReader
-from intarsia.serving.intake.own_encoder import LoadedEncoder
+from intarsia.serving.intake.own_encoder import read_encoder_input
 from intarsia.serving.intake.parts import Insert, Segments, read_part
 from intarsia.serving.intake.soft_prompts import SoftPrompt
 from intarsia.serving.tokenizer import Tokenizer
@@ -35,7 +36,7 @@ class PromptReader:
         images: ImageReader | None,
         chat_template: Any,
         soft_prompts: Mapping[str, SoftPrompt],
-        encoders: Mapping[str, LoadedEncoder],
+        encoders: Mapping[str, UserTower],
     ) -> None:
         self._soft_prompts, self._encoders = soft_prompts, encoders
         self._limits, self._tokenizer, self._accepts_rows, self._images = limits, tokenizer, accepts_rows, images
@@ -153,7 +154,7 @@ class PromptReader:
         if segment.kind == "soft_prompt":
             return [Piece(segment.field, rows=_named(self._soft_prompts, segment).rows)]
         if segment.kind == "encoder":
-            encoding = _named(self._encoders, segment).read(segment.content, segment.field)
+            encoding = read_encoder_input(_named(self._encoders, segment), segment.content, segment.field)
             # A few bytes of data can be padded to a large bucket.
             form["padded_bytes"] = form.get("padded_bytes", 0) + encoding.nbytes
             if form["padded_bytes"] > _MOST_PADDED_BYTES:

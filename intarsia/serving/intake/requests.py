@@ -6,14 +6,15 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from intarsia.model.lora import Adapter
 from intarsia.serving.config import EngineConfig
+from intarsia.serving.engine.adapter_slots import Adapter
+from intarsia.serving.engine.constraints import LogitConstraints
+from intarsia.serving.engine.hidden_states import HiddenStateCollector
 from intarsia.serving.engine.limits import Limits
-from intarsia.serving.engine.prompt import PageKeys, Prompt
+from intarsia.serving.engine.page_keys import PageKeys
+from intarsia.serving.engine.prompt import Prompt
 from intarsia.serving.engine.request import Request
-from intarsia.serving.engine.rules import TokenRules
-from intarsia.serving.engine.speculation import Guesser
-from intarsia.serving.engine.states import States
+from intarsia.serving.engine.speculation.ngram import make_proposer
 from intarsia.serving.errors import InputError
 from intarsia.serving.intake.forms import Tokenization
 from intarsia.serving.intake.generation_defaults import GenerationDefaults
@@ -40,7 +41,7 @@ class Intake:
         )
         self._caches_prefixes = options.enable_prefix_caching
         self._seeds = random.Random(options.seed)
-        self._last: tuple[SamplingParams, TokenRules, list[Any]] | None = None
+        self._last: tuple[SamplingParams, LogitConstraints, list[Any]] | None = None
 
     def requests(
         self,
@@ -58,7 +59,9 @@ class Intake:
         for index, prompt in enumerate(prompts):
             with naming(index if len(prompts) > 1 else None):
                 drafts.append(draft := self.reader.read(prompt, how, params.latent_steps))
-            states = params.n * States.most_rows(params, len(draft), self._max_tokens(params, len(draft)))
+            states = params.n * HiddenStateCollector.max_positions(
+                params, len(draft), self._max_tokens(params, len(draft))
+            )
             admit(
                 size := size + draft.row_bytes + 4 * states * self._limits.hidden_size,
                 positions := positions + len(draft),
@@ -89,7 +92,12 @@ class Intake:
         return []
 
     def _samples(
-        self, prompt: Prompt, params: SamplingParams, rules: TokenRules, matchers: list[Any], adapter: Adapter | None
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        rules: LogitConstraints,
+        matchers: list[Any],
+        adapter: Adapter | None,
     ) -> list[Request]:
         keys = (
             PageKeys.of(prompt, self._limits.page_size, adapter.key if adapter else b"")
@@ -97,9 +105,6 @@ class Intake:
             else None
         )
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
-        # Penalties and bans follow the tokens before, and states are recorded before guesses are checked.
-        may_guess = not (rules.has_penalties or rules.has_bans or params.return_hidden_states)
-        speculation = self._limits.speculation
         # The first sample scores the prompt for all of them.
         unscored = params if params.prompt_logprobs is None or params.n == 1 else replace(params, prompt_logprobs=None)
         return [
@@ -113,12 +118,12 @@ class Intake:
                 self._grammars.start(matchers, rules, prompt.ids) if self._grammars and matchers else None,
                 adapter,
                 self._tap(params.hidden_states_layer),
-                guesser=Guesser(speculation, prompt) if speculation and may_guess else None,
+                proposer=make_proposer(self._limits.speculation, prompt, params, rules),
             )
             for index in range(params.n)
         ]
 
-    def _rules(self, params: SamplingParams) -> TokenRules:
+    def _rules(self, params: SamplingParams) -> LogitConstraints:
         """Checks what `SamplingParams` cannot without knowing the model."""
         limits, tokenizer = self._limits, self._tokenizer
         for name in ("logprobs", "prompt_logprobs"):
@@ -132,7 +137,7 @@ class Intake:
         # Each word as it is spelled at the start of a text and after a space.
         spellings = {space + (word.lstrip() or word) for word in params.bad_words or () for space in ("", " ")}
         words = [tokenizer.encode(spelling, False, "bad_words") for spelling in spellings if tokenizer]
-        return TokenRules(params, limits.vocab_size, self._defaults.eos_ids, list(filter(None, words)))
+        return LogitConstraints(params, limits.vocab_size, self._defaults.eos_ids, list(filter(None, words)))
 
 
 @contextmanager

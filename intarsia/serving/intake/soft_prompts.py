@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from intarsia.model.checkpoint import Checkpoint
+from intarsia.model.loading.checkpoint import Checkpoint
 from intarsia.serving.engine.limits import Limits
 from intarsia.serving.intake.draft import own_copy, read_rows
 

@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 
 from intarsia.compile_cache import events
-from intarsia.model import loader
-from intarsia.model.hf_config import read_config
-from intarsia.model.weights import sources
-from intarsia.ops.check import Heads, causal_batch
-from intarsia.ops.pallas.gpu import GpuBackend
+from intarsia.model.loading import loader
+from intarsia.model.loading.dummy import dummy_reader
+from intarsia.model.loading.hf_config import read_config
+from intarsia.ops.attention.check import AttentionShape, causal_batch
+from intarsia.ops.attention.gpu import GpuAttention
 from intarsia.serving.config import EngineConfig
-from intarsia.serving.device import startup
-from intarsia.serving.device.sizing import choose_model
-from tests.support.backends import cpu_mesh, make_backend
+from intarsia.serving.device.choosing import choose_model
+from intarsia.serving.device.kernel_check import with_checked_kernels
+from tests.support.backends import cpu_mesh, make_attention, make_matmul
 from tests.support.reference import TOLERANCE, first_logprobs, greedy
 
 
@@ -27,6 +27,7 @@ from tests.support.reference import TOLERANCE, first_logprobs, greedy
         pytest.param("qwen3", "pallas-tpu", 2, marks=pytest.mark.slow),
         pytest.param("mistral", "pallas-gpu", 4, marks=pytest.mark.slow),
         ("gemma3", "xla", 2),
+        ("gpt2", "cpu", 2),  # one stored matrix holds q, k and v, and each is split
         ("llama-biased", "cpu", 4),  # more shards than KV heads, and a vocabulary that does not divide
     ],
 )
@@ -48,26 +49,27 @@ def test_the_same_output_with_no_compile(start, reference_of, family, backend, s
 
 
 def test_a_shard_reads_and_holds_only_its_share(folder_of):
-    config, blocks = read_config(folder_of("llama"), {})[1].sharded(4), {}
+    params = read_config(folder_of("llama"), {})[1].params()
+    blocks = {}
 
     def read(name, shape, index):
-        blocks.setdefault(name, []).append(block := loader.read_dummy(name, shape, index))
+        block = dummy_reader(params)(name, shape, index)
+        blocks.setdefault(name, []).append(block)
         return block
 
-    weights = loader.load_weights(
-        sources(config), read, make_backend("xla"), np.dtype("float32"), cpu_mesh(4), progress=False
-    )
+    weights = loader.load_weights(params, read, loader.Formats.of(make_matmul("xla"), np.dtype("float32")), cpu_mesh(4))
     shapes = {name.removeprefix("model.layers.0."): [block.shape for block in read] for name, read in blocks.items()}
     assert shapes["lm_head.weight"] == [(75, 48)] * 4
     assert shapes["self_attn.k_proj.weight"] == [(12, 48)] * 4
     assert shapes["mlp.down_proj.weight"] == [(48, 20)] * 4
-    assert [shard.data.shape for shard in weights.layers.down.bits.addressable_shards] == [(3, 48, 20)] * 4
+    down = weights["layers"][0]["mlp"]["down"].weight.bits
+    assert [shard.data.shape for shard in down.addressable_shards] == [(3, 48, 20)] * 4
 
 
 @pytest.mark.parametrize(
     ("size", "overrides", "message"),
     [
-        (3, {}, "cannot split 4 heads, 2 KV heads and an MLP of 80; these sizes can: 1, 2, 4"),
+        (3, {}, "cannot split this model's heads and MLP; these sizes can: 1, 2, 4"),
         (8, {"num_attention_heads": 8}, "only 4 cpu devices; these sizes work: 1, 2, 4"),
     ],
 )
@@ -76,35 +78,38 @@ def test_a_size_that_cannot_work_is_refused_with_those_that_can(start, size, ove
         start(tensor_parallel_size=size, hf_overrides=overrides)
 
 
-class OffByOne(GpuBackend):
+class OffByOne(GpuAttention):
     def attend(self, call, cache):
         return super().attend(replace(call, window=call.window + 1), cache)
 
 
-class Uncompilable(GpuBackend):
+class Uncompilable(GpuAttention):
     def attend(self, call, cache):
         raise NotImplementedError("no such instruction")
 
 
 @pytest.mark.parametrize(
-    ("kind", "complaint"), [(GpuBackend, None), (OffByOne, "differs from the"), (Uncompilable, "no such instruction")]
+    ("kind", "complaint"), [(GpuAttention, None), (OffByOne, "differs from the"), (Uncompilable, "no such instruction")]
 )
-def test_a_kernel_that_fails_its_check_gives_way_to_xla(folder_of, monkeypatch, caplog, kind, complaint):
-    def choose(options, *arguments):
-        model = choose_model(options, *arguments)
-        return model if options.attention_backend == "xla" else replace(model, backend=kind(16, np.dtype("f4"), True))
+def test_a_kernel_that_fails_its_check_gives_way_to_xla(folder_of, caplog, kind, complaint):
+    model = choose_model(EngineConfig("model"), read_config(folder_of("gemma2"), {})[1], None, "cpu")
+    checked = with_checked_kernels(replace(model, attention=kind(16, np.dtype("f4"), True)), cpu_mesh())
+    assert checked.attention.name == ("xla" if complaint else "pallas-gpu")
+    errors = [record.message for record in caplog.records if record.levelname == "ERROR"]
+    assert [complaint in message for message in errors] == [True] * bool(complaint)
 
-    monkeypatch.setattr(startup.sizing, "choose_model", choose)
-    config = read_config(folder_of("gemma2"), {})[1]
-    model = startup.checked_model(EngineConfig("model"), config, None, cpu_mesh())
-    assert model.backend.name == ("xla" if complaint else "pallas-gpu")
-    assert [complaint in record.message for record in caplog.records if record.levelname == "ERROR"] == [True] * bool(
-        complaint
-    )
+
+def test_a_towers_kernel_gives_way_alone(vision_folder_of, caplog):
+    model = choose_model(EngineConfig("model"), read_config(vision_folder_of("llava"), {})[1], None, "cpu")
+    [tower] = model.towers
+    broken = replace(tower, attention=Uncompilable(64, np.dtype("f4"), True))
+    checked = with_checked_kernels(replace(model, towers=(broken,)), cpu_mesh())
+    assert (checked.attention.name, checked.towers[0].attention.name) == ("cpu", "xla")
+    assert "Serving the vision tower with the SLOWER" in caplog.text
 
 
 def test_the_xla_back_ends_memory_does_not_follow_the_context():
-    backend, heads = make_backend("xla", dtype="bfloat16"), Heads(32, 8, 128, np.dtype("float32"))
+    backend, heads = make_attention("xla", dtype="bfloat16"), AttentionShape(32, 8, 128, np.dtype("float32"))
 
     def attend(table, lengths, cache):
         return backend.attend(heads.random_call(causal_batch(table, lengths, lengths // 9, 2048), 0, 2**30), cache)

@@ -11,14 +11,16 @@ import pytest
 
 from intarsia import LLM
 from intarsia.compile_cache.targets import GIB
-from intarsia.model.hf_config import read_config
+from intarsia.model.loading.hf_config import read_config
 from intarsia.ops import accelerators
-from intarsia.ops.pallas.gpu import GpuBackend
+from intarsia.ops.attention.gpu import GpuAttention
 from intarsia.serving.config import EngineConfig
-from intarsia.serving.device import cpu_fallback, hardware, host_memory, sizing, startup
+from intarsia.serving.device import cpu_fallback, hardware, host_memory, sizing
+from intarsia.serving.device.choosing import choose_model
+from intarsia.serving.device.kernel_check import with_checked_kernels
 from tests.support.backends import cpu_mesh
 
-CONFIG = read_config(Path(__file__).parents[3] / "configs/shapes/llama-3.1-8b", {})[1]
+SPEC = read_config(Path(__file__).parents[3] / "configs/shapes/llama-3.1-8b", {})[1]
 KV_BYTES_PER_POSITION = 2 * 32 * 8 * 128 * 2
 GPU = {"dev/nvidia3": ""}
 
@@ -34,7 +36,7 @@ def vfio(vendor):
 
 def limits_for(device, **options):
     config = EngineConfig("model", **options)
-    return sizing.choose_limits(config, sizing.choose_model(config, CONFIG, None, device), None)
+    return sizing.choose_limits(config, choose_model(config, SPEC, None, device), None)
 
 
 @pytest.fixture
@@ -136,14 +138,13 @@ def test_windows_is_told_what_to_do(monkeypatch):
         LLM("/no/such/model")
 
 
-class Misspelt(GpuBackend):
+class Misspelt(GpuAttention):
     def attend(self, call, cache):
         return call.no_such_field
 
 
-def test_a_bug_in_a_kernel_is_raised_and_not_served_around(monkeypatch):
-    model = sizing.choose_model(EngineConfig("model"), CONFIG, None, "cpu")
-    broken = replace(model, backend=Misspelt(16, np.dtype("f4"), True))
-    monkeypatch.setattr(sizing, "choose_model", lambda *_: broken)
+def test_a_bug_in_a_kernel_is_raised_and_not_served_around():
+    model = choose_model(EngineConfig("model"), SPEC, None, "cpu")
+    broken = replace(model, attention=Misspelt(16, np.dtype("f4"), True))
     with pytest.raises(AttributeError, match="no_such_field"):
-        startup.checked_model(EngineConfig("model"), CONFIG, None, cpu_mesh())
+        with_checked_kernels(broken, cpu_mesh())

@@ -1,7 +1,6 @@
 """What breaks into the usual run of steps: a span that needs a whole step, a cache reset, a panic."""
 
 import threading
-from dataclasses import replace
 from multiprocessing import Pipe
 from types import SimpleNamespace
 
@@ -10,10 +9,9 @@ import pytest
 from intarsia import EngineStoppedError
 from intarsia.serving.device.hosts import group, relay
 from intarsia.serving.engine.loop import Engine
-from intarsia.serving.engine.prompt import Placement
 from intarsia.serving.engine.thread import EngineThread
-from tests.serving.engine.test_scheduler import make_request, run
-from tests.support.fake_device import FakeDevice, expected_tokens, make_limits
+from tests.support.fake_device import FakeDevice, make_limits
+from tests.support.fake_requests import Bidirectional, make_request, prefilled, run
 
 LIMITS = make_limits(budget=16, slots=8, pages=400, max_model_len=200)
 
@@ -24,13 +22,6 @@ class Panic(BaseException):
 
 def panic(*_):
     raise Panic
-
-
-def with_bidirectional_spans(values):
-    request = make_request(LIMITS, values, cached=False)
-    spans = tuple(replace(span, placement=Placement(attends_both_ways=True)) for span in request.prompt.spans)
-    request.prompt = replace(request.prompt, spans=spans)
-    return request
 
 
 def engine_with_decodes(run_ahead=True):
@@ -47,8 +38,8 @@ def engine_with_decodes(run_ahead=True):
 @pytest.mark.parametrize("rows", [14, 16])
 def test_a_span_too_long_to_share_a_step_waits_for_no_decode_to_end(rows, run_ahead):
     engine, decodes = engine_with_decodes(run_ahead)
-    values = [1, *range(2000, 2000 + rows), 2]
-    image = with_bidirectional_spans(values)
+    values = [1, Bidirectional(range(2000, 2000 + rows)), 2]
+    image = make_request(LIMITS, values, cached=False)
     behind = make_request(LIMITS, [5], max_tokens=1)
     engine.add(image)
     engine.add(behind)
@@ -56,13 +47,13 @@ def test_a_span_too_long_to_share_a_step_waits_for_no_decode_to_end(rows, run_ah
         engine.step()
     assert image.output_ids and behind.finish_reason == "length"
     run(engine)
-    assert image.output_ids == expected_tokens(values, 4, ())
-    assert [request.output_ids for request in decodes] == [expected_tokens([token], 100, ()) for token in range(3)]
+    assert image.output_ids == prefilled(values).generate(4)
+    assert [request.output_ids for request in decodes] == [prefilled([token]).generate(100) for token in range(3)]
 
 
 def test_a_run_of_such_spans_leaves_the_decodes_every_other_step():
     engine, decodes = engine_with_decodes()
-    images = [with_bidirectional_spans([1000] * 16) for _ in range(4)]
+    images = [make_request(LIMITS, [Bidirectional([1000] * 16)], cached=False) for _ in range(4)]
     for image in images:
         engine.add(image)
     lengths = []
@@ -81,10 +72,10 @@ def test_nothing_begun_before_a_reset_is_cached_after_it(steps):
     engine.add(first)
     for _ in range(steps):
         engine.step()
-    engine.scheduler.reset_prefix_cache()
+    engine.scheduler.cache.reset()
     run(engine)
-    assert first.output_ids == expected_tokens(values, 12, ())
-    assert not engine.scheduler.pool._page_of
+    assert first.output_ids == prefilled(values).generate(12)
+    assert not engine.scheduler.cache.pool._page_of
     later = [run(engine, make_request(LIMITS, values))[0].cached_tokens for _ in range(2)]
     assert later == [0, 36]
 
@@ -119,7 +110,7 @@ def test_a_panic_on_a_worker_host_ends_the_group(monkeypatch):
     monkeypatch.setattr(relay.signal, "signal", lambda *_: None)
     hosts = SimpleNamespace(rank=1, receive=lambda: ("forward", None), abort=abort)
     with pytest.raises(SystemExit, match="failed on host 1: Panic"):
-        relay.follow(SimpleNamespace(forward=panic), hosts)
+        relay.run_worker(SimpleNamespace(forward=panic), hosts)
 
 
 def test_a_message_that_cannot_be_read_ends_the_group():

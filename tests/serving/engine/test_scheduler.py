@@ -1,114 +1,17 @@
-"""The host side of the engine against a fake device, over seeded random traffic."""
+"""What the scheduler does in particular cases, against a fake device."""
 
 import gc
-import random
 import weakref
-from collections import Counter
 
-import numpy as np
 import pytest
 
 from intarsia import SamplingParams
 from intarsia.serving.engine.loop import Engine
-from intarsia.serving.engine.prompt import PageKeys, Prompt, Span
+from intarsia.serving.engine.page_keys import PageKeys
+from intarsia.serving.engine.prompt import Prompt, Span
 from intarsia.serving.engine.request import Request
-from intarsia.serving.engine.rules import TokenRules
-from tests.support.fake_device import POISON, VOCAB, FakeDevice, checksum, expected_tokens, fed_values, make_limits
-
-
-def make_prompt(values, salt=None):
-    """Values from 1000 up are rows; a run of them is one span."""
-    values, spans = np.array(values), []
-    edges = np.flatnonzero(np.diff(values >= 1000, prepend=False, append=False)).reshape(-1, 2)
-    for start, end in edges.tolist():
-        spans.append(Span(start, np.repeat(values[start:end, None] - 1000, 2, 1).astype(np.float32)))
-    return Prompt(np.where(values < 1000, values, 0).astype(np.int32), values < 1000, tuple(spans), cache_salt=salt)
-
-
-def make_request(limits, values, max_tokens=4, stop_ids=(), cached=True, salt=None, **params):
-    prompt = make_prompt(values, salt)
-    keys = PageKeys.of(prompt, limits.page_size) if cached else None
-    params = SamplingParams(**params)
-    return Request(prompt, params, TokenRules(params, VOCAB, stop_ids), max_tokens, page_keys=keys)
-
-
-def run(engine, *requests):
-    for request in requests:
-        engine.add(request)
-    while engine.has_work:
-        engine.step()
-    return requests
-
-
-def assert_pages_conserved(scheduler):
-    pool = scheduler.pool
-    held = Counter(page for slot in scheduler.running.values() for page in scheduler.pages_of(slot))
-    assert sorted([*held, *pool._free, *pool._idle]) == list(range(pool.size))
-    assert pool._users == [held[page] for page in range(pool.size)]
-    assert {page: key for key, page in pool._page_of.items()} == pool._key_of
-
-
-def random_traffic(seed):
-    draw = random.Random(seed)
-    limits = make_limits(
-        budget=draw.choice([1, 2, 5, 16, 64]),
-        slots=draw.choice([1, 3, 8]),
-        page_size=(page_size := draw.choice([1, 3, 4, 16])),
-        pages=draw.choice([32, 48, 400]) // page_size,
-    )
-    engine = Engine(limits, FakeDevice(limits), run_ahead=draw.random() < 0.8)
-    stems = [draw.choices([0, 1, 2, 1000, 1001], k=limits.max_model_len) for _ in range(3)]
-    sent, rows, arrivals = [], [], 30
-    for _ in range(20_000):
-        while arrivals and draw.random() < 0.3:
-            arrivals -= 1
-            values = draw.choice(stems)[: draw.randrange(1, limits.max_model_len)]
-            if sent and draw.random() < 0.3:  # a next turn, which may hit pages of generated tokens
-                earlier, fed = draw.choice(sent)
-                values = (fed + earlier.output_ids + [1])[: limits.max_model_len - 1]
-            if draw.random() < 0.1:
-                values[draw.randrange(len(values))] = POISON
-            count, stop_ids = draw.randint(1, limits.max_model_len - len(values)), draw.choice([(), (), (3,)])
-            request = make_request(
-                limits, values, count, stop_ids, draw.random() < 0.9, prompt_logprobs=draw.choice([None, None, 0])
-            )
-            rows += [weakref.ref(span.rows) for span in request.prompt.spans]
-            sent.append((request, fed_values(request.prompt)))
-            engine.add(request)
-        if sent and draw.random() < 0.03:
-            engine.abort(draw.choice(sent)[0])
-        if not arrivals and not engine.has_work:
-            return engine, sent, rows
-        engine.step()
-        assert_pages_conserved(engine.scheduler)
-    raise AssertionError("requests never finished")
-
-
-@pytest.mark.parametrize(
-    "first_seed", [0, 20, 40, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(60, 200, 20))]
-)
-def test_random_traffic_gives_each_request_its_solo_result(first_seed):
-    preemptions = hits = 0
-    for seed in range(first_seed, first_seed + 20):
-        engine, sent, rows = random_traffic(seed)
-        for request, fed in sent:
-            expected = expected_tokens(fed, request.max_tokens, request.rules.stop_ids)
-            if request.finish_reason == "abort":
-                assert request.output_ids == expected[: len(request.output_ids)]
-                continue
-            if POISON in fed:
-                assert (request.finish_reason, request.output_ids) == ("error", [])
-                continue
-            assert request.output_ids == expected, seed
-            assert request.finish_reason == ("stop" if expected[-1] in request.rules.stop_ids else "length")
-            if request.params.prompt_logprobs is not None:
-                scores = {at: found[fed[at]].logprob for at, found in request.prompt_logprobs.items()}
-                assert scores == {at: checksum(fed[:at]) for at in range(1, len(fed)) if fed[at] < VOCAB}
-        assert engine.scheduler.pool.available == engine.scheduler.pool.size
-        assert engine.counters.row_bytes == 0
-        assert not any(held() is not None for held in rows)
-        preemptions, hits = preemptions + engine.scheduler.preemptions, hits + engine.counters.cached_tokens
-    assert preemptions > 0 and hits > 0
+from tests.support.fake_device import FakeDevice, make_limits
+from tests.support.fake_requests import make_prompt, make_request, run
 
 
 @pytest.fixture

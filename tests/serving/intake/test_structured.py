@@ -11,7 +11,7 @@ import transformers
 
 from intarsia import InputError, SamplingParams, StructuredOutputsParams
 from intarsia.compile_cache import events
-from intarsia.serving.engine.rules import TokenRules
+from intarsia.serving.engine.constraints import LogitConstraints
 from intarsia.serving.intake import grammar
 from intarsia.serving.tokenizer import Tokenizer
 from tests.support.reference import greedy
@@ -124,10 +124,10 @@ def test_a_counted_repeat_of_words_in_a_large_vocabulary(tmp_path):
     size = len(symbols) + 1
     compiler = grammar.GrammarCompiler(tokenizer, size, [tokenizer.eos_id], None)
     matchers = compiler.compile(StructuredOutputsParams(regex=r"(\w+\s?){1,200}"))
-    progress = compiler.start(matchers, TokenRules(SamplingParams(), size), [])
+    progress = compiler.start(matchers, LogitConstraints(SamplingParams(), size), [])
     ids = tokenizer.encode("several words " * 3)
     for count, token in enumerate(ids):
-        assert not progress.banned_after(ids[:count])[token // 32] >> token % 32 & 1, progress.failure
+        assert not progress.token_mask(ids[:count])[token // 32] >> token % 32 & 1, progress.failure
 
 
 def test_a_trial_process_that_cannot_run_is_not_the_grammars_fault(llm, monkeypatch):

@@ -41,7 +41,7 @@ class Relay:
         return getattr(self._device, method)(step)
 
 
-def follow(device: "JaxDevice", group: Group) -> NoReturn:
+def run_worker(device: "JaxDevice", group: Group) -> NoReturn:
     """Until host 0 exits. Told to stop, it passes that on, so that host 0 can finish its requests first."""
     with suppress(ValueError):  # not on the main thread
         for number in (signal.SIGTERM, signal.SIGINT):

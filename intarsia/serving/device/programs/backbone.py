@@ -1,117 +1,117 @@
-"""From a step's tokens and rows to hidden states, and what prepares the state for that."""
+"""From a step's tokens and rows to hidden states, and the small programs that prepare the state for that."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
-from intarsia.model import decoder
-from intarsia.model.lora import Factors, Mix
-from intarsia.model.weights import Weights
-from intarsia.ops.attention import Attention, RaggedBatch
-from intarsia.serving.device.programs.model import Model
+from intarsia.model.cache_layout import KVShape
+from intarsia.model.loading.lora import Factors, with_adapters
+from intarsia.model.params import Tree
+from intarsia.model.towers.tower import Tower
+from intarsia.ops.attention.contract import RaggedBatch
+from intarsia.serving.device.programs.paged_context import PagedContext, PagedState
 from intarsia.serving.device.programs.records import unpack
-from intarsia.serving.engine.step import (
-    LATENT,
-    LOOKED_UP,
-    SAMPLED,
-    SEQUENCE,
-    TOKEN,
-)
+from intarsia.serving.device.served_model import ServedModel
+from intarsia.serving.engine.step import LATENT, LOOKED_UP, SAMPLED, SEQUENCE, token_record
 
 
 @struct.dataclass
 class BackboneState:
-    cache: Array
-    page_table: Int[Array, "slots max_pages"]
+    caches: dict[KVShape, Array]
+    page_table: Int[Array, "kv_groups slots max_pages"]
     # Of one size for every bucket, so that samplers need not be compiled for each.
     hidden: Float[Array, "budget hidden"]
     last_hidden: Float[Array, "slots hidden"]  # what a latent step feeds
     encoded: Float[Array, "encoder_rows hidden"] | None
-    adapters: Factors | None
+    adapters: list[Factors] | None  # with a leading axis of adapter slots
 
 
 def backbone(
-    model: Model,
-    weights: Weights[Any],
+    model: ServedModel,
+    weights: Tree,
     state: BackboneState,
     last_token: Int[Array, " slots"],
-    tokens: Int[Array, "tokens fields"],
-    sequences: Int[Array, "seqs fields"],
-    embeds: Float[Array, "tokens hidden"],
+    token_words: Int[Array, "tokens fields"],
+    sequence_words: Int[Array, "seqs fields"],
+    uploaded: Float[Array, "tokens hidden"],
 ) -> tuple[BackboneState, tuple[Array, Array, Array]]:
     """The new state, and what `Computed` reads."""
-    token, sequence, config = unpack(tokens, TOKEN), unpack(sequences, SEQUENCE), model.config
-    page_table = state.page_table.at[token["slot"], token["page_index"]].set(token["page"], mode="drop")
-    starts = jnp.cumulative_sum(sequence["tokens"], include_initial=True)
-    batch = RaggedBatch(page_table[sequence["slot"]], sequence["kv_len"], starts, token["last_visible"])
-
-    def attend(q: Array, k: Array, v: Array, layer: Array, window: Array, cache: Array) -> tuple[Array, Array]:
-        call = Attention(batch, config.attention_scale, config.attention_soft_cap, q, k, v, layer, window)
-        return model.backend.attend(call, cache)
-
-    ids, source = jnp.where(token["id"] == SAMPLED, last_token[token["slot"]], token["id"]), token["source"][:, None]
-    embeds = jnp.where(source == LATENT, state.last_hidden[token["slot"]], embeds)
-    if state.encoded is not None:
-        embeds = jnp.where(source >= 0, state.encoded[token["source"]], embeds)
-    x = decoder.embed(config, weights, ids, embeds, token["source"] == LOOKED_UP)
-    adapters = Mix(state.adapters, token["adapter"]) if state.adapters else None
-    hidden, cache, tapped = decoder.decode(
-        config, weights, x, token["position"], attend, state.cache, starts[-1], token["tap"], adapters
+    tokens = unpack(token_words, token_record(len(state.page_table)))
+    sequences = unpack(sequence_words, SEQUENCE)
+    page_table = state.page_table.at[:, tokens["slot"], tokens["page_index"]].set(tokens["pages"].T, mode="drop")
+    starts = jnp.cumulative_sum(sequences["tokens"], include_initial=True)
+    x = _input_rows(model, weights, state, last_token, tokens, uploaded)
+    if state.adapters:
+        weights = with_adapters(weights, state.adapters, tokens["adapter"])
+    context = PagedContext(
+        positions=tokens["position"],
+        rotary_tables=model.spec.rotary_tables(tokens["position"]),
+        live=starts[-1],
+        shards=model.shards,
+        state=PagedState(state.caches, tapped=x),
+        kernel=model.attention,
+        layout=model.cache_layout,
+        batch=RaggedBatch(page_table[:, sequences["slot"]], sequences["kv_len"], starts, tokens["last_visible"]),
+        taps=tokens["tap"],
     )
+    hidden = model.spec.hidden_states(weights, x, context)
 
-    spoiled = jnp.cumulative_sum(~jnp.isfinite(hidden).all(1), dtype=jnp.int32, include_initial=True)
-    slots = jnp.where(sequence["tokens"] > 0, sequence["slot"], len(state.last_hidden))
+    slots = jnp.where(sequences["tokens"] > 0, sequences["slot"], len(state.last_hidden))  # padding is dropped
     state = replace(
         state,
-        cache=cache,
+        caches=context.state.caches,
         page_table=page_table,
         hidden=lax.dynamic_update_slice_in_dim(state.hidden, hidden, 0, 0),
         last_hidden=state.last_hidden.at[slots].set(hidden[starts[1:] - 1], mode="drop"),
     )
-    return state, (jnp.diff(spoiled[starts]) == 0, hidden, tapped)
+    return state, (_is_finite_by_sequence(hidden, starts), hidden, context.state.tapped)
 
 
-def encoder(
-    apply: Callable[..., Array],
-    weights: Any,
+def _input_rows(
+    model: ServedModel,
+    weights: Tree,
     state: BackboneState,
-    destinations: Int[Array, "batch rows"],
-    inputs: tuple[Array, ...],
+    last_token: Int[Array, " slots"],
+    tokens: dict[str, Array],
+    uploaded: Float[Array, "tokens hidden"],
+) -> Float[Array, "tokens hidden"]:
+    """The one place where tokens and rows meet: each position's `source` says where its row comes from."""
+    source = tokens["source"][:, None]
+    ids = jnp.where(tokens["id"] == SAMPLED, last_token[tokens["slot"]], tokens["id"])
+    x = jnp.where(source == LOOKED_UP, look_up(model, weights, ids), uploaded)
+    x = jnp.where(source == LATENT, state.last_hidden[tokens["slot"]], x)
+    if state.encoded is not None:
+        x = jnp.where(source >= 0, state.encoded[tokens["source"]], x)
+    return x
+
+
+def _is_finite_by_sequence(
+    hidden: Float[Array, "tokens hidden"], starts: Int[Array, " seqs+1"]
+) -> Bool[Array, " seqs"]:
+    bad_before = jnp.cumulative_sum(~jnp.isfinite(hidden).all(1), dtype=jnp.int32, include_initial=True)
+    return jnp.diff(bad_before[starts]) == 0
+
+
+def look_up(model: ServedModel, weights: Tree, ids: Int[Array, " tokens"]) -> Float[Array, "tokens hidden"]:
+    return model.spec.embed(weights, ids, model.shards).astype(model.activation_dtype)
+
+
+def encode(
+    tower: Tower, weights: Tree, state: BackboneState, destinations: Int[Array, "batch rows"], inputs: tuple[Array, ...]
 ) -> tuple[BackboneState, Float[Array, "batch rows hidden"]]:
     assert state.encoded is not None
-    rows = apply(weights, *inputs).astype(state.encoded.dtype)
+    rows = tower(weights, *inputs).astype(state.encoded.dtype)
     return replace(state, encoded=state.encoded.at[destinations].set(rows, mode="drop")), rows
 
 
-@dataclass(frozen=True)
-class Tower:
-    """The vision tower as an encoder. Its batch is one call, which has patches enough to fill any device."""
-
-    model: Model
-
-    def __call__(self, weights: Any, *inputs: Array) -> Float[Array, "1 rows hidden"]:
-        assert self.model.config.vision
-        (factor, offset), pixels, *more = (batch[0] for batch in inputs)
-        patches = (pixels * factor[:, None] + offset[:, None]).reshape(len(pixels), -1)
-        return self.model.config.vision.encode(
-            self.model.backend, weights, patches.astype(self.model.activation_dtype), *more
-        )[None]
+def set_pages(state: BackboneState, slot: Int[Array, ""], pages: Int[Array, "kv_groups max_pages"]) -> BackboneState:
+    return replace(state, page_table=state.page_table.at[:, slot].set(pages))
 
 
-def look_up(model: Model, weights: Weights[Any], ids: Int[Array, " tokens"]) -> Float[Array, "tokens hidden"]:
-    nothing = jnp.zeros((len(ids), model.config.hidden_size), model.activation_dtype)
-    return decoder.embed(model.config, weights, ids, nothing, jnp.ones(len(ids), bool))
-
-
-def set_pages(state: BackboneState, slot: Int[Array, ""], pages: Int[Array, " max_pages"]) -> BackboneState:
-    return replace(state, page_table=state.page_table.at[slot].set(pages))
-
-
-def set_adapter(state: BackboneState, index: Int[Array, ""], factors: Factors) -> BackboneState:
-    return replace(state, adapters=jax.tree.map(lambda slots, new: slots.at[index].set(new), state.adapters, factors))
+def set_adapter(state: BackboneState, adapter_slot: Int[Array, ""], factors: list[Factors]) -> BackboneState:
+    adapters = jax.tree.map(lambda slots, new: slots.at[adapter_slot].set(new), state.adapters, factors)
+    return replace(state, adapters=adapters)

@@ -1,4 +1,4 @@
-"""The device's view of a step's records."""
+"""The device's view of a step's records, and helpers for shapes."""
 
 from typing import Any
 
@@ -9,12 +9,22 @@ from jax import Array
 from jaxtyping import Int
 
 
+def ints(*shape: int) -> Any:
+    return jax.ShapeDtypeStruct(shape, np.int32)
+
+
+def words_of(count: int, record: np.dtype) -> Any:
+    """The shape in which records are uploaded."""
+    return ints(count, record.itemsize // 4)
+
+
 def zeros(specs: Any) -> Any:
     return jax.tree.map(lambda spec: jnp.zeros(spec.shape, spec.dtype), specs)
 
 
 def unpack(words: Int[Array, "records fields"], record: np.dtype) -> dict[str, Array]:
     fields = {}
-    for name, (kind, offset, *_) in (record.fields or {}).items():
-        fields[name] = words[:, offset // 4 : (offset + kind.itemsize) // 4].view(kind.base).reshape(-1, *kind.shape)
+    for name, (dtype, offset, *_) in (record.fields or {}).items():
+        columns = words[:, offset // 4 : (offset + dtype.itemsize) // 4]
+        fields[name] = columns.view(dtype.base).reshape(-1, *dtype.shape)
     return fields

@@ -1,7 +1,8 @@
 """From hidden states to tokens and logprobs."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,81 +10,110 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Float, Int, UInt32
 
-from intarsia.model import decoder
-from intarsia.model.weights import Weights
+from intarsia.model.params import Tree
 from intarsia.ops import sampling
-from intarsia.serving.device.programs.model import Model
 from intarsia.serving.device.programs.records import unpack, zeros
-from intarsia.serving.engine.step import DRAW, NONE_ALLOWED, NOT_FINITE, ROW
+from intarsia.serving.device.served_model import ServedModel
+from intarsia.serving.engine.step import DRAW, NONE_ALLOWED, NOT_FINITE, SAMPLER_ENTRY
 
 
 @struct.dataclass
 class SamplerState:
-    """The last token of each slot, and its `SlotOptions`."""
+    """The last token of each slot, and what `SetOptions` sent for it."""
 
     last_token: Int[Array, " slots"]
     history: Int[Array, "slots vocab"]
     bias: Float[Array, "slots vocab"]
-    listed: Int[Array, "slots listed"]
+    listed_ids: Int[Array, "slots listed"]
 
 
 def sampler(
-    model: Model,
-    top: int,
-    weights: Weights[Any],
+    model: ServedModel,
+    max_logprobs: int,
+    weights: Tree,
     state: SamplerState,
     hidden: Float[Array, "budget hidden"],
-    rows: Int[Array, "rows fields"],
-    bans: UInt32[Array, "rows words"],
+    entry_words: Int[Array, "entries fields"],
+    token_masks: UInt32[Array, "entries words"],
 ) -> tuple[SamplerState, tuple[Array, ...]]:
-    row = unpack(rows, ROW)
-    live = row["is_live"].sum()
-    inputs = decoder.logits(model.config, weights, hidden[row["token"]], live), rows, bans
-    choose = partial(_choose, state, top)
-    # On a CPU one row's logits fit the cache, and no row pays for another's options.
-    results = _row_by_row(choose, inputs, live) if model.backend.on_cpu and len(rows) > 1 else choose(*inputs)
+    """The new state, and what `Sampled` reads."""
+    entries = unpack(entry_words, SAMPLER_ENTRY)
+    live = entries["is_live"].sum()
+    logits = model.spec.logits(weights, hidden[entries["token"]], model.shards, live)
+    choose = partial(_choose, state, max_logprobs)
+    if model.on_cpu and len(entry_words) > 1:
+        # One entry's logits fit the processor's cache, and no entry pays for another's options.
+        results = _one_by_one(choose, (logits, entry_words, token_masks), live)
+    else:
+        results = choose(logits, entry_words, token_masks)
 
-    token = jnp.maximum(results[0], 0)
-    slot = jnp.where(row["target"] == DRAW, row["slot"], len(state.last_token))
-    last_token = state.last_token.at[slot].set(token, mode="drop")
-    history = state.history.at[slot, token].add(2, mode="drop")
-    return SamplerState(last_token, history, state.bias, state.listed), results
+    tokens = jnp.maximum(results[0], 0)
+    slots = jnp.where(entries["target"] == DRAW, entries["slot"], len(state.last_token))  # the others are dropped
+    last_token = state.last_token.at[slots].set(tokens, mode="drop")
+    history = state.history.at[slots, tokens].add(2, mode="drop")
+    return replace(state, last_token=last_token, history=history), results
 
 
 def _choose(
-    state: SamplerState, top: int, logits: Float[Array, "rows vocab"], rows: Array, bans: Array
+    state: SamplerState,
+    max_logprobs: int,
+    logits: Float[Array, "entries vocab"],
+    entry_words: Array,
+    token_masks: Array,
 ) -> tuple[Array, ...]:
-    """Each row's token, then what `sampling.logprobs` gives."""
-    row = unpack(rows, ROW)
-    adjusted = row["is_adjusted"] == 1
-    seed = jnp.stack([row["seed_high"], row["seed_low"]], 1)
-    how = sampling.Randomness(row["temperature"], row["top_k"], row["top_p"], row["min_p"], seed, row["index"])
+    """Each entry's token, then what `sampling.logprobs` gives."""
+    entries = unpack(entry_words, SAMPLER_ENTRY)
+    slots = entries["slot"]
+    is_adjusted = entries["is_adjusted"] == 1
 
-    def with_options() -> Array:
-        history = state.history[row["slot"]]
-        penalties = row["repetition_penalty"], row["frequency_penalty"], row["presence_penalty"]
-        changed = sampling.penalise(logits + state.bias[row["slot"]], history & 1 == 1, history >> 1, *penalties)
-        return sampling.forbid(jnp.where(adjusted[:, None], changed, logits), bans)
+    def constrained() -> Array:
+        history = state.history[slots]
+        adjusted = sampling.penalise(
+            logits + state.bias[slots],
+            in_prompt=history & 1 == 1,
+            generated=history >> 1,
+            repetition=entries["repetition_penalty"],
+            frequency=entries["frequency_penalty"],
+            presence=entries["presence_penalty"],
+        )
+        return sampling.apply_mask(jnp.where(is_adjusted[:, None], adjusted, logits), token_masks)
 
-    scores = sampling.when(adjusted | (row["has_bans"] == 1), with_options, logits)
-    token = jnp.where(row["target"] == DRAW, sampling.sample(scores, how), row["target"])
-    score = partial(sampling.logprobs, logits, token, state.listed[row["slot"]], top)
-    logprobs = sampling.when(row["wants_logprobs"] == 1, score, zeros(jax.eval_shape(score)))
+    scores = sampling.when(is_adjusted | (entries["has_mask"] == 1), constrained, logits)
+    randomness = sampling.Randomness(
+        temperature=entries["temperature"],
+        top_k=entries["top_k"],
+        top_p=entries["top_p"],
+        min_p=entries["min_p"],
+        seed=jnp.stack([entries["seed_high"], entries["seed_low"]], 1),
+        index=entries["index"],
+    )
+    tokens = jnp.where(entries["target"] == DRAW, sampling.sample(scores, randomness), entries["target"])
+    score = partial(sampling.logprobs, logits, tokens, state.listed_ids[slots], max_logprobs)
+    logprobs = sampling.when(entries["wants_logprobs"] == 1, score, zeros(jax.eval_shape(score)))
 
-    picked = jnp.take_along_axis(scores, token[:, None], 1)[:, 0]
-    token = jnp.where(jnp.isfinite(picked), token, NONE_ALLOWED)
+    chosen_scores = jnp.take_along_axis(scores, tokens[:, None], 1)[:, 0]
+    tokens = jnp.where(jnp.isfinite(chosen_scores), tokens, NONE_ALLOWED)
     # A sum carries any NaN or infinity; a vectorised maximum need not.
-    return jnp.where(jnp.isfinite(logits.sum(1)), token, NOT_FINITE), *logprobs
+    tokens = jnp.where(jnp.isfinite(logits.sum(1)), tokens, NOT_FINITE)
+    return tokens, *logprobs
 
 
-def _row_by_row(function: Any, inputs: tuple[Array, ...], live: Int[Array, ""]) -> tuple[Array, ...]:
-    def run_row(index: Array, results: tuple[Array, ...]) -> tuple[Array, ...]:
+def _one_by_one(
+    function: Callable[..., tuple[Array, ...]], inputs: tuple[Array, ...], live: Int[Array, ""]
+) -> tuple[Array, ...]:
+    def run_one(index: Array, results: tuple[Array, ...]) -> tuple[Array, ...]:
         new = function(*(lax.dynamic_slice_in_dim(x, index, 1) for x in inputs))
         return tuple(lax.dynamic_update_slice_in_dim(x, y, index, 0) for x, y in zip(results, new, strict=True))
 
-    return lax.fori_loop(0, live, run_row, zeros(jax.eval_shape(function, *inputs)))
+    return lax.fori_loop(0, live, run_one, zeros(jax.eval_shape(function, *inputs)))
 
 
-def set_options(state: SamplerState, slot: Int[Array, ""], history: Array, bias: Array, listed: Array) -> SamplerState:
-    tables = zip((state.history, state.bias, state.listed), (history, bias, listed), strict=True)
-    return SamplerState(state.last_token, *(table.at[slot].set(row) for table, row in tables))
+def set_options(
+    state: SamplerState, slot: Int[Array, ""], history: Array, bias: Array, listed_ids: Array
+) -> SamplerState:
+    return replace(
+        state,
+        history=state.history.at[slot].set(history),
+        bias=state.bias.at[slot].set(bias),
+        listed_ids=state.listed_ids.at[slot].set(listed_ids),
+    )

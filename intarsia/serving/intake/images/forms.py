@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 from PIL import Image
 
 from intarsia.formats.types import is_float
-from intarsia.model.vision.base import Grid, Vision
+from intarsia.model.towers.vision import Grid, Vision
 from intarsia.serving.errors import InputError
 from intarsia.serving.intake.images import pictures
 from intarsia.serving.intake.images.rows import ImageRows

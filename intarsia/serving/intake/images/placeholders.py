@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from intarsia.model.vision.base import Vision
+from intarsia.model.towers.vision import Vision
 from intarsia.serving.errors import InputError
 from intarsia.serving.intake.forms import read_vector
 from intarsia.serving.intake.images import forms

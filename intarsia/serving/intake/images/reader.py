@@ -11,9 +11,10 @@ import numpy as np
 from jaxtyping import Float
 from PIL import Image
 
-from intarsia.model.vision.base import Layout, Vision
+from intarsia.model.towers.bucket import Bucket
+from intarsia.model.towers.vision import Layout, Vision
 from intarsia.serving.config import EngineConfig
-from intarsia.serving.engine.encoding import Bucket, Encoding, Unit
+from intarsia.serving.engine.encoding import EncoderInput, Encoding
 from intarsia.serving.engine.limits import Limits
 from intarsia.serving.engine.prompt import Placement
 from intarsia.serving.errors import InputError, context_length_is
@@ -67,7 +68,7 @@ class ImageReader:
                 raise InputError(f"The prompt's pictures have over {_MOST_PIXELS} pixels in all.", field)
             prepared = self.prepare(image, field, form.get("mm_processor_kwargs") or {}, salt, uuid)
         try:
-            segments = self.vision.surround(prepared.layout)
+            segments = self.vision.expand(prepared.layout)
         except ValueError as error:
             raise InputError(f"{field} {error}.", field) from None
         return [
@@ -115,7 +116,7 @@ class ImageReader:
     def _from_picture(self, processor: Any, picture: Image.Image, field: str, given: Mapping[str, Any]) -> Prepared:
         if not isinstance(given, Mapping):
             raise InputError("mm_processor_kwargs must be a dict.", "mm_processor_kwargs")
-        given, buckets = {**(self._engine.mm_processor_kwargs or {}), **given}, self._limits.encoder_buckets
+        given, buckets = {**(self._engine.mm_processor_kwargs or {}), **given}, self._limits.vision_buckets
         known = sorted(set(processor.valid_kwargs.__annotations__) - set(_OURS))
         if unknown := given.keys() - set(known):
             message = f"The mm_processor_kwargs {sorted(unknown)} are unknown; these are known: {', '.join(known)}."
@@ -128,16 +129,19 @@ class ImageReader:
         except Exception as error:  # its validators raise classes of their own
             raise InputError(f"{field} was refused by the model's processor: {error}", field) from error
         try:
-            cut = self.vision.cut(processed, buckets)
+            image = self.vision.to_calls(processed, buckets)
         except ValueError as error:
             raise InputError(f"{field} {error}.", field) from None
-        units = tuple(Unit.of(Bucket.of_tower(cut.bucket), (shift, *call), cut.rows, cut.patches) for call in cut.calls)
-        return Prepared(Encoding(units, cut.order), cut.layout)
+        bucket = Bucket.of_vision(image.bucket)
+        inputs = (
+            EncoderInput.of(bucket, (shift, *call), image.rows_per_call, image.patches_per_call) for call in image.calls
+        )
+        return Prepared(Encoding(tuple(inputs), image.order), image.layout)
 
     def _piece(self, prepared: Prepared, which: np.ndarray, field: str) -> Piece:
         is_all = len(which) == len(prepared.rows)
         rows, limits = prepared.rows if is_all else prepared.rows[which], self._limits
-        if self.vision.attends_both_ways and len(rows) > limits.token_budget:
+        if self.vision.is_bidirectional and len(rows) > limits.token_budget:
             raise InputError(
                 f"{field} has {len(rows)} rows that attend in both directions, and so must fit one step; "
                 f"max_num_batched_tokens is {limits.token_budget}.",
@@ -149,7 +153,7 @@ class ImageReader:
                 f"{limits.encoder_rows}.",
                 field,
             )
-        placement = Placement(self.vision.token_id, self.vision.attends_both_ways)
+        placement = Placement(self.vision.token_id, self.vision.is_bidirectional)
         if rotary := self.vision.rotary(prepared.layout):
             placement = replace(placement, positions=rotary[0][which], extent=rotary[1])
         return Piece(field, rows=rows, placement=placement)

@@ -1,0 +1,81 @@
+"""Multi-head and grouped-query attention."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float
+
+from intarsia.model.block import Block
+from intarsia.model.blocks.linear import Linear
+from intarsia.model.blocks.rope import Rope
+from intarsia.model.context import LayerContext, PagedKV
+from intarsia.model.params import Split, Tree
+
+FULL = "full_attention"
+SLIDING = "sliding_attention"
+
+
+@dataclass(frozen=True)
+class Attention(Block):
+    hidden_size: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    qkv: Linear
+    out: Linear
+    # Each acts on (tokens, heads, head_dim): first the norms, then the rope.
+    q_norm: Block | None = None
+    k_norm: Block | None = None
+    rope: Rope | None = None
+    window: int | None = None
+    scale: float | None = None  # of the scores; by default head_dim ** -0.5
+    soft_cap: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.heads % self.kv_heads:
+            raise ValueError(f"num_attention_heads ({self.heads}) is no multiple of num_key_value_heads.")
+
+    @classmethod
+    def of(cls, hf: Any, layer_type: str = FULL, qkv_bias: bool = False, out_bias: bool = False) -> "Attention":
+        """With Llama's names and a rope. `layer_type` is an entry of the config's `layer_types`."""
+        if layer_type not in (FULL, SLIDING):
+            raise ValueError(f"The layer type {layer_type!r} in layer_types is not supported.")
+        head_dim = getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
+        return cls(
+            hidden_size=hf.hidden_size,
+            heads=hf.num_attention_heads,
+            kv_heads=hf.num_key_value_heads or hf.num_attention_heads,
+            head_dim=head_dim,
+            qkv=Linear.of("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", bias=qkv_bias),
+            out=Linear.of("self_attn.o_proj", bias=out_bias),
+            rope=Rope.of(hf, head_dim, layer_type),
+            window=hf.sliding_window if layer_type == SLIDING else None,
+        )
+
+    def params(self) -> Tree:
+        queries = Split(self.heads, self.head_dim)
+        keys = Split(self.kv_heads, self.head_dim, uneven="copy")
+        return super().params() | {
+            "qkv": self.qkv.column_parallel(self.hidden_size, queries, keys, keys),
+            "out": self.out.row_parallel(queries, self.hidden_size),
+        }
+
+    def state(self) -> PagedKV:
+        scale = self.scale or self.head_dim**-0.5
+        return PagedKV(self.heads, self.kv_heads, self.head_dim, scale, self.window, self.soft_cap)
+
+    def __call__(self, weights: Tree, x: Float[Array, "tokens hidden"], context: LayerContext) -> Array:
+        heads = self.state().shard_heads(context.shards)
+        kv_heads = self.state().shard_kv_heads(context.shards)
+        qkv = context.linear(weights["qkv"], x).reshape(len(x), -1, self.head_dim)
+        q, k, v = jnp.split(qkv, [heads, heads + kv_heads], axis=1)
+        if self.q_norm:
+            q = self.q_norm(weights["q_norm"], q, context)
+        if self.k_norm:
+            k = self.k_norm(weights["k_norm"], k, context)
+        if self.rope:
+            q = self.rope(weights["rope"], q, context)
+            k = self.rope(weights["rope"], k, context)
+        return context.linear(weights["out"], context.attend(q, k, v).reshape(len(x), -1))

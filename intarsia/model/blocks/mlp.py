@@ -1,0 +1,68 @@
+"""Feed-forward blocks."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float
+
+from intarsia.model.block import Block
+from intarsia.model.blocks.activations import ACTIVATIONS, check_activation
+from intarsia.model.blocks.linear import Linear
+from intarsia.model.context import LayerContext
+from intarsia.model.params import Split, Tree
+
+
+@dataclass(frozen=True)
+class MLP(Block):
+    hidden_size: int
+    intermediate_size: int
+    activation: str
+    up: Linear
+    down: Linear
+    output_size: int | None = None  # for a projector, which ends in another width
+
+    def __post_init__(self) -> None:
+        check_activation(self.activation)
+
+    def params(self) -> Tree:
+        inner = Split(self.intermediate_size)
+        return {
+            "up": self.up.column_parallel(self.hidden_size, inner),
+            "down": self.down.row_parallel(inner, self.output_size or self.hidden_size),
+        }
+
+    def __call__(self, weights: Tree, x: Float[Array, "tokens hidden"], context: LayerContext) -> Array:
+        up = context.linear(weights["up"], x)
+        return context.linear(weights["down"], ACTIVATIONS[self.activation](up))
+
+
+@dataclass(frozen=True)
+class GatedMLP(Block):
+    hidden_size: int
+    intermediate_size: int
+    activation: str
+    gate_up: Linear
+    down: Linear
+
+    def __post_init__(self) -> None:
+        check_activation(self.activation)
+
+    @classmethod
+    def of(cls, hf: Any, bias: bool = False, activation: str | None = None) -> "GatedMLP":
+        """With Llama's names."""
+        gate_up = Linear.of("mlp.gate_proj", "mlp.up_proj", bias=bias)
+        down = Linear.of("mlp.down_proj", bias=bias)
+        return cls(hf.hidden_size, hf.intermediate_size, activation or hf.hidden_act, gate_up, down)
+
+    def params(self) -> Tree:
+        inner = Split(self.intermediate_size)
+        return {
+            "gate_up": self.gate_up.column_parallel(self.hidden_size, inner, inner),
+            "down": self.down.row_parallel(inner, self.hidden_size),
+        }
+
+    def __call__(self, weights: Tree, x: Float[Array, "tokens hidden"], context: LayerContext) -> Array:
+        gate, up = jnp.split(context.linear(weights["gate_up"], x), 2, axis=1)
+        return context.linear(weights["down"], ACTIVATIONS[self.activation](gate) * up)

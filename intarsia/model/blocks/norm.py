@@ -1,0 +1,52 @@
+"""Norms over the last axis, computed in float32."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+from intarsia.model.block import Block
+from intarsia.model.context import LayerContext
+from intarsia.model.params import Param, Role, Tree
+
+
+@dataclass(frozen=True)
+class RMSNorm(Block):
+    module: str
+    size: int
+    eps: float
+    offset: float = 0.0  # added to the stored scale
+
+    @classmethod
+    def of(cls, hf: Any, module: str, size: int | None = None, offset: float = 0.0) -> "RMSNorm":
+        return cls(module, size or hf.hidden_size, hf.rms_norm_eps, offset)
+
+    def params(self) -> Tree:
+        return Param.of(f"{self.module}.weight", (self.size,), Role.NORM)
+
+    def __call__(self, weights: Tree, x: Float[Array, "*tokens size"], context: LayerContext) -> Array:
+        return (_normalized(x.astype(jnp.float32), self.eps) * (weights + self.offset)).astype(x.dtype)
+
+
+@dataclass(frozen=True)
+class LayerNorm(Block):
+    module: str
+    size: int
+    eps: float
+
+    def params(self) -> Tree:
+        return {
+            "weight": Param.of(f"{self.module}.weight", (self.size,), Role.NORM),
+            "bias": Param.of(f"{self.module}.bias", (self.size,), Role.VECTOR),
+        }
+
+    def __call__(self, weights: Tree, x: Float[Array, "*tokens size"], context: LayerContext) -> Array:
+        wide = x.astype(jnp.float32)
+        centered = wide - wide.mean(-1, keepdims=True)
+        return (_normalized(centered, self.eps) * weights["weight"] + weights["bias"]).astype(x.dtype)
+
+
+def _normalized(x: Array, eps: float) -> Array:
+    return x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + eps)

@@ -1,0 +1,105 @@
+"""Rotary position embeddings, with the scalings that stretch them over longer contexts."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float, Int
+
+from intarsia.model.block import Block
+from intarsia.model.context import LayerContext
+from intarsia.model.params import Tree
+
+# Up to max_position_embeddings, which is as far as we go, transformers' "dynamic" is "default".
+_TYPES = ("default", "dynamic", "linear", "llama3", "yarn")
+
+
+@dataclass(frozen=True)
+class Rope(Block):
+    """But for the first, the fields are named as in transformers' `rope_parameters`."""
+
+    head_dim: int
+    rope_theta: float
+    rope_type: str = "default"
+    factor: float = 1.0
+    original_max_position_embeddings: int = 0
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+    beta_slow: float = 1.0
+    beta_fast: float = 32.0
+    truncate: bool = True
+    attention_factor: float = 1.0
+    # How many frequencies follow each axis of the positions. If empty, all follow the first.
+    mrope_section: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, hf: Any, head_dim: int, layer_type: str) -> "Rope":
+        """Keys that transformers ignores are ignored here too. It warns of them as it reads the config."""
+        parameters = hf.rope_parameters.get(layer_type, hf.rope_parameters)
+        given = {name: value for name, value in parameters.items() if value is not None}
+        rope_type = given.get("rope_type", "default")
+        if rope_type not in _TYPES:
+            raise ValueError(f"The rope_type {rope_type!r} is not supported; these are: {', '.join(_TYPES)}.")
+        if rope_type != "default" and given.get("partial_rotary_factor", 1) != 1:
+            raise ValueError(f"partial_rotary_factor is not supported with the rope_type {rope_type!r}.")
+        if rope_type == "yarn":
+            given.setdefault("factor", hf.max_position_embeddings / given["original_max_position_embeddings"])
+            given.setdefault("attention_factor", _yarn_attention_factor(given))
+        given["mrope_section"] = tuple(given.get("mrope_section", ()))
+        given["head_dim"] = head_dim
+        return cls(**{field.name: given[field.name] for field in fields(cls) if field.name in given})
+
+    def __call__(self, weights: Tree, x: Float[Array, "tokens heads head_dim"], context: LayerContext) -> Array:
+        cos, sin = context.rotary_tables[self][:, :, None]
+        first, second = jnp.split(x, 2, -1)
+        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)
+
+    def context_length(self, max_position_embeddings: int) -> int:
+        """As in vLLM: scaling is often switched on in a config whose max_position_embeddings stays as it was."""
+        if self.rope_type == "linear":
+            return int(max_position_embeddings * max(self.factor, 1))
+        if self.rope_type == "yarn":
+            return max(max_position_embeddings, int(self.original_max_position_embeddings * self.factor))
+        return max_position_embeddings
+
+    def table(self, positions: Int[Array, "tokens axes"]) -> Float[Array, "2 tokens head_dim/2"]:
+        """Cosines and sines."""
+        axis_of_frequency = np.zeros(1, int)
+        if self.mrope_section:
+            axis_of_frequency = np.repeat(np.arange(len(self.mrope_section)), self.mrope_section)
+        angles = positions[:, axis_of_frequency].astype(jnp.float32) * self.frequencies()
+        gain = self.attention_factor if self.rope_type == "yarn" else 1.0
+        return gain * jnp.stack([jnp.cos(angles), jnp.sin(angles)])
+
+    def frequencies(self) -> Float[np.ndarray, " head_dim/2"]:
+        plain = self.rope_theta ** (-2 * np.arange(self.head_dim // 2) / self.head_dim)
+        scaled_share = self._scaled_share(plain)
+        return (plain * (1 - scaled_share + scaled_share / self.factor)).astype(np.float32)
+
+    def _scaled_share(self, plain: Float[np.ndarray, " head_dim/2"]) -> Float[np.ndarray, " head_dim/2"]:
+        """For each frequency: 1 if it is divided by `factor`, 0 if it is left alone, or a blend."""
+        turns = self.original_max_position_embeddings * plain / math.tau  # over the original context
+        if self.rope_type == "llama3":
+            return np.interp(turns, [self.low_freq_factor, self.high_freq_factor], [1, 0])
+        if self.rope_type == "yarn":
+            # The indices of the frequencies that make beta_fast and beta_slow turns.
+            low = self.head_dim / 2 * math.log(turns[0] / self.beta_fast, self.rope_theta)
+            high = self.head_dim / 2 * math.log(turns[0] / self.beta_slow, self.rope_theta)
+            if self.truncate:
+                low = math.floor(low)
+                high = math.ceil(high)
+            return np.interp(np.arange(len(plain)), [max(low, 0), min(high, self.head_dim - 1)], [0, 1])
+        return np.full(len(plain), float(self.rope_type == "linear"))
+
+
+def _yarn_attention_factor(parameters: Mapping[str, Any]) -> float:
+    def gain(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(parameters["factor"], 1))
+
+    if parameters.get("mscale") and parameters.get("mscale_all_dim"):
+        return gain(parameters["mscale"]) / gain(parameters["mscale_all_dim"])
+    return gain(1)

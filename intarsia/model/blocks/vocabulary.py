@@ -1,0 +1,73 @@
+"""The two ends of a language model: from ids to rows, and from hidden states to logits.
+
+Each shard holds a stretch of the vocabulary. The last is padded: no id names the padding, and its logits are cut off.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Float, Int
+
+from intarsia.model.block import Block
+from intarsia.model.blocks.norm import RMSNorm
+from intarsia.model.params import Param, Role, Split, Tree
+from intarsia.model.sharding import join_shards, shard_index, sum_shards
+from intarsia.ops.matmul.linear import Matrix, linear, take_rows
+
+
+@dataclass(frozen=True)
+class Embedding:
+    vocab_size: int
+    hidden_size: int
+    tensor: str = "model.embed_tokens.weight"
+    scale: float = 1.0  # of looked-up rows alone: a user's rows are taken to have it already
+
+    @classmethod
+    def of(cls, hf: Any, **differences: Any) -> "Embedding":
+        return cls(hf.vocab_size, hf.hidden_size, **differences)
+
+    @property
+    def split(self) -> Split:
+        return Split(self.vocab_size, uneven="pad")
+
+    def params(self) -> Param:
+        return self.matrix_named(self.tensor)
+
+    def matrix_named(self, tensor: str) -> Param:
+        return Param.of(tensor, (self.vocab_size, self.hidden_size), Role.MATRIX, split=self.split)
+
+    def __call__(self, matrix: Matrix, ids: Int[Array, " tokens"], shards: int) -> Float[Array, "tokens hidden"]:
+        owner, local_ids = jnp.divmod(ids, self.split.units_per_shard(shards))
+        rows = jnp.where(owner[:, None] == shard_index(shards), take_rows(matrix, local_ids), 0)
+        rows = sum_shards(rows, shards)
+        if self.scale == 1:
+            return rows
+        # Rounded as transformers rounds it, so that a text and its rows are the same input.
+        scale = np.array(self.scale, rows.dtype).astype(np.float32)
+        stored = jnp.finfo(rows.dtype)
+        return lax.reduce_precision(rows.astype(jnp.float32) * scale, stored.nexp, stored.nmant)
+
+
+@dataclass(frozen=True)
+class Head:
+    norm: Block  # the final one
+    is_tied: bool  # True if the embedding's matrix serves as the head's
+    tensor: str = "lm_head.weight"
+    soft_cap: float | None = None
+
+    @classmethod
+    def of(cls, hf: Any, norm: Block | None = None, **differences: Any) -> "Head":
+        is_tied = bool(getattr(hf, "tie_word_embeddings", False))
+        return cls(norm or RMSNorm.of(hf, "model.norm"), is_tied, **differences)
+
+    def params(self, embedding: Embedding) -> Tree:
+        return {"norm": self.norm.params(), "weight": None if self.is_tied else embedding.matrix_named(self.tensor)}
+
+    def __call__(
+        self, matrix: Matrix, hidden: Float[Array, "tokens hidden"], shards: int, live: Array | None
+    ) -> Float[Array, "tokens padded_vocab"]:
+        logits = join_shards(linear(hidden, matrix, live=live, dtype=jnp.float32), shards)
+        return self.soft_cap * jnp.tanh(logits / self.soft_cap) if self.soft_cap else logits

@@ -1,0 +1,58 @@
+"""Where each layer keeps its keys and values.
+
+Layers are put into KV groups of about equal size, each with one window. A group has a page table of its own, so that a
+sliding window's old pages can be freed while full attention keeps its own. All groups draw on one pool of pages: a page
+holds some positions of one group's layers. There is one cache array for each shape of keys, and they share page ids.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from intarsia.model.context import PagedKV
+
+KVShape = tuple[int, int]  # KV heads on one shard, and their size
+_MAX_GROUPS = 8  # each costs the host a page table, and a step one number per token
+
+
+@dataclass(frozen=True)
+class CacheLayout:
+    windows: tuple[int | None, ...]  # by group
+    depths: dict[KVShape, int]  # the length of each cache array's layer axis
+    # By the index of a layer that attends: its cache array, its group, and its place on that array's layer axis.
+    shape_of: dict[int, KVShape]
+    group_of: dict[int, int]
+    place_of: dict[int, int]
+
+    @classmethod
+    def of(cls, states: Sequence[PagedKV | None], shards: int) -> "CacheLayout":
+        attending = {index: state for index, state in enumerate(states) if state}
+        layer_counts = Counter(state.window for state in attending.values())
+        group_size = _choose_group_size(list(layer_counts.values()))
+        windows = [window for window, count in layer_counts.items() for _ in range(-(-count // group_size))]
+
+        shape_of = {index: (kv.shard_kv_heads(shards), kv.head_dim) for index, kv in attending.items()}
+        depths: dict[KVShape, int] = {}
+        group_of = {}
+        place_of = {}
+        dealt: Counter[tuple[int | None, KVShape]] = Counter()
+        for index, state in attending.items():
+            # The layers of one window and shape are dealt out to that window's groups in turn.
+            shape = shape_of[index]
+            place, group = divmod(dealt[state.window, shape], windows.count(state.window))
+            dealt[state.window, shape] += 1
+            group_of[index] = windows.index(state.window) + group
+            place_of[index] = place
+            depths[shape] = max(depths.get(shape, 0), place + 1)
+        return cls(tuple(windows), depths, shape_of, group_of, place_of)
+
+
+def _choose_group_size(layer_counts: list[int]) -> int:
+    """The size that leaves the fewest places unused, and of those the largest."""
+
+    def groups(size: int) -> int:
+        return sum(-(-count // size) for count in layer_counts)
+
+    sizes = range(max(layer_counts, default=1), 0, -1)
+    allowed = [size for size in sizes if groups(size) <= max(_MAX_GROUPS, len(layer_counts))]
+    return min(allowed, key=lambda size: size * groups(size))

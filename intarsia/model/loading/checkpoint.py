@@ -1,0 +1,115 @@
+"""A model's files, in a folder or on the hub, chosen as transformers chooses them."""
+
+import logging
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from intarsia.formats.json_file import read_json
+from intarsia.model.loading import converted, weight_files
+from intarsia.model.loading.hub import HubRepository, files_in
+from intarsia.model.loading.tensor_reader import TensorReader
+
+logger = logging.getLogger(__name__)
+
+_SMALL_FILES = ("*.json", "*.jinja", "*.model", "tokenizer*", "merges.*", "vocab.*", f"{converted.TEMPLATES}/*")
+# The first that exists is used.
+_MODEL_WEIGHTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_ADAPTER_CONFIG = "adapter_config.json"
+
+
+class _LocalFolder:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.files = files_in(folder)
+
+    def fetch(self, files: Sequence[str]) -> Path:
+        return self._folder
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    revision: str | None = None
+    download_dir: str | None = None
+    token: str | bool | None = field(default=None, repr=False)
+
+    @property
+    def is_on_hub(self) -> bool:
+        return isinstance(self._source, HubRepository)
+
+    def beside(self, name: str | os.PathLike[str]) -> "Checkpoint":
+        """Another folder or repository, such as an adapter's, with the same token and download folder."""
+        return replace(self, name=os.fspath(name), revision=None)
+
+    def small_files(self) -> Path:
+        """The folder with the config, the generation defaults, the tokenizer and the processor."""
+        folder = self._source.fetch(select_small_files(self._source.files))
+        converted.read_manifest(folder)  # a newer format is refused before anything else is read
+        if _ADAPTER_CONFIG in self._source.files:
+            logger.warning("%s holds a PEFT adapter, which is applied only if lora_modules names it.", self.name)
+        return folder
+
+    def tensor_reader(self, folder: Path) -> TensorReader:
+        """Fetches the weights. `folder` is what `small_files` gave."""
+        if manifest := converted.read_manifest(folder):
+            place = self.name if converted.is_url(self.name) else str(folder)
+            return TensorReader(place, converted.index_tensors(place, manifest))
+        named_in_config = read_json(folder / "config.json").get("transformers_weights")
+        names = [named_in_config or self._first_of(_MODEL_WEIGHTS)]
+        if names[0].endswith(".index.json"):
+            names = _shards_in(self._source.fetch(names) / names[0])
+        folder = self._source.fetch(names)
+        tensors: dict[str, weight_files.OpenTensor] = {}
+        for name in names:
+            tensors |= weight_files.index_file(folder / name)
+        return TensorReader(self.name, tensors)
+
+    def adapter_config(self) -> dict[str, Any]:
+        return read_json(self._source.fetch([_ADAPTER_CONFIG]) / _ADAPTER_CONFIG)
+
+    def adapter_tensors(self) -> dict[str, np.ndarray]:
+        name = self._first_of(_ADAPTER_WEIGHTS)
+        return weight_files.read_file(self._source.fetch([name]) / name)
+
+    def _first_of(self, names: Sequence[str]) -> str:
+        for name in names:
+            if name in self._source.files:
+                return name
+        self._source.fetch(names[:1])  # if the hub cannot be reached, this raises and says so
+        raise ValueError(f"{self.name} has no {' or '.join(names)}.")
+
+    @cached_property
+    def _source(self) -> _LocalFolder | HubRepository:
+        if converted.is_url(self.name):
+            return _LocalFolder(Path(converted.local_copy(self.name).name))
+        folder = Path(self.name).expanduser()
+        if folder.is_dir():
+            return _LocalFolder(folder)
+        if folder.exists() or folder.is_absolute() or self.name.startswith((".", "~")):
+            raise ValueError(f"{self.name!r} is not a folder. Give a model's folder, or its name on the hub.")
+        return HubRepository(self.name, self.revision, self.download_dir, self.token)
+
+
+def select_small_files(files: Iterable[str]) -> list[str]:
+    """All that a model needs besides its weights and their index. A pattern matches only at its own depth."""
+    matching = (file for file in files if any(PurePosixPath("/", file).match(f"/{one}") for one in _SMALL_FILES))
+    return sorted(file for file in matching if not file.endswith(".index.json"))
+
+
+def _shards_in(index: Path) -> list[str]:
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise ValueError(f"{index} has no weight_map.")
+    return sorted(set(weight_map.values()))

@@ -1,0 +1,155 @@
+"""Intarsia's own checkpoints: a model's small files beside its tensors in Orbax. docs/checkpoints.md has the format."""
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from intarsia.formats.json_file import read_json
+from intarsia.model.loading.weight_files import Index, OpenTensor, StoredTensor
+
+MANIFEST = "intarsia.json"
+FORMAT = 1
+TEMPLATES = "additional_chat_templates"  # the only folder among the small files
+SCALES = ".scales"  # ends the name of an int8 tensor's scales
+_GROUP_BYTES = 2**30
+_CHUNK_BYTES = 2**22
+
+
+def is_url(name: str) -> bool:
+    return "://" in name
+
+
+def read_manifest(folder: Path) -> dict[str, Any] | None:
+    """None for a folder in transformers' layout."""
+    if not (folder / MANIFEST).exists():
+        return None
+    manifest = read_json(folder / MANIFEST)
+    if manifest.get("format") != FORMAT:
+        raise ValueError(
+            f"This checkpoint has the format {manifest.get('format')!r}, and this version of Intarsia reads format "
+            f"{FORMAT}. Upgrade Intarsia, or convert the model again."
+        )
+    return manifest
+
+
+@cache
+def local_copy(url: str) -> tempfile.TemporaryDirectory[str]:
+    """Of the small files alone, for transformers, which reads only local ones."""
+    from etils import epath
+
+    copy = tempfile.TemporaryDirectory(prefix="intarsia-")
+    try:
+        if not (remote := epath.Path(url)).joinpath(MANIFEST).exists():
+            raise FileNotFoundError(f"it has no {MANIFEST}")
+        _copy([*remote.iterdir(), *(remote / TEMPLATES).glob("*")], Path(copy.name))
+    except Exception as error:  # each storage library has its own classes
+        copy.cleanup()
+        raise ValueError(f"{url} is no checkpoint from `intarsia convert` that can be read: {error}") from error
+    return copy
+
+
+def index_tensors(place: str, manifest: dict[str, Any]) -> dict[str, OpenTensor]:
+    """Read through TensorStore, which Orbax writes with, since Orbax itself restores no part of an array."""
+    import tensorstore
+
+    root = place.rstrip("/") if is_url(place) else Path(place).expanduser().resolve().as_uri()
+    groups = {name: group for group, names in manifest["groups"].items() for name in names}
+
+    def open_array(name: str) -> Any:
+        store = {"driver": "ocdbt", "base": f"{root}/weights/{groups[name]}/", "path": name}
+        # Without this, a chunk that is missing would read as zeros.
+        spec = {"driver": "zarr", "kvstore": store, "fill_missing_data_reads": False}
+        return wait(name, tensorstore.open(spec, read=True))
+
+    def wait(name: str, future: Any) -> Any:
+        try:
+            return future.result()
+        except ValueError as error:
+            raise ValueError(f"{name} in {place} is damaged or unreadable: {str(error)[:300]}") from None
+
+    def open_tensor(name: str) -> StoredTensor:
+        array = open_array(name)
+
+        def read(index: Index) -> np.ndarray:
+            block = wait(name, array[index].read())
+            if name + SCALES not in groups:
+                return block
+            scales = wait(name, open_array(name + SCALES).read())
+            # There is one for each output, and a transposed matrix has its outputs on the second axis.
+            by_element = np.broadcast_to(scales[:, None] if scales.ndim == 1 else scales, array.shape)
+            return block * by_element[index]
+
+        return StoredTensor(array.shape, read)
+
+    return {name: partial(open_tensor, name) for name in groups}
+
+
+def write(
+    place: str, tensors: Iterable[tuple[str, np.ndarray]], files: Iterable[Path], quantization: str | None
+) -> None:
+    """Holds one group of tensors at a time. The manifest comes last, and only then does the folder get its name."""
+    import orbax.checkpoint as orbax
+
+    with _fresh_folder(place) as folder:
+        writer = orbax.Checkpointer(orbax.PyTreeCheckpointHandler(use_ocdbt=True, use_zarr3=False))
+        groups = {}
+        for number, group in enumerate(_grouped(tensors)):
+            chunked = dict.fromkeys(group, orbax.SaveArgs(chunk_byte_size=_CHUNK_BYTES))
+            # Asked first, since Orbax meets a full disk with pages of tracebacks.
+            size = sum(tensor.nbytes for tensor in group.values()) + _CHUNK_BYTES
+            if not is_url(place) and shutil.disk_usage(folder).free < size:
+                raise OSError(f"{place} cannot be written: No space left on its disk. Make room, or choose another.")
+            writer.save(folder / "weights" / str(number), args=orbax.args.PyTreeSave(group, chunked))
+            groups[str(number)] = list(group)
+            group.clear()
+        _copy(files, folder)
+        (folder / MANIFEST).write_text(json.dumps({"format": FORMAT, "quantization": quantization, "groups": groups}))
+
+
+def _copy(files: Iterable[Any], folder: Any) -> None:
+    for file in files:
+        if not file.is_dir():
+            place = folder / TEMPLATES if file.parent.name == TEMPLATES else folder
+            place.mkdir(exist_ok=True)
+            (place / file.name).write_bytes(file.read_bytes())
+
+
+def _grouped(tensors: Iterable[tuple[str, np.ndarray]]) -> Iterator[dict[str, np.ndarray]]:
+    group = {}
+    size = 0
+    for name, tensor in tensors:
+        group[name] = tensor
+        size += tensor.nbytes
+        if size >= _GROUP_BYTES:
+            yield group
+            group = {}
+            size = 0
+    if group:
+        yield group
+
+
+@contextmanager
+def _fresh_folder(place: str) -> Iterator[Any]:
+    from etils import epath
+
+    target = epath.Path(place if is_url(place) else Path(place).expanduser().resolve())
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise ValueError(f"{place} already exists and is not an empty folder. It has not been touched.")
+    if is_url(place):  # object stores cannot rename a folder
+        yield target
+        return
+    partial_folder = target.parent / f".{target.name}.partial-{os.getpid()}"
+    partial_folder.mkdir(parents=True)
+    try:
+        yield partial_folder
+        os.rename(partial_folder, target)  # fails if something has been put there since
+    finally:
+        shutil.rmtree(partial_folder, ignore_errors=True)

@@ -1,0 +1,113 @@
+"""A model's config.json, with the user's overrides, as transformers reads it and as a `ModelSpec`."""
+
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from intarsia.formats.json_file import read_json
+from intarsia.model.families import FAMILIES
+from intarsia.model.loading.tensor_reader import TensorReader
+from intarsia.model.spec import ModelSpec
+
+logger = logging.getLogger(__name__)
+
+_ROPE = ("rope_parameters", "rope_scaling", "rope_theta")  # the last two are transformers 4's words
+_ARCHITECTURE_ENDINGS = ("forcausallm", "forconditionalgeneration", "lmheadmodel", "model", "textmodel")
+_NOT_OF_THE_TEXT_MODEL = ("model_type", "architectures", "text_config", "vision_config")
+
+
+def read_config(folder: Path, overrides: Mapping[str, Any]) -> tuple[Any, ModelSpec]:
+    """Whichever version of transformers wrote it."""
+    import transformers
+
+    written = _overridden(read_json(folder / "config.json"), overrides)
+    family = _find_family(written.get("model_type"), written.get("architectures"))
+    for config in (written, written.get("text_config") or {}, written.get("vision_config") or {}):
+        if config.get("quantization_config") or config.get("compression_config"):
+            raise ValueError("The model's config sets quantization_config, which is not supported.")
+    try:
+        hf_config = transformers.AutoConfig.for_model(**written)
+    except Exception as error:  # transformers' validators raise classes of their own
+        raise ValueError(f"{folder / 'config.json'} is not a valid config: {error}") from error
+    # Only now, when transformers has brought the file's many spellings into one form.
+    of_text = {**overrides, **(overrides.get("text_config") or {})}
+    if rope := {name: of_text[name] for name in _ROPE if name in of_text}:
+        text = hf_config.get_text_config()
+        text.rope_parameters = _with_rope_overrides(text.rope_parameters, rope)
+        text.standardize_rope_params()
+    _check_supported(hf_config.get_text_config())
+    return hf_config, family(hf_config)
+
+
+def as_stored(spec: ModelSpec, tensors: TensorReader) -> ModelSpec:
+    """The model, corrected by what its weight files hold."""
+    if not spec.head.is_tied or tensors.tie(spec.embedding.tensor, spec.head.tensor):
+        return spec
+    logger.warning("The config sets tie_word_embeddings, but the weights hold a head of their own, which is used.")
+    return replace(spec, head=replace(spec.head, is_tied=False))
+
+
+def _check_supported(hf: Any) -> None:
+    """Keys that transformers obeys in every family, and we in none."""
+    if hf.to_dict().get("per_layer_config"):
+        raise ValueError("The model's config sets per_layer_config, which is not supported.")
+    if not getattr(hf, "is_causal", True):
+        raise ValueError("The model's config sets is_causal to false, which is not supported.")
+
+
+def _overridden(written: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A nested config keeps the fields that are not named, and a language model's gets those at the top too."""
+    changes = {name: value for name, value in overrides.items() if name not in _ROPE}
+    for name in ("text_config", "vision_config"):
+        _check_mapping(changes.get(name, {}), name)
+    if isinstance(written.get("text_config"), dict):
+        of_text = {name: value for name, value in changes.items() if name not in _NOT_OF_THE_TEXT_MODEL}
+        changes["text_config"] = _overridden(written["text_config"], of_text | changes.get("text_config", {}))
+    elif "text_config" in changes:  # Qwen2.5-VL's older configs are flat
+        return _overridden(written, changes.pop("text_config") | changes)
+    if "vision_config" in changes:
+        changes["vision_config"] = (written.get("vision_config") or {}) | changes["vision_config"]
+    return {**written, **changes}
+
+
+def _with_rope_overrides(rope: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    new = given.get("rope_parameters", given.get("rope_scaling", {}))
+    new = {"rope_type": "default"} if new is None else _check_mapping(new, "rope_parameters or rope_scaling")
+    new = {**new, **({"rope_theta": given["rope_theta"]} if "rope_theta" in given else {})}
+    if "full_attention" not in rope:
+        return _rescaled(rope, new)
+    by_layer = new if new.keys() <= rope.keys() else {"full_attention": new}  # as transformers 4 took Gemma's
+    return {kind: _rescaled(own, _check_mapping(by_layer.get(kind, {}), kind)) for kind, own in rope.items()}
+
+
+def _rescaled(rope: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
+    """Another type of scaling keeps only the frequencies that it scales."""
+    if kind := new.get("rope_type") or new.get("type"):
+        rope = {name: rope[name] for name in ("rope_theta", "mrope_section") if name in rope} | {"rope_type": kind}
+    elif "factor" in new and rope["rope_type"] == "default":
+        raise ValueError("In hf_overrides, the rope's factor needs a rope_type.")
+    return {**rope, **new}
+
+
+def _check_mapping(value: Any, name: str) -> Any:
+    if not isinstance(value, dict):
+        raise ValueError(f"In hf_overrides, {name} must be a dict, got {type(value).__name__}.")
+    return value
+
+
+def _find_family(model_type: Any, architectures: list[str] | None) -> Callable[[Any], ModelSpec]:
+    """By the model_type, as in transformers. An architecture that we do not know may need code of its own."""
+    supported = f"is not supported; these model types are: {', '.join(FAMILIES)}."
+    known = {_plain(name) + ending for name in FAMILIES for ending in _ARCHITECTURE_ENDINGS}
+    if architectures and known.isdisjoint(map(_plain, architectures)):
+        raise ValueError(f"The architecture {architectures[0]} {supported}")
+    if str(model_type) not in FAMILIES:
+        raise ValueError(f"The model_type {model_type!r} {supported}")
+    return FAMILIES[model_type]
+
+
+def _plain(name: str) -> str:
+    """Old checkpoints spell an architecture in other ways, as in LLaMAForCausalLM."""
+    return name.lower().replace("_", "")

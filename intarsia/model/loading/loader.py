@@ -1,0 +1,153 @@
+"""Streams weights to the devices a block at a time, fusing and packing them on the way."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax import ShapeDtypeStruct as Spec
+from jax.sharding import Mesh, PartitionSpec
+from tqdm.auto import tqdm
+
+from intarsia.model.loading.tensor_reader import ReadTensor
+from intarsia.model.params import CheckpointTensor, Param, Role, Tree, params_in
+from intarsia.model.sharding import SHARDED, whole_spec
+from intarsia.ops.matmul.formats import FloatFormat, Int8Format, VectorFormat, WeightFormat
+from intarsia.ops.matmul.kernel import MatmulKernel
+
+_OUTPUTS_PER_BLOCK = 8192
+_ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class Formats:
+    """The format for each role of a weight."""
+
+    matrices: WeightFormat
+    tables: WeightFormat
+
+    @classmethod
+    def of(cls, kernel: MatmulKernel, dtype: np.dtype, may_round: bool = False, int8: bool = False) -> "Formats":
+        floats = FloatFormat(kernel, dtype, may_round)
+        return cls(Int8Format(kernel) if int8 else floats, floats)
+
+    def for_param(self, param: Param) -> WeightFormat:
+        by_role = {Role.MATRIX: self.matrices, Role.TABLE: self.tables}
+        return by_role.get(param.role, VectorFormat())
+
+
+def weight_specs(params: Tree, formats: Formats, shards: int = 1) -> Tree:
+    """The shapes and types of one shard of what `load_weights` gives."""
+
+    def leaf(param: Param) -> Any:
+        return formats.for_param(param).leaf(_array_specs(param, formats, shards), param.shape(shards))
+
+    return jax.tree.map(leaf, params)
+
+
+def load_weights(
+    params: Tree,
+    read: ReadTensor,
+    formats: Formats,
+    mesh: Mesh,
+    partition: PartitionSpec = SHARDED,
+    progress: bool = False,
+) -> Tree:
+    """This host's part of the weights. Unless `partition` is SHARDED, every device gets all of each."""
+    shards = mesh.size if partition == SHARDED else 1
+    shard_of = {device: index % shards for index, device in enumerate(mesh.devices.flat)}
+
+    def load_shard(param: Param, device: Any) -> list[Array]:
+        builder = HostArrayBuilder if device.platform == "cpu" else DeviceArrayBuilder
+        arrays = [builder(spec, device) for spec in _array_specs(param, formats, shards)]
+        for block in _read_blocks(param, shard_of[device], shards, read):
+            for array, packed in zip(arrays, formats.for_param(param).pack(block), strict=True):
+                array.append(packed[None] if param.layer_prefixes else packed)
+            bar.update(block.size)
+        return [array.finish() for array in arrays]
+
+    def load(param: Param) -> Any:
+        by_device = [load_shard(param, device) for device in mesh.local_devices]
+        arrays = []
+        for spec, *own in zip(_array_specs(param, formats, shards), *by_device, strict=True):
+            whole = whole_spec(spec, mesh, partition)
+            arrays.append(jax.make_array_from_single_device_arrays(whole.shape, whole.sharding, own))
+        return formats.for_param(param).leaf(arrays, param.shape(shards))
+
+    total = len(mesh.local_devices) * sum(param.size(shards) for param in params_in(params))
+    with tqdm(total=total, desc="Loading weights", unit=" weights", unit_scale=True, disable=not progress) as bar:
+        return jax.tree.map(load, params)
+
+
+class HostArrayBuilder:
+    """Joins blocks in a buffer that JAX's CPU client adopts without a copy, because it is aligned."""
+
+    def __init__(self, spec: Spec, device: Any) -> None:
+        size = math.prod(spec.shape) * spec.dtype.itemsize
+        raw = np.empty(size + _ALIGNMENT, np.uint8)
+        self._whole = raw[-raw.ctypes.data % _ALIGNMENT :][:size].view(spec.dtype).reshape(spec.shape)
+        self._device = device
+        self._filled = 0
+
+    def append(self, block: np.ndarray) -> None:
+        self._whole[self._filled : self._filled + len(block)] = block
+        self._filled += len(block)
+
+    def finish(self) -> Array:
+        return jax.device_put(self._whole, self._device, may_alias=True)
+
+
+class DeviceArrayBuilder:
+    """Joins blocks in place on the device, so that the host never holds more than one."""
+
+    def __init__(self, spec: Spec, device: Any) -> None:
+        self._whole = jnp.zeros(spec.shape, spec.dtype, device=device)
+        self._filled = 0
+
+    def append(self, block: np.ndarray) -> None:
+        self._whole = _insert(self._whole, block, self._filled).block_until_ready()
+        self._filled += len(block)
+
+    def finish(self) -> Array:
+        return self._whole
+
+
+_insert = jax.jit(lambda whole, block, at: lax.dynamic_update_slice_in_dim(whole, block, at, 0), donate_argnums=0)
+
+
+def _array_specs(param: Param, formats: Formats, shards: int) -> list[Spec]:
+    layer_axis = (len(param.layer_prefixes),) if param.layer_prefixes else ()
+    specs = formats.for_param(param).specs(param.shape(shards))
+    return [Spec(layer_axis + spec.shape, spec.dtype) for spec in specs]
+
+
+def _read_blocks(param: Param, shard: int, shards: int, read: ReadTensor) -> Iterator[np.ndarray]:
+    """A stacked weight comes a layer at a time, and a large single one, such as the embedding, in blocks of outputs."""
+    first, *others = param.tensors
+    if not param.layer_prefixes and not others and first.axis == 0:
+        share = first.share(shard, shards)
+        for start in range(0, len(share), _OUTPUTS_PER_BLOCK):
+            yield _read_share(first.name, first, share[start : start + _OUTPUTS_PER_BLOCK], read)
+        return
+    for prefix in param.layer_prefixes or ("",):
+        shares = [_read_share(prefix + one.name, one, one.share(shard, shards), read) for one in param.tensors]
+        yield np.concatenate(shares) if others else shares[0]
+
+
+def _read_share(name: str, tensor: CheckpointTensor, share: range, read: ReadTensor) -> np.ndarray:
+    """As a vector, or as a matrix of (outputs, inputs)."""
+    length = tensor.shape[tensor.axis]
+    index = [slice(None)] * len(tensor.shape)
+    # A padded share reaches past the end. It may even begin there, and the readers take no empty slice.
+    index[tensor.axis] = slice(min(share.start, length - 1), min(share.stop, length))
+    if tensor.transposed:
+        block = read(name, tensor.stored_shape, tuple(reversed(index))).T
+    else:
+        block = read(name, tensor.stored_shape, tuple(index))
+    if block.shape[tensor.axis] < len(share):
+        block = np.pad(block, [(0, len(share) - len(block)), (0, 0)])
+    return block.reshape(len(block), -1) if block.ndim > 2 else block

@@ -1,0 +1,131 @@
+"""How a block declares a weight: the checkpoint tensors that it is made of, how it is sharded, and its role.
+
+Shapes, sharding, int8, LoRA, `convert` and dummy weights all follow from these declarations.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, Literal
+
+import jax
+
+# Nested dicts, lists and projections. The leaves are `Param`s, or the weights that were loaded for them.
+Tree = Any
+
+
+class Role(Enum):
+    MATRIX = auto()  # may be quantized
+    TABLE = auto()  # a matrix that never is, such as learned positions
+    NORM = auto()  # a norm's scale
+    VECTOR = auto()  # such as a bias
+
+
+@dataclass(frozen=True)
+class Split:
+    """An axis that tensor parallelism divides: `count` units, such as heads, of `width` elements each."""
+
+    count: int
+    width: int = 1
+    # If the shards do not divide the count: refuse, give several shards a copy of one unit, or pad the last shard.
+    uneven: Literal["refuse", "copy", "pad"] = "refuse"
+
+    @property
+    def length(self) -> int:
+        return self.count * self.width
+
+    def allows(self, shards: int) -> bool:
+        if self.uneven == "copy" and shards % self.count == 0:
+            return True
+        return self.uneven == "pad" or self.count % shards == 0
+
+    def units_per_shard(self, shards: int) -> int:
+        return -(-self.count // shards)
+
+    def share(self, shard: int, shards: int) -> range:
+        """The elements that one shard holds. With padding, they may reach past the end."""
+        copies = max(shards // self.count, 1) if self.uneven == "copy" else 1
+        size = self.units_per_shard(shards) * self.width
+        start = shard // copies * size
+        return range(start, start + size)
+
+
+@dataclass(frozen=True)
+class CheckpointTensor:
+    """A stored tensor, or the section of one that begins at `offset`. A matrix's shape is (outputs, inputs)."""
+
+    name: str
+    shape: tuple[int, ...]
+    split: Split | None = None  # None: every shard holds all of it
+    axis: int = 0
+    offset: int = 0
+    transposed: bool = False  # the checkpoint has the axes in the other order
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        return self.shape[::-1] if self.transposed else self.shape
+
+    def share(self, shard: int, shards: int) -> range:
+        """What one shard holds along `axis`."""
+        if self.split is None:
+            return range(self.shape[self.axis])
+        share = self.split.share(shard, shards)
+        return range(self.offset + share.start, self.offset + share.stop)
+
+    def shard_shape(self, shards: int) -> tuple[int, ...]:
+        shape = list(self.shape)
+        shape[self.axis] = len(self.share(0, shards))
+        return tuple(shape)
+
+
+@dataclass(frozen=True)
+class Param:
+    """One weight. A shard joins its shares of the tensors along their first axis, as q, k and v are fused."""
+
+    tensors: tuple[CheckpointTensor, ...]
+    role: Role
+    # Set by the stack: what goes before the names in each layer. The weight then has a leading layer axis.
+    layer_prefixes: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, name: str, shape: tuple[int, ...], role: Role, **how: Any) -> "Param":
+        """Made of one tensor. `how` has that tensor's other fields."""
+        return cls((CheckpointTensor(name, shape, **how),), role)
+
+    def shape(self, shards: int = 1) -> tuple[int, ...]:
+        """Of one layer on one shard. A convolution's kernel becomes a matrix."""
+        shapes = [tensor.shard_shape(shards) for tensor in self.tensors]
+        outputs = sum(shape[0] for shape in shapes)
+        if len(shapes[0]) == 1:
+            return (outputs,)
+        return outputs, math.prod(shapes[0][1:])
+
+    def size(self, shards: int = 1) -> int:
+        """The elements on one shard, over all layers."""
+        return math.prod(self.shape(shards)) * max(len(self.layer_prefixes), 1)
+
+    def named_tensors(self) -> Iterator[tuple[str, CheckpointTensor]]:
+        """Each tensor of each layer, with its full name."""
+        for prefix in self.layer_prefixes or ("",):
+            for tensor in self.tensors:
+                yield prefix + tensor.name, tensor
+
+
+def params_in(tree: Tree) -> list[Param]:
+    return jax.tree.leaves(tree)
+
+
+def valid_shard_counts(tree: Tree) -> list[int]:
+    """The tensor-parallel sizes that every weight can be split into."""
+    splits = {tensor.split for param in params_in(tree) for tensor in param.tensors if tensor.split}
+    most = min((split.count for split in splits if split.uneven == "refuse"), default=1)
+    return [shards for shards in range(1, most + 1) if all(split.allows(shards) for split in splits)]
+
+
+def activation_width(tree: Tree, shards: int = 1) -> int:
+    """A generous bound on the elements that are live for each token while these weights are applied."""
+    shapes = [param.shape(shards) for param in params_in(tree) if param.role is Role.MATRIX]
+    widest_output = max((outputs for outputs, _ in shapes), default=0)
+    residual_width = max((min(shape) for shape in shapes), default=0)
+    return 2 * widest_output + 12 * residual_width

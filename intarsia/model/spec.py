@@ -1,0 +1,82 @@
+"""A language model as blocks. A family is a function from a transformers config to one of these."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from jax import Array
+from jaxtyping import Float, Int
+
+from intarsia.model.block import Block
+from intarsia.model.blocks.rope import Rope
+from intarsia.model.blocks.vocabulary import Embedding, Head
+from intarsia.model.context import LayerContext, PagedKV
+from intarsia.model.params import Tree
+from intarsia.model.stack import Stack
+from intarsia.model.towers.vision import Vision
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """Rows take the place of the embedding's output. So all that acts on tokens and rows alike comes after it."""
+
+    embedding: Embedding
+    layers: Stack
+    head: Head
+    max_positions: int
+    before_layers: Block | None = None  # such as learned positions
+    vision: Vision | None = None
+
+    @classmethod
+    def of(cls, hf: Any, embedding: Embedding, layers: Sequence[Block], head: Head) -> "ModelSpec":
+        """With Llama's names for the layers, and the context length that the rope allows."""
+        stack = Stack(tuple(layers))
+        lengths = [rope.context_length(hf.max_position_embeddings) for rope in stack.find(Rope)]
+        return cls(embedding, stack, head, max(lengths, default=hf.max_position_embeddings))
+
+    def with_vision(self, vision: Vision, is_tied: bool | None) -> "ModelSpec":
+        """In a model with images, the outer config says whether the head is tied."""
+        return replace(self, vision=vision, head=replace(self.head, is_tied=bool(is_tied)))
+
+    @property
+    def vocab_size(self) -> int:
+        return self.embedding.vocab_size
+
+    @property
+    def hidden_size(self) -> int:
+        """The width of a row."""
+        return self.embedding.hidden_size
+
+    def params(self) -> Tree:
+        """Of the language model. A tower has its own."""
+        return {
+            "embedding": self.embedding.params(),
+            "before_layers": self.before_layers.params() if self.before_layers else None,
+            "layers": self.layers.params(),
+            "head": self.head.params(self.embedding),
+        }
+
+    def states(self) -> list[PagedKV | None]:
+        """By layer."""
+        return [layer.state() for layer in self.layers.layers]
+
+    def rotary_tables(self, positions: Int[Array, "tokens axes"]) -> dict[Rope, Array]:
+        return {rope: rope.table(positions) for rope in self.layers.find(Rope)}
+
+    def embed(self, weights: Tree, ids: Int[Array, " tokens"], shards: int = 1) -> Float[Array, "tokens hidden"]:
+        return self.embedding(weights["embedding"], ids, shards)
+
+    def hidden_states(
+        self, weights: Tree, x: Float[Array, "tokens hidden"], context: LayerContext
+    ) -> Float[Array, "tokens hidden"]:
+        """From rows to what the final norm gives."""
+        if self.before_layers:
+            x = self.before_layers(weights["before_layers"], x, context)
+        x = self.layers(weights["layers"], x, context)
+        return self.head.norm(weights["head"]["norm"], x, context)
+
+    def logits(
+        self, weights: Tree, hidden: Float[Array, "tokens hidden"], shards: int = 1, live: Array | None = None
+    ) -> Float[Array, "tokens vocab"]:
+        matrix = weights["embedding"] if self.head.is_tied else weights["head"]["weight"]
+        return self.head(matrix, hidden, shards, live)[:, : self.vocab_size]

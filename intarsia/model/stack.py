@@ -1,0 +1,114 @@
+"""Runs a list of layers. What repeats becomes a loop, so a program grows with the pattern and not with the depth.
+
+Gemma 3's 26 layers become 4 x (5 x sliding, full), then 2 x sliding: three traced bodies. Each body has its own
+weights, stacked over the layers that it runs. Loops index the weights and carry the state, since passing either as a
+scanned input would copy it.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from intarsia.model.block import Block
+from intarsia.model.context import CurrentLayer, LayerContext
+from intarsia.model.params import Tree
+from intarsia.ops.matmul.linear import at_layer
+
+
+class Body(NamedTuple):
+    """One place in the program, and the equal layers that run there, in order."""
+
+    block: Block
+    indices: tuple[int, ...]
+
+
+class Loop(NamedTuple):
+    steps: "list[Body | Loop]"
+    repeats: int
+
+
+@dataclass(frozen=True)
+class Stack(Block):
+    layers: tuple[Block, ...]
+    prefix: str = "model.layers.{}."  # of the names of a layer's tensors, with a place for its index
+
+    @cached_property
+    def plan(self) -> list[Body | Loop]:
+        return _plan(self.layers, starts=[0])
+
+    @property
+    def bodies(self) -> list[Body]:
+        return list(_bodies_in(self.plan))
+
+    def sub_blocks(self) -> Iterator[tuple[str, Block]]:
+        return ((str(body.indices[0]), body.block) for body in self.bodies)
+
+    def params(self) -> Tree:
+        """For each body, under the index of its first layer."""
+        params = {}
+        for block, indices in self.bodies:
+            prefixes = tuple(map(self.prefix.format, indices))
+            params[indices[0]] = jax.tree.map(partial(replace, layer_prefixes=prefixes), block.params())
+        return params
+
+    def __call__(self, weights: Tree, x: Array, context: LayerContext) -> Array:
+        def run(steps: list[Body | Loop], turn: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
+            """`turn` counts how often these steps have run before."""
+            for step in steps:
+                carry = run_loop(step, turn, carry) if isinstance(step, Loop) else run_body(step, turn, carry)
+            return carry
+
+        def run_loop(loop: Loop, turn: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
+            turns = jnp.arange(loop.repeats, dtype=jnp.int32) + turn * loop.repeats
+            return lax.scan(lambda carry, turn: (run(loop.steps, turn, carry), None), carry, turns)[0]
+
+        def run_body(body: Body, turn: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
+            x, state = carry
+            own = replace(context, state=state, layer=CurrentLayer(body.indices, turn, body.block.state()))
+            x = body.block(at_layer(weights[body.indices[0]], turn), own.enter_layer(x), own)
+            return x, own.state
+
+        x, context.state = run(self.plan, jnp.int32(0), (x, context.state))
+        return x
+
+
+def _plan(layers: Sequence[Block], starts: list[int]) -> list[Body | Loop]:
+    """`starts` has the index of `layers[0]` in the whole model, for each time that these layers run."""
+    numbers: dict[Block, int] = {}
+    kinds = [numbers.setdefault(layer, len(numbers)) for layer in layers]
+    steps: list[Body | Loop] = []
+    offset = 0
+    while offset < len(layers):
+        period, repeats = _longest_repetition(kinds[offset:])
+        indices = [start + offset + repeat * period for start in starts for repeat in range(repeats)]
+        if repeats == 1:
+            steps.append(Body(layers[offset], tuple(indices)))
+        else:
+            steps.append(Loop(_plan(layers[offset : offset + period], indices), repeats))
+        offset += period * repeats
+    return steps
+
+
+def _longest_repetition(kinds: list[int]) -> tuple[int, int]:
+    """The period and the count of the repetition that covers most of the list's beginning; (1, 1) if none does."""
+    best_period, best_repeats = 1, 1
+    for period in range(1, len(kinds) // 2 + 1):
+        repeats = 1
+        while kinds[repeats * period : (repeats + 1) * period] == kinds[:period]:
+            repeats += 1
+        if repeats > 1 and period * repeats > best_period * best_repeats:
+            best_period, best_repeats = period, repeats
+    return best_period, best_repeats
+
+
+def _bodies_in(steps: list[Body | Loop]) -> Iterator[Body]:
+    for step in steps:
+        if isinstance(step, Loop):
+            yield from _bodies_in(step.steps)
+        else:
+            yield step

@@ -1,0 +1,1 @@
+"""Encoders that make rows: vision towers and those of users, behind one interface."""

@@ -1,0 +1,38 @@
+"""What the device needs of anything that makes rows."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from jax import Array
+from jax import ShapeDtypeStruct as Spec
+from jax.sharding import Mesh
+from jaxtyping import Float
+
+from intarsia.model.loading.tensor_reader import ReadTensor
+from intarsia.model.params import Tree
+from intarsia.model.towers.bucket import Bucket
+
+
+class Tower(Protocol):
+    """Every device holds all its weights. Its repr says all that it computes, and so keys its programs on disk."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def buckets(self) -> Mapping[Bucket, tuple[Spec, ...]]:
+        """Each with the shapes of one input, without the batch axis."""
+
+    def weight_specs(self) -> Tree: ...
+
+    def load_weights(self, read: ReadTensor, mesh: Mesh, progress: bool) -> Tree:
+        """`read` gives the tensors of the model's checkpoint."""
+
+    def activation_elements(self) -> int:
+        """A generous bound on the temporaries of its largest call, or 0 if that is unknown."""
+
+    def __call__(self, weights: Tree, *inputs: Array) -> Float[Array, "batch rows hidden"]: ...
+
+
+def batched(specs: Sequence[Spec], batch_size: int) -> tuple[Spec, ...]:
+    return tuple(Spec((batch_size, *spec.shape), spec.dtype) for spec in specs)

@@ -1,0 +1,107 @@
+"""What a family says about its images: how pixels become rows, and what stands around those rows in a prompt."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+from jaxtyping import Float, Int
+
+from intarsia.model.block import Block
+from intarsia.model.params import Tree
+from intarsia.model.stack import Stack
+from intarsia.ops.attention.kernel import AttentionKernel
+
+Grid = tuple[int, int, int]
+# What stands for an image in a prompt is a list of these: text, a token id, or which of the image's rows come here.
+ImageItem = str | int | Int[np.ndarray, " rows"]
+UNSPLIT: Grid = (1, 0, 0)
+
+
+class Layout(NamedTuple):
+    """Where an image's rows belong. The meaning of `grid` is the family's."""
+
+    grid: Grid
+    positions: Int[np.ndarray, "rows 3"]  # tile, y, x
+
+
+class ProcessedImage(NamedTuple):
+    """A picture as calls of the tower's program for `bucket`."""
+
+    bucket: int
+    calls: list[tuple[np.ndarray, ...]]
+    rows_per_call: int
+    patches_per_call: int  # what a call costs
+    order: Int[np.ndarray, " rows"]  # the image's rows, as indices into all that the calls give
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class Vision(Block):
+    """As a block, the tower and its projector: from patches to rows."""
+
+    hidden_size: int
+    token_id: int  # what the model's processor writes for each row
+
+    is_bidirectional: ClassVar[bool] = False  # True if an image's rows all see each other in the language model
+
+    @property
+    def layers(self) -> Stack:
+        [stack] = self.find(Stack)
+        return stack
+
+    @property
+    def placeholder_id(self) -> int:
+        """The token that grows into an image."""
+        return self.token_id
+
+    @property
+    def placeholder_ids(self) -> tuple[int, ...]:
+        """All that a user types for one image."""
+        return (self.placeholder_id,)
+
+    @abstractmethod
+    def buckets(self, max_rows: int) -> tuple[int, ...]:
+        """The row counts that the tower is compiled for."""
+
+    @abstractmethod
+    def input_specs(self, bucket: int) -> tuple[jax.ShapeDtypeStruct, ...]:
+        """Of one call. The first is the patches, as bytes by channel."""
+
+    @abstractmethod
+    def encode(
+        self, weights: Tree, kernel: AttentionKernel, patches: Float[Array, "patches pixels"], *more: Array
+    ) -> Float[Array, "rows hidden"]:
+        """Calls the block, in a context made of the other inputs."""
+
+    @abstractmethod
+    def to_calls(self, processed: Mapping[str, Any], buckets: tuple[int, ...]) -> ProcessedImage:
+        """From what transformers' image processor gives for one picture."""
+
+    @abstractmethod
+    def rows_in(self, grid: Grid) -> int:
+        """Of an image of which no row has been dropped; 0 if the grid does not tell."""
+
+    @abstractmethod
+    def whole_layout(self, grid: Grid | None, rows: int) -> Layout:
+        """Of embeddings that came without positions. Raises ValueError if they need some."""
+
+    def processor_options(self, processor: Any, given: Mapping[str, Any], buckets: tuple[int, ...]) -> dict[str, Any]:
+        return dict(given)
+
+    def expand(self, layout: Layout) -> list[ImageItem]:
+        """What takes the placeholder's place. Raises ValueError for a layout that makes no sense."""
+        return [np.arange(len(layout.positions))]
+
+    def rotary(self, layout: Layout) -> tuple[Int[np.ndarray, "rows 3"], int] | None:
+        """The rows' positions on three axes and the room that they take, if they are not counted as text is."""
+        return None
+
+    def check_whole(self, grid: Grid, rows: int) -> None:
+        if rows != self.rows_in(grid):
+            raise ValueError(
+                f"has {rows} rows where its grid has {self.rows_in(grid)}; a selection needs image_positions"
+            )

@@ -1,1 +1,0 @@
-"""Vision towers: what a family says about its images, and the ViT that they share."""

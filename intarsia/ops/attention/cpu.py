@@ -1,0 +1,54 @@
+"""The native CPU kernel of ops/cpu/attention.h, called through `jax.ffi`."""
+
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+from jax import Array
+from jaxtyping import Float
+
+from intarsia.ops.attention.contract import AttentionCall, round_up
+from intarsia.ops.attention.kernel import AttentionKernel
+from intarsia.ops.cpu.build import Library
+from intarsia.ops.dtypes import cpu_type_code, raw_bits
+
+
+@dataclass(frozen=True, kw_only=True)
+class CpuAttention(AttentionKernel):
+    library: Library
+
+    name = "cpu"
+
+    def __post_init__(self) -> None:
+        if self.block_queries or self.block_keys:
+            raise ValueError("The cpu back end takes no attention_block_queries or attention_block_keys.")
+
+    def cache_spec(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> jax.ShapeDtypeStruct:
+        padded_page = round_up(self.page_size, self.library.lanes)
+        padded_dim = round_up(head_dim, self.library.lanes)
+        return jax.ShapeDtypeStruct((layers, pages, kv_heads, 2, padded_page, padded_dim), raw_bits(self.cache_dtype))
+
+    def new_cache(self, spec: jax.ShapeDtypeStruct) -> Array:
+        """Unwritten, so that a page takes real memory only once it is used."""
+        return jax.ffi.ffi_call(self.library.target("reserve"), spec)()
+
+    def attend(self, call: AttentionCall, cache: Array) -> tuple[Float[Array, "tokens heads head_dim"], Array]:
+        results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (call.q, cache)]
+        kernel = jax.ffi.ffi_call(self.library.target("attention"), results, input_output_aliases={3: 1})
+        out, cache = kernel(
+            call.q,
+            call.k,
+            call.v,
+            cache,
+            call.batch.page_table,
+            call.batch.kv_lens,
+            call.batch.query_starts,
+            call.batch.last_visible,
+            call.layer,
+            call.window,
+            type=cpu_type_code(self.cache_dtype),
+            page_size=np.int32(self.page_size),
+            scale=np.float32(call.scale),
+            soft_cap=np.float32(call.soft_cap or 0),
+        )
+        return out, cache

@@ -1,0 +1,63 @@
+"""The one way in which models use a weight matrix, whatever its layout."""
+
+from abc import ABC, abstractmethod
+from typing import Any, Self, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+from jaxtyping import Float, Int
+
+from intarsia.ops.dtypes import precision_for
+
+Tree = TypeVar("Tree")
+
+
+class Stacked(ABC):
+    """Weights of several layers that pick out one layer in their own way, since slicing an array may copy it."""
+
+    @abstractmethod
+    def at_layer(self, layer: Int[Array, ""]) -> Self: ...
+
+
+class CustomMatrix(Stacked):
+    """A matrix in a layout or format that only its own kernel reads."""
+
+    @abstractmethod
+    def multiply(self, x: Float[Array, "tokens in"], live: Array | None) -> Float[Array, "tokens out"]: ...
+
+    @abstractmethod
+    def take(self, ids: Int[Array, " tokens"]) -> Float[Array, "tokens in"]: ...
+
+
+Matrix: TypeAlias = Float[Array, "*layers out in"] | CustomMatrix
+
+
+def linear(
+    x: Float[Array, "tokens in"],
+    weight: Matrix,
+    *,
+    live: Int[Array, ""] | None = None,
+    dtype: DTypeLike | None = None,
+) -> Float[Array, "tokens out"]:
+    """`x @ weight.T`. Tokens from `live` on are padding, which a kernel may skip."""
+    dtype = dtype or x.dtype
+    if isinstance(weight, CustomMatrix):
+        return weight.multiply(x, live).astype(dtype)
+    if weight.dtype == jnp.int8:
+        weight = weight.astype(x.dtype)
+    return jnp.einsum("ti,oi->to", x, weight, precision=precision_for(x.dtype), preferred_element_type=dtype)
+
+
+def take_rows(weight: Matrix, ids: Int[Array, " tokens"]) -> Float[Array, "tokens in"]:
+    return weight.take(ids) if isinstance(weight, CustomMatrix) else weight[ids]
+
+
+def at_layer(stacked: Tree, layer: Int[Array, ""]) -> Tree:
+    """One layer of a tree of stacked weights."""
+
+    def pick(weight: Any) -> Any:
+        return weight.at_layer(layer) if isinstance(weight, Stacked) else weight[layer]
+
+    return jax.tree.map(pick, stacked, is_leaf=lambda node: isinstance(node, Stacked))

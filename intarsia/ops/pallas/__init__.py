@@ -1,1 +1,0 @@
-"""Attention kernels for accelerators. On a CPU they are interpreted."""

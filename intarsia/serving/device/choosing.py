@@ -1,0 +1,80 @@
+"""Chooses the types, the kernels and the towers, from the options and the platform."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from intarsia.model.loading.loader import Formats
+from intarsia.model.params import valid_shard_counts
+from intarsia.model.spec import ModelSpec
+from intarsia.model.towers.context import for_towers
+from intarsia.model.towers.tower import Tower
+from intarsia.model.towers.user_tower import UserTower
+from intarsia.model.towers.vision_tower import VisionTower
+from intarsia.ops.registry import choose_attention, choose_matmul
+from intarsia.serving.config import EngineConfig
+from intarsia.serving.device.served_model import ServedModel
+from intarsia.serving.device.sizing import encoder_cache_rows
+
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+
+
+def check_shards(spec: ModelSpec, shards: int) -> list[int]:
+    """Returns the sizes that would work."""
+    valid = valid_shard_counts(spec.params())
+    if shards not in valid:
+        raise ValueError(
+            f"tensor_parallel_size {shards} cannot split this model's heads and MLP; "
+            f"these sizes can: {', '.join(map(str, valid))}."
+        )
+    return valid
+
+
+def choose_model(options: EngineConfig, spec: ModelSpec, stored_dtype: object, platform: str) -> ServedModel:
+    dtype = _DTYPE_ALIASES.get(options.dtype, options.dtype)
+    weight_dtype, cache_dtype = _choose_dtypes(dtype, stored_dtype, platform)
+    attention = choose_attention(
+        options.attention_backend,
+        platform,
+        options.max_model_len or spec.max_positions,
+        options.block_size,
+        cache_dtype=np.dtype(cache_dtype),
+        block_queries=options.attention_block_queries,
+        block_keys=options.attention_block_keys,
+    )
+    model = ServedModel(
+        spec,
+        options.tensor_parallel_size,
+        attention,
+        choose_matmul(options.attention_backend, platform),
+        np.dtype(weight_dtype),
+        may_round=dtype == "bfloat16",
+        is_int8=options.quantization == "int8",
+    )
+    return replace(model, towers=_choose_towers(options, model))
+
+
+def _choose_dtypes(dtype: str, stored_dtype: object, platform: str) -> tuple[str, str]:
+    """Of the weights, and of the KV cache."""
+    if dtype != "auto":
+        return dtype, dtype
+    if platform != "cpu":
+        return "bfloat16", "bfloat16"
+    is_stored_in_float16 = str(stored_dtype).removeprefix("torch.") == "float16"
+    # float16 keeps three more bits of keys and values, which are never large, than bfloat16 does.
+    return "float16" if is_stored_in_float16 else "bfloat16", "float16"
+
+
+def _choose_towers(options: EngineConfig, model: ServedModel) -> tuple[Tower, ...]:
+    towers: list[Tower] = [UserTower(given, model.spec.hidden_size) for given in options.encoders or ()]
+    if len({tower.name for tower in towers}) < len(towers):
+        raise ValueError("Two of the encoders have the same name.")
+    vision = model.spec.vision
+    if vision and options.image_limit:
+        # A picture that is resized to fit leaves a quarter of the context for the text and the answer.
+        context = options.max_model_len or model.spec.max_positions
+        max_rows = max(min(encoder_cache_rows(options, model), context * 3 // 4), 1)
+        formats = Formats.of(model.matmul, model.weight_dtype, may_round=True)
+        kernel = for_towers(model.attention)
+        towers.insert(0, VisionTower(vision, kernel, formats, model.activation_dtype, vision.buckets(max_rows)))
+    return tuple(towers)

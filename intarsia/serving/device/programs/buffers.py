@@ -1,0 +1,70 @@
+"""All that stays on the device besides the weights."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import ShapeDtypeStruct as Spec
+
+from intarsia.model.loading.lora import factor_specs
+from intarsia.ops.attention.kernel import AttentionKernel
+from intarsia.serving.device.programs.backbone import BackboneState
+from intarsia.serving.device.programs.records import ints, zeros
+from intarsia.serving.device.programs.sampler import SamplerState
+from intarsia.serving.device.served_model import ServedModel
+from intarsia.serving.engine.limits import Limits
+from intarsia.serving.sampling_params import MAX_LISTED_IDS
+
+
+class Buffers(NamedTuple):
+    backbone: BackboneState
+    sampler: SamplerState
+    # Zeros by bucket, which stand in for an upload when a step has no rows, or no token masks.
+    no_embeds: dict[int, Any]
+    no_masks: dict[int, Any]
+
+
+def buffer_specs(model: ServedModel, limits: Limits) -> Buffers:
+    """On one shard. Only the caches and the adapters are split; all shards keep the rest, and sample alike."""
+
+    def rows(count: int) -> Any:
+        return Spec((count, limits.hidden_size), limits.activation_dtype)
+
+    caches: Any = {
+        shape: model.attention.cache_spec(depth, limits.pages, *shape)
+        for shape, depth in model.cache_layout.depths.items()
+    }
+    adapters = None
+    if limits.adapter_slots:
+        one = adapter_specs(model, limits)
+        adapters = jax.tree.map(lambda spec: Spec((limits.adapter_slots, *spec.shape), spec.dtype), one)
+    backbone = BackboneState(
+        caches=caches,
+        page_table=ints(limits.kv_groups, limits.slots, limits.page_table_width),
+        hidden=rows(limits.token_budget),
+        last_hidden=rows(limits.slots),
+        encoded=rows(limits.encoder_rows) if limits.encoder_rows else None,
+        adapters=adapters,
+    )
+    bias: Any = Spec((limits.slots, limits.vocab_size), np.float32)
+    sampler = SamplerState(
+        last_token=ints(limits.slots),
+        history=ints(limits.slots, limits.vocab_size),
+        bias=bias,
+        listed_ids=ints(limits.slots, MAX_LISTED_IDS),
+    )
+    no_embeds = {size: rows(size) for size in limits.token_buckets.sizes}
+    no_masks = {size: Spec((size, limits.mask_words), np.uint32) for size in limits.sampler_buckets.sizes}
+    return Buffers(backbone, sampler, no_embeds, no_masks)
+
+
+def adapter_specs(model: ServedModel, limits: Limits) -> Any:
+    return factor_specs(model.spec, model.shards, limits.adapter_rank, limits.activation_dtype)
+
+
+def allocate(kernel: AttentionKernel, specs: Buffers) -> Buffers:
+    """The large tables come from the kernel, which on a CPU leaves them unwritten and so unbacked."""
+    buffers = zeros(specs)
+    caches, encoded = jax.tree.map(kernel.new_cache, (specs.backbone.caches, specs.backbone.encoded))
+    return buffers._replace(backbone=replace(buffers.backbone, caches=caches, encoded=encoded))

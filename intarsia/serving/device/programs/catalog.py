@@ -1,0 +1,113 @@
+"""Lists every program that serving calls, with its input shapes and what is sharded.
+
+Backbones and samplers compile separately: N + M programs, not N x M.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from jax import ShapeDtypeStruct as Spec
+
+from intarsia.compile_cache.programs import Program
+from intarsia.model.sharding import REPLICATED, SHARDED
+from intarsia.model.towers.tower import batched
+from intarsia.serving.device.programs.backbone import BackboneState, backbone, encode, look_up, set_adapter, set_pages
+from intarsia.serving.device.programs.buffers import Buffers, adapter_specs, allocate, buffer_specs
+from intarsia.serving.device.programs.records import ints, words_of
+from intarsia.serving.device.programs.sampler import sampler, set_options
+from intarsia.serving.device.served_model import ServedModel
+from intarsia.serving.engine.limits import Limits
+from intarsia.serving.engine.step import LOOK_UP_IDS, SAMPLER_ENTRY, SEQUENCE, token_record
+from intarsia.serving.sampling_params import MAX_LISTED_IDS
+
+# Typed loosely, since they stand in the place of arrays.
+_SAME: Any = REPLICATED
+_SPLIT: Any = SHARDED
+_STATE = BackboneState(caches=_SPLIT, page_table=_SAME, hidden=_SAME, last_hidden=_SAME, encoded=_SAME, adapters=_SPLIT)
+
+
+def describe(model: ServedModel, limits: Limits) -> list[Program]:
+    specs = buffer_specs(model, limits)
+    weights = model.weight_specs()
+    return [
+        *_small_programs(model, limits, weights, specs),
+        *_backbones(model, limits, weights, specs),
+        *_samplers(model, limits, weights, specs),
+        *_encoders(model, specs),
+    ]
+
+
+def _small_programs(model: ServedModel, limits: Limits, weights: Any, specs: Buffers) -> Iterator[Program]:
+    yield Program("allocate", allocate, (model.attention, specs), (), outputs=Buffers(_STATE, _SAME, _SAME, _SAME))
+    yield Program(
+        "set_pages",
+        set_pages,
+        static=(),
+        arguments=(specs.backbone, ints(), ints(limits.kv_groups, limits.page_table_width)),
+        donated=(0,),
+        inputs=(_STATE, _SAME, _SAME),
+        outputs=_STATE,
+    )
+    bias = Spec((limits.vocab_size,), np.float32)
+    yield Program(
+        "set_options",
+        set_options,
+        static=(),
+        arguments=(specs.sampler, ints(), ints(limits.vocab_size), bias, ints(MAX_LISTED_IDS)),
+        donated=(0,),
+    )
+    yield Program("look_up", look_up, (model,), (weights, ints(LOOK_UP_IDS)), inputs=(_SPLIT, _SAME))
+    if limits.adapter_slots:
+        yield Program(
+            "set_adapter",
+            set_adapter,
+            static=(),
+            arguments=(specs.backbone, ints(), adapter_specs(model, limits)),
+            donated=(0,),
+            inputs=(_STATE, _SAME, _SPLIT),
+            outputs=_STATE,
+        )
+
+
+def _backbones(model: ServedModel, limits: Limits, weights: Any, specs: Buffers) -> Iterator[Program]:
+    for size, embeds in specs.no_embeds.items():
+        tokens = words_of(size, token_record(limits.kv_groups))
+        sequences = words_of(limits.sequences_in(size), SEQUENCE)
+        yield Program(
+            f"backbone_{size}",
+            backbone,
+            static=(model,),
+            arguments=(weights, specs.backbone, specs.sampler.last_token, tokens, sequences, embeds),
+            donated=(1,),
+            inputs=(_SPLIT, _STATE, _SAME, _SAME, _SAME, _SAME),
+            outputs=(_STATE, _SAME),
+        )
+
+
+def _samplers(model: ServedModel, limits: Limits, weights: Any, specs: Buffers) -> Iterator[Program]:
+    for size, masks in specs.no_masks.items():
+        yield Program(
+            f"sampler_{size}",
+            sampler,
+            static=(model, limits.max_logprobs),
+            arguments=(weights, specs.sampler, specs.backbone.hidden, words_of(size, SAMPLER_ENTRY), masks),
+            donated=(1,),
+            inputs=(_SPLIT, _SAME, _SAME, _SAME, _SAME),
+        )
+
+
+def _encoders(model: ServedModel, specs: Buffers) -> Iterator[Program]:
+    for tower in model.towers:
+        weights = tower.weight_specs()
+        for bucket, inputs in tower.buckets.items():
+            for batch_size in bucket.batch_sizes:
+                yield Program(
+                    bucket.program_name(batch_size),
+                    encode,
+                    static=(tower,),
+                    arguments=(weights, specs.backbone, ints(batch_size, bucket.rows), batched(inputs, batch_size)),
+                    donated=(1,),
+                    inputs=(_SAME, _STATE, _SAME, _SAME),
+                    outputs=(_STATE, _SAME),
+                )

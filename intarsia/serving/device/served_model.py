@@ -1,0 +1,47 @@
+"""A model as this process runs it: its blocks, with the kernels, the types and the sharding that were chosen."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from intarsia.model.cache_layout import CacheLayout
+from intarsia.model.loading import loader
+from intarsia.model.params import Tree
+from intarsia.model.spec import ModelSpec
+from intarsia.model.towers.tower import Tower
+from intarsia.ops.attention.kernel import AttentionKernel
+from intarsia.ops.matmul.kernel import MatmulKernel
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    spec: ModelSpec
+    shards: int  # the tensor-parallel size
+    attention: AttentionKernel
+    matmul: MatmulKernel
+    weight_dtype: np.dtype
+    may_round: bool = False  # on a CPU, the inputs of the language model's matmuls
+    is_int8: bool = False  # the language model's matrices
+    # Not in the repr, which keys the programs on disk, since only a tower's own programs depend on it.
+    towers: tuple[Tower, ...] = field(default=(), repr=False)
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.attention.on_cpu
+
+    @property
+    def activation_dtype(self) -> np.dtype:
+        return np.dtype(np.float32) if self.on_cpu else self.weight_dtype
+
+    @property
+    def formats(self) -> loader.Formats:
+        return loader.Formats.of(self.matmul, self.weight_dtype, self.may_round, self.is_int8)
+
+    @cached_property
+    def cache_layout(self) -> CacheLayout:
+        return CacheLayout.of(self.spec.states(), self.shards)
+
+    def weight_specs(self) -> Tree:
+        """Of the language model, on one shard."""
+        return loader.weight_specs(self.spec.params(), self.formats, self.shards)

@@ -1,0 +1,125 @@
+"""Turns a plan into the backbone's inputs. Decodes take no Python loop; chunks take one each."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from jaxtyping import Float, Shaped
+
+from intarsia.serving.engine.encoding import Encoding
+from intarsia.serving.engine.plan import Chunk, Plan
+from intarsia.serving.engine.request import Request
+from intarsia.serving.engine.scheduler import Scheduler
+from intarsia.serving.engine.step import (
+    LATENT,
+    LOOKED_UP,
+    SEQUENCE,
+    UPLOADED,
+    Forward,
+    SetAdapter,
+    SetOptions,
+    SetPages,
+    Setup,
+    token_record,
+)
+from intarsia.serving.sampling_params import MAX_LISTED_IDS
+
+
+class ForwardBuilder:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._limits = scheduler.limits
+        self._slots = scheduler.slots
+        self._cache = scheduler.cache
+        self._encoder_cache = scheduler.encoder_cache
+        self._adapters = scheduler.adapters
+
+    def build(self, plan: Plan) -> Forward:
+        tokens = self._tokens(plan)
+        sequences = np.zeros(self._limits.sequences_in(len(tokens)), SEQUENCE)
+        used = sequences[: len(plan.slots)]
+        used["slot"] = plan.slots
+        used["kv_len"] = plan.ends
+        used["tokens"] = plan.ends - plan.starts
+
+        setups: list[Setup] = []
+        embeds = None
+        for chunk, offset in plan.chunks_with_offsets():
+            if chunk.is_first:
+                setups += self._setups(chunk)
+            own = tokens[offset : offset + chunk.end - chunk.start]
+            for start, rows in self._fill_chunk(chunk, own):
+                if embeds is None:
+                    embeds = np.zeros((len(tokens), self._limits.hidden_size), self._limits.activation_dtype)
+                embeds[offset + start : offset + start + len(rows)] = rows
+        return Forward(setups, tokens, sequences, embeds)
+
+    def _tokens(self, plan: Plan) -> Shaped[np.ndarray, " tokens"]:
+        """Padded to a bucket, and complete but for what only a chunk's own prompt says."""
+        counts = plan.ends - plan.starts
+        ends_in_step = np.cumsum(counts)
+        total = int(ends_in_step[-1])
+        tokens = np.zeros(self._limits.token_buckets.fit(total), token_record(self._limits.kv_groups))
+        tokens["source"] = LOOKED_UP
+        tokens["adapter"] = -1
+        tokens["slot"] = self._limits.slots
+
+        slots = np.repeat(plan.slots, counts)
+        positions = np.repeat(plan.ends - ends_in_step, counts) + np.arange(total)
+        page_indices = positions // self._limits.page_size
+        live = tokens[:total]
+        live["slot"] = slots
+        live["last_visible"] = positions
+        live["position"] = (positions + self._slots.rotary_offset[slots])[:, None]
+        live["page_index"] = page_indices
+        live["pages"] = self._cache.page_table[slots, :, page_indices]
+        live["adapter"] = self._slots.adapter[slots]
+        live["tap"] = self._slots.tap[slots]
+
+        count = plan.decode_count
+        decodes = tokens[:count]
+        decodes["id"] = plan.decode_ids
+        # A decode that is still inside the prompt is a latent step.
+        decodes["source"][positions[:count] < self._slots.prompt_len[slots[:count]]] = LATENT
+        return tokens
+
+    def _fill_chunk(
+        self, chunk: Chunk, tokens: Shaped[np.ndarray, " tokens"]
+    ) -> list[tuple[int, Float[np.ndarray, "rows hidden"]]]:
+        """Completes the chunk's tokens. Returns the rows to upload, each run with its start among those tokens."""
+        prompt = chunk.request.prompt
+        known = len(tokens) - len(chunk.draft_tokens)
+        tokens["id"][:known] = chunk.request.ids(chunk.start, chunk.start + known)
+        tokens["id"][known:] = chunk.draft_tokens
+        if prompt.rotary_offsets is not None:
+            positions = np.arange(chunk.start, chunk.end)
+            tokens["position"] = positions[:, None] + prompt.rotary_offsets.take(positions, 0, mode="clip")
+
+        uploads = []
+        for span, first, last in prompt.overlaps(chunk.start, chunk.end):
+            covered = tokens[first - chunk.start : last - chunk.start]
+            in_span = slice(first - span.start, last - span.start)
+            if span.placement.is_bidirectional:
+                covered["last_visible"] = span.end - 1
+            if isinstance(span.rows, Encoding):
+                covered["source"] = self._encoder_cache.places_of(prompt.cache_salt, span.rows)[in_span]
+            else:
+                covered["source"] = UPLOADED
+                uploads.append((first - chunk.start, span.rows[in_span]))
+        return uploads
+
+    def _setups(self, chunk: Chunk) -> Iterator[Setup]:
+        """What the device must know of a request before its first chunk."""
+        request = chunk.request
+        adapter_slot = int(self._slots.adapter[chunk.slot])
+        if request.adapter and self._adapters.claim_upload(adapter_slot):
+            yield SetAdapter(adapter_slot, request.adapter.factors)
+        if chunk.start > 0:
+            yield SetPages(chunk.slot, self._cache.page_table[chunk.slot].copy())
+        if request.constraints.adjusts_logits or request.params.logprob_token_ids:
+            yield self._options(request, chunk.slot)
+
+    def _options(self, request: Request, slot: int) -> SetOptions:
+        times_generated = np.bincount(np.array(request.output_ids, np.int64), minlength=self._limits.vocab_size)
+        history = 2 * times_generated.astype(np.int32)
+        history[request.prompt.ids[request.prompt.has_id]] |= 1
+        listed_ids = np.resize(np.array(request.params.logprob_token_ids or [0], np.int32), MAX_LISTED_IDS)
+        return SetOptions(slot, history, request.constraints.bias(), listed_ids)

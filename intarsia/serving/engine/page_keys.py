@@ -1,0 +1,92 @@
+"""The keys of the prefix cache: for each full page, a hash of all that the model has been fed up to its end."""
+
+import hashlib
+from dataclasses import dataclass
+
+import numpy as np
+
+from intarsia.serving.engine.encoding import Encoding
+from intarsia.serving.engine.latent import LatentRows
+from intarsia.serving.engine.prompt import Prompt, Span
+from intarsia.serving.threads import in_shares
+
+# Ids under rows do not reach the model. In a key, a negative marker takes their place and says what kind of row it is.
+_ENCODED_MARKER = -1
+_LATENT_MARKER = -2
+_PLAIN_MARKERS = {"bfloat16": -3, "float16": -4, "float32": -5}
+_PLACED_MARKERS = {"bfloat16": -6, "float16": -7, "float32": -8}
+_NO_ROWS = hashlib.sha256().digest()
+
+
+@dataclass
+class PageKeys:
+    keys: list[bytes]
+    _last_page: "hashlib._Hash"  # of the page that is not full yet
+    _page_size: int
+    _prompt_length: int
+
+    @classmethod
+    def of(cls, prompt: Prompt, page_size: int, adapter_key: bytes = b"") -> "PageKeys":
+        """Reads every row, so it runs before the engine's thread gets the request."""
+        ids = prompt.ids.astype(np.int32)
+        for span in prompt.spans:
+            ids[span.start : span.end] = _marker(span)
+        span_keys = {span: _span_key(span) for span in prompt.spans if not _is_plain(span)}
+
+        def digest_of_rows(start: int) -> bytes:
+            digest = hashlib.sha256()
+            for span, first, last in prompt.overlaps(start, start + page_size):
+                first -= span.start
+                last -= span.start
+                if span in span_keys:
+                    digest.update(span_keys[span] + np.array([first, last], np.int64).tobytes())
+                elif isinstance(span.rows, np.ndarray):
+                    digest.update(span.rows[first:last].view(np.uint8).data)
+            return digest.digest()
+
+        starts = range(0, len(prompt) + 1, page_size)
+        row_digests = in_shares(lambda some: list(map(digest_of_rows, some)), starts, prompt.row_bytes)
+        chain = [hashlib.sha256(ascii((prompt.cache_salt, adapter_key)).encode()).digest()]
+        for start, rows in zip(starts, row_digests, strict=True):
+            page = hashlib.sha256(chain[-1] + rows + ids[start : start + page_size].tobytes())
+            chain.append(page.digest())
+        return cls(chain[1:-1], page, page_size, len(prompt))
+
+    def copy(self) -> "PageKeys":
+        return PageKeys(self.keys.copy(), self._last_page.copy(), self._page_size, self._prompt_length)
+
+    def extend(self, output_ids: list[int]) -> list[bytes]:
+        """The keys, with those of the pages that generated tokens have filled since the last call."""
+        while True:
+            end = (len(self.keys) + 1) * self._page_size - self._prompt_length
+            if end > len(output_ids):
+                return self.keys
+            self._last_page.update(np.array(output_ids[max(end - self._page_size, 0) : end], np.int32).tobytes())
+            self.keys.append(self._last_page.digest())
+            self._last_page = hashlib.sha256(self.keys[-1] + _NO_ROWS)
+
+
+def _is_plain(span: Span) -> bool:
+    """Whether each row's result depends only on the rows up to it, so that spans that begin alike share pages."""
+    if isinstance(span.rows, Encoding):
+        return False
+    return not span.placement.is_bidirectional and span.placement.positions is None
+
+
+def _marker(span: Span) -> int:
+    if isinstance(span.rows, Encoding):
+        return _ENCODED_MARKER
+    if isinstance(span.rows, LatentRows):  # they follow from what is before them, so the marker is all their key
+        return _LATENT_MARKER
+    markers = _PLAIN_MARKERS if _is_plain(span) else _PLACED_MARKERS
+    return markers[span.rows.dtype.name]
+
+
+def _span_key(span: Span) -> bytes:
+    """A hash of the whole span. For an encoding it is of the inputs, so a hit needs no encoder."""
+    placement = span.placement
+    key = hashlib.sha256(repr((len(span.rows), placement.is_bidirectional, placement.extent, _marker(span))).encode())
+    key.update(span.rows.key if isinstance(span.rows, Encoding) else span.rows[:].view(np.uint8).data)
+    if placement.positions is not None:
+        key.update(placement.positions.tobytes())
+    return key.digest()

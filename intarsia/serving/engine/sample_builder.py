@@ -1,0 +1,85 @@
+"""Turns a plan into the sampler's inputs: an entry for each token to draw, and for each prompt position to score."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from jaxtyping import Shaped, UInt32
+
+from intarsia.serving.engine.limits import Limits
+from intarsia.serving.engine.plan import Chunk, Plan
+from intarsia.serving.engine.request import Request
+from intarsia.serving.engine.slots import SlotTable
+from intarsia.serving.engine.step import SAMPLER_ENTRY, Sample
+
+Entries = Shaped[np.ndarray, " entries"]
+Owners = Shaped[np.ndarray, " entries"]  # the request of each entry
+
+
+def build_samples(plan: Plan, slots: SlotTable, limits: Limits) -> Iterator[tuple[Sample, Owners]]:
+    """In batches that fit a bucket.
+
+    Call it after the step before has been read: masks depend on its tokens, and it may have ended requests.
+    """
+    entries, owners = _draws(plan, slots)
+    for chunk, offset in plan.chunks_with_offsets():
+        if len(chunk.request.unscored) and chunk.request.finish_reason is None:
+            # Ahead of the draws, so that a request's first token finds its prompt scored.
+            scoring = _scoring_entries(chunk, offset)
+            entries = np.concatenate([scoring, entries])
+            owners = np.concatenate([np.full(len(scoring), chunk.request, object), owners])
+
+    buckets = limits.sampler_buckets
+    for start in range(0, len(entries), buckets.top):
+        batch = slice(start, start + buckets.top)
+        count = len(entries[batch])
+        padded = np.zeros(buckets.fit(count), SAMPLER_ENTRY)
+        padded[:count] = entries[batch]
+        yield Sample(padded, _token_masks(padded, owners[batch], limits.mask_words)), owners[batch]
+
+
+def _draws(plan: Plan, slots: SlotTable) -> tuple[Entries, Owners]:
+    """One at the end of each sequence that is past its prefill and latent steps, and one before each draft token."""
+    prompt_len = slots.prompt_len[plan.slots]
+    is_drawing = slots.is_live[plan.slots] & (plan.ends >= np.maximum(slots.prefill_len[plan.slots], prompt_len))
+    sequences = np.flatnonzero(is_drawing)
+    from_end = np.zeros(len(sequences), np.int64)
+    if any(chunk.draft_tokens for chunk in plan.chunks):
+        counts = 1 + plan.draft_counts()[sequences]
+        sequences = np.repeat(sequences, counts)
+        from_end = np.repeat(np.cumsum(counts), counts) - 1 - np.arange(len(sequences))
+    entries = slots.sampler_entry[plan.slots[sequences]]
+    entries["token"] = np.cumsum(plan.ends - plan.starts)[sequences] - 1 - from_end
+    entries["index"] = (plan.ends - prompt_len)[sequences] - from_end
+    return entries, plan.requests[sequences]
+
+
+def _scoring_entries(chunk: Chunk, offset: int) -> Entries:
+    request = chunk.request
+    count = np.searchsorted(request.unscored, chunk.end)
+    positions = request.unscored[:count]
+    request.unscored = request.unscored[count:]
+    entries = np.zeros(len(positions), SAMPLER_ENTRY)
+    entries["is_live"] = True
+    entries["wants_logprobs"] = True
+    entries["token"] = positions - chunk.start + offset
+    entries["index"] = positions + 1
+    entries["target"] = request.prompt.ids[positions + 1]
+    return entries
+
+
+def _token_masks(entries: Entries, owners: Owners, words: int) -> UInt32[np.ndarray, "entries words"] | None:
+    """None if nothing is ruled out. Clears `has_mask` where an entry's mask turns out empty."""
+    masks = None
+    for entry in np.flatnonzero(entries["has_mask"]).tolist():
+        request: Request = owners[entry]
+        banned_ids = request.constraints.banned_ids(request.output_ids)
+        of_grammar = request.grammar.token_mask(request.output_ids) if request.grammar else None
+        if of_grammar is None and not len(banned_ids):
+            entries["has_mask"][entry] = False
+            continue
+        if masks is None:
+            masks = np.zeros((len(entries), words), np.uint32)
+        if of_grammar is not None:
+            masks[entry] = of_grammar[:words]
+        np.bitwise_or.at(masks[entry], banned_ids // 32, np.uint32(1) << banned_ids % 32)
+    return masks

@@ -1,0 +1,149 @@
+"""The host side of the engine against a fake device, over seeded random traffic that mixes every feature."""
+
+import random
+import weakref
+from collections import Counter
+from dataclasses import replace
+from typing import NamedTuple
+
+import pytest
+
+from intarsia.serving.engine.loop import Engine
+from intarsia.serving.engine.request import Request
+from intarsia.serving.engine.speculation.config import SpeculativeConfig
+from tests.support.fake_device import POISON, ROW, FakeDevice, as_row, make_limits
+from tests.support.fake_requests import Bidirectional, Tiles, length_of, make_request, prefilled
+
+WINDOWS = [(None,), (None,), (5,), (1, None), (None, 8, 8), (3, 13)]
+NGRAM = SpeculativeConfig(num_speculative_tokens=3, prompt_lookup_min=1, prompt_lookup_max=2, disable_by_batch_size=4)
+REQUESTS = 30
+
+
+class Sent(NamedTuple):
+    request: Request
+    parts: list
+    adapter_number: int
+
+
+def draw_limits(draw):
+    limits = make_limits(
+        budget=draw.choice([1, 2, 5, 16, 64]),
+        slots=draw.choice([1, 3, 8]),
+        page_size=draw.choice([1, 3, 4, 16]),
+        max_model_len=draw.choice([32, 48, 64]),
+        kv_windows=draw.choice(WINDOWS),
+        speculation=draw.choice([None, None, NGRAM]),
+        encoder_rows=draw.choice([9, 30]),
+        encoder_budget=draw.choice([1, 8]),
+        adapter_slots=draw.choice([1, 2]),
+    )
+    # Often the smallest pool that start-up would accept.
+    return replace(limits, pages=limits.pages_to_hold(limits.max_model_len) * draw.choice([1, 1, 2, 8]))
+
+
+def draw_stem(draw, limits):
+    """Prompts are beginnings of a few stems, so that they share pages."""
+    tiles = [Tiles([20]), Tiles([30, 20]), Tiles([40, 50, 60])]
+    bidirectional = Bidirectional([ROW + 2, ROW + 3, ROW + 4][: limits.token_budget])
+    weights = [8, 8, 8, 6, 6, 1, 1, 1, 2]
+    return draw.choices([0, 1, 2, ROW, ROW + 1, *tiles, bidirectional], weights, k=limits.max_model_len)
+
+
+def draw_request(draw, limits, stems, earlier):
+    parts = draw.choice(stems)[: draw.randrange(1, limits.max_model_len // 2)]
+    adapter_number = draw.choice([0, 0, 0, 1, 2, 3])
+    if earlier and draw.random() < 0.3:  # a next turn, which may hit pages of generated tokens
+        request, parts, adapter_number = draw.choice(earlier)
+        parts = [*parts, *request.output_ids, 1]
+    latent_steps = draw.choice([0, 0, 0, 1, 6])
+    while length_of(parts) + latent_steps >= limits.max_model_len:
+        parts.pop()
+    if draw.random() < 0.1:
+        parts[draw.randrange(len(parts))] = POISON
+    request = make_request(
+        limits,
+        parts,
+        max_tokens=draw.randint(1, limits.max_model_len - length_of(parts) - latent_steps),
+        stop_ids=draw.choice([(), (), (3,)]),
+        cached=draw.random() < 0.9,
+        adapter_number=adapter_number,
+        latent_steps=latent_steps,
+        prompt_logprobs=draw.choice([None, None, None, 0]),
+        return_hidden_states=draw.choice([None] * 6 + ["all", "last"]),
+    )
+    return Sent(request, parts, adapter_number)
+
+
+def random_traffic(seed):
+    draw = random.Random(seed)
+    limits = draw_limits(draw)
+    engine = Engine(limits, FakeDevice(limits), run_ahead=draw.random() < 0.8)
+    stems = [draw_stem(draw, limits) for _ in range(3)]
+    sent = []
+    rows = []
+    for _ in range(20_000):
+        while len(sent) < REQUESTS and draw.random() < 0.3:
+            sent.append(draw_request(draw, limits, stems, sent))
+            rows += [weakref.ref(span.rows) for span in sent[-1].request.prompt.spans]
+            engine.add(sent[-1].request)
+        if sent and draw.random() < 0.03:
+            engine.abort(draw.choice(sent).request)
+        if draw.random() < 0.003:
+            engine.scheduler.cache.reset()
+        if len(sent) == REQUESTS and not engine.has_work:
+            return engine, sent, rows
+        engine.step()
+        assert_pages_conserved(engine.scheduler)
+    raise AssertionError(f"requests never finished with the seed {seed}")
+
+
+def assert_pages_conserved(scheduler):
+    pool = scheduler.cache.pool
+    held = Counter(page for slot in scheduler.running.values() for page in scheduler.cache.pages_of(slot))
+    assert sorted([*held, *pool._free, *pool._idle]) == list(range(pool.size))
+    assert pool._ref_counts == [held[page] for page in range(pool.size)]
+    assert {page: key for key, page in pool._page_of.items()} == pool._key_of
+
+
+def assert_as_alone(sent, windows):
+    request = sent.request
+    if POISON in sent.parts:
+        assert request.finish_reason in ("error", "abort") and request.output_ids == []
+        return
+    solo = prefilled(sent.parts, windows, sent.adapter_number, request.params.latent_steps)
+    expected = solo.generate(request.max_tokens, request.constraints.stop_ids)
+    if request.finish_reason == "abort":
+        assert request.output_ids == expected[: len(request.output_ids)]
+        return
+    assert request.output_ids == expected
+    assert request.finish_reason == ("stop" if expected[-1] in request.constraints.stop_ids else "length")
+    prompt = request.prompt
+    if request.params.prompt_logprobs is not None:
+        scores = {at: found[prompt.ids[at]].logprob for at, found in request.prompt_logprobs.items()}
+        assert scores == {at: solo.hidden[at - 1] for at in range(1, len(prompt)) if prompt.has_id[at]}
+    if request.hidden_states:
+        hidden = solo.hidden if request.params.return_hidden_states == "all" else solo.hidden[-1:]
+        assert request.hidden_states.result(len(expected)).reshape(-1, 2)[:, 0].tolist() == list(map(as_row, hidden))
+
+
+@pytest.mark.parametrize(
+    "first_seed", [0, 30, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(60, 300, 30))]
+)
+def test_random_traffic_gives_each_request_its_solo_result(first_seed):
+    happened = Counter()
+    for seed in range(first_seed, first_seed + 30):
+        engine, sent, rows = random_traffic(seed)
+        windows = engine.scheduler.limits.kv_windows
+        for one in sent:
+            assert_as_alone(one, windows)
+        assert engine.scheduler.cache.usage == 0
+        assert engine.counters.row_bytes == 0
+        assert not any(held() is not None for held in rows)
+
+        counters = engine.counters
+        happened["preemptions"] += engine.scheduler.preemptions
+        happened["hits with windows" if any(windows) else "hits"] += counters.cached_tokens
+        happened["encoder calls"] += counters.encoder_calls
+        happened["accepted drafts"] += counters.accepted_draft_tokens
+        happened["rejected drafts"] += counters.draft_tokens - counters.accepted_draft_tokens
+    assert len(+happened) == 6, happened
