@@ -120,7 +120,7 @@ def test_switches_given_as_text():
         {"gpu_memory_utilization": "0.5"},
         {"gpu_memory_utilization": True},
         {"revision": 1234567},
-        {"tokenizer": object()},
+        {"tokenizer": 1.5},
         {"allowed_media_domains": ["a.example", 5]},
         {"limit_mm_per_prompt": {"image": True}},
     ],
