@@ -38,7 +38,7 @@ def test_snippets_run(page, index, tmp_path, monkeypatch, capsys):
 
 def test_the_family_in_contributing_matches_transformers(start, tmp_path, monkeypatch):
     exec(snippets("CONTRIBUTING.md")[0], defined := {})
-    monkeypatch.setitem(FAMILIES, "GemmaForCausalLM", defined["gemma1"])
+    monkeypatch.setitem(FAMILIES, "gemma", defined["gemma1"])
     monkeypatch.setitem(tiny.CONFIGS, "gemma1", lambda: transformers.GemmaConfig(**tiny.SHAPE, head_dim=16))
     reference = Reference(tiny.save_model("gemma1", tmp_path))
     parts = [5, 6], reference.random_rows(4)

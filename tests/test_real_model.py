@@ -1,4 +1,4 @@
-"""SmolLM2-135M-Instruct, as users run it."""
+"""Real models, as users run them."""
 
 import ast
 import os
@@ -98,6 +98,24 @@ def test_float32_gives_transformers_output(tokenizer, exact, shards):
     exact.assert_same(outputs[0], exact.rows(*parts), count=16)
     exact.assert_same(outputs[1], exact.rows(*changed), count=16)
     assert np.abs(first_logprobs(outputs[0]) - first_logprobs(outputs[1])).max() > 2 * TOLERANCE
+
+
+def test_gpt2_from_ids_from_rows_and_with_latent_steps():
+    name = "openai-community/gpt2"
+    reference = Reference(name)
+    ids = transformers.AutoTokenizer.from_pretrained(name).encode(
+        "The Eiffel Tower stands in the city of"
+    )
+    rows = reference.embed(ids)
+    changed = np.concatenate([rows[:3], reference.random_rows(2), rows[5:]])
+    with one_bucket():
+        llm = LLM(name, dtype="float32", **FEW_BUCKETS)
+    outputs = llm.generate([ids, {"prompt_embeds": rows}, {"prompt_embeds": changed}], greedy(16))
+    for output, fed in zip(outputs, [rows, rows, changed], strict=True):
+        reference.assert_same(output, fed, count=16)
+    assert np.abs(first_logprobs(outputs[1]) - first_logprobs(outputs[2])).max() > 2 * TOLERANCE
+    [latent] = llm.generate(ids, greedy(4, latent_steps=3))
+    reference.assert_same(latent, reference.with_latent_steps(rows, 3), count=4)
 
 
 def test_the_default_path_is_closer_to_float32_than_transformers_bfloat16(tokenizer, exact, narrow):

@@ -28,7 +28,7 @@ class CacheLayout:
     def of(cls, states: Sequence[PagedKV | None], shards: int) -> "CacheLayout":
         attending = {index: state for index, state in enumerate(states) if state}
         layer_counts = Counter(state.window for state in attending.values())
-        group_size = _choose_group_size(list(layer_counts.values()))
+        group_size = _choose_group_size(layer_counts)
         windows = [window for window, count in layer_counts.items() for _ in range(-(-count // group_size))]
 
         shape_of = {index: (kv.shard_kv_heads(shards), kv.head_dim) for index, kv in attending.items()}
@@ -47,12 +47,15 @@ class CacheLayout:
         return cls(tuple(windows), depths, shape_of, group_of, place_of)
 
 
-def _choose_group_size(layer_counts: list[int]) -> int:
-    """The size that leaves the fewest places unused, and of those the largest."""
+def _choose_group_size(layer_counts: Counter[int | None]) -> int:
+    """The size that leaves the fewest places unused, and of those the largest. The counts are by window.
+
+    Full attention comes first, since its unused places grow with the context.
+    """
 
     def groups(size: int) -> int:
-        return sum(-(-count // size) for count in layer_counts)
+        return sum(-(-count // size) for count in layer_counts.values())
 
-    sizes = range(max(layer_counts, default=1), 0, -1)
+    sizes = range(max(layer_counts.values(), default=1), 0, -1)
     allowed = [size for size in sizes if groups(size) <= max(_MAX_GROUPS, len(layer_counts))]
-    return min(allowed, key=lambda size: size * groups(size))
+    return min(allowed, key=lambda size: (-layer_counts[None] % size, size * groups(size)))

@@ -1,6 +1,7 @@
 """What the serving programs take, what they donate, and that serving needs no others."""
 
 import os
+import re
 from pathlib import Path
 
 import jax
@@ -8,7 +9,9 @@ import numpy as np
 import pytest
 
 from intarsia import SamplingParams
+from intarsia.commands.compile import describe_cache
 from intarsia.compile_cache import events
+from intarsia.model.families import FAMILIES
 from intarsia.model.loading.hf_config import read_config
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.device import sizing
@@ -16,9 +19,11 @@ from intarsia.serving.device.choosing import choose_model
 from intarsia.serving.device.programs.buffers import buffer_specs
 from intarsia.serving.device.programs.catalog import describe
 from tests.support.backends import cpu_mesh
+from tests.support.irregular import irregular
 from tests.support.reference import assert_complete, greedy
 
 SNAPSHOT = Path(__file__).with_name("programs.txt")
+SHAPES = Path(__file__).parents[2] / "configs/shapes"
 
 
 def programs_of(folder, platform="cpu", overrides=None, **options):
@@ -62,6 +67,27 @@ def test_state_is_updated_in_place_and_weights_are_not_copied(folder_of, backend
         assert memory[name].temp_size_in_bytes < sizing.size_in_bytes(state) / 10, name
     weights = by_name["backbone_4"].arguments[0]
     assert memory["backbone_4"].temp_size_in_bytes < sizing.size_in_bytes(weights) / 4
+
+
+@pytest.mark.slow
+def test_an_irregular_pattern_at_real_sizes_copies_no_weights_and_no_cache(monkeypatch):
+    monkeypatch.setitem(FAMILIES, "llama", irregular)
+    programs, specs = programs_of(SHAPES / "llama-3.1-8b")
+    [backbone] = (program for program in programs if program.name == "backbone_16")
+    memory = backbone.compile(cpu_mesh()).memory_analysis()
+    assert memory.alias_size_in_bytes == sizing.size_in_bytes(specs.backbone)
+    smallest_matrix = 4096 * 2048 * 2
+    assert memory.temp_size_in_bytes < smallest_matrix
+
+
+def test_the_report_shows_what_sliding_windows_save():
+    options = EngineConfig("model", max_model_len=131072)
+    model = choose_model(options, read_config(SHAPES / "gemma-3-27b", {})[1], None, "tpu")
+    report = describe_cache(model, sizing.choose_limits(options, model, 80 * 2**30))
+    held, unfreed = map(float, re.findall(r"([\d.]+) GiB", report))
+    layer_gib = 131072 * 2 * 16 * 128 * 2 / 2**30
+    least = 10 * layer_gib + 52 * layer_gib * 1024 / 131072
+    assert unfreed == 62 * layer_gib and least < held < 1.15 * least
 
 
 def test_the_cache_stays_at_one_address(llm):

@@ -13,6 +13,7 @@ from jax.sharding import AbstractDevice, AbstractMesh
 
 from intarsia.cli import main
 from intarsia.compile_cache.targets import open_target
+from intarsia.model.families import FAMILIES
 from intarsia.model.loading.hf_config import read_config
 from intarsia.model.sharding import AXIS
 from intarsia.serving.config import EngineConfig
@@ -21,6 +22,7 @@ from intarsia.serving.device.choosing import choose_model
 from intarsia.serving.device.programs.buffers import buffer_specs
 from intarsia.serving.device.programs.catalog import describe
 from intarsia.serving.device.startup import set_up
+from tests.support.irregular import irregular
 
 SHAPES = Path(__file__).parents[2] / "configs/shapes"
 SLICES = {"smollm2-135m": 1, "qwen3-0.6b": 1, "llama-3.1-8b": 4, "gemma-2-9b": 4, "llama-3.1-70b": 16}
@@ -48,11 +50,13 @@ def check_programs(model, target, only=None, **options):
     buffers = buffer_specs(setup.model, setup.limits)
     cache = sizing.size_in_bytes(buffers.backbone.caches)
     programs = {program.name: program for program in describe(setup.model, setup.limits)}
+    memories = []
     for name in only or programs:
         program = programs[name]
         kind, _, size = name.partition("_")
         compiled = program.compile(setup.mesh)
         memory = compiled.memory_analysis()
+        memories.append(memory)
         assert memory.temp_size_in_bytes < cache / 4, program.name
         if kind == "backbone":
             assert "ragged_paged_attention" in compiled.as_text()
@@ -67,6 +71,7 @@ def check_programs(model, target, only=None, **options):
         elif kind == "sampler":
             logits = int(size) * spec.embedding.split.units_per_shard(shards) * shards
             assert all(elements <= 1.01 * logits for _, _, elements in collectives(compiled))
+    return memories
 
 
 @pytest.mark.tpu
@@ -138,6 +143,15 @@ def test_every_program(chip, model):
 @pytest.mark.parametrize("chip", ["v5e", "v6e", "tpu7x", "A100", "H100", "B200"])
 def test_every_head_size_and_type(chip, head_dim, dtype):
     check_programs("smollm2-135m", chip, only=["backbone_512"], dtype=dtype, hf_overrides={"head_dim": head_dim})
+
+
+@pytest.mark.every_target
+@pytest.mark.parametrize("chip", ["v6e", "H100"])
+def test_an_irregular_pattern_of_layers_copies_no_weights(chip, monkeypatch):
+    monkeypatch.setitem(FAMILIES, "llama", irregular)
+    [memory] = check_programs("llama-3.1-8b", chip, only=["backbone_16"])
+    largest_matrix = 2 * 14336 * 4096 * 2
+    assert memory.temp_size_in_bytes < 1.1 * largest_matrix  # the compiler may slice out one at a time
 
 
 @pytest.mark.every_target
