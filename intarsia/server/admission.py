@@ -1,4 +1,4 @@
-"""Bounds what may wait in the server, so that overload gives a quick 429 and not a full memory."""
+"""Limits what may wait in the server, so that overload gives a quick 429 and does not fill the memory."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -8,35 +8,32 @@ from intarsia.server.errors import ApiError
 from intarsia.server.settings import Settings
 from intarsia.serving.service import Service
 
-# (requests, bytes): what the caller holds or is about to, in all. Raises ApiError if there is no room.
+# Reserves room for (requests, bytes), in place of what the caller had reserved before.
+# Raises ApiError if there is no room.
 Claim = Callable[[int, int], None]
 
 
 class Admission:
-    """Counts the engine's requests and their rows, and the bodies that are still on their way there."""
+    """Counts the engine's requests and their rows, and the bodies that are still on their way to the engine."""
 
     def __init__(self, service: Service, settings: Settings) -> None:
-        self._service, self._settings = service, settings
+        self._service = service
+        self._settings = settings
         self._claims: dict[object, tuple[int, int]] = {}
         self._lock = threading.Lock()
 
     @contextmanager
     def claim(self) -> Iterator[Claim]:
-        """Until the requests have been submitted."""
-        key, is_open = object(), True
+        """Hold the claim until the requests have been submitted. From then on, the engine counts them."""
+        key = object()
+        is_open = True
 
         def resize(requests: int, size: int) -> None:
-            limits = self._settings.max_waiting_requests, self._settings.max_waiting_bytes
             with self._lock:
                 self._claims.pop(key, None)
-                others = map(sum, zip(self._service.thread.load(), *self._claims.values(), strict=True))
-                for name, own, held, limit in zip(("requests", "bytes"), (requests, size), others, limits, strict=True):
-                    if own > limit:
-                        raise ApiError(413, f"This request needs {own} {name}; --max-waiting-{name} is {limit}.")
-                    if own and own + held > limit:
-                        raise ApiError(429, f"The server is full: --max-waiting-{name} is {limit}. Try again later.")
-                if is_open:  # a thread may outlive a request that was cancelled
-                    self._claims[key] = requests, size
+                self._check_room(requests, size)
+                if is_open:  # a reader thread may outlive a request that was cancelled
+                    self._claims[key] = (requests, size)
 
         try:
             yield resize
@@ -44,3 +41,18 @@ class Admission:
             with self._lock:
                 is_open = False
                 self._claims.pop(key, None)
+
+    def _check_room(self, requests: int, size: int) -> None:
+        held_requests, held_bytes = self._service.thread.load()
+        for claimed_requests, claimed_bytes in self._claims.values():
+            held_requests += claimed_requests
+            held_bytes += claimed_bytes
+        _check_limit("requests", requests, held_requests, self._settings.max_waiting_requests)
+        _check_limit("bytes", size, held_bytes, self._settings.max_waiting_bytes)
+
+
+def _check_limit(unit: str, needed: int, held: int, limit: int) -> None:
+    if needed > limit:
+        raise ApiError(413, f"This request needs {needed} {unit}; --max-waiting-{unit} is {limit}.")
+    if needed and needed + held > limit:
+        raise ApiError(429, f"The server is full: --max-waiting-{unit} is {limit}. Try again later.")

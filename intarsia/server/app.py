@@ -1,4 +1,4 @@
-"""The routes."""
+"""The FastAPI app: its middleware, routes and error handling."""
 
 import asyncio
 import logging
@@ -27,7 +27,8 @@ from intarsia.server.embeddings import EmbeddingRequest, EmbeddingWriter
 from intarsia.server.errors import ApiError
 from intarsia.server.fields import IGNORED_HEADER
 from intarsia.server.metrics import Metrics
-from intarsia.server.middleware import NameRequests, RequireKey
+from intarsia.server.middleware import AuthenticationMiddleware, RequestIdMiddleware
+from intarsia.server.openapi import OpenApiDocument
 from intarsia.server.reply import Reply
 from intarsia.server.settings import Settings
 from intarsia.server.tokens import DetokenizeRequest, EmbedTokensRequest, TokenizeRequest
@@ -37,19 +38,71 @@ from intarsia.serving.intake.images.urls import MOST_FETCHES
 from intarsia.serving.service import Service
 
 logger = logging.getLogger(__name__)
+
 Result = TypeVar("Result")
-# Twice as many as may wait for URLs.
-_READERS = ThreadPoolExecutor(2 * MOST_FETCHES, "intarsia-reader")
-_ABOUT = "An OpenAI-compatible server whose prompts may hold embedding rows. Tensors are the base64 of a tensor file."
+TokenRequest = TokenizeRequest | DetokenizeRequest | EmbedTokensRequest
+
+# These threads parse requests. At most half of them can be waiting for a URL, so the others keep working.
+_READERS = ThreadPoolExecutor(2 * MOST_FETCHES, thread_name_prefix="intarsia-reader")
+_HANDLED_ERRORS = (ApiError, BusyError, InputError, EngineStoppedError, HTTPException, ClientDisconnect, Exception)
+_DESCRIPTION = (
+    "An OpenAI-compatible server whose prompts may hold embedding rows. Tensors are the base64 of a tensor file."
+)
+_COMPLETION_EXAMPLE = {"prompt": "The capital of France is", "max_tokens": 8}
+_CHAT_EXAMPLE = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 8}
 
 
 def create_app(service: Service, settings: Settings) -> FastAPI:
-    app = FastAPI(title="Intarsia", version=__version__, description=_ABOUT)
-    metrics, admission = Metrics(service, settings.served_model_name[0]), Admission(service, settings)
-    document, started = schemas.Document(app), int(time.time())
+    app = FastAPI(title="Intarsia", version=__version__, description=_DESCRIPTION)
+    metrics = Metrics(service, settings.served_model_name[0])
+    _add_middleware(app, settings)
+    for error_type in _HANDLED_ERRORS:
+        app.add_exception_handler(error_type, _handle_error)
+    _add_post_routes(app, _Handler(service, settings, metrics))
+    _add_status_routes(app, service, settings, metrics)
+    return app
+
+
+class _Handler:
+    """Serves the routes that take a body."""
+
+    def __init__(self, service: Service, settings: Settings, metrics: Metrics) -> None:
+        self._service = service
+        self._settings = settings
+        self._metrics = metrics
+        self._admission = Admission(service, settings)
+
+    async def run_model(self, request: Request, writer_type: type[Writer[Any]]) -> Response:
+        request_id = request.scope["request_id"]
+        with self._admission.claim() as claim:
+
+            def prepare(content: Any) -> Reply:
+                return Reply(content, writer_type, self._service, self._settings, request_id, claim)
+
+            reply = await _process_body(request, claim, prepare)
+            reply.start(lambda: _wait_for_disconnect(request), self._metrics)
+
+        headers = reply.body.response_headers()
+        if reply.is_streaming:
+            return StreamingResponse(reply.stream_response(), headers=headers, media_type="text/event-stream")
+        return await _json_response(await reply.full_response(), headers)
+
+    async def convert_tokens(self, request: Request, body_type: type[TokenRequest]) -> Response:
+        def respond(content: Any) -> tuple[dict[str, Any], dict[str, str]]:
+            body = body_type.parse(content, self._service, self._settings)
+            return body.respond(self._service, self._settings), body.response_headers()
+
+        with self._admission.claim() as claim:
+            response, headers = await _process_body(request, claim, respond)
+        return await _json_response(response, headers)
+
+
+def _add_middleware(app: FastAPI, settings: Settings) -> None:
+    """Each middleware wraps those that were added before it."""
     if settings.api_key:
-        app.add_middleware(RequireKey, keys=settings.api_key)
-    if settings.allowed_origins:  # outside the key's check, since a browser's preflight carries none
+        app.add_middleware(AuthenticationMiddleware, keys=settings.api_key)
+    # CORS goes outside authentication, since a browser's preflight request carries no key.
+    if settings.allowed_origins:
         app.add_middleware(
             CORSMiddleware,
             allow_origins=settings.allowed_origins,
@@ -57,76 +110,69 @@ def create_app(service: Service, settings: Settings) -> FastAPI:
             allow_headers=["*"],
             expose_headers=[IGNORED_HEADER, "X-Request-Id", "Retry-After"],
         )
-    app.add_middleware(NameRequests)
-    for kind in (ApiError, BusyError, InputError, EngineStoppedError, HTTPException, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, _refuse)
+    app.add_middleware(RequestIdMiddleware)
 
-    async def generate(request: Request, writer: type[Writer[Any]]) -> Response:
-        with admission.claim() as claim:
-            name = request.scope["request_id"]
-            reply = await _read(request, claim, lambda body: Reply(body, writer, service, settings, name, claim))
-            reply.start(lambda: _hang_up(request), metrics)
-        if reply.streams:
-            return StreamingResponse(reply.events(), headers=reply.body.headers(), media_type="text/event-stream")
-        return await _as_json(await reply.whole(), reply.body.headers())
 
-    async def convert(
-        request: Request, kind: type[TokenizeRequest | DetokenizeRequest | EmbedTokensRequest]
-    ) -> Response:
-        def answer(content: Any) -> tuple[dict[str, Any], dict[str, str]]:
-            body = kind.parse(content, service, settings)
-            return body.answer(service, settings), body.headers()
+def _add_post_routes(app: FastAPI, handler: _Handler) -> None:
+    document = OpenApiDocument(app)
 
-        with admission.claim() as claim:
-            content, headers = await _read(request, claim, answer)
-        return await _as_json(content, headers)
-
-    example: dict[str, Any] = {"prompt": "The capital of France is", "max_tokens": 8}
-    messages = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 8}
-
-    @app.post("/v1/completions", **document.route(CompletionRequest, schemas.Completion, example))
+    @app.post("/v1/completions", **document.route(CompletionRequest, schemas.Completion, _COMPLETION_EXAMPLE))
     async def completions(request: Request) -> Response:
         """Continues text, token ids, rows, or parts that mix them."""
-        return await generate(request, CompletionWriter)
+        return await handler.run_model(request, CompletionWriter)
 
-    @app.post("/v1/chat/completions", **document.route(ChatRequest, schemas.ChatCompletion, messages))
+    @app.post("/v1/chat/completions", **document.route(ChatRequest, schemas.ChatCompletion, _CHAT_EXAMPLE))
     async def chat_completions(request: Request) -> Response:
         """Answers messages, whose parts may be text, rows, pictures or image embeddings."""
-        return await generate(request, ChatWriter)
+        return await handler.run_model(request, ChatWriter)
 
     @app.post("/v1/embeddings", **document.route(EmbeddingRequest, schemas.Embeddings, {"input": "Hello"}))
     async def embeddings(request: Request) -> Response:
         """Pools the final hidden states of text, ids or rows."""
-        return await generate(request, EmbeddingWriter)
+        return await handler.run_model(request, EmbeddingWriter)
 
     @app.post("/v1/embed_tokens", **document.route(EmbedTokensRequest, schemas.Embeds, {"input": "Hello"}))
     async def embed_tokens(request: Request) -> Response:
         """The rows that stand for a text or for ids. Needs --enable-embed-tokens."""
-        return await convert(request, EmbedTokensRequest)
+        return await handler.convert_tokens(request, EmbedTokensRequest)
 
     @app.post("/tokenize", **document.route(TokenizeRequest, schemas.Tokens, {"prompt": "Hello"}))
     async def tokenize(request: Request) -> Response:
         """The ids of a text, or of messages after the chat template."""
-        return await convert(request, TokenizeRequest)
+        return await handler.convert_tokens(request, TokenizeRequest)
 
     @app.post("/detokenize", **document.route(DetokenizeRequest, schemas.Text, {"tokens": [72, 105]}))
     async def detokenize(request: Request) -> Response:
         """The text of some ids, special tokens included."""
-        return await convert(request, DetokenizeRequest)
+        return await handler.convert_tokens(request, DetokenizeRequest)
+
+
+def _add_status_routes(app: FastAPI, service: Service, settings: Settings, metrics: Metrics) -> None:
+    started_at = int(time.time())
+
+    def model_card(name: str, root: str, parent: str | None) -> dict[str, Any]:
+        return {
+            "id": name,
+            "object": "model",
+            "created": started_at,
+            "owned_by": "intarsia",
+            "parent": parent,
+            "permission": [],
+            "root": root,
+            "max_model_len": service.model_config.max_model_len,
+        }
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
         """The names that requests may use."""
-        card = {"object": "model", "created": started, "owned_by": "intarsia", "parent": None, "permission": []}
-        card |= {"root": service.model_config.model, "max_model_len": service.model_config.max_model_len}
-        cards = [{"id": name} | card for name in settings.served_model_name]
+        cards = [model_card(name, service.model_config.model, parent=None) for name in settings.served_model_name]
         for name, path in service.adapters.paths.items():
-            cards.append({"id": name} | card | {"root": str(path), "parent": settings.served_model_name[0]})
+            cards.append(model_card(name, str(path), parent=settings.served_model_name[0]))
         return {"object": "list", "data": cards}
 
     @app.get("/version")
     async def version() -> dict[str, str]:
-        """Intarsia's."""
+        """The version of Intarsia."""
         return {"version": __version__}
 
     @app.get("/health", response_class=Response)
@@ -137,31 +183,34 @@ def create_app(service: Service, settings: Settings) -> FastAPI:
 
     @app.get("/metrics", response_class=Response)
     async def prometheus_metrics() -> Response:
-        """Under vLLM's names."""
+        """Prometheus metrics, under vLLM's names."""
         return Response(metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
-    return app
+
+async def _process_body(request: Request, claim: Claim, process: Callable[[Any], Result]) -> Result:
+    """Receives the body on the event loop. Parsing, decoding and checking it are slow, and go to a reader thread."""
+    received = await read_body(request, claim)
+    loop = asyncio.get_running_loop()
+    return await loop.run_in_executor(_READERS, lambda: process(parse(received)))
 
 
-async def _read(request: Request, claim: Claim, use: Callable[[Any], Result]) -> Result:
-    """Parsing, decoding and checking are work for a thread, not for the event loop."""
-    chunks = await read_body(request, claim)
-    return await asyncio.get_running_loop().run_in_executor(_READERS, lambda: use(parse(chunks)))
+async def _json_response(content: Any, headers: dict[str, str]) -> Response:
+    encoded = await asyncio.to_thread(to_json, content)
+    return Response(encoded, headers=headers, media_type="application/json")
 
 
-async def _as_json(content: Any, headers: dict[str, str]) -> Response:
-    return Response(await asyncio.to_thread(to_json, content), headers=headers, media_type="application/json")
+async def _wait_for_disconnect(request: Request) -> None:
+    while True:
+        message = await request.receive()
+        if message["type"] == "http.disconnect":
+            return
 
 
-async def _hang_up(request: Request) -> None:
-    while (await request.receive())["type"] != "http.disconnect":
-        pass
-
-
-async def _refuse(request: Request, error: Exception) -> Response:
+async def _handle_error(request: Request, error: Exception) -> Response:
     if isinstance(error, ClientDisconnect):
         return Response(status_code=499)
-    refusal = ApiError.of(error)
-    # Not the message, which may quote a schema or a host.
-    logger.info("Request %s: refused with %d (%.64r)", request.scope.get("request_id"), refusal.status, refusal.param)
-    return refusal.response()
+    api_error = ApiError.of(error)
+    request_id = request.scope.get("request_id")
+    # The message stays out of the log, since it may quote the client's schema or the host of a URL.
+    logger.info("Request %s: refused with %d (%.64r)", request_id, api_error.status, api_error.param)
+    return api_error.response()

@@ -2,15 +2,12 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    BaseModel,
-    Field,
-    field_validator,
-)
+from pydantic import BaseModel, Field, field_validator
 
-from intarsia.server.protocol import MAX_PARTS, MAX_TOOLS, GenerationRequest, Message, RequestBody
+from intarsia.server.generation_request import GenerationRequest
+from intarsia.server.protocol import MAX_PARTS, MAX_TOOLS, Message, RequestBody
 from intarsia.server.settings import Settings
-from intarsia.server.tools import FORMATS, Schemas, ToolFormat
+from intarsia.server.tool_formats import TOOL_FORMATS, FunctionSchema, FunctionSchemas, ToolFormat
 from intarsia.serving.errors import InputError
 from intarsia.serving.intake.chat import Conversation
 from intarsia.serving.sampling_params import AnswerOrCalls, StructuredOutputsParams, as_structure
@@ -31,6 +28,8 @@ class Tool(BaseModel):
 
 
 class ChatFields(RequestBody):
+    """The fields of every route that takes messages."""
+
     messages: Annotated[list[Message], Field(fail_fast=True, max_length=MAX_PARTS)] = Field([])
     tools: Annotated[list[Tool], Field(fail_fast=True, max_length=MAX_TOOLS)] = Field([])
     add_generation_prompt: bool = True
@@ -41,47 +40,60 @@ class ChatFields(RequestBody):
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
 
     def take_conversation(self, settings: Settings) -> Conversation:
+        """Moves the messages out of the body, so that their encoded tensors are freed once they are decoded."""
         if self.chat_template and not settings.trust_request_chat_template:
             raise InputError("chat_template needs --trust-request-chat-template.", "chat_template")
-        contents = (message.get("content") for message in self.messages)
-        if (parts := sum(len(content) for content in contents if isinstance(content, list))) > MAX_PARTS:
-            raise InputError(f"messages has {parts} parts; expected at most {MAX_PARTS}.", "messages")
+        self._check_part_count()
         for message in self.messages:
-            _spell_reasoning_both_ways(message)
-        chat = Conversation(
-            self.messages,
-            self.chat_template,
-            settings.chat_template_content_format,
-            self.add_generation_prompt,
-            self.continue_final_message,
-            [tool.model_dump(exclude_none=True) for tool in self.tools],
-            self._template_variables(),
-            self.extras(settings),
-            self.part_separator,
+            _copy_reasoning_to_both_names(message)
+        conversation = Conversation(
+            messages=self.messages,
+            chat_template=self.chat_template,
+            chat_template_content_format=settings.chat_template_content_format,
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
+            tools=[tool.model_dump(exclude_none=True) for tool in self.tools],
+            chat_template_kwargs=self._template_kwargs(),
+            extras=self.prompt_extras(settings),
+            part_separator=self.part_separator,
         )
-        # All that `echo` repeats.
-        self.messages = [last for last in self.messages[-1:] if isinstance(last.get("content"), str)]
-        return chat
+        # Keep only what `echo` may repeat: the last message, if it is plain text.
+        if self.messages and isinstance(self.messages[-1].get("content"), str):
+            self.messages = [self.messages[-1]]
+        else:
+            self.messages = []
+        return conversation
 
     def refuse_chat_fields(self) -> None:
-        """For a request without messages, to which no template is applied."""
+        """A request without messages goes through no chat template, so these fields would have no effect."""
         for name in ("tools", "chat_template", "chat_template_kwargs", "reasoning_effort", "continue_final_message"):
             if getattr(self, name):
                 raise InputError(f"{name} needs messages.", name)
 
-    def _template_variables(self) -> dict[str, Any]:
-        given = self.chat_template_kwargs or {}
+    def _check_part_count(self) -> None:
+        count = 0
+        for message in self.messages:
+            content = message.get("content")
+            if isinstance(content, list):
+                count += len(content)
+        if count > MAX_PARTS:
+            raise InputError(f"messages has {count} parts; expected at most {MAX_PARTS}.", "messages")
+
+    def _template_kwargs(self) -> dict[str, Any]:
+        kwargs = self.chat_template_kwargs or {}
         if self.reasoning_effort is None:
-            return given
+            return kwargs
         # Many templates know only whether to think, and not how much.
-        switch = {"enable_thinking": self.reasoning_effort != "none"}
-        return switch | given | {"reasoning_effort": self.reasoning_effort}
+        defaults = {"enable_thinking": self.reasoning_effort != "none"}
+        return defaults | kwargs | {"reasoning_effort": self.reasoning_effort}
 
 
-def _spell_reasoning_both_ways(message: Any) -> None:
-    """Templates read one name or the other."""
-    if reasoning := message.get("reasoning") or message.get("reasoning_content"):
-        message["reasoning"] = message["reasoning_content"] = reasoning
+def _copy_reasoning_to_both_names(message: Any) -> None:
+    """Some chat templates read `reasoning`, and others `reasoning_content`."""
+    reasoning = message.get("reasoning") or message.get("reasoning_content")
+    if reasoning:
+        message["reasoning"] = reasoning
+        message["reasoning_content"] = reasoning
 
 
 class ChatRequest(ChatFields, GenerationRequest):
@@ -94,7 +106,7 @@ class ChatRequest(ChatFields, GenerationRequest):
 
     @field_validator("tool_choice", mode="before")
     @classmethod
-    def _no_allowed_tools(cls, value: Any) -> Any:
+    def _refuse_allowed_tools(cls, value: Any) -> Any:
         if isinstance(value, dict) and value.get("type") == "allowed_tools":
             raise ValueError("allowed_tools is not supported; send only those tools")
         return value
@@ -106,43 +118,60 @@ class ChatRequest(ChatFields, GenerationRequest):
     def take_prompts(self, settings: Settings) -> list[Any]:
         return [self.take_conversation(settings)]
 
-    def own_sampling(self, service: Service, settings: Settings) -> dict[str, Any]:
+    def sampling_overrides(self, service: Service, settings: Settings) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
             raise InputError("top_logprobs needs logprobs to be true.", "top_logprobs")
         if not self.tools and self.tool_choice not in ("none", "auto"):
             raise InputError("tool_choice needs tools.", "tool_choice")
-        own: dict[str, Any] = {"logprobs": self.top_logprobs if self.logprobs else None}
-        return own | self._for_tools(service, settings) if self.may_call_tools else own
+        overrides: dict[str, Any] = {"logprobs": self.top_logprobs if self.logprobs else None}
+        if self.may_call_tools:
+            overrides |= self._tool_overrides(service, settings)
+        return overrides
 
-    def _for_tools(self, service: Service, settings: Settings) -> dict[str, Any]:
+    def _tool_overrides(self, service: Service, settings: Settings) -> dict[str, Any]:
         if not (settings.tool_call_parser and service.tokenizer):
             raise InputError("Calling tools needs --tool-call-parser.", "tool_choice")
-        form = FORMATS[settings.tool_call_parser]
-        keeps_tags = {"skip_special_tokens": False} if form.opening else {}
-        schemas = {tool.function.name: (tool.function.parameters, bool(tool.function.strict)) for tool in self.tools}
-        if self.tool_choice == "auto":
-            if not settings.enable_auto_tool_choice:
-                raise InputError('The tool_choice "auto" needs --enable-auto-tool-choice.', "tool_choice")
-            return keeps_tags | {"structured_outputs": self._auto_structure(form, schemas, service.tokenizer)}
-        if isinstance(self.tool_choice, Tool):
-            if (name := self.tool_choice.function.name) not in schemas:
-                raise InputError("tool_choice names a function that is not among the tools.", "tool_choice")
-            schemas = {name: schemas[name]}
-        several = self.tool_choice == "required" and self.parallel_tool_calls
-        return keeps_tags | {"structured_outputs": {"grammar": form.grammar(schemas, several, service.tokenizer)}}
+        if self.tool_choice == "auto" and not settings.enable_auto_tool_choice:
+            raise InputError('The tool_choice "auto" needs --enable-auto-tool-choice.', "tool_choice")
+        tool_format = TOOL_FORMATS[settings.tool_call_parser]
+        schemas = self._callable_functions()
 
-    def _auto_structure(
-        self, form: ToolFormat, schemas: Schemas, tokenizer: Tokenizer
+        overrides: dict[str, Any] = {}
+        if tool_format.start_tag:
+            overrides["skip_special_tokens"] = False  # the tags may be special tokens, and the parser needs them
+        if self.tool_choice == "auto":
+            overrides["structured_outputs"] = self._auto_structured_outputs(tool_format, schemas, service.tokenizer)
+        else:
+            allow_parallel = self.tool_choice == "required" and self.parallel_tool_calls
+            grammar = tool_format.calls_only_grammar(schemas, allow_parallel, service.tokenizer)
+            overrides["structured_outputs"] = {"grammar": grammar}
+        return overrides
+
+    def _callable_functions(self) -> FunctionSchemas:
+        """All the tools, or only the one that `tool_choice` names."""
+        schemas = {}
+        for tool in self.tools:
+            schemas[tool.function.name] = FunctionSchema(tool.function.parameters, bool(tool.function.strict))
+        if not isinstance(self.tool_choice, Tool):
+            return schemas
+        name = self.tool_choice.function.name
+        if name not in schemas:
+            raise InputError("tool_choice names a function that is not among the tools.", "tool_choice")
+        return {name: schemas[name]}
+
+    def _auto_structured_outputs(
+        self, tool_format: ToolFormat, schemas: FunctionSchemas, tokenizer: Tokenizer
     ) -> StructuredOutputsParams | None:
-        """What binds the output when the model decides whether to call."""
-        if asked := self.structure():
-            answer = as_structure(asked)
-            if answer.grammar:  # which can spell calls itself
+        """The constraint on the output when the model decides whether to call a tool."""
+        if requested := self.merged_structured_outputs():
+            answer = as_structure(requested)
+            if answer.grammar:  # the client's own grammar can allow calls itself
                 return answer
-            return AnswerOrCalls(**vars(answer), calls=form.grammar(schemas, self.parallel_tool_calls, tokenizer))
+            calls = tool_format.calls_only_grammar(schemas, self.parallel_tool_calls, tokenizer)
+            return AnswerOrCalls(**vars(answer), calls=calls)
         if not any(tool.function.strict for tool in self.tools):
             return None
-        if grammar := form.grammar_among_text(schemas, tokenizer):
+        if grammar := tool_format.text_and_calls_grammar(schemas, tokenizer):
             return StructuredOutputsParams(grammar=grammar)
-        self._ignored.append("tools.function.strict")
+        self._ignored_fields.append("tools.function.strict")
         return None

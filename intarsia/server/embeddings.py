@@ -41,16 +41,21 @@ class EmbeddingRequest(PromptFields, ChatFields, EngineRequest):
         return replace(super().tokenization(), for_pooling=True)
 
     def sampling_params(self, service: Service, settings: Settings) -> SamplingParams:
-        if self.dimensions not in (None, size := service.model_config.get_hidden_size()):
-            raise InputError(f"dimensions other than the model's {size} are not supported.", "dimensions")
+        hidden_size = service.model_config.get_hidden_size()
+        if self.dimensions not in (None, hidden_size):
+            raise InputError(f"dimensions other than the model's {hidden_size} are not supported.", "dimensions")
         return pooling_params(self.pooling)
 
 
 class EmbeddingWriter(Writer[EmbeddingRequest]):
-    body_type, id_prefix, objects, items = EmbeddingRequest, "embd", ("list", "list"), "data"
+    body_type = EmbeddingRequest
+    id_prefix = "embd"
+    response_object = "list"
+    chunk_object = "list"
+    items_key = "data"
 
-    def write(self, output: RequestOutput, piece: CompletionOutput) -> dict[str, Any]:
-        vector = pooled(output, self._body.normalize).astype("<f4")
-        as_text = self._body.encoding_format == "base64"
-        embedding = pybase64.b64encode_as_string(vector.tobytes()) if as_text else vector.tolist()
-        return {"data": [{"object": "embedding", "index": self._position, "embedding": embedding}]}
+    def write(self, output: RequestOutput, completion: CompletionOutput) -> dict[str, Any]:
+        vector = pooled(output, self._body.normalize).astype("<f4")  # little-endian float32, as at OpenAI
+        is_base64 = self._body.encoding_format == "base64"
+        embedding = pybase64.b64encode_as_string(vector.tobytes()) if is_base64 else vector.tolist()
+        return {"data": [{"object": "embedding", "index": self._prompt_index, "embedding": embedding}]}

@@ -1,4 +1,4 @@
-"""Errors as vLLM words them on the wire."""
+"""Error responses, in vLLM's format."""
 
 import json
 from typing import Any
@@ -8,7 +8,7 @@ from starlette.responses import Response
 
 from intarsia.serving.errors import BusyError, EngineStoppedError, InputError
 
-_TYPES = {
+_ERROR_TYPES = {
     400: "BadRequestError",
     404: "NotFoundError",
     429: "RateLimitError",
@@ -18,12 +18,15 @@ _TYPES = {
 
 
 class ApiError(Exception):
-    def __init__(self, status: int, message: str, param: str | None = None, kind: str | None = None) -> None:
+    def __init__(self, status: int, message: str, param: str | None = None, error_type: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.param, self.kind = status, param, kind or _TYPES.get(status, "BadRequestError")
+        self.status = status
+        self.param = param
+        self.error_type = error_type or _ERROR_TYPES.get(status, "BadRequestError")
 
     @classmethod
     def of(cls, error: Exception) -> "ApiError":
+        """What the client is told about an exception. An unexpected one is a 500 that reveals nothing."""
         match error:
             case ApiError():
                 return error
@@ -38,12 +41,17 @@ class ApiError(Exception):
         return cls(500, "The server failed on this request; its log has the details.")
 
     def body(self) -> dict[str, Any]:
-        return {"error": {"message": str(self), "type": self.kind, "param": self.param, "code": self.status}}
+        return {"error": {"message": str(self), "type": self.error_type, "param": self.param, "code": self.status}}
 
     def response(self) -> Response:
-        return Response(
-            json.dumps(self.body()),
-            self.status,
-            {"Retry-After": "1"} if self.status == 429 else None,
-            "application/json",
-        )
+        headers = {"Retry-After": "1"} if self.status == 429 else None
+        return Response(json.dumps(self.body()), self.status, headers, media_type="application/json")
+
+
+def malformed_body(message: str, param: str | None = None) -> ApiError:
+    """As in vLLM, a body that cannot be parsed or validated has another error type than the other 400s."""
+    return ApiError(400, message, param, error_type="Bad Request")
+
+
+def compressed_body(encoding: str) -> ApiError:
+    return malformed_body(f"The body is compressed ({encoding}), which is not supported; send it plain.")

@@ -7,21 +7,22 @@ from typing import Any
 from intarsia.serving.intake import generate_options
 from intarsia.serving.sampling_params import CONNECTOR_ARGS
 
-# Fields that would change the result, each with the values that ask for nothing. Null always asks for nothing.
+# Fields that would change the result, and so cannot be ignored. Each maps to its neutral values: those that ask for
+# nothing, and are let through. Null is always neutral.
 Refused = Mapping[str, tuple[Any, ...]]
 
 
 @dataclass(frozen=True)
-class Keys:
-    """The keys of one kind of object in a request."""
+class FieldRules:
+    """Classifies the fields of one kind of object in a request. A field that is in none of the three is unknown."""
 
-    accepted: Set[str]  # obeyed or harmless
+    accepted: Set[str]  # supported or harmless
     refused: Refused = field(default_factory=dict)
-    # The keys that hold such an object, or a list of them.
-    inner: Mapping[str, "Keys"] = field(default_factory=dict)
+    # The fields that hold an object or a list of objects, with the rules for those.
+    nested: Mapping[str, "FieldRules"] = field(default_factory=dict)
 
 
-# Obeyed under our name, on a route that has it.
+# Other libraries' names for our fields. They work on any route that has our field.
 RENAMED = generate_options.RENAMED | {"use_activation": "normalize"}
 
 # vLLM's older names for the fields of structured_outputs.
@@ -35,7 +36,8 @@ GUIDED = {
 
 _CONNECTORS: Refused = dict.fromkeys(CONNECTOR_ARGS, ({},))
 
-LACKING: Refused = {
+# Refused on every route.
+UNSUPPORTED: Refused = {
     **generate_options.LACKING,
     # OpenAI's.
     "suffix": ("",),
@@ -69,7 +71,7 @@ LACKING: Refused = {
     "embed_dtype": ("float32",),
     "endianness": ("native", "little"),
     "task": ("embed",),
-    # Arguments of Python calls, which have no such form over HTTP.
+    # Arguments of the Python API that cannot be sent over HTTP.
     "detokenize": (True,),
     "output_kind": (),
     "sampling_params": ({},),
@@ -80,8 +82,8 @@ LACKING: Refused = {
     "extra_body": ({},),
 }
 
-# Obeyed by some routes, and refused by the others.
-OF_SOME_ROUTES: Refused = {
+# Supported on the routes that declare them, and refused on the others.
+ROUTE_SPECIFIC: Refused = {
     "prompt": ("",),
     "input": ("",),
     "tokens": (),
@@ -112,6 +114,7 @@ OF_SOME_ROUTES: Refused = {
     "encoding_format": ("float",),
 }
 
+# Accepted and ignored on every route, since they do not change the result.
 HARMLESS = {
     *generate_options.HARMLESS,
     # Labels, and hints for billing, storage, caches and speed.
@@ -129,14 +132,14 @@ HARMLESS = {
     "stream_interval",
     "guided_decoding_backend",
     "return_mm_kwargs",
-    # These only qualify a field that is refused wherever it is not obeyed.
+    # These only qualify a field that is refused wherever it is not supported.
     "truncation_side",
     "parallel_tool_calls",
     "include_reasoning",
 }
 
 # Harmless on a route that generates nothing, so that the body of a chat can be sent to /tokenize as it is.
-OF_GENERATION = {
+GENERATION_ONLY = {
     *generate_options.RENAMED,
     *GUIDED,
     "n",
@@ -177,7 +180,7 @@ OF_GENERATION = {
 }
 
 # What to send in place of a refused field.
-INSTEAD = {
+ALTERNATIVES = {
     "max_length": "max_tokens",
     "min_length": "min_tokens",
     "eos_token_id": "stop_token_ids",
@@ -196,39 +199,48 @@ INSTEAD = {
 
 _CACHE_HINTS = {"cache_control", "prompt_cache_breakpoint"}
 _OTHER_MEDIA = ("input_audio", "audio_url", "audio_embeds", "video_url", "video_embeds", "file")
-_PART = Keys(
-    {"type", "text", "refusal", "token_ids", "data", "name", "image_embeds", "uuid", *_CACHE_HINTS},
-    dict.fromkeys(_OTHER_MEDIA, ()),
+_PART = FieldRules(
+    accepted={"type", "text", "refusal", "token_ids", "data", "name", "image_embeds", "uuid", *_CACHE_HINTS},
+    refused=dict.fromkeys(_OTHER_MEDIA, ()),
     # The model's processor decides a picture's size, whatever `detail` says.
-    {"image_url": Keys({"url", "detail"})},
+    nested={"image_url": FieldRules({"url", "detail"})},
 )
-_MESSAGE = Keys(
-    # `annotations` and `parsed` come along when a client sends one of our messages back.
-    {"role", "name", "tool_calls", "tool_call_id", "reasoning", "reasoning_content", "annotations", "parsed"}
-    | _CACHE_HINTS,
-    {"audio": (), "function_call": (), "refusal": ("",)},
-    {"content": _PART},
+_MESSAGE = FieldRules(
+    accepted={
+        "role",
+        "name",
+        "tool_calls",
+        "tool_call_id",
+        "reasoning",
+        "reasoning_content",
+        # These two come along when a client sends one of our messages back.
+        "annotations",
+        "parsed",
+        *_CACHE_HINTS,
+    },
+    refused={"audio": (), "function_call": (), "refusal": ("",)},
+    nested={"content": _PART},
 )
 _NOT_DEFERRED: Refused = {"defer_loading": (False,)}
-_TOOL = Keys(
-    {"type", *_CACHE_HINTS},
-    {**_NOT_DEFERRED, "custom": (), "allowed_tools": ()},
-    {"function": Keys({"name", "description", "parameters", "strict"}, _NOT_DEFERRED)},
+_TOOL = FieldRules(
+    accepted={"type", *_CACHE_HINTS},
+    refused={**_NOT_DEFERRED, "custom": (), "allowed_tools": ()},
+    nested={"function": FieldRules({"name", "description", "parameters", "strict"}, refused=_NOT_DEFERRED)},
 )
 
-# The fields that hold objects, on a route that has them.
-INNER = {
+# The rules inside the fields that hold objects. They apply on the routes that declare those fields.
+NESTED = {
     "messages": _MESSAGE,
     "prompt_parts": _PART,
     "tools": _TOOL,
     "tool_choice": _TOOL,
-    "stream_options": Keys({"include_usage", "continuous_usage_stats", "include_obfuscation"}),
-    "response_format": Keys(
-        {"type"},
-        {"schema": (), "structures": (), "triggers": (), "format": ()},
-        {"json_schema": Keys({"name", "description", "schema", "strict"})},
+    "stream_options": FieldRules({"include_usage", "continuous_usage_stats", "include_obfuscation"}),
+    "response_format": FieldRules(
+        accepted={"type"},
+        refused={"schema": (), "structures": (), "triggers": (), "format": ()},
+        nested={"json_schema": FieldRules({"name", "description", "schema", "strict"})},
     ),
 }
 
-# On every route. vLLM hands these to its connectors and to plug-ins, and we have neither.
-EXTENSIONS = dict.fromkeys(("vllm_xargs", "extra_args"), Keys(set(), _CONNECTORS))
+# Nested objects that every route takes. vLLM hands them to its connectors and plug-ins, and we have neither.
+EXTENSIONS = dict.fromkeys(("vllm_xargs", "extra_args"), FieldRules(accepted=set(), refused=_CONNECTORS))

@@ -1,90 +1,114 @@
-"""Sorts the fields of a request by the tables: each is obeyed, refused by name, harmless or unknown."""
+"""Classifies a request's fields by the tables: each is supported, refused by name, harmless or unknown."""
 
 from collections.abc import Iterator, Set
 from typing import Any
 from urllib.parse import quote
 
 from intarsia.server import field_tables as tables
-from intarsia.server.field_tables import Keys
+from intarsia.server.field_tables import FieldRules
 from intarsia.serving.errors import InputError
 
 IGNORED_HEADER = "X-Ignored-Fields"
-_MOST_NAMED, _MOST_CHARACTERS = 16, 64
+_MAX_REPORTED_FIELDS = 16
+_MAX_NAME_LENGTH = 64
 
 
-def keys_of_route(declared: Set[str], generates: bool) -> Keys:
-    """`declared` has the fields of the route's class."""
+def rules_for_route(declared: Set[str], generates_tokens: bool) -> FieldRules:
+    """`declared` has the fields of the route's request class."""
     accepted = {*declared, *tables.HARMLESS}
-    if not generates:
-        accepted |= tables.OF_GENERATION
-    refused = {**tables.LACKING, **tables.OF_SOME_ROUTES}
-    return Keys(
-        accepted,
-        {name: nothing for name, nothing in refused.items() if name not in accepted},
-        {name: keys for name, keys in tables.INNER.items() if name in declared} | tables.EXTENSIONS,
-    )
+    if not generates_tokens:
+        accepted |= tables.GENERATION_ONLY
+    refusable = {**tables.UNSUPPORTED, **tables.ROUTE_SPECIFIC}
+    refused = {name: neutral_values for name, neutral_values in refusable.items() if name not in accepted}
+    nested = {name: rules for name, rules in tables.NESTED.items() if name in declared}
+    return FieldRules(accepted, refused, nested | tables.EXTENSIONS)
 
 
-def respelled(body: dict[str, Any], declared: Set[str]) -> dict[str, Any]:
-    """A copy without nulls, and with our names in place of those of transformers and of an older vLLM."""
+def normalize(body: dict[str, Any], declared: Set[str]) -> dict[str, Any]:
+    """Returns a copy without nulls, and with our names in place of those of transformers and of an older vLLM."""
     body = {name: value for name, value in body.items() if value is not None}
-    for theirs, ours in tables.RENAMED.items():
-        if theirs in body and ours in declared:
-            _put(body, ours, body.pop(theirs), theirs)
+    for alias, name in tables.RENAMED.items():
+        if alias in body and name in declared:
+            _set_from_alias(body, name, alias, body.pop(alias))
     if "structured_outputs" in declared:
-        guided = {name: body.pop(name) for name in tables.GUIDED if name in body}
-        guided = {name: value for name, value in guided.items() if value not in ("", [])}
-        if guided and isinstance(structure := body.get("structured_outputs", {}), dict):
-            body["structured_outputs"] = structure = dict(structure)
-            for name, value in guided.items():
-                _put(structure, tables.GUIDED[name], value, name)
+        _move_guided_fields(body)
     return body
 
 
-def _put(fields: dict[str, Any], ours: str, value: Any, theirs: str) -> None:
-    if fields.get(ours) not in (None, value):
-        raise InputError(f"{theirs} is another name for {ours}, and the two differ.", theirs)
-    fields[ours] = value
+def check(body: dict[str, Any], rules: FieldRules) -> list[str]:
+    """Raises InputError at a refused field. Returns the first few unknown fields, escaped for a header or a log."""
+    reported: set[str] = set()
+    # The loop runs to the end even when `reported` is full, since a refused field may still come.
+    for name in _unknown_fields(body, rules, path="", generic_path=""):
+        if len(reported) < _MAX_REPORTED_FIELDS:
+            escaped = quote(name[:_MAX_NAME_LENGTH], safe="")
+            reported.add(escaped[:_MAX_NAME_LENGTH])
+    return sorted(reported)
 
 
-def check(body: dict[str, Any], keys: Keys) -> list[str]:
-    """Raises InputError at a refused field. Gives the first unknown ones, in a form fit for a header or a log."""
-    unknown: set[str] = set()
-    for kind in _unknown(body, keys, "", ""):
-        if len(unknown) < _MOST_NAMED:
-            unknown.add(quote(kind[:_MOST_CHARACTERS], safe="")[:_MOST_CHARACTERS])
-    return sorted(unknown)
+def _move_guided_fields(body: dict[str, Any]) -> None:
+    """Moves `guided_json` and its like into `structured_outputs`."""
+    guided = {}
+    for alias in tables.GUIDED:
+        value = body.pop(alias, None)
+        if value not in (None, "", []):
+            guided[alias] = value
+    structured_outputs = body.get("structured_outputs", {})
+    if not guided or not isinstance(structured_outputs, dict):  # validation refuses any other type
+        return
+    merged = dict(structured_outputs)
+    for alias, value in guided.items():
+        _set_from_alias(merged, tables.GUIDED[alias], alias, value)
+    body["structured_outputs"] = merged
 
 
-def _unknown(given: dict[str, Any], keys: Keys, path: str, kind: str) -> Iterator[str]:
-    """`path` is like "messages[0].", and `kind` is the same without indices."""
-    for name, value in given.items():
+def _set_from_alias(fields: dict[str, Any], name: str, alias: str, value: Any) -> None:
+    if fields.get(name) not in (None, value):
+        raise InputError(f"{alias} is another name for {name}, and the two differ.", alias)
+    fields[name] = value
+
+
+def _unknown_fields(fields: dict[str, Any], rules: FieldRules, path: str, generic_path: str) -> Iterator[str]:
+    """Yields the unknown fields at any depth, and raises InputError at a refused one.
+
+    An error names its field by `path`, as in "messages[0].". An unknown field goes by `generic_path`, as in
+    "messages.", so that it is reported once however many messages have it.
+    """
+    for name, value in fields.items():
         if value is None:
             continue
-        if name in keys.inner:
-            if isinstance(value, dict):
-                yield from _unknown(value, keys.inner[name], f"{path}{name}.", f"{kind}{name}.")
-            for index, item in enumerate(value if isinstance(value, list) else ()):
-                if isinstance(item, dict):
-                    yield from _unknown(item, keys.inner[name], f"{path}{name}[{index}].", f"{kind}{name}.")
-        elif name in keys.refused:
-            if value not in keys.refused[name] and not _masks_nothing(name, value):
+        if name in rules.nested:
+            for item_path, item in _objects_in(value, path + name):
+                yield from _unknown_fields(item, rules.nested[name], f"{item_path}.", f"{generic_path}{name}.")
+        elif name in rules.refused:
+            is_neutral = value in rules.refused[name] or _is_attention_mask_of_ones(name, value)
+            if not is_neutral:
                 raise _refusal(path + name)
-        elif name not in keys.accepted:
-            yield kind + name
+        elif name not in rules.accepted:
+            yield generic_path + name
 
 
-def _masks_nothing(name: str, value: Any) -> bool:
-    """Whether this is an attention mask of ones, for one prompt or for several."""
+def _objects_in(value: Any, path: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yields the value if it is an object, or the objects in it if it is a list, each with its path."""
+    if isinstance(value, dict):
+        yield path, value
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            if isinstance(item, dict):
+                yield f"{path}[{index}]", item
+
+
+def _is_attention_mask_of_ones(name: str, value: Any) -> bool:
+    """Such a mask hides nothing. It may be for one prompt or for several."""
     if name != "attention_mask" or not isinstance(value, list):
         return False
-    masks = [mask if isinstance(mask, list) else [mask] for mask in value]
+    masks = [item if isinstance(item, list) else [item] for item in value]
     return all(mask.count(1) == len(mask) for mask in masks)
 
 
 def _refusal(field: str) -> InputError:
-    if field in tables.OF_SOME_ROUTES:
+    if field in tables.ROUTE_SPECIFIC:
         return InputError(f"{field} is not supported on this route.", field)
-    if field in tables.INSTEAD:
-        return InputError(f"{field} is not supported; use {tables.INSTEAD[field]}.", field)
+    if field in tables.ALTERNATIVES:
+        return InputError(f"{field} is not supported; use {tables.ALTERNATIVES[field]}.", field)
     return InputError(f"{field} is not supported.", field)

@@ -8,12 +8,13 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from intarsia.serving.engine.counters import SECONDS
+from intarsia.serving.engine.request import Request
 from intarsia.serving.generation import Generation
 from intarsia.serving.service import Service
 
 _LABELS = ("model_name", "engine")
-# Name: its kind, its key in `Service.statistics`, and what it means.
-_READINGS = {
+# By the metric's name: its type, its key in `Service.statistics`, and its help text.
+_STATISTICS = {
     "vllm:num_requests_running": (GaugeMetricFamily, "running", "Requests that hold a slot."),
     "vllm:num_requests_waiting": (GaugeMetricFamily, "waiting", "Requests that wait for a slot or for pages."),
     "vllm:kv_cache_usage_perc": (GaugeMetricFamily, "cache_usage", "The share of KV pages in use, from 0 to 1."),
@@ -30,7 +31,7 @@ _READINGS = {
     "intarsia:padding_tokens": (CounterMetricFamily, "padding_tokens", "Positions that only filled a bucket."),
     "intarsia:request_embedding_bytes": (GaugeMetricFamily, "row_bytes", "Bytes of rows held by live requests."),
 }
-_TOKENS = [10**power * step for power in range(6) for step in (1, 2, 5)]
+_TOKEN_BUCKETS = [10**power * step for power in range(6) for step in (1, 2, 5)]  # 1, 2, 5, 10, ... 500,000
 _HISTOGRAMS = {
     "time_to_first_token_seconds": "From arrival to the first token.",
     "e2e_request_latency_seconds": "From arrival to the last token.",
@@ -44,64 +45,72 @@ _HISTOGRAMS = {
 
 
 class Metrics(Collector):
+    """Requests are recorded when they end. The engine's own counters are read at each scrape."""
+
     def __init__(self, service: Service, model_name: str) -> None:
-        self._service, self._labels = service, (model_name, "0")
-        self._registry = registry = CollectorRegistry()
-        registry.register(self)
-        self._ended = Counter(
-            "vllm:request_success", "Requests ended.", (*_LABELS, "finished_reason"), registry=registry
+        self._service = service
+        self._label_values = (model_name, "0")
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        self._finished_requests = Counter(
+            "vllm:request_success", "Requests ended.", (*_LABELS, "finished_reason"), registry=self._registry
         )
+        # Make each series now, so that it reads 0 before its first request.
         for reason in ("stop", "length", "abort", "error"):
-            self._ended.labels(*self._labels, reason)
-        self._histograms = {
-            name: Histogram(
-                f"vllm:{name}",
-                about,
-                _LABELS,
-                registry=registry,
-                buckets=SECONDS if "seconds" in name else _TOKENS,
-            ).labels(*self._labels)
-            for name, about in _HISTOGRAMS.items()
-        }
+            self._finished_requests.labels(*self._label_values, reason)
+        self._histograms = {name: self._new_histogram(name, help_text) for name, help_text in _HISTOGRAMS.items()}
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
         statistics = self._service.statistics()
-        for name, (family, key, about) in _READINGS.items():
-            metric = family(name, about, labels=_LABELS)
-            metric.add_metric(self._labels, statistics[key])
+        for name, (metric_type, key, help_text) in _STATISTICS.items():
+            metric = metric_type(name, help_text, labels=_LABELS)
+            metric.add_metric(self._label_values, statistics[key])
             yield metric
-        gaps = self._service.thread.engine.token_gaps
-        histogram = HistogramMetricFamily(
-            "vllm:inter_token_latency_seconds", "Between a request's tokens.", labels=_LABELS
-        )
-        histogram.add_metric(
-            self._labels, list(zip([*map(str, SECONDS), "+Inf"], accumulate(gaps.counts), strict=True)), gaps.total
-        )
-        yield histogram
+        yield self._inter_token_latency()
 
     def record(self, generations: Sequence[Generation]) -> None:
-        """Once, when their response ends."""
+        """Call this once for each response, when it ends."""
         for generation in generations:
             for request, reason in zip(generation.requests, generation.finish_reasons, strict=True):
-                self._ended.labels(*self._labels, reason or "abort").inc()
-                if not (count := len(request.output_ids)):
-                    continue
-                times = request.times
-                values = {
-                    "time_to_first_token_seconds": times.first_token_ts - times.queued_ts,
-                    "e2e_request_latency_seconds": times.last_token_ts - times.queued_ts,
-                    "request_queue_time_seconds": times.scheduled_ts - times.queued_ts,
-                    "request_prefill_time_seconds": times.first_token_ts - times.scheduled_ts,
-                    "request_decode_time_seconds": times.last_token_ts - times.first_token_ts,
-                    "request_prompt_tokens": len(request.prompt),
-                    "request_generation_tokens": count,
-                }
-                if count > 1:
-                    values["request_time_per_output_token_seconds"] = values["request_decode_time_seconds"] / (
-                        count - 1
-                    )
-                for name, value in values.items():
+                self._finished_requests.labels(*self._label_values, reason or "abort").inc()
+                for name, value in _observations(request).items():
                     self._histograms[name].observe(value)
+
+    def _new_histogram(self, name: str, help_text: str) -> Histogram:
+        buckets = SECONDS if "seconds" in name else _TOKEN_BUCKETS
+        histogram = Histogram(f"vllm:{name}", help_text, _LABELS, registry=self._registry, buckets=buckets)
+        return histogram.labels(*self._label_values)
+
+    def _inter_token_latency(self) -> Metric:
+        gaps = self._service.thread.engine.token_gaps
+        upper_bounds = [*map(str, SECONDS), "+Inf"]
+        buckets = list(zip(upper_bounds, accumulate(gaps.counts), strict=True))
+        metric = HistogramMetricFamily(
+            "vllm:inter_token_latency_seconds", "Between a request's tokens.", labels=_LABELS
+        )
+        metric.add_metric(self._label_values, buckets, gaps.total)
+        return metric
+
+
+def _observations(request: Request) -> dict[str, float]:
+    """What a request adds to each histogram. One that generated no token adds nothing."""
+    token_count = len(request.output_ids)
+    if token_count == 0:
+        return {}
+    times = request.times
+    decode_seconds = times.last_token_ts - times.first_token_ts
+    values = {
+        "time_to_first_token_seconds": times.first_token_ts - times.queued_ts,
+        "e2e_request_latency_seconds": times.last_token_ts - times.queued_ts,
+        "request_queue_time_seconds": times.scheduled_ts - times.queued_ts,
+        "request_prefill_time_seconds": times.first_token_ts - times.scheduled_ts,
+        "request_decode_time_seconds": decode_seconds,
+        "request_prompt_tokens": len(request.prompt),
+        "request_generation_tokens": token_count,
+    }
+    if token_count > 1:
+        values["request_time_per_output_token_seconds"] = decode_seconds / (token_count - 1)
+    return values

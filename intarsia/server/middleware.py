@@ -1,4 +1,4 @@
-"""What happens around every route."""
+"""What happens around every route: the API key's check, and request ids."""
 
 import hmac
 import re
@@ -8,37 +8,57 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+_LOGGABLE_ID = re.compile(r"[\w.:=-]{1,128}", re.ASCII)
 
-class RequireKey:
-    """Guards every route but /health."""
+
+class AuthenticationMiddleware:
+    """Requires an API key on every route but /health."""
 
     def __init__(self, app: ASGIApp, keys: list[str]) -> None:
-        self._app, self._keys = app, [key.encode() for key in keys]
+        self._app = app
+        self._keys = [key.encode() for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
-        if scope["type"] == "http" and scope["path"].removeprefix(scope.get("root_path", "")) != "/health":
-            scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not any(hmac.compare_digest(key.encode("latin-1"), k) for k in self._keys):
-                app = JSONResponse({"error": "Unauthorized"}, 401)
-        await app(scope, receive, send)
+        if self._needs_key(scope) and not self._has_valid_key(scope):
+            response = JSONResponse({"error": "Unauthorized"}, 401)
+            await response(scope, receive, send)
+        else:
+            await self._app(scope, receive, send)
+
+    def _needs_key(self, scope: Scope) -> bool:
+        if scope["type"] != "http":
+            return False
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        return path != "/health"
+
+    def _has_valid_key(self, scope: Scope) -> bool:
+        authorization = Headers(scope=scope).get("authorization", "")
+        scheme, _, token = authorization.partition(" ")
+        if scheme.lower() != "bearer":
+            return False
+        given = token.encode("latin-1")
+        return any(hmac.compare_digest(given, key) for key in self._keys)
 
 
-class NameRequests:
-    """Gives each request an id, the client's X-Request-Id if that is fit for a log, and returns it in that header."""
+class RequestIdMiddleware:
+    """Gives each request an id, and returns it in X-Request-Id. The client's own id is kept if it is safe to log."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
-            return await self._app(scope, receive, send)
-        given = Headers(scope=scope).get("x-request-id", "")
-        name = scope["request_id"] = given if re.fullmatch(r"[\w.:=-]{1,128}", given, re.ASCII) else uuid.uuid4().hex
+            await self._app(scope, receive, send)
+            return
+        request_id = Headers(scope=scope).get("x-request-id", "")
+        if not _LOGGABLE_ID.fullmatch(request_id):
+            request_id = uuid.uuid4().hex
+        scope["request_id"] = request_id
 
-        async def send_named(message: Message) -> None:
+        async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                message = {**message, "headers": [*message.get("headers", ()), (b"x-request-id", name.encode())]}
+                headers = [*message.get("headers", ()), (b"x-request-id", request_id.encode())]
+                message = {**message, "headers": headers}
             await send(message)
 
-        await self._app(scope, receive, send_named)
+        await self._app(scope, receive, send_with_id)

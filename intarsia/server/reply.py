@@ -1,4 +1,4 @@
-"""One request to generate, from its parsed body to its response."""
+"""One HTTP request that runs the model, from its parsed body to its response."""
 
 import asyncio
 import logging
@@ -19,137 +19,192 @@ from intarsia.server.settings import Settings
 from intarsia.server.writers import Writer
 from intarsia.serving.api.follower import Follower
 from intarsia.serving.errors import EngineStoppedError, InputError
+from intarsia.serving.generation import Generation
 from intarsia.serving.intake.adapters import LoRARequest
 from intarsia.serving.outputs import CompletionOutput, RequestOutput
-from intarsia.serving.sampling_params import RequestOutputKind
+from intarsia.serving.sampling_params import RequestOutputKind, SamplingParams
 from intarsia.serving.service import Service
 
 logger = logging.getLogger(__name__)
 
-# A payload of a few bytes can declare many rows, by repeating one.
+# The limit on the body is not enough: a tensor file of a few bytes can declare many rows, by repeating one.
 MAX_DECODED_BYTES = 2**31
+
+# The index of the prompt, its output, and one of that output's completions.
+_Result = tuple[int, RequestOutput, CompletionOutput]
 
 
 class Reply:
-    _follower: Follower
+    """Call `start`, and then either `full_response` or `stream_response`, as `is_streaming` says."""
+
+    _stream: Follower
 
     def __init__(
-        self, content: Any, writer: type[Writer[Any]], service: Service, settings: Settings, name: str, claim: Claim
+        self,
+        content: Any,
+        writer_type: type[Writer[Any]],
+        service: Service,
+        settings: Settings,
+        request_id: str,
+        claim: Claim,
     ) -> None:
-        """Decodes and checks everything, and starts nothing."""
-        self._service, self._settings, self._name = service, settings, name
-        self.body = body = writer.body_type.parse(content, service, settings)
-        params = body.sampling_params(service, settings)
-        self.streams, self._items = params.output_kind is RequestOutputKind.DELTA, writer.items
-        self._head = {
-            "id": f"{writer.id_prefix}-{body.request_id or name}",
-            "object": writer.objects[self.streams],
-            "created": int(time.time()),
-            "model": body.model or settings.served_model_name[0],
-            "system_fingerprint": None,
-        }
-        prompts = body.take_prompts(settings)
-
-        def admit(row_bytes: int, positions: int) -> None:
-            size = row_bytes + positions * body.bytes_per_position(params, service.limits.vocab_size)
-            if size > MAX_DECODED_BYTES:
-                raise InputError(
-                    f"The request comes to {size} bytes or more in prompt_embeds, pixels, hidden states and prompt "
-                    f"logprobs, over all its choices; expected at most {MAX_DECODED_BYTES}.",
-                    "prompt_embeds" if size == row_bytes and not params.return_hidden_states else None,
-                )
-            claim(len(prompts) * params.n, size)
-
-        is_adapted = body.model in service.adapters.paths and body.model not in settings.served_model_name
-        lora = LoRARequest(body.model) if is_adapted else None
-        self._generations = service.prepare(prompts, params, body.tokenization(), admit, lora)
-        self._writers = [writer(body, g, at, service, settings) for at, g in enumerate(self._generations)]
-        self._watcher: asyncio.Task[None] | None = None
+        """Decodes and checks the whole request, but submits nothing to the engine."""
+        self._service = service
+        self._settings = settings
+        self._request_id = request_id
+        self._items_key = writer_type.items_key
+        self._disconnect_watcher: asyncio.Task[None] | None = None
         self._metrics: Metrics | None = None
 
+        self.body = writer_type.body_type.parse(content, service, settings)
+        params = self.body.sampling_params(service, settings)
+        self.is_streaming = params.output_kind is RequestOutputKind.DELTA
+        # The fields that the response, or every chunk of the stream, begins with.
+        self._envelope = {
+            "id": f"{writer_type.id_prefix}-{self.body.request_id or request_id}",
+            "object": writer_type.chunk_object if self.is_streaming else writer_type.response_object,
+            "created": int(time.time()),
+            "model": self.body.model or settings.served_model_name[0],
+            "system_fingerprint": None,
+        }
+        self._generations = self._prepare(params, claim)
+        self._writers = [
+            writer_type(self.body, generation, prompt_index, service, settings)
+            for prompt_index, generation in enumerate(self._generations)
+        ]
+
     def draw_seeds(self, seeds: random.Random) -> None:
-        """For the prompts of a request that brought no seed."""
+        """Seeds the samples from `seeds`, unless the request brought a seed of its own."""
         for generation in self._generations:
             generation.draw_seeds(seeds)
 
     def start(
-        self, hang_up: Callable[[], Coroutine[Any, Any, None]] | None = None, metrics: Metrics | None = None
+        self,
+        wait_for_disconnect: Callable[[], Coroutine[Any, Any, None]] | None = None,
+        metrics: Metrics | None = None,
     ) -> None:
-        """`hang_up` returns when the client has gone."""
-        self._follower, self._metrics = Follower(self._service, self._generations), metrics
-        if hang_up:
-            self._watcher = asyncio.create_task(hang_up())
-            self._watcher.add_done_callback(partial(_abort, self._follower))
+        """Submits the prompts to the engine. They are aborted if `wait_for_disconnect` returns."""
+        self._stream = Follower(self._service, self._generations)
+        self._metrics = metrics
+        if wait_for_disconnect:
+            self._disconnect_watcher = asyncio.create_task(wait_for_disconnect())
+            self._disconnect_watcher.add_done_callback(partial(_abort, self._stream))
 
-    async def whole(self) -> dict[str, Any]:
-        pieces = [piece async for piece in self._pieces()]
-        written = await asyncio.to_thread(lambda: [self._writers[at].write(out, piece) for at, out, piece in pieces])
-        choices = sorted((fields[self._items][0] for fields in written), key=lambda choice: choice["index"])
-        return self._head | written[0] | {self._items: choices, "usage": self._usage()}
+    async def full_response(self) -> dict[str, Any]:
+        results = [result async for result in self._results()]
+        responses = await asyncio.to_thread(self._write_each, results)
+        # Each of these responses has one choice. The other fields are taken from the first.
+        items = [response[self._items_key][0] for response in responses]
+        items.sort(key=lambda item: item["index"])
+        return self._envelope | responses[0] | {self._items_key: items, "usage": self._total_usage()}
 
-    async def events(self) -> AsyncIterator[bytes]:
+    async def stream_response(self) -> AsyncIterator[bytes]:
+        """Yields server-sent events."""
         options = self.body.stream_options
         try:
-            async with aclosing(self._pieces()) as pieces:
-                async for position, output, piece in pieces:
-                    write = partial(self._piece_event, position, output, piece)
-                    is_long = output.prompt_logprobs and piece.index not in self._writers[position].begun
-                    is_long = is_long or piece.hidden_states is not None
-                    yield await asyncio.to_thread(write) if is_long else write()
+            async with aclosing(self._results()) as results:
+                async for prompt_index, output, completion in results:
+                    writer = self._writers[prompt_index]
+                    if writer.is_slow_to_write(output, completion):
+                        yield await asyncio.to_thread(self._write_events, writer, output, completion)
+                    else:
+                        yield self._write_events(writer, output, completion)
             if options and options.include_usage:
-                yield _event(self._head | {"choices": [], "usage": self._usage()})
+                yield _event(self._envelope | {"choices": [], "usage": self._total_usage()})
         except (InputError, EngineStoppedError) as error:
             yield _event(ApiError.of(error).body())
         yield b"data: [DONE]\n\n"
 
-    async def _pieces(self) -> AsyncGenerator[tuple[int, RequestOutput, CompletionOutput], None]:
+    def _prepare(self, params: SamplingParams, claim: Claim) -> list[Generation]:
+        body = self.body
+        prompts = body.take_prompts(self._settings)
+        vocab_size = self._service.limits.vocab_size
+
+        def admit(row_bytes: int, positions: int) -> None:
+            size = row_bytes + positions * body.bytes_per_position(params, vocab_size)
+            if size > MAX_DECODED_BYTES:
+                is_only_rows = size == row_bytes and not params.return_hidden_states
+                raise InputError(
+                    f"The request comes to {size} bytes or more in prompt_embeds, pixels, hidden states and prompt "
+                    f"logprobs, over all its choices; expected at most {MAX_DECODED_BYTES}.",
+                    "prompt_embeds" if is_only_rows else None,
+                )
+            claim(len(prompts) * params.n, size)
+
+        return self._service.prepare(prompts, params, body.tokenization(), admit, self._lora_request())
+
+    def _lora_request(self) -> LoRARequest | None:
+        """`model` may name a LoRA adapter. If the base model has the same name, the base model wins."""
+        model = self.body.model
+        if model in self._service.adapters.paths and model not in self._settings.served_model_name:
+            return LoRARequest(model)
+        return None
+
+    async def _results(self) -> AsyncGenerator[_Result, None]:
         try:
-            async with aclosing(self._follower.outputs()) as outputs:
-                async for position, output in outputs:
-                    for piece in output.outputs:
-                        if piece.finish_reason == "error":
-                            raise InputError(str(piece.stop_reason))
-                        yield position, output, piece
+            async with aclosing(self._stream.outputs()) as outputs:
+                async for prompt_index, output in outputs:
+                    for completion in output.outputs:
+                        if completion.finish_reason == "error":
+                            raise InputError(str(completion.stop_reason))
+                        yield prompt_index, output, completion
         finally:
-            if self._watcher:
-                self._watcher.cancel()
+            if self._disconnect_watcher:
+                self._disconnect_watcher.cancel()
             if self._metrics:
                 self._metrics.record(self._generations)
-                self._log()
+                self._log_summary()
 
-    def _log(self) -> None:
-        requests = [request for generation in self._generations for request in generation.requests]
-        endings = Counter(reason or "abort" for generation in self._generations for reason in generation.finish_reasons)
-        logger.info(
-            "Request %s: %d positions in, %d tokens out, %.2f s, %s",
-            self._name,
-            sum(len(generation.prompt_ids) for generation in self._generations),
-            sum(len(request.output_ids) for request in requests),
-            time.monotonic() - requests[0].times.queued_ts,
-            ", ".join(f"{count} {reason}" for reason, count in endings.items()),
-        )
+    def _write_each(self, results: list[_Result]) -> list[dict[str, Any]]:
+        return [self._writers[prompt_index].write(output, completion) for prompt_index, output, completion in results]
 
-    def _piece_event(self, position: int, output: RequestOutput, piece: CompletionOutput) -> bytes:
-        writer, options = self._writers[position], self.body.stream_options
+    def _write_events(self, writer: Writer[Any], output: RequestOutput, completion: CompletionOutput) -> bytes:
+        """The event for one delta. Before a choice's first delta, the route may have an opening event."""
+        events = b""
+        if completion.index not in writer.started:
+            opening = writer.opening_chunk(output, completion)
+            if opening:
+                events = self._chunk_event(opening, output, writer.token_counts[completion.index])
+        fields = writer.write(output, completion)
+        return events + self._chunk_event(fields, output, writer.token_counts[completion.index])
 
-        def event(fields: dict[str, Any]) -> bytes:
-            counts = options and options.include_usage and options.continuous_usage_stats
-            usage = _usage(len(output.prompt_token_ids), writer.generated[piece.index]) if counts else None
-            return _event(self._head | fields | {"usage": usage})
+    def _chunk_event(self, fields: dict[str, Any], output: RequestOutput, completion_tokens: int) -> bytes:
+        options = self.body.stream_options
+        usage = None
+        if options and options.include_usage and options.continuous_usage_stats:
+            usage = _usage(len(output.prompt_token_ids), completion_tokens)
+        return _event(self._envelope | fields | {"usage": usage})
 
-        opening = None if piece.index in writer.begun else writer.opening(output, piece)
-        return (event(opening) if opening else b"") + event(writer.write(output, piece))
-
-    def _usage(self) -> dict[str, Any]:
-        prompt_tokens = sum(len(generation.prompt_ids) for generation in self._generations)
-        usage = _usage(prompt_tokens, sum(sum(writer.generated) for writer in self._writers))
+    def _total_usage(self) -> dict[str, Any]:
+        completion_tokens = sum(sum(writer.token_counts) for writer in self._writers)
+        usage = _usage(self._prompt_tokens(), completion_tokens)
         if self._settings.enable_prompt_tokens_details:
-            usage["prompt_tokens_details"] = {"cached_tokens": sum(g.cached_tokens for g in self._generations)}
+            cached_tokens = sum(generation.cached_tokens for generation in self._generations)
+            usage["prompt_tokens_details"] = {"cached_tokens": cached_tokens}
         return usage
 
+    def _prompt_tokens(self) -> int:
+        return sum(len(generation.prompt_ids) for generation in self._generations)
 
-def _abort(follower: Follower, _: object) -> None:
-    follower.abort()
+    def _log_summary(self) -> None:
+        output_tokens = 0
+        finish_reasons: Counter[str] = Counter()
+        for generation in self._generations:
+            output_tokens += sum(len(request.output_ids) for request in generation.requests)
+            finish_reasons.update(reason or "abort" for reason in generation.finish_reasons)
+        first_request = self._generations[0].requests[0]
+        logger.info(
+            "Request %s: %d positions in, %d tokens out, %.2f s, %s",
+            self._request_id,
+            self._prompt_tokens(),
+            output_tokens,
+            time.monotonic() - first_request.times.queued_ts,
+            ", ".join(f"{count} {reason}" for reason, count in finish_reasons.items()),
+        )
+
+
+def _abort(stream: Follower, _watcher: object) -> None:
+    stream.abort()
 
 
 def _usage(prompt_tokens: int, completion_tokens: int) -> dict[str, Any]:

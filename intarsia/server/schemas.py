@@ -1,18 +1,8 @@
-"""The OpenAPI document. Routes read their own bodies, so FastAPI cannot work these schemas out."""
+"""The schemas of the responses. They are only for the OpenAPI document: the writers build plain dicts."""
 
 from typing import Any, Literal
 
-from fastapi import FastAPI
 from pydantic import BaseModel, Field
-from pydantic.json_schema import models_json_schema
-
-_ERRORS = {
-    400: "The request is at fault; `param` names the field.",
-    404: "No such model.",
-    413: "The request is too large ever to be served.",
-    429: "Too much is waiting. Try again later.",
-    503: "The engine has stopped.",
-}
 
 
 class ErrorDetail(BaseModel):
@@ -97,33 +87,3 @@ class Embeddings(BaseModel):
     model: str
     data: list[Embedding]
     usage: Usage
-
-
-class Document:
-    def __init__(self, app: FastAPI) -> None:
-        self._bodies: list[type[BaseModel]] = []
-        usual = app.openapi
-
-        def with_bodies() -> dict[str, Any]:
-            wanted: Any = [(body, "validation") for body in self._bodies]
-            document, (_, schemas) = usual(), models_json_schema(wanted, ref_template="#/components/schemas/{model}")
-            document["components"]["schemas"] |= schemas["$defs"]
-            return document
-
-        app.openapi = with_bodies  # type: ignore[method-assign]
-
-    def route(self, body: type[BaseModel], answer: type[BaseModel], example: dict[str, Any]) -> dict[str, Any]:
-        """Keyword arguments for `app.post`."""
-        self._bodies.append(body)
-        content = {"schema": {"$ref": f"#/components/schemas/{body.__name__}"}, "example": example}
-        responses: dict[int, Any] = {
-            status: {"model": Error, "description": about} for status, about in _ERRORS.items()
-        }
-        responses[200] = {
-            "model": answer,
-            "content": {"text/event-stream": {}} if "stream" in body.model_fields else {},
-        }
-        return {
-            "responses": responses,
-            "openapi_extra": {"requestBody": {"required": True, "content": {"application/json": content}}},
-        }

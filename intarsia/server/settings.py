@@ -16,12 +16,12 @@ class Settings:
     )
     enable_prompt_tokens_details: bool = option(False, "Report cached tokens in usage.")
     chat_template_content_format: str = option("auto", "How a template gets parts.", ("auto", "string", "openai"))
-    # A template is a program, and processor options can ask for any amount of work.
+    # Off by default: a template is a program, and processor options can ask for any amount of work.
     trust_request_chat_template: bool = option(False, "Let a request bring its own chat template.")
     trust_request_mm_kwargs: bool = option(False, "Let a request set mm_processor_kwargs.")
     enable_auto_tool_choice: bool = option(False, "Let the model decide whether to call a tool.")
     tool_call_parser: str | None = option(None, "The format of the model's tool calls.", ("hermes", "llama3_json"))
-    # Each of these lets a client work out weights of the model.
+    # Off by default: each of these two lets a client work out some of the model's weights.
     enable_embed_tokens: bool = option(False, "Offer POST /v1/embed_tokens.")
     enable_hidden_states_layer: bool = option(False, "Let a request set hidden_states_layer.")
     allowed_origins: list[str] | None = option(None, "The origins of web pages that may call the server, or *.")
@@ -39,14 +39,17 @@ class Settings:
 
     @classmethod
     def take_from(cls, arguments: dict[str, Any]) -> "Settings":
-        """Leaves the engine's options in `arguments`."""
-        given = {option.name: arguments.pop(option.name) for option in fields(cls) if option.name in arguments}
-        given = {name: value for name, value in given.items() if value is not None}
+        """Removes the server's options from `arguments`, which leaves the engine's."""
+        given = {}
+        for setting in fields(cls):
+            value = arguments.pop(setting.name, None)
+            if value is not None:
+                given[setting.name] = value
         given.setdefault("served_model_name", [arguments["model"]])
         if "api_key" not in given:
             given["api_key"] = _keys_in_environment() or None
         match given.get("allowed_origins"):
-            case [str(first), *_] if first.startswith("["):  # vLLM takes a JSON list
+            case [str(first), *_] if first.startswith("["):  # vLLM takes the origins as one JSON list
                 given["allowed_origins"] = json.loads(first)
         return cls(**given)
 
@@ -61,7 +64,7 @@ def _keys_in_environment() -> list[str]:
 
 
 def _check_keys(keys: list[str], source: str) -> None:
-    """A blank key is most often a secret that failed to arrive, and must not leave the server open."""
+    """A blank key is most often a secret that failed to arrive. It must not leave the server open."""
     if not keys or not all(key.strip() for key in keys):
         raise ValueError(f"{source} is empty. Give a key, or leave it out altogether to serve without one.")
     if any(key != key.strip() for key in keys):

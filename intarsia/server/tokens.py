@@ -20,43 +20,48 @@ class TokenizeRequest(ChatFields):
     add_special_tokens: bool | None = None
     return_token_strs: bool = False
 
-    def answer(self, service: Service, settings: Settings) -> dict[str, Any]:
-        tokenizer = _tokenizer(service)
-        if (self.prompt is None) == (not self.messages):
+    def respond(self, service: Service, settings: Settings) -> dict[str, Any]:
+        tokenizer = _require_tokenizer(service)
+        has_prompt = self.prompt is not None
+        has_messages = bool(self.messages)
+        if has_prompt == has_messages:
             raise InputError("Exactly one of prompt and messages must be given.", "prompt")
-        if not self.messages:
+        if not has_messages:
             self.refuse_chat_fields()
-        prompt = self.take_conversation(settings) if self.prompt is None else self.prompt
+        prompt = self.take_conversation(settings) if has_messages else self.prompt
         ids = service.tokenize(prompt, self.add_special_tokens)
-        names = [tokenizer.backend.id_to_token(token) or "" for token in ids] if self.return_token_strs else None
+        token_strs = None
+        if self.return_token_strs:
+            token_strs = [tokenizer.backend.id_to_token(token) or "" for token in ids]
         return {
             "count": len(ids),
             "max_model_len": service.model_config.max_model_len,
             "tokens": ids,
-            "token_strs": names,
+            "token_strs": token_strs,
         }
 
 
 class DetokenizeRequest(RequestBody):
     tokens: Ids
 
-    def answer(self, service: Service, settings: Settings) -> dict[str, Any]:
+    def respond(self, service: Service, settings: Settings) -> dict[str, Any]:
         check_ids(self.tokens, "tokens", service.model_config.get_vocab_size())
-        return {"prompt": _tokenizer(service).backend.decode(self.tokens, skip_special_tokens=False)}
+        tokenizer = _require_tokenizer(service)
+        return {"prompt": tokenizer.backend.decode(self.tokens, skip_special_tokens=False)}
 
 
 class EmbedTokensRequest(RequestBody):
     input: str | Ids
     add_special_tokens: bool = True
 
-    def answer(self, service: Service, settings: Settings) -> dict[str, Any]:
+    def respond(self, service: Service, settings: Settings) -> dict[str, Any]:
         if not settings.enable_embed_tokens:
             raise ApiError(404, "This route needs --enable-embed-tokens.")
         rows = service.embed_tokens(self.input, self.add_special_tokens, service.model_config.max_model_len)
         return {"embeds": to_npy_text(rows)}
 
 
-def _tokenizer(service: Service) -> Tokenizer:
+def _require_tokenizer(service: Service) -> Tokenizer:
     if service.tokenizer is None:
         raise InputError("No tokenizer is loaded.")
     return service.tokenizer

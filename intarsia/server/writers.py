@@ -1,9 +1,10 @@
-"""What the two routes share in writing a generation's outputs as choices, whole or piece by piece."""
+"""Base classes that turn the engine's outputs into a response's fields, whole or as the chunks of a stream."""
 
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Generic, TypeVar
 
-from intarsia.server.protocol import EngineRequest, GenerationRequest
+from intarsia.server.generation_request import GenerationRequest
+from intarsia.server.protocol import EngineRequest
 from intarsia.server.settings import Settings
 from intarsia.serving.generation import Generation
 from intarsia.serving.intake.tensors import to_npy_text
@@ -11,63 +12,93 @@ from intarsia.serving.outputs import CompletionOutput, Logprob, RequestOutput
 from intarsia.serving.service import Service
 
 Body = TypeVar("Body", bound=EngineRequest)
-Generating = TypeVar("Generating", bound=GenerationRequest)
-_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+GenerationBody = TypeVar("GenerationBody", bound=GenerationRequest)
+
+_LOWEST_LOGPROB = -9999.0
 
 
 class Writer(ABC, Generic[Body]):
+    """Each route has a subclass, and each prompt of a request gets an instance."""
+
     body_type: type[Body]
     id_prefix: ClassVar[str]
-    # The response's `object`, whole and streamed.
-    objects: ClassVar[tuple[str, str]]
-    items: ClassVar[str] = "choices"
+    # The value of `object` in a full response, and in a stream's chunks.
+    response_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+    # The response's field that lists the results.
+    items_key: ClassVar[str] = "choices"
 
-    def __init__(self, body: Body, generation: Generation, position: int, service: Service, settings: Settings) -> None:
-        self._body, self._generation, self._settings = body, generation, settings
-        self._tokenizer, self._thinking = service.tokenizer, service.thinking
-        self._position = position
-        self.begun: set[int] = set()
-        self.generated = [0] * generation.params.n
+    def __init__(
+        self, body: Body, generation: Generation, prompt_index: int, service: Service, settings: Settings
+    ) -> None:
+        self._body = body
+        self._generation = generation
+        self._prompt_index = prompt_index
+        self._settings = settings
+        self._tokenizer = service.tokenizer
+        self._thinking = service.thinking
+        # Both go by `CompletionOutput.index`: which samples have been written to, and how many tokens of each.
+        self.started: set[int] = set()
+        self.token_counts = [0] * generation.params.n
 
-    def opening(self, output: RequestOutput, piece: CompletionOutput) -> dict[str, Any] | None:
-        """The fields of an event that goes before the choice's first piece."""
+    def opening_chunk(self, output: RequestOutput, completion: CompletionOutput) -> dict[str, Any] | None:
+        """The fields of a chunk that a stream sends before a choice's first delta, if the route has one."""
         return None
 
+    def is_slow_to_write(self, output: RequestOutput, completion: CompletionOutput) -> bool:
+        """Prompt logprobs and hidden states can be large, so they are not written on the event loop."""
+        if completion.hidden_states is not None:
+            return True
+        return bool(output.prompt_logprobs) and completion.index not in self.started
+
     @abstractmethod
-    def write(self, output: RequestOutput, piece: CompletionOutput) -> dict[str, Any]:
-        """The fields of a response that has this one choice."""
+    def write(self, output: RequestOutput, completion: CompletionOutput) -> dict[str, Any]:
+        """The fields of a response, or of a chunk, that has only this choice."""
 
 
-class ChoiceWriter(Writer[Generating]):
-    def _shared_fields(self, piece: CompletionOutput) -> dict[str, Any]:
-        self.begun.add(piece.index)
-        self.generated[piece.index] += len(piece.token_ids)
-        states: dict[str, Any] = (
-            {} if piece.hidden_states is None else {"hidden_states": to_npy_text(piece.hidden_states)}
-        )
-        return states | {
-            "index": self._position * self._body.n + piece.index,
-            "finish_reason": piece.finish_reason,
-            "stop_reason": piece.stop_reason,
-            "token_ids": piece.token_ids if self._body.return_token_ids else None,
-        }
+class ChoiceWriter(Writer[GenerationBody]):
+    """What completions and chat share."""
+
+    def _mark_written(self, completion: CompletionOutput) -> None:
+        self.started.add(completion.index)
+        self.token_counts[completion.index] += len(completion.token_ids)
+
+    def _choice_fields(self, completion: CompletionOutput) -> dict[str, Any]:
+        fields: dict[str, Any] = {}
+        if completion.hidden_states is not None:
+            fields["hidden_states"] = to_npy_text(completion.hidden_states)
+        fields["index"] = self._prompt_index * self._body.n + completion.index
+        fields["finish_reason"] = completion.finish_reason
+        fields["stop_reason"] = completion.stop_reason
+        fields["token_ids"] = completion.token_ids if self._body.return_token_ids else None
+        return fields
 
     def _prompt_fields(self, output: RequestOutput, is_first: bool) -> dict[str, Any]:
-        def entry(logprob: Logprob) -> dict[str, Any]:
-            return {"logprob": finite(logprob), "rank": logprob.rank, "decoded_token": logprob.decoded_token}
+        """In a stream, these are null after a choice's first delta."""
+        fields: dict[str, Any] = {"prompt_token_ids": None, "prompt_logprobs": None}
+        if not is_first:
+            return fields
+        if self._body.return_token_ids:
+            fields["prompt_token_ids"] = output.prompt_token_ids
+        if output.prompt_logprobs is not None:
+            fields["prompt_logprobs"] = [_prompt_logprobs_entry(logprobs) for logprobs in output.prompt_logprobs]
+        return fields
 
-        scores = output.prompt_logprobs if is_first else None
-        return {
-            "prompt_token_ids": output.prompt_token_ids if self._body.return_token_ids and is_first else None,
-            "prompt_logprobs": scores
-            and [found and {str(token): entry(logprob) for token, logprob in found.items()} for found in scores],
-        }
-
-    def _name(self, token: int) -> str:
+    def _token_text(self, token: int) -> str:
         if self._tokenizer is None or self._body.return_tokens_as_token_ids:
             return f"token_id:{token}"
         return self._tokenizer.token_text(token)
 
 
-def finite(logprob: Logprob) -> float:
+def clamp_logprob(logprob: Logprob) -> float:
+    """JSON has no infinity."""
     return max(logprob.logprob, _LOWEST_LOGPROB)
+
+
+def _prompt_logprobs_entry(logprobs: dict[int, Logprob] | None) -> dict[str, Any] | None:
+    if logprobs is None:
+        return None
+    return {
+        str(token): {"logprob": clamp_logprob(logprob), "rank": logprob.rank, "decoded_token": logprob.decoded_token}
+        for token, logprob in logprobs.items()
+    }

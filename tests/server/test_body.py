@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from intarsia.server import body
+from intarsia.server import json_parser
 from intarsia.server.errors import ApiError
 from intarsia.serving.intake.tensors import Base64
 
@@ -18,10 +18,10 @@ def as_text(value):
 def test_the_json_parser_never_sees_the_rows(monkeypatch, window):
     """It holds the interpreter lock, and so every other stream, for as long as its input lasts."""
     content = {"a": "b" * 999, "prompt_embeds": [LONG, "short", LONG + "=="], "prompt_parts": [{"data": LONG}]}
-    sizes, parse = [], body.from_json
-    monkeypatch.setattr(body, "_WINDOW", window)
-    monkeypatch.setattr(body, "from_json", lambda raw, **how: sizes.append(len(raw)) or parse(raw, **how))
-    parsed = body.parse_json([json.dumps(content).encode()])
+    sizes, parse = [], json_parser.from_json
+    monkeypatch.setattr(json_parser, "_WINDOW", window)
+    monkeypatch.setattr(json_parser, "from_json", lambda raw, **how: sizes.append(len(raw)) or parse(raw, **how))
+    parsed = json_parser.parse_json([json.dumps(content).encode()])
     assert json.loads(json.dumps(parsed, default=as_text)) == content
     assert max(sizes) < 1300
 
@@ -40,9 +40,9 @@ def test_the_json_parser_never_sees_the_rows(monkeypatch, window):
     ids=len,
 )
 def test_long_strings_elsewhere_or_with_escapes_parse_as_usual(text):
-    assert body.parse_json([text[:9].encode(), text[9:].encode()]) == json.loads(text)
+    assert json_parser.parse_json([text[:9].encode(), text[9:].encode()]) == json.loads(text)
 
 
 def test_a_body_cut_inside_the_rows_is_refused():
     with pytest.raises(ApiError, match="not valid JSON"):
-        body.parse_json([f'{{"prompt_embeds": "{LONG}'.encode()])
+        json_parser.parse_json([f'{{"prompt_embeds": "{LONG}'.encode()])

@@ -49,30 +49,34 @@ def post(shared_llm):
         yield lambda route, **fields: client.post(route, json=ROUTES[route][1] | fields)
 
 
-def classified(keys):
-    return {*keys.accepted, *keys.refused, *keys.inner}
+def classified(rules):
+    return {*rules.accepted, *rules.refused, *rules.nested}
 
 
-def unclassified(annotation, keys, path=""):
+def unclassified(annotation, rules, path=""):
     """The keys of the TypedDicts in an annotation, at any depth, that are in no table."""
     if not is_typeddict(annotation):
-        return {name for member in typing.get_args(annotation) for name in unclassified(member, keys, path)}
+        return {name for member in typing.get_args(annotation) for name in unclassified(member, rules, path)}
     missing = set()
     for name, inner in get_type_hints(annotation).items():
-        if name not in classified(keys):
+        if name not in classified(rules):
             missing.add(path + name)
-        elif name in keys.inner:
-            missing |= unclassified(inner, keys.inner[name], f"{path}{name}.")
+        elif name in rules.nested:
+            missing |= unclassified(inner, rules.nested[name], f"{path}{name}.")
     return missing
 
 
 def test_every_field_of_the_openai_package_is_classified():
     chat = chat_create_params.CompletionCreateParamsStreaming
-    assert unclassified(chat, ChatRequest.keys()) == set()
-    assert unclassified(completion_create_params.CompletionCreateParamsStreaming, CompletionRequest.keys()) == set()
-    assert unclassified(embedding_create_params.EmbeddingCreateParams, EmbeddingRequest.keys()) == set()
+    assert unclassified(chat, ChatRequest.field_rules()) == set()
+    assert (
+        unclassified(completion_create_params.CompletionCreateParamsStreaming, CompletionRequest.field_rules()) == set()
+    )
+    assert unclassified(embedding_create_params.EmbeddingCreateParams, EmbeddingRequest.field_rules()) == set()
     # The search does reach nested keys.
-    bare = tables.Keys(set(), inner={"messages": tables.Keys(set(), inner={"content": tables.Keys(set())})})
+    bare = tables.FieldRules(
+        set(), nested={"messages": tables.FieldRules(set(), nested={"content": tables.FieldRules(set())})}
+    )
     assert {"seed", "messages.role", "messages.content.image_url"} <= unclassified(chat, bare)
 
 
@@ -81,15 +85,15 @@ def test_every_option_of_transformers_and_of_the_other_routes_is_classified(rout
     calls = transformers.GenerationMixin.generate, transformers.LlamaForCausalLM.forward
     names = {name for call in calls for name in inspect.signature(call).parameters} - {"self", "kwargs"}
     names |= {*vars(transformers.GenerationConfig()), *vars(SamplingParams())}
-    names |= {name for body_type, _ in ROUTES.values() for name in body_type.declared()}
+    names |= {name for body_type, _ in ROUTES.values() for name in body_type.declared_fields()}
     body_type = ROUTES[route][0]
-    renamed = {theirs for theirs, ours in tables.RENAMED.items() if ours in body_type.declared()}
-    assert names - renamed - classified(body_type.keys()) == set()
+    renamed = {theirs for theirs, ours in tables.RENAMED.items() if ours in body_type.declared_fields()}
+    assert names - renamed - classified(body_type.field_rules()) == set()
 
 
 def test_the_manual_lists_what_is_refused_everywhere_and_what_is_renamed():
     listed = set(re.findall(r"`(\w+)`", (ROOT / "docs/fields.md").read_text()))
-    assert {*tables.LACKING, *tables.RENAMED, *tables.GUIDED} - listed == set()
+    assert {*tables.UNSUPPORTED, *tables.RENAMED, *tables.GUIDED} - listed == set()
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,8 @@ import pydantic
 import pytest
 
 from intarsia.server.settings import Settings
-from intarsia.server.tools import FORMATS, ToolSplitter
+from intarsia.server.tool_formats import TOOL_FORMATS
+from intarsia.server.tool_parser import ToolParser
 from intarsia.serving.reasoning import ReasoningSplitter
 from tests.support.payloads import encoded
 from tests.support.serving import serve_in_thread
@@ -52,7 +53,7 @@ def cuts(text):
 )
 def test_calls_are_found_however_the_text_is_cut(form, text, content, calls):
     for pieces in cuts(text):
-        splitter = ToolSplitter(FORMATS[form], {"f", "g"}, several=True)
+        splitter = ToolParser(TOOL_FORMATS[form], {"f", "g"}, allow_parallel=True)
         fed = [splitter.feed(piece, at + 1 == len(pieces)) for at, piece in enumerate(pieces)]
         by_call = itertools.groupby((piece for _, found in fed for piece in found), lambda piece: piece["index"])
         functions = [[piece["function"] for piece in own] for _, own in by_call]
@@ -92,7 +93,7 @@ def thinker(start):
     )
 
 
-@pytest.fixture(scope="module", params=FORMATS)
+@pytest.fixture(scope="module", params=TOOL_FORMATS)
 def chat(request, thinker):
     settings = Settings(["tiny"], enable_auto_tool_choice=True, tool_call_parser=request.param)
     with serve_in_thread(thinker._service, settings) as url, openai.OpenAI(base_url=f"{url}/v1", api_key="-") as client:

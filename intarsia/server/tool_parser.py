@@ -1,0 +1,203 @@
+"""Finds the tool calls in a model's text while it streams."""
+
+import json
+import re
+import uuid
+from collections.abc import Collection
+from typing import Any
+
+from intarsia.server.tool_formats import ToolFormat
+from intarsia.serving.reasoning import without_beginning_of
+
+# A call up to the opening brace of its arguments, if it begins with its name. Only such a call can be streamed.
+_CALL_PREFIX = re.compile(r'\{\s*"name"\s*:\s*"([\w.\-]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
+
+# An entry of `delta.tool_calls` in OpenAI's stream.
+ToolCallDelta = dict[str, Any]
+
+
+class ToolParser:
+    """Splits one choice's text into content and tool calls.
+
+    The result is the same however the text is cut into deltas. What looked like a call and was none is content.
+    """
+
+    def __init__(
+        self, tool_format: ToolFormat, names: Collection[str], allow_parallel: bool, is_forced: bool = False
+    ) -> None:
+        """`is_forced` says that a grammar allows the model nothing but calls."""
+        self._format = tool_format
+        self._names = names
+        self._allow_parallel = allow_parallel
+        self._is_forced = is_forced
+
+        before_brace = re.escape(tool_format.start_tag) if tool_format.start_tag else r"\A"
+        after_brace = re.escape(tool_format.end_tag) if tool_format.end_tag else ";"
+        self._call_start = re.compile(rf"{before_brace}\s*(?=\{{)")
+        self._call_end = re.compile(rf"\A\s*(?:{after_brace})?\s*")
+
+        self.call_count = 0
+        self._held_text = ""  # not yet known to be content, since it may belong to a tag
+        self._has_content = False  # since the last call, or since the start
+        self._call: _CallScanner | None = None  # the call that is being read
+
+    def feed(self, text: str, is_last: bool) -> tuple[str, list[ToolCallDelta]]:
+        """Returns the new content, and the new deltas of tool calls."""
+        content, deltas = self._split(text, is_last)
+        if self._is_forced:
+            content = ""  # it could only be a call that was cut short
+        return content, deltas
+
+    def _split(self, text: str, is_last: bool) -> tuple[str, list[ToolCallDelta]]:
+        content = ""
+        deltas: list[ToolCallDelta] = []
+        while True:
+            if self._call is None:
+                new_content, text = self._read_until_call(text, is_last)
+                content += new_content
+            call = self._call
+            if call is None:
+                return content, deltas
+
+            text, arguments = call.scan(text)
+            has_ended = call.is_complete or is_last
+            if call.name is None and has_ended:
+                arguments = call.parse_whole()
+
+            if self._is_tool_call(call):
+                if delta := self._next_delta(call, arguments):
+                    deltas.append(delta)
+            elif has_ended:
+                content += call.leading_text + call.text
+                self._has_content = True
+
+            if not has_ended:
+                return content, deltas
+            self._call = None
+
+    def _read_until_call(self, text: str, is_last: bool) -> tuple[str, str]:
+        """Returns the content before the next call, and the text from that call's opening brace on.
+
+        If a call begins, this sets `_call`.
+        """
+        text = self._held_text + text
+        self._held_text = ""
+
+        # The end tag or separator after a call is not content, and neither is the whitespace around it.
+        if self.call_count and not self._has_content:
+            rest = self._call_end.sub("", text, count=1)
+            may_become_end_tag = self._format.end_tag.startswith(rest)
+            if may_become_end_tag:
+                if not is_last:
+                    self._held_text = text
+                return "", ""
+            text = rest
+
+        # In a format without tags, no call can follow content.
+        call_may_start = bool(self._format.start_tag) or not self._has_content
+        if call_may_start and (match := self._call_start.search(text)):
+            content = text[: match.start()].rstrip()
+            self._call = _CallScanner(leading_text=text[len(content) : match.end()])
+            return content, text[match.end() :]
+
+        content = text
+        if call_may_start and not is_last:
+            content = self._strip_possible_call_start(text)
+        self._held_text = text[len(content) :]
+        if content:
+            self._has_content = True
+        return content, ""
+
+    def _strip_possible_call_start(self, text: str) -> str:
+        """Strips what a call could still follow: trailing whitespace, and a whole or partial start tag."""
+        start_tag = self._format.start_tag
+        stripped = text.rstrip()
+        if stripped.endswith(start_tag):
+            return stripped.removesuffix(start_tag).rstrip()
+        before_tag, _ = without_beginning_of(start_tag, text)
+        return before_tag.rstrip()
+
+    def _is_tool_call(self, call: "_CallScanner") -> bool:
+        if call.name is None:
+            return False
+        # Without tags, only the name tells a call from an answer that happens to be JSON.
+        return bool(self._format.start_tag) or call.name in self._names
+
+    def _next_delta(self, call: "_CallScanner", arguments: str) -> ToolCallDelta | None:
+        """A call's first delta has its id and name. The later ones have only more of its arguments."""
+        delta: ToolCallDelta
+        if not call.is_announced:
+            call.is_announced = True
+            self.call_count += 1
+            self._has_content = False
+            function = {"name": call.name, "arguments": arguments}
+            delta = {"id": f"call_{uuid.uuid4().hex}", "type": "function", "function": function}
+        elif arguments:
+            delta = {"function": {"arguments": arguments}}
+        else:
+            return None
+        if self.call_count > 1 and not self._allow_parallel:
+            return None
+        delta["index"] = self.call_count - 1
+        return delta
+
+
+class _CallScanner:
+    """Reads one JSON object just closely enough to tell where its arguments end, and where it ends itself."""
+
+    def __init__(self, leading_text: str) -> None:
+        self.leading_text = leading_text  # the start tag and whitespace, which are content if this is no call
+        self.text = ""
+        self.name: str | None = None
+        self.is_complete = False
+        self.is_announced = False  # whether its first delta has been made
+        self._depth = 0
+        self._in_string = False
+        self._is_escaped = False
+        self._in_arguments = False
+
+    def scan(self, text: str) -> tuple[str, str]:
+        """Returns the text that follows the object, and the new text of its arguments."""
+        arguments = ""
+        for index, character in enumerate(text):
+            self.text += character
+            if self._in_string:
+                if self._is_escaped:
+                    self._is_escaped = False
+                elif character == "\\":
+                    self._is_escaped = True
+                elif character == '"':
+                    self._in_string = False
+            elif character == '"':
+                self._in_string = True
+            elif character == "{":
+                self._open_object()
+            elif character == "}":
+                self._depth -= 1
+
+            if self._in_arguments:
+                arguments += character
+                self._in_arguments = self._depth > 1
+            if self._depth == 0:
+                self.is_complete = True
+                return text[index + 1 :], arguments
+        return "", arguments
+
+    def parse_whole(self) -> str:
+        """The fallback for a call that does not begin with its name. Sets `name`, and returns the arguments."""
+        try:
+            call = json.loads(self.text)
+        except (ValueError, RecursionError):
+            return ""
+        if isinstance(call.get("name"), str):
+            self.name = call["name"]
+        arguments = call.get("arguments", call.get("parameters", {}))
+        if isinstance(arguments, str):
+            return arguments
+        return json.dumps(arguments, ensure_ascii=False)
+
+    def _open_object(self) -> None:
+        self._depth += 1
+        if self._depth == 2 and (prefix := _CALL_PREFIX.fullmatch(self.text)):
+            self.name = prefix[1]
+            self._in_arguments = True
