@@ -1,7 +1,6 @@
 """The `intarsia` command."""
 
 import argparse
-import functools
 import importlib
 import json
 import logging
@@ -14,24 +13,36 @@ from typing import Any
 
 from intarsia import __version__
 from intarsia.commands.config_file import read_config_file
-from intarsia.commands.flags import NAMED_PATHS, SOCKET_FLAGS, SWITCH, flags_of, read_json, read_settings, read_switch
+from intarsia.commands.flag_values import read_json, read_switch
+from intarsia.commands.flags import NAMED_PATHS, SOCKET_FLAGS, flags_of, is_switch, read_config_options
 from intarsia.ops import host
 from intarsia.server.settings import Settings
 
 _SHORT_FLAGS = {"tensor_parallel_size": "-tp", "quantization": "-q", "input_file": "-i", "output_file": "-o"}
+_DOTTED_FLAG = re.compile(r"(--[\w-]+(?:\.\w+)+)(?:=(.*))?")  # --flag.key or --flag.key=value
+# The commands that take the engine's options, with their help.
+_ENGINE_COMMANDS = {
+    "serve": "Serve a model over an OpenAI-compatible API.",
+    "run-batch": "Run a file of requests in OpenAI's batch format, resuming where an earlier run stopped.",
+    "bench": "Measure throughput and latency, in this process or against a server.",
+    "compile": "Fill the compile cache, or with --target, compile for hardware that is not attached.",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("intarsia").setLevel(logging.INFO)
+    is_own_process = argv is None  # otherwise, another program is calling us
     try:
         command, options = parse_arguments(sys.argv[1:] if argv is None else argv)
         if command in ("serve", "run-batch", "doctor"):
-            host.check_system()  # before an import that only POSIX has
-        if argv is None and command not in ("bench", "doctor") and not options.get("encoders"):
-            _keep_torch_out()
-        # Each imports only what it needs, so that `doctor` and `compile` run where FastAPI is missing.
-        importlib.import_module(f"intarsia.commands.{command.replace('-', '_')}").run(**options)
+            host.check_system()  # before these import modules that only POSIX has
+        may_need_torch = command in ("bench", "doctor") or options.get("encoders")
+        if is_own_process and not may_need_torch:
+            _hide_torch_from_transformers()
+        # Import only this command's module, so that `doctor` and `compile` run where FastAPI is missing.
+        module = importlib.import_module(f"intarsia.commands.{command.replace('-', '_')}")
+        module.run(**options)
     except (ValueError, OSError) as error:
         sys.exit(f"intarsia: {error}")
     except KeyboardInterrupt:
@@ -39,118 +50,171 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def parse_arguments(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
-    """The command, and the options that were given, by name. The command line wins over `--config`."""
-    parser = _parser()
-    given = vars(parser.parse_args(_plain_words(argv)))
-    if path := given.pop("config", None):
-        settings = read_config_file(Path(path))
-        try:
-            given = read_settings(settings, flags_of(given["command"])) | given
-        except ValueError as error:
-            raise ValueError(f"In {path}, {error}") from None
-    if "model_name" in given:
-        given["model"] = given.pop("model_name")
-    command = given.pop("command")
-    if command != "doctor" and "model" not in given:
+    """Returns the command, and the options that were given, by name. The command line wins over `--config`."""
+    parser = _build_parser()
+    options = vars(parser.parse_args(_normalize_arguments(argv)))
+    command = options.pop("command")
+    if config_path := options.pop("config", None):
+        options = _options_in_config_file(config_path, command) | options
+    if "model_name" in options:  # the positional MODEL wins over --model
+        options["model"] = options.pop("model_name")
+    if command != "doctor" and "model" not in options:
         parser.error(f"name a model: intarsia {command} MODEL")
-    # Each takes the server's flags and drops what it has no use for, so that one config file serves all.
-    dropped = {"compile": Settings.__annotations__, "bench": Settings.__annotations__.keys() - {"api_key"}}
-    unused = [*SOCKET_FLAGS, *dropped.get(command, ())] if command != "serve" else []
-    given = {name: value for name, value in given.items() if name not in unused}
-    return command, given
+    unused = _unused_options(command)
+    return command, {name: value for name, value in options.items() if name not in unused}
 
 
 def serving_options(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of `serve` but for the socket's. A text is read as the flag's value would be."""
-    given = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in given.items()}
-    if "api_key" in given and given["api_key"] is None:  # a blank in Serve's own YAML
-        given["api_key"] = ""
-    texts = {name: value for name, value in given.items() if isinstance(value, str)}
+    """Reads options that were given in Python as `intarsia serve` would, and drops those of the socket.
+
+    A text or a path is parsed as its flag's value. Any other value is passed on as it is.
+    """
     flags = flags_of("serve")
-    words = []
-    for name, text in texts.items():
-        if flags.get(name.removeprefix("no_"), {}).get("action") is SWITCH:
-            words.append(_switch_word(name, text))
+    arguments = []
+    typed_options = {}
+    for name, value in given.items():
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        if name == "api_key" and value is None:
+            value = ""  # left blank in Ray Serve's YAML, which must not leave the server open
+        if not isinstance(value, str):
+            typed_options[name] = value
+        elif is_switch(name, flags):
+            arguments.append(_switch_argument(name, value))
         else:
-            words.append(f"{_flag(name)}={text}")
+            arguments.append(f"{_flag(name)}={value}")
     try:
-        options = parse_arguments(["serve", *words])[1]
+        _, options = parse_arguments(["serve", *arguments])
     except SystemExit:
         raise ValueError("The options are not those of `intarsia serve`; the line above names the fault.") from None
-    options |= {name: value for name, value in given.items() if name not in texts}
+    options |= typed_options
     return {name: value for name, value in options.items() if name not in SOCKET_FLAGS}
 
 
-def _switch_word(name: str, text: str) -> str:
+def _options_in_config_file(path: str, command: str) -> dict[str, Any]:
+    config = read_config_file(Path(path))
+    try:
+        return read_config_options(config, flags_of(command))
+    except ValueError as error:
+        raise ValueError(f"In {path}, {error}") from None
+
+
+def _unused_options(command: str) -> set[str]:
+    """Each command takes the server's flags and drops those it has no use for, so that one config file serves all."""
+    if command == "serve":
+        return set()
+    unused = set(SOCKET_FLAGS)
+    server_settings = set(Settings.__annotations__)
+    if command == "compile":
+        unused |= server_settings
+    elif command == "bench":
+        unused |= server_settings - {"api_key"}
+    return unused
+
+
+def _switch_argument(name: str, text: str) -> str:
+    """Turns a switch and its value, such as "false", into `--name` or `--no-name`."""
     try:
         is_on = read_switch(text)
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from None
-    return _flag(name if is_on else f"no_{name}".removeprefix("no_no_"))
+    if is_on:
+        return _flag(name)
+    if name.startswith("no_"):
+        return _flag(name.removeprefix("no_"))
+    return _flag(f"no_{name}")
 
 
-def _keep_torch_out() -> None:
+def _hide_torch_from_transformers() -> None:
     """Wherever torch is installed, transformers imports it to read a config, which takes seconds and 200 MB.
 
-    It looks once and remembers. So this is only for a process that is ours, and that runs none of the user's code.
+    transformers looks for torch once and remembers the answer. So do this only in a process that is ours, and that
+    runs none of the user's code.
     """
-    if "torch" not in sys.modules:
-        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # or it says that models are unavailable
-        sys.modules["torch"] = None  # type: ignore[assignment]
-        try:
-            importlib.import_module("transformers.utils").is_torch_available()
-        finally:
-            del sys.modules["torch"]
+    if "torch" in sys.modules:
+        return
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # or it warns that models are unavailable
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        importlib.import_module("transformers.utils").is_torch_available()
+    finally:
+        del sys.modules["torch"]
 
 
-def _parser() -> argparse.ArgumentParser:
+def _build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("intarsia", description="LLM serving on JAX, for tokens and embedding rows.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, about in (
-        ("serve", "Serve a model over an OpenAI-compatible API."),
-        ("run-batch", "Run a file of requests in OpenAI's batch format, resuming where an earlier run stopped."),
-        ("bench", "Measure throughput and latency, in this process or against a server."),
-        ("compile", "Fill the compile cache, or with --target, compile for hardware that is not attached."),
-    ):
-        usage = f"intarsia {name} MODEL [options]"
-        command = commands.add_parser(
-            name, help=about, usage=usage, argument_default=argparse.SUPPRESS, allow_abbrev=False
+    for command, help_text in _ENGINE_COMMANDS.items():
+        subparser = commands.add_parser(
+            command,
+            help=help_text,
+            usage=f"intarsia {command} MODEL [options]",
+            argument_default=argparse.SUPPRESS,  # a default here would override the config file
+            allow_abbrev=False,
         )
-        command.add_argument("model_name", nargs="?", metavar="MODEL", help="A folder, or a name on the hub.")
-        command.add_argument("--config", metavar="FILE", help="A YAML file of these options. Flags win over it.")
-        for option, flag in flags_of(name).items():
-            command.add_argument(*_spellings(option), **flag)
+        _add_engine_arguments(subparser, command)
     convert = commands.add_parser("convert", help="Write a model as a self-contained Orbax checkpoint.")
-    convert.add_argument("model", metavar="MODEL", help="A folder, or a name on the hub.")
-    convert.add_argument("folder", metavar="DIR", help="A new or empty folder, or a gs:// path.")
-    convert.add_argument(*_spellings("quantization"), choices=["int8"], help="Store the weights in 8 bits.")
-    for option in ("revision", "download_dir", "hf_token"):
-        convert.add_argument(_flag(option), **flags_of("serve")[option])
+    _add_convert_arguments(convert)
     commands.add_parser("doctor", help="Report on this machine, and check and time the kernels on it.")
     return parser
 
 
-def _plain_words(argv: Sequence[str]) -> list[str]:
-    """Spells flags with dashes, and turns vLLM's `--flag.key value` into the JSON that it stands for."""
-    words: list[str] = []
-    nested: dict[str, Any] = {}
-    for word in (rest := iter(argv)):
-        word = re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), word)
-        if not (dotted := re.fullmatch(r"(--[\w-]+(?:\.\w+)+)(?:=(.*))?", word)):
-            words.append(word)
+def _add_engine_arguments(parser: argparse.ArgumentParser, command: str) -> None:
+    parser.add_argument("model_name", nargs="?", metavar="MODEL", help="A folder, or a name on the hub.")
+    parser.add_argument("--config", metavar="FILE", help="A YAML file of these options. Flags win over it.")
+    for name, flag in flags_of(command).items():
+        parser.add_argument(*_long_and_short_flags(name), **flag)
+
+
+def _add_convert_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="A folder, or a name on the hub.")
+    parser.add_argument("folder", metavar="DIR", help="A new or empty folder, or a gs:// path.")
+    parser.add_argument(*_long_and_short_flags("quantization"), choices=["int8"], help="Store the weights in 8 bits.")
+    serve_flags = flags_of("serve")
+    for name in ("revision", "download_dir", "hf_token"):
+        parser.add_argument(_flag(name), **serve_flags[name])
+
+
+def _normalize_arguments(argv: Sequence[str]) -> list[str]:
+    """Writes every flag with dashes, and turns vLLM's `--flag.key value` into `--flag={"key": value}`."""
+    arguments: list[str] = []
+    json_flags: dict[str, Any] = {}
+    remaining = iter(argv)
+    for argument in remaining:
+        argument = re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), argument)
+        dotted = _DOTTED_FLAG.fullmatch(argument)
+        if not dotted:
+            arguments.append(argument)
             continue
-        *path, key = dotted[1].split(".")
-        inner = functools.reduce(lambda outer, step: outer.setdefault(step, {}), path, nested)
-        text = next(rest, "") if dotted[2] is None else dotted[2]
-        inner[key] = text if path[0] in map(_flag, NAMED_PATHS) else read_json(text)
-    if both := [flag for flag in nested if any(word.partition("=")[0] == flag for word in words)]:
-        raise ValueError(f"Give {both[0]} as a whole or key by key, not both.")
-    return words + [f"{flag}={json.dumps(value)}" for flag, value in nested.items()]
+        dotted_flag, text = dotted.groups()
+        if text is None:
+            text = next(remaining, "")
+        _set_dotted_flag(json_flags, dotted_flag, text)
+
+    whole_flags = {argument.partition("=")[0] for argument in arguments}
+    for flag, value in json_flags.items():
+        if flag in whole_flags:
+            raise ValueError(f"Give {flag} as a whole or key by key, not both.")
+        arguments.append(f"{flag}={json.dumps(value)}")
+    return arguments
 
 
-def _spellings(name: str) -> list[str]:
-    return [_flag(name), _SHORT_FLAGS[name]] if name in _SHORT_FLAGS else [_flag(name)]
+def _set_dotted_flag(json_flags: dict[str, Any], dotted_flag: str, text: str) -> None:
+    """For `--flag.a.b`, sets `json_flags["--flag"]["a"]["b"]`."""
+    flag, *parent_keys, last_key = dotted_flag.split(".")
+    target = json_flags.setdefault(flag, {})
+    for key in parent_keys:
+        target = target.setdefault(key, {})
+    is_path = flag in map(_flag, NAMED_PATHS)  # a path is text even if it looks like JSON
+    target[last_key] = text if is_path else read_json(text)
+
+
+def _long_and_short_flags(name: str) -> list[str]:
+    flags = [_flag(name)]
+    if name in _SHORT_FLAGS:
+        flags.append(_SHORT_FLAGS[name])
+    return flags
 
 
 def _flag(name: str) -> str:

@@ -1,6 +1,6 @@
 """Reads a YAML file of options, and leaves it to each option to say what its text means.
 
-YAML's own rules would make the octal number 342391 of `01234567`, False of `no`, and 750 of `12:30`.
+YAML's own rules would read `01234567` as the octal number 342391, `no` as False, and `12:30` as 750.
 """
 
 import re
@@ -20,7 +20,7 @@ class Unquoted(str):
 
 
 class _Loader(yaml.SafeLoader):
-    pass
+    """Loads every scalar without quotes as `Unquoted`. Of YAML's implicit types it keeps only the merge key, `<<`."""
 
 
 _Loader.yaml_implicit_resolvers = {}
@@ -31,12 +31,12 @@ _Loader.add_constructor("!unquoted", lambda _, node: Unquoted(node.value))
 
 def read_config_file(path: Path) -> dict[str, Any]:
     try:
-        settings = yaml.load(path.read_bytes(), _Loader) or {}
+        config = yaml.load(path.read_bytes(), _Loader) or {}
     except yaml.YAMLError as error:
         raise ValueError(f"{path} is not valid YAML: {error}") from None
-    if not isinstance(settings, dict):
+    if not isinstance(config, dict):
         raise ValueError(f"{path} must map option names to values, as in `max-model-len: 4096`.")
-    return settings
+    return config
 
 
 def is_null(value: Any) -> bool:
@@ -44,7 +44,7 @@ def is_null(value: Any) -> bool:
 
 
 def as_data(value: Any) -> Any:
-    """For a free-form value such as `hf_overrides`. Keys stay text, and unquoted values get their types."""
+    """Gives unquoted values their types, for an option with no fixed shape such as `hf_overrides`. Keys stay text."""
     if isinstance(value, dict):
         return {str(key): as_data(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -1,14 +1,12 @@
-"""The flags of each command, and how an option's text becomes its value: on the command line or in a config file."""
+"""The flags of each command. A config file may set the same options."""
 
 import argparse
-import json
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import Field, fields
-from decimal import Decimal
 from typing import Any
 
-from intarsia.commands.config_file import BOOLEANS, as_data, is_null
+from intarsia.commands.config_file import as_data, is_null
+from intarsia.commands.flag_values import read_count, read_hf_token, read_json, read_named_paths, read_switch
 from intarsia.server.settings import Settings
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.vllm_options import IGNORED, LACKING
@@ -17,6 +15,7 @@ from intarsia.serving.vllm_options import IGNORED, LACKING
 Flag = dict[str, Any]
 
 SWITCH = argparse.BooleanOptionalAction
+# The options that take NAME=PATH items.
 NAMED_PATHS = ("soft_prompts", "lora_modules")
 SOCKET_FLAGS: dict[str, Flag] = {
     "host": {"help": "Default: 127.0.0.1."},
@@ -25,7 +24,7 @@ SOCKET_FLAGS: dict[str, Flag] = {
     "uvicorn_log_level": {"choices": ("critical", "error", "warning", "info", "debug", "trace")},
     "disable_uvicorn_access_log": {"action": SWITCH, "help": "Log no line per request."},
 }
-_OWN_FLAGS: dict[str, dict[str, Flag]] = {
+_COMMAND_FLAGS: dict[str, dict[str, Flag]] = {
     "serve": {},
     "compile": {"target": {"help": "Such as v5e-4, v6e-8, tpu7x-8, A100, H100-2 or B200."}},
     "run-batch": {
@@ -43,36 +42,53 @@ _OWN_FLAGS: dict[str, dict[str, Flag]] = {
     },
 }
 _VLLM_SWITCH_PREFIXES = ("enable_", "disable_", "enforce_", "trust_", "skip_", "headless")
+# By the type of the option's dataclass field. Any other type is read as text.
+_READERS: dict[Any, Callable[[str], Any]] = {
+    int: read_count,
+    int | None: read_count,
+    float: float,
+    dict[str, Any] | None: read_json,
+    str | bool | None: read_hf_token,
+}
 
 
 def flags_of(command: str) -> dict[str, Flag]:
-    """By the option's name."""
-    flags = dict(_OWN_FLAGS[command])
+    """A command's flags, by the names of their options."""
+    flags = dict(_COMMAND_FLAGS[command])
+    # Every command takes the socket's flags, but only `serve` lists them in its help.
     for name, flag in SOCKET_FLAGS.items():
         flags[name] = flag if command == "serve" else flag | {"help": argparse.SUPPRESS}
     for option in (*fields(Settings), *fields(EngineConfig)):
         flags[option.name] = _flag_for(option)
     for name in (*IGNORED, *LACKING):
-        flags.setdefault(name, _vllm_flag(name))
+        flags.setdefault(name, _hidden_vllm_flag(name))
     return flags
 
 
-def read_settings(settings: Mapping[str, Any], flags: Mapping[str, Flag]) -> dict[str, Any]:
+def is_switch(name: str, flags: Mapping[str, Flag]) -> bool:
+    """True for an on/off option, and for its negation, `no_NAME`."""
+    flag = flags.get(name.removeprefix("no_"))
+    return flag is not None and flag.get("action") is SWITCH
+
+
+def read_config_options(config: Mapping[str, Any], flags: Mapping[str, Flag]) -> dict[str, Any]:
     """The options that a config file gives. Each scalar is read as the same text after its flag would be."""
     options: dict[str, Any] = {}
-    for key, value in settings.items():
+    for key, value in config.items():
         name = str(key).lstrip("-").replace("-", "_")
-        is_negated = flags.get(name.removeprefix("no_"), {}).get("action") is SWITCH and name.startswith("no_")
+        is_negated = name.startswith("no_") and is_switch(name, flags)
         if is_negated:
             name = name.removeprefix("no_")
         if is_null(value):
-            if name == "api_key":  # not the default, which would leave the server open
+            # A null means the default, but the default for the key would leave the server open.
+            # So it becomes a blank key, which `Settings` refuses.
+            if name == "api_key":
                 options[name] = [""]
             continue
         if name not in flags:
             raise ValueError(f"this setting is unknown: {key}")
         try:
-            options[name] = _read_setting(value, flags[name])
+            options[name] = _read_config_value(value, flags[name])
         except ValueError as error:
             raise ValueError(f"{key}: {error}") from None
         if is_negated:
@@ -80,113 +96,61 @@ def read_settings(settings: Mapping[str, Any], flags: Mapping[str, Flag]) -> dic
     return options
 
 
-def read_switch(text: str) -> bool:
-    if text.lower() not in BOOLEANS:
-        raise ValueError(f"expected true or false, got {text!r}")
-    return BOOLEANS[text.lower()]
+class _NamedPathsAction(argparse.Action):
+    """Collects NAME=PATH items into one dict, over all the uses of the flag."""
 
-
-def read_json(text: str) -> Any:
-    """What is not JSON stays text, for the option's own check to judge."""
-    if re.fullmatch(r"\w+=\d+(,\w+=\d+)*", text):  # as in the older --limit-mm-per-prompt image=4
-        return {name: int(count) for name, count in re.findall(r"(\w+)=(\d+)", text)}
-    if text in ("True", "False"):  # as text, "False" would count as true
-        return text == "True"
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError:
-        return text
-
-
-class _NamedPaths(argparse.Action):
-    def __call__(self, parser: Any, namespace: Any, words: Any, flag: Any = None) -> None:
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        paths = vars(namespace).setdefault(self.dest, {})
         try:
-            vars(namespace).setdefault(self.dest, {}).update(_read_named_paths(words))
+            paths.update(read_named_paths(values))
         except ValueError as error:
-            parser.error(f"{flag}: {error}")
+            parser.error(f"{option_string}: {error}")
 
 
 def _flag_for(option: Field[Any]) -> Flag:
-    about = option.metadata["help"]
+    help_text = option.metadata["help"]
     if isinstance(option.default, int | float | str):
-        about += f" Default: {option.default}."
+        help_text += f" Default: {option.default}."
     if option.name in NAMED_PATHS:
-        return {"help": about, "nargs": "+", "action": _NamedPaths, "metavar": "NAME=PATH"}
+        return {"help": help_text, "nargs": "+", "action": _NamedPathsAction, "metavar": "NAME=PATH"}
     if option.type is bool:
-        return {"help": about, "action": SWITCH}
+        return {"help": help_text, "action": SWITCH}
     if str(option.type).startswith("list"):
-        return {"help": about, "nargs": "+"}
-    readers: dict[Any, Any] = {
-        int: _read_count,
-        int | None: _read_count,
-        float: float,
-        dict[str, Any] | None: read_json,
-        str | bool | None: _read_token,
-    }
-    metavar = "|".join(option.metadata.get("choices") or ()) or None
-    return {"help": about, "type": readers.get(option.type, str), "metavar": metavar}
+        return {"help": help_text, "nargs": "+"}
+    choices = option.metadata.get("choices")
+    metavar = "|".join(choices) if choices else None
+    return {"help": help_text, "type": _READERS.get(option.type, str), "metavar": metavar}
 
 
-def _vllm_flag(name: str) -> Flag:
+def _hidden_vllm_flag(name: str) -> Flag:
+    """A flag of vLLM's that we ignore or refuse by name. Either way, it has to parse."""
     if name.startswith(_VLLM_SWITCH_PREFIXES):
         return {"help": argparse.SUPPRESS, "action": SWITCH}
     return {"help": argparse.SUPPRESS, "type": read_json, "nargs": "?", "const": True}
 
 
-def _read_setting(value: Any, flag: Flag) -> Any:
+def _read_config_value(value: Any, flag: Flag) -> Any:
     items = value if isinstance(value, list) else [value]
-    if flag.get("action") is _NamedPaths:
-        return _read_named_paths(items)
+    if flag.get("action") is _NamedPathsAction:
+        return read_named_paths(items)
     if flag.get("nargs") == "+":
-        return [_text(item) for item in items]
+        return [_scalar_text(item) for item in items]
     if flag.get("type") is read_json:
         data = as_data(value)
         return read_json(data) if isinstance(data, str) else data
+
     if len(items) != 1:
         raise ValueError(f"expected one value, got a list of {len(items)}")
-    text = _text(items[0])
+    text = _scalar_text(items[0])
     if flag.get("action") is SWITCH:
         return read_switch(text)
     if "choices" in flag and text not in flag["choices"]:
         raise ValueError(f"expected one of {', '.join(flag['choices'])}, got {text!r}")
-    return flag.get("type", str)(text)
+    read = flag.get("type", str)
+    return read(text)
 
 
-def _text(value: Any) -> str:
+def _scalar_text(value: Any) -> str:
     if isinstance(value, dict | list):
         raise ValueError(f"expected text, got a {type(value).__name__}; put it in quotes")
     return "" if is_null(value) else str(value)
-
-
-def _read_named_paths(items: Sequence[Any]) -> dict[str, Any]:
-    """Each item is NAME=PATH, vLLM's {"name": ..., "path": ...}, or a mapping of names to paths."""
-    paths = {}
-    for item in items:
-        given = read_json(item) if isinstance(item, str) and item.lstrip().startswith("{") else item
-        if not isinstance(given, dict):
-            name, _, path = str(given).partition("=")
-            if not name or not path:
-                raise ValueError(f"expected NAME=PATH, got {item!r}")
-            given = {name: path}
-        elif given.keys() >= {"name", "path"}:
-            given = {str(given["name"]): given["path"]}
-        for name, path in given.items():
-            paths[str(name)] = str(path) if isinstance(path, str) else as_data(path)
-    return paths
-
-
-def _read_count(text: str) -> int | str:
-    """As in vLLM, 8k is 8000 and 8K is 8192. What is no count stays text, for the option's own check to judge."""
-    if match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmg])", text, re.IGNORECASE):
-        base = 1024 if match[2].isupper() else 1000
-        power = "kmg".index(match[2].lower()) + 1
-        return int(Decimal(match[1]) * base**power)
-    try:
-        return int(text, 16 if text.startswith("0x") else 10)
-    except ValueError:
-        return text
-
-
-def _read_token(text: str) -> str | bool:
-    """The hub's client takes True for the token that is saved on this machine, and False for none."""
-    return {"true": True, "false": False}.get(text.lower(), text)
