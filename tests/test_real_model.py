@@ -103,9 +103,7 @@ def test_float32_gives_transformers_output(tokenizer, exact, shards):
 def test_gpt2_from_ids_from_rows_and_with_latent_steps():
     name = "openai-community/gpt2"
     reference = Reference(name)
-    ids = transformers.AutoTokenizer.from_pretrained(name).encode(
-        "The Eiffel Tower stands in the city of"
-    )
+    ids = transformers.AutoTokenizer.from_pretrained(name).encode("The Eiffel Tower stands in the city of")
     rows = reference.embed(ids)
     changed = np.concatenate([rows[:3], reference.random_rows(2), rows[5:]])
     with one_bucket():

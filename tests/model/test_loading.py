@@ -99,7 +99,7 @@ def test_an_override_reaches_a_nested_config_and_changes_nothing_else(vision_fol
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "mish"}, "mish"),
         ({"is_causal": False}, "is_causal"),
-        ({"intermediate_size": 81}, r"gate_proj.weight has the shape \(80, 48\); the config says \(81, 48\)"),
+        ({"intermediate_size": 81}, r"down_proj.weight has the shape \(48, 80\); the config says \(48, 81\)"),
         ({"num_hidden_layers": 4}, "lack the tensor model.layers.3"),
     ],
 )

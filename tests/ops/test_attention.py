@@ -148,7 +148,10 @@ def test_sizes_that_cannot_work_are_refused(name, options, named):
 
 
 def test_a_jax_without_triton_costs_only_speed(monkeypatch, caplog):
-    monkeypatch.setitem(sys.modules, "intarsia.ops.attention.gpu", None)
+    for name in ("intarsia.ops.attention.gpu", "intarsia.ops.attention.triton", "jax.experimental.pallas.triton"):
+        monkeypatch.delitem(sys.modules, name, raising=False)
+        monkeypatch.delattr(name, raising=False)
+    monkeypatch.setitem(sys.modules, "jax.experimental.pallas.triton", None)
     assert registry.choose_attention("auto", "gpu", 8192, None, cache_dtype=np.dtype("float32")).name == "xla"
     assert "needs a jax below 0.12.2" in caplog.text
 

@@ -28,9 +28,10 @@ def mixed_parts(reference, seed):
 
 def fill_with_nan(llm, pages):
     device = llm._service.thread.engine._device
-    cache = np.array(device.backbone.cache)
+    [(shape, on_device)] = device.backbone.caches.items()
+    cache = np.array(on_device)
     cache.view(np.float32)[:, pages] = np.nan
-    device.backbone = replace(device.backbone, cache=jax.device_put(cache, device.backbone.cache.sharding))
+    device.backbone = replace(device.backbone, caches={shape: jax.device_put(cache, on_device.sharding)})
 
 
 def test_a_chunk_boundary_at_every_offset_of_a_span(cramped, reference, monkeypatch):

@@ -30,7 +30,7 @@ def test_device_memory_is_freed_without_the_garbage_collector(start, how):
         llm = start()
         outputs, unfinished = llm.generate("a"), llm.stream("b")
         device = llm._service.thread.engine._device
-        arrays = [weakref.ref(array) for array in (device.backbone.cache, device._weights.final_norm)]
+        arrays = [weakref.ref(array) for array in (*device.backbone.caches.values(), device._weights["head"]["norm"])]
         del device
         if how == "with":
             with llm:
