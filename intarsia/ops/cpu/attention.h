@@ -1,4 +1,4 @@
-// Ragged paged attention.
+// Ragged paged attention, as ops/attention/contract.py defines it. A query is one head of one token.
 
 #pragma once
 
@@ -12,193 +12,275 @@
 
 namespace {
 
-// One layer of one step. A page holds, for each KV head, keys as [padded_dim, slots] and then
-// values as [slots, padded_dim]; both sizes are padded to whole vectors.
+// One layer of one step.
+//
+// For each KV head, a page holds its keys as [padded_dim, page_slots] and then its values as [page_slots, padded_dim].
+// Both sizes are padded to whole vectors. So a sequence's slots, unlike its positions, count each page's padding too.
 template <class T> struct Attention {
-  static constexpr int kKeys = 128;     // keys per round of the online softmax
-  static constexpr int kQueries = 48;   // tokens per task
-  static constexpr int kShare = 512;    // slots per task of a long decode, so that any number of threads has work
+  static constexpr int kBlockKeys = 128;   // slots per iteration of the online softmax
+  static constexpr int kTaskTokens = 48;
+  static constexpr int kSplitSlots = 512;  // a long decode is split, so that any number of threads has work
+  static constexpr float kLowestScore = -1e30f;
+
   const float *q, *k, *v;
   const int32_t *page_table, *kv_lens, *query_starts, *last_visible;
   T* cache;
   float* out;
-  int64_t seqs, max_pages, heads, kv_heads, dim, padded_dim, page_size, slots, window;
+  int64_t seqs, max_pages, heads, kv_heads, dim, padded_dim, page_size, page_slots, window;
   float scale, soft_cap;
 
-  // Tokens first..first+count against the slots of one share, or of all if `part` is null. A share leaves, for each
-  // query head, its result and then the log of its softmax total.
-  struct Task { int64_t seq, first, count, share; float* part; };
+  // Some tokens of one sequence, against all of its keys or against one split of them.
+  struct Task {
+    int64_t seq, first_token, tokens, split;
+    // Null if the keys are not split. Otherwise it gets each query head's output and then the log of its softmax total.
+    float* split_out;
+  };
+
+  // Where the keys and values of kBlockKeys slots are. Keys are addressed a vector at a time.
   struct KeyBlock {
-    const T* keys[kKeys / kLanes];
-    const T* values[kKeys];
-    const T* ahead[kKeys / kLanes];  // the keys of the next block
-    int32_t positions[kKeys];
+    const T* keys[kBlockKeys / kLanes];
+    const T* values[kBlockKeys];
+    const T* next_keys[kBlockKeys / kLanes];  // those of the next block, to prefetch
+    int32_t positions[kBlockKeys];
     int count;
   };
-  struct Row { Vec total; float peak; int32_t first, last; };
 
-  int64_t position(int64_t seq, int64_t token) const { return kv_lens[seq] - (query_starts[seq + 1] - token); }
-  int64_t slot_of(int64_t position) const { return position / page_size * slots + position % page_size; }
-  T* page(int64_t seq, int64_t index, int64_t head) const {
-    return cache + (page_table[seq * max_pages + index] * kv_heads + head) * 2 * slots * padded_dim;
+  // The online softmax of one query, and the positions that it sees.
+  struct Softmax {
+    Vec total;  // by lane
+    float peak;
+    int32_t first_visible, last_visible;
+  };
+
+  int64_t position_of(int64_t seq, int64_t token) const { return kv_lens[seq] - (query_starts[seq + 1] - token); }
+
+  int64_t slot_of(int64_t position) const { return position / page_size * page_slots + position % page_size; }
+
+  T* page(int64_t seq, int64_t index, int64_t kv_head) const {
+    return cache + (page_table[seq * max_pages + index] * kv_heads + kv_head) * 2 * page_slots * padded_dim;
   }
 
-  void write(Task task, int64_t head) const {
-    for (int64_t token = task.first; token < task.first + task.count; ++token) {
-      int64_t at = position(task.seq, token), slot = at % page_size, source = (token * kv_heads + head) * dim;
-      T *keys = page(task.seq, at / page_size, head), *values = keys + (slots + slot) * padded_dim;
-      for (int64_t d = 0; d < dim; ++d) narrow(k[source + d], keys + d * slots + slot);
-      for (int64_t d = 0; d < dim; ++d) narrow(v[source + d], values + d);
+  void write_kv(Task task, int64_t kv_head) const {
+    for (int64_t token = task.first_token; token < task.first_token + task.tokens; ++token) {
+      int64_t position = position_of(task.seq, token);
+      int64_t slot = position % page_size;
+      int64_t source = (token * kv_heads + kv_head) * dim;
+      T* keys = page(task.seq, position / page_size, kv_head);
+      T* value = keys + (page_slots + slot) * padded_dim;
+      for (int64_t d = 0; d < dim; ++d) narrow(k[source + d], keys + d * page_slots + slot);
+      for (int64_t d = 0; d < dim; ++d) narrow(v[source + d], value + d);
     }
   }
 
-  // Slots outside positions first..last may hold anything: they get no position, and zeros as values.
-  void locate(KeyBlock& block, int64_t seq, int64_t head, int64_t begin, int64_t first, int64_t last,
+  // Fills in the block that starts at `first_slot`. Slots outside the positions from `first_key` to `last_key` may hold
+  // anything. So they get a position that no query sees, and `zeros` as their value.
+  void locate(KeyBlock& block, int64_t seq, int64_t kv_head, int64_t first_slot, int64_t first_key, int64_t last_key,
               const T* zeros) const {
-    block.count = std::min<int64_t>(kKeys, slot_of(last) + 1 - begin);
+    block.count = std::min<int64_t>(kBlockKeys, slot_of(last_key) + 1 - first_slot);
     for (int i = 0; i < ceil_div(block.count, kPanel) * kPanel; i += kLanes) {
-      int64_t index = (begin + i) / slots, slot = (begin + i) % slots, at = index * page_size + slot;
-      const T* keys = page(seq, std::clamp(index, first / page_size, last / page_size), head);
+      int64_t page_index = (first_slot + i) / page_slots;
+      int64_t slot = (first_slot + i) % page_slots;
+      int64_t position = page_index * page_size + slot;
+      // The page table may name no page at all outside this range.
+      int64_t first_page = first_key / page_size;
+      int64_t last_page = last_key / page_size;
+      const T* keys = page(seq, std::clamp(page_index, first_page, last_page), kv_head);
       block.keys[i / kLanes] = keys + slot;
-      block.ahead[i / kLanes] = page(seq, std::clamp((begin + i + kKeys) / slots, first / page_size, last / page_size), head) + slot;
+      int64_t next_page_index = (first_slot + i + kBlockKeys) / page_slots;
+      block.next_keys[i / kLanes] = page(seq, std::clamp(next_page_index, first_page, last_page), kv_head) + slot;
       for (int lane = 0; lane < kLanes; ++lane) {
-        bool live = slot + lane < page_size && at + lane >= first && at + lane <= last;
-        block.positions[i + lane] = live ? at + lane : INT_MAX;
-        block.values[i + lane] = live ? keys + (slots + slot + lane) * padded_dim : zeros;
+        bool is_live = slot + lane < page_size && position + lane >= first_key && position + lane <= last_key;
+        block.positions[i + lane] = is_live ? position + lane : INT_MAX;
+        block.values[i + lane] = is_live ? keys + (page_slots + slot + lane) * padded_dim : zeros;
       }
     }
   }
 
-  // Turns a row's scores into weights; returns the factor by which its earlier sums shrink.
-  INLINE float weigh(float* scores, const KeyBlock& block, Row& row) const {
-    Vec peaks = splat(row.peak);
+  // Turns one query's scores into weights, in place. Returns the factor by which to rescale its earlier sums.
+  INLINE float update_softmax(float* scores, const KeyBlock& block, Softmax& softmax) const {
+    Vec peaks = splat(softmax.peak);
     for (int i = 0; i < block.count; i += kLanes) {
       Vec score = load<Vec>(scores + i);
       if (soft_cap) score = soft_cap * hyperbolic_tangent(score / soft_cap);
-      Ints at = load<Ints>(block.positions + i);
-      score = (Words)(at - row.first) <= uint32_t(row.last - row.first) ? score : splat(-INFINITY);
+      // One unsigned comparison checks both ends of the range.
+      Words distance = (Words)(load<Ints>(block.positions + i) - softmax.first_visible);
+      score = distance <= uint32_t(softmax.last_visible - softmax.first_visible) ? score : splat(-INFINITY);
       peaks = score > peaks ? score : peaks;
       store(scores + i, score);
     }
     float peak = reduce(peaks, [](float a, float b) { return a > b ? a : b; });
-    Vec shrink = exponential(splat(row.peak - peak)), total = row.total * shrink;
+    Vec rescale = exponential(splat(softmax.peak - peak));
+    Vec total = softmax.total * rescale;
     for (int i = 0; i < block.count; i += kLanes) {
       Vec weight = exponential(load<Vec>(scores + i) - peak);
       total += weight;
       store(scores + i, weight);
     }
-    row.peak = peak, row.total = total;
-    return shrink[0];
+    softmax.peak = peak;
+    softmax.total = total;
+    return rescale[0];
   }
 
-  template <int R> __attribute__((noinline))
-  void attend_tile(const KeyBlock& block, const float* queries, Row* rows, float* sums) const {
-    alignas(64) float scores[R][kKeys];
-    float shrink[R];
+  // Adds one block of keys and values to the sums of `Lines` queries.
+  template <int Lines> __attribute__((noinline))
+  void attend_tile(const KeyBlock& block, const float* queries, Softmax* softmaxes, float* sums) const {
+    // Pages can be anywhere, so the processor cannot predict them. A short tile prefetches the next block, because it
+    // is usually a decode, which has no other tile's work to hide the wait.
+    constexpr bool kPrefetch = Lines < kTileLines;
+    alignas(64) float scores[Lines][kBlockKeys];
+    float rescale[Lines];
+
     for (int i = 0; i < block.count; i += kPanel) {
-      Vec acc[R][kTileVecs] = {};
+      Vec tile[Lines][kTileVecs] = {};
       const T* const* keys = block.keys + i / kLanes;
-      const T* const* ahead = block.ahead + i / kLanes;
-      accumulate(acc, queries, dim, dim, [&](int64_t d, int v) {
-        // Pages lie anywhere, so the processor cannot foresee them. A decode has no other tile to wait behind.
-        if (R < kTileRows) __builtin_prefetch(ahead[v] + d * slots, 0, 2);
-        return widen(keys[v] + d * slots);
+      const T* const* next_keys = block.next_keys + i / kLanes;
+      accumulate(tile, queries, dim, dim, [&](int64_t d, int v) {
+        if (kPrefetch) prefetch_to_l2(next_keys[v] + d * page_slots);
+        return widen(keys[v] + d * page_slots);
       });
-      UNROLL for (int r = 0; r < R; ++r)
-        UNROLL for (int v = 0; v < kTileVecs; ++v) store(scores[r] + i + v * kLanes, acc[r][v]);
+      UNROLL for (int line = 0; line < Lines; ++line)
+        UNROLL for (int v = 0; v < kTileVecs; ++v) store(scores[line] + i + v * kLanes, tile[line][v]);
     }
-    for (int r = 0; r < R; ++r) shrink[r] = weigh(scores[r], block, rows[r]);
+
+    for (int line = 0; line < Lines; ++line) rescale[line] = update_softmax(scores[line], block, softmaxes[line]);
+
+    // Adds the weighted values to `vecs` vectors of each sum, from dimension `d` on.
     auto add_values = [&](auto vecs, int64_t d) {
-      Vec acc[R][vecs.value];
-      UNROLL for (int r = 0; r < R; ++r)
-        UNROLL for (int v = 0; v < vecs.value; ++v) acc[r][v] = shrink[r] * load<Vec>(sums + r * padded_dim + d + v * kLanes);
-      accumulate(acc, scores[0], kKeys, block.count, [&](int64_t i, int v) {
-        const T* ahead = block.ahead[i / kLanes] + (slots + i % kLanes) * padded_dim;
-        if (R < kTileRows && v % 2 == 0) __builtin_prefetch(ahead + d + v * kLanes, 0, 2);
+      Vec tile[Lines][vecs.value];
+      UNROLL for (int line = 0; line < Lines; ++line)
+        UNROLL for (int v = 0; v < vecs.value; ++v)
+          tile[line][v] = rescale[line] * load<Vec>(sums + line * padded_dim + d + v * kLanes);
+      accumulate(tile, scores[0], kBlockKeys, block.count, [&](int64_t i, int v) {
+        const T* next_value = block.next_keys[i / kLanes] + (page_slots + i % kLanes) * padded_dim;
+        if (kPrefetch && v % 2 == 0) prefetch_to_l2(next_value + d + v * kLanes);
         return widen(block.values[i] + d + v * kLanes);
       });
-      UNROLL for (int r = 0; r < R; ++r)
-        UNROLL for (int v = 0; v < vecs.value; ++v) store(sums + r * padded_dim + d + v * kLanes, acc[r][v]);
+      UNROLL for (int line = 0; line < Lines; ++line)
+        UNROLL for (int v = 0; v < vecs.value; ++v) store(sums + line * padded_dim + d + v * kLanes, tile[line][v]);
     };
     int64_t d = 0;
     for (; d + kPanel <= padded_dim; d += kPanel) add_values(std::integral_constant<int, kTileVecs>{}, d);
     for (; d < padded_dim; d += kLanes) add_values(std::integral_constant<int, 1>{}, d);
   }
 
-  // The rows of a task are its tokens times the query heads that share this KV head.
-  void attend(Task task, int64_t head) const {
-    int64_t group = heads / kv_heads, count = task.count * group, first = INT_MAX, last = 0;
-    auto offset = [&](int64_t r) { return ((task.first + r / group) * heads + head * group + r % group) * dim; };
-    std::vector<float> queries(count * dim), sums(count * padded_dim);
-    std::vector<Row> rows(count);
+  // The task's queries are its tokens times the query heads that share this KV head.
+  void attend(Task task, int64_t kv_head) const {
+    int64_t group_size = heads / kv_heads;
+    int64_t query_count = task.tokens * group_size;
+    auto offset_of = [&](int64_t query) {  // in `q` and in `out`
+      int64_t token = task.first_token + query / group_size;
+      return (token * heads + kv_head * group_size + query % group_size) * dim;
+    };
+    std::vector<float> queries(query_count * dim);
+    std::vector<float> sums(query_count * padded_dim);
+    std::vector<Softmax> softmaxes(query_count);
     std::vector<T> zeros(padded_dim);
-    for (int64_t r = 0; r < count; ++r) {
-      int64_t token = task.first + r / group;
-      rows[r] = {Vec{}, -1e30f, int32_t(std::max<int64_t>(0, position(task.seq, token) - window + 1)), last_visible[token]};
-      first = std::min<int64_t>(first, rows[r].first), last = std::max<int64_t>(last, rows[r].last);
-      std::transform(q + offset(r), q + offset(r) + dim, &queries[r * dim], [&](float x) { return x * scale; });
+
+    int64_t first_key = INT_MAX;
+    int64_t last_key = 0;
+    for (int64_t query = 0; query < query_count; ++query) {
+      int64_t token = task.first_token + query / group_size;
+      int32_t first_visible = std::max<int64_t>(0, position_of(task.seq, token) - window + 1);
+      softmaxes[query] = {Vec{}, kLowestScore, first_visible, last_visible[token]};
+      first_key = std::min<int64_t>(first_key, softmaxes[query].first_visible);
+      last_key = std::max<int64_t>(last_key, softmaxes[query].last_visible);
+      const float* source = q + offset_of(query);
+      std::transform(source, source + dim, &queries[query * dim], [&](float x) { return x * scale; });
     }
+
+    int64_t start_slot = task.split_out ? task.split * kSplitSlots : 0;
+    int64_t end_slot = task.split_out ? start_slot + kSplitSlots : INT_MAX;
+    start_slot = std::max(start_slot, slot_of(first_key) / kBlockKeys * kBlockKeys);
+    end_slot = std::min(end_slot, slot_of(last_key) + 1);
     KeyBlock block;
-    int64_t from = task.part ? task.share * kShare : 0, to = task.part ? from + kShare : INT_MAX;
-    from = std::max(from, slot_of(first) / kKeys * kKeys), to = std::min(to, slot_of(last) + 1);
-    for (int64_t begin = from; begin < to; begin += kKeys) {
-      locate(block, task.seq, head, begin, first, last, zeros.data());
-      for (int64_t r = 0; r < count; r += kTileRows)
-        with_constant<kTileRows>(count - r, [&](auto n) {
-          attend_tile<n.value>(block, &queries[r * dim], &rows[r], &sums[r * padded_dim]);
+    for (int64_t slot = start_slot; slot < end_slot; slot += kBlockKeys) {
+      locate(block, task.seq, kv_head, slot, first_key, last_key, zeros.data());
+      for (int64_t query = 0; query < query_count; query += kTileLines)
+        with_constant<kTileLines>(query_count - query, [&](auto lines) {
+          attend_tile<lines.value>(block, &queries[query * dim], &softmaxes[query], &sums[query * padded_dim]);
         });
     }
-    for (int64_t r = 0; r < count; ++r) {
-      float total = reduce(rows[r].total, [](float a, float b) { return a + b; }), inverse = 1 / total;
-      float* result = task.part ? task.part + (head * group + r) * (dim + 1) : out + offset(r);
-      std::transform(&sums[r * padded_dim], &sums[r * padded_dim] + dim, result, [=](float x) { return x * inverse; });
-      if (task.part) result[dim] = rows[r].peak + std::log(total);
+
+    for (int64_t query = 0; query < query_count; ++query) {
+      float total = reduce(softmaxes[query].total, [](float a, float b) { return a + b; });
+      float inverse = 1 / total;
+      const float* sum = &sums[query * padded_dim];
+      float* result = task.split_out ? task.split_out + (kv_head * group_size + query) * (dim + 1)
+                                     : out + offset_of(query);
+      std::transform(sum, sum + dim, result, [=](float x) { return x * inverse; });
+      if (task.split_out) result[dim] = softmaxes[query].peak + std::log(total);
     }
   }
 
-  // Weighs the shares of one decode, which lie end to end, by their totals.
-  void merge(const float* parts, int64_t shares, int64_t token) const {
+  // Averages the outputs of one decode's splits, weighted by their softmax totals.
+  void merge_splits(const float* split_outs, int64_t splits, int64_t token) const {
     for (int64_t head = 0; head < heads; ++head) {
-      auto part = [&](int64_t share) { return parts + (share * heads + head) * (dim + 1); };
-      float peak = -INFINITY, total = 0, *result = out + (token * heads + head) * dim;
-      for (int64_t share = 0; share < shares; ++share) peak = std::max(peak, part(share)[dim]);
+      auto split_out = [&](int64_t split) { return split_outs + (split * heads + head) * (dim + 1); };
+      auto log_total = [&](int64_t split) { return split_out(split)[dim]; };
+      float* result = out + (token * heads + head) * dim;
+      float peak = -INFINITY;
+      for (int64_t split = 0; split < splits; ++split) peak = std::max(peak, log_total(split));
       std::fill_n(result, dim, 0.f);
-      for (int64_t share = 0; share < shares; ++share) {
-        float weight = std::exp(part(share)[dim] - peak);
+      float total = 0;
+      for (int64_t split = 0; split < splits; ++split) {
+        float weight = std::exp(log_total(split) - peak);
         total += weight;
-        for (int64_t d = 0; d < dim; ++d) result[d] += weight * part(share)[d];
+        for (int64_t d = 0; d < dim; ++d) result[d] += weight * split_out(split)[d];
       }
       for (int64_t d = 0; d < dim; ++d) result[d] /= total;
     }
   }
 
+  int64_t last_split(int64_t seq) const { return slot_of(kv_lens[seq] - 1) / kSplitSlots; }
+
+  // True if no other task reads this task's new keys and values, so that it can write them just before it attends.
+  bool writes_own_kv(Task task) const {
+    if (task.split_out) return task.split == last_split(task.seq);
+    return task.tokens == query_starts[task.seq + 1] - query_starts[task.seq];
+  }
+
   void run(ffi::ThreadPool* pool) const {
-    std::vector<Task> tasks, shared_writes;
-    std::vector<std::vector<float>> parts(seqs);
+    int64_t floats_per_split = heads * (dim + 1);
+    std::vector<Task> tasks;
+    std::vector<Task> early_writes;
+    std::vector<std::vector<float>> split_outs(seqs);
     for (int64_t seq = 0; seq < seqs; ++seq) {
-      int64_t start = query_starts[seq], end = query_starts[seq + 1];
-      int64_t first = slot_of(std::max<int64_t>(kv_lens[seq] - window, 0)) / kShare;
-      int64_t shares = end - start == 1 ? slot_of(kv_lens[seq] - 1) / kShare + 1 - first : 1;
-      if (shares > 1) {
-        parts[seq].resize(shares * heads * (dim + 1));
-        for (int64_t i = 0; i < shares; ++i) tasks.push_back({seq, start, 1, first + i, &parts[seq][i * heads * (dim + 1)]});
-      } else for (int64_t token = start; token < end; token += kQueries) {
-        tasks.push_back({seq, token, std::min<int64_t>(kQueries, end - token), 0, nullptr});
-        if (end - start > kQueries) shared_writes.push_back(tasks.back());
+      int64_t start = query_starts[seq];
+      int64_t end = query_starts[seq + 1];
+      bool is_decode = end - start == 1;
+      int64_t first_split = slot_of(std::max<int64_t>(kv_lens[seq] - window, 0)) / kSplitSlots;
+      int64_t splits = is_decode ? last_split(seq) + 1 - first_split : 1;
+      if (splits > 1) {
+        split_outs[seq].resize(splits * floats_per_split);
+        for (int64_t i = 0; i < splits; ++i)
+          tasks.push_back({seq, start, 1, first_split + i, &split_outs[seq][i * floats_per_split]});
+      } else {
+        for (int64_t token = start; token < end; token += kTaskTokens) {
+          tasks.push_back({seq, token, std::min<int64_t>(kTaskTokens, end - token), 0, nullptr});
+          if (end - start > kTaskTokens) early_writes.push_back(tasks.back());
+        }
       }
     }
-    // A task reads what its sequence's other tasks write, so those writes come first.
-    int64_t n = shared_writes.size();
-    parallel_for(pool, n * kv_heads, [&](int64_t i) { write(shared_writes[i % n], i / n); });
-    n = tasks.size();
-    parallel_for(pool, n * kv_heads, [&](int64_t i) {
-      Task task = tasks[i % n];
-      bool is_whole = task.count == query_starts[task.seq + 1] - query_starts[task.seq];
-      if (task.part ? task.share == slot_of(kv_lens[task.seq] - 1) / kShare : is_whole) write(task, i / n);
-      attend(task, i / n);
+
+    // The tasks of a long prefill read each other's keys and values, so those are all written first.
+    int64_t write_count = early_writes.size();
+    parallel_for(pool, write_count * kv_heads, [&](int64_t i) {
+      int64_t kv_head = i / write_count;
+      write_kv(early_writes[i % write_count], kv_head);
     });
-    for (int64_t seq = 0; seq < seqs; ++seq)
-      if (int64_t shares = parts[seq].size() / (heads * (dim + 1))) merge(parts[seq].data(), shares, query_starts[seq]);
+
+    int64_t task_count = tasks.size();
+    parallel_for(pool, task_count * kv_heads, [&](int64_t i) {
+      Task task = tasks[i % task_count];
+      int64_t kv_head = i / task_count;
+      if (writes_own_kv(task)) write_kv(task, kv_head);
+      attend(task, kv_head);
+    });
+
+    for (int64_t seq = 0; seq < seqs; ++seq) {
+      int64_t splits = split_outs[seq].size() / floats_per_split;
+      if (splits) merge_splits(split_outs[seq].data(), splits, query_starts[seq]);
+    }
   }
 };
 

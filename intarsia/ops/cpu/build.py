@@ -20,59 +20,87 @@ logger = logging.getLogger(__name__)
 
 SOURCE = Path(__file__).with_name("kernels.cc")
 FLAGS = ("-std=c++17", "-O3", "-ffp-contract=fast", "-w")
+_KERNELS = ("matmul", "attention", "reserve")
+_COMPILERS = ("c++", "g++", "clang++")
+_ERROR_TAIL_CHARS = 300
 
 
 @dataclass(frozen=True)
 class Library:
-    key: str
-    lanes: int
-    panel_width: int
+    key: str  # a digest of the source, the flags, jaxlib and the processor
+    lanes: int  # floats per vector
+    panel_width: int  # outputs per panel of a packed matrix
 
     def target(self, kernel: str) -> str:
+        """The name under which `jax.ffi` knows the kernel."""
         return f"intarsia_{kernel}_{self.key}"
 
 
 @functools.cache
 def load_library(architecture: str | None = None) -> Library | None:
-    """The kernels, for this processor unless given a flag such as `-march=haswell`. None if they cannot be built."""
-    architecture = architecture or ("-march=native" if "x86_64" in host.processor() else "-mcpu=native")
-    code = [path.read_bytes() for path in (SOURCE, *sorted(SOURCE.parent.glob("*.h")))]
+    """Returns None if the kernels cannot be built.
+
+    They are built for this processor, unless `architecture` is a compiler flag such as `-march=haswell`.
+    """
+    architecture = architecture or _native_architecture()
+    headers = sorted(SOURCE.parent.glob("*.h"))
+    code = [path.read_bytes() for path in (SOURCE, *headers)]
     key = host.digest(code, FLAGS, architecture, jaxlib.version.__version__, host.processor())
+    name = f"kernels-{key}.so"
     try:
-        handle = _open_cached(f"kernels-{key}.so") or _build(f"kernels-{key}.so", architecture)
+        handle = _open_cached(name) or _build(name, architecture)
     except OSError as error:
         logger.warning("The native CPU kernels are unavailable, so the slower XLA back end is used: %s", error)
         return None
     library = Library(key, handle.intarsia_lanes(), handle.intarsia_panel_width())
-    for kernel in ("matmul", "attention", "reserve"):
+    for kernel in _KERNELS:
         capsule = jax.ffi.pycapsule(handle[f"intarsia_{kernel}"])
         jax.ffi.register_ffi_target(library.target(kernel), capsule, platform="cpu")
     return library
 
 
+def _native_architecture() -> str:
+    return "-march=native" if "x86_64" in host.processor() else "-mcpu=native"
+
+
 def _open_cached(name: str) -> ctypes.CDLL | None:
     try:
-        return ctypes.CDLL(str(host.cache_dir() / name)) if host.read_entry(name) else None
+        if not host.read_entry(name):
+            return None
+        return ctypes.CDLL(str(host.cache_dir() / name))
     except OSError as error:
         logger.warning("Rebuilding the CPU kernels: %s", error)
         return None
 
 
+def _find_compiler() -> list[str]:
+    if command := shlex.split(os.environ.get("CXX", "")):
+        return command
+    for program in _COMPILERS:
+        if shutil.which(program):
+            return [program]
+    raise OSError("no C++ compiler was found; install g++ or clang++, or set CXX")
+
+
+def _first_error(compiler_output: str) -> str:
+    for line in compiler_output.splitlines():
+        if "error" in line:
+            return line
+    return compiler_output[-_ERROR_TAIL_CHARS:]
+
+
 def _build(name: str, architecture: str) -> ctypes.CDLL:
-    compiler = shlex.split(os.environ.get("CXX", "")) or list(filter(shutil.which, ("c++", "g++", "clang++")))[:1]
-    if not compiler:
-        raise OSError("no C++ compiler was found; install g++ or clang++, or set CXX")
+    compiler = _find_compiler()
     logger.info("Building the CPU kernels with %s", compiler[0])
     with tempfile.TemporaryDirectory() as folder:
         built = Path(folder, name)
         options = [*FLAGS, architecture, "-shared", "-fPIC", "-I", jax.ffi.include_dir()]
         run = subprocess.run([*compiler, *options, SOURCE, "-o", built], capture_output=True, text=True)
         if run.returncode:
-            errors = [line for line in run.stderr.splitlines() if "error" in line]
-            raise OSError(f"{compiler[0]} failed: {errors[0] if errors else run.stderr[-300:]}")
+            raise OSError(f"{compiler[0]} failed: {_first_error(run.stderr)}")
         try:
             host.write_entry(name, built.read_bytes())
-            # The cached copy comes first, since the temporary folder may be mounted noexec.
+            # Load the cached copy if possible, since the temporary folder may be mounted noexec.
             return ctypes.CDLL(str(host.cache_dir() / name))
         except OSError as error:
             logger.warning("The CPU kernels cannot be cached, so each start builds them: %s", error)

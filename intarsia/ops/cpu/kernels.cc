@@ -10,42 +10,68 @@ namespace {
 using Floats = ffi::Buffer<ffi::F32>;
 using Indices = ffi::Buffer<ffi::S32>;
 
-ffi::Error matmul(ffi::ThreadPool pool, Floats x, ffi::AnyBuffer weights, Indices layer, Indices live,
+// `weights` has the matrices of all layers. Tokens past the live ones get zeros.
+ffi::Error matmul(ffi::ThreadPool pool, Floats x, ffi::AnyBuffer weights, Indices layer, Indices live_tokens,
                   ffi::Result<Floats> out, int32_t type, bool may_round) {
-  int64_t rows = *live.typed_data(), depth = x.dimensions()[1], width = out->dimensions()[1];
+  int64_t tokens = *live_tokens.typed_data();
+  int64_t depth = x.dimensions()[1];
+  int64_t width = out->dimensions()[1];
   auto run = [&](auto element) {
-    auto* stack = static_cast<const decltype(element)*>(weights.untyped_data());
-    int64_t matrix = ceil_div(width, kPanel) * kPanel * depth;
-    auto* own = stack + *layer.typed_data() * matrix;
-    if constexpr (std::is_same_v<decltype(element), BFloat>)
-      if (may_round) return multiply_rounded(&pool, x.typed_data(), own, out->typed_data(), rows, depth, width);
-    multiply(&pool, x.typed_data(), own, out->typed_data(), rows, depth, width);
-  };
-  type == 3 ? run(int8_t{}) : with_type(type, run);
-  std::fill(out->typed_data() + rows * width, out->typed_data() + out->element_count(), 0.f);
-  return ffi::Error::Success();
-}
-
-ffi::Error attention(ffi::ThreadPool pool, Floats q, Floats k, Floats v, ffi::AnyBuffer, Indices page_table,
-                     Indices kv_lens, Indices query_starts, Indices last_visible, Indices layer, Indices window,
-                     ffi::Result<Floats> out, ffi::Result<ffi::AnyBuffer> cache, int32_t type, int32_t page_size,
-                     float scale, float soft_cap) {
-  auto shape = cache->dimensions();  // layers, pages, KV heads, 2, slots, padded_dim
-  int64_t seqs = kv_lens.element_count(), heads = q.dimensions()[1], dim = q.dimensions()[2];
-  with_type(type, [&](auto element) {
     using T = decltype(element);
-    T* pages = static_cast<T*>(cache->untyped_data()) + *layer.typed_data() * (cache->element_count() / shape[0]);
-    Attention<T>{q.typed_data(), k.typed_data(), v.typed_data(), page_table.typed_data(), kv_lens.typed_data(),
-                 query_starts.typed_data(), last_visible.typed_data(), pages, out->typed_data(), seqs,
-                 page_table.dimensions()[1], heads, shape[2], dim, shape[5], page_size, shape[4],
-                 *window.typed_data(), scale, soft_cap}.run(&pool);
-  });
-  float* padding = out->typed_data() + query_starts.typed_data()[seqs] * heads * dim;
+    int64_t matrix_size = ceil_div(width, kPanel) * kPanel * depth;
+    const T* matrix = static_cast<const T*>(weights.untyped_data()) + *layer.typed_data() * matrix_size;
+    if constexpr (std::is_same_v<T, BFloat>) {
+      if (may_round) return multiply_rounded(&pool, x.typed_data(), matrix, out->typed_data(), tokens, depth, width);
+    }
+    multiply(&pool, x.typed_data(), matrix, out->typed_data(), tokens, depth, width);
+  };
+  if (type == kInt8) {
+    run(int8_t{});
+  } else {
+    with_type(type, run);
+  }
+  float* padding = out->typed_data() + tokens * width;
   std::fill(padding, out->typed_data() + out->element_count(), 0.f);
   return ffi::Error::Success();
 }
 
-// Leaves its result unwritten, so the system backs a page of the cache only once it is used.
+// The unnamed argument is the cache, which is the same buffer as the result `cache`.
+ffi::Error attention(ffi::ThreadPool pool, Floats q, Floats k, Floats v, ffi::AnyBuffer, Indices page_table,
+                     Indices kv_lens, Indices query_starts, Indices last_visible, Indices layer, Indices window,
+                     ffi::Result<Floats> out, ffi::Result<ffi::AnyBuffer> cache, int32_t type, int32_t page_size,
+                     float scale, float soft_cap) {
+  auto cache_shape = cache->dimensions();
+  int64_t layers = cache_shape[0];
+  int64_t kv_heads = cache_shape[2];
+  int64_t page_slots = cache_shape[4];
+  int64_t padded_dim = cache_shape[5];
+  int64_t layer_size = cache->element_count() / layers;
+  int64_t seqs = kv_lens.element_count();
+  int64_t max_pages = page_table.dimensions()[1];
+  int64_t heads = q.dimensions()[1];
+  int64_t dim = q.dimensions()[2];
+
+  with_type(type, [&](auto element) {
+    using T = decltype(element);
+    T* layer_cache = static_cast<T*>(cache->untyped_data()) + *layer.typed_data() * layer_size;
+    Attention<T> call{
+        q.typed_data(), k.typed_data(), v.typed_data(),
+        page_table.typed_data(), kv_lens.typed_data(), query_starts.typed_data(), last_visible.typed_data(),
+        layer_cache,
+        out->typed_data(),
+        seqs, max_pages, heads, kv_heads, dim, padded_dim, page_size, page_slots, *window.typed_data(),
+        scale, soft_cap,
+    };
+    call.run(&pool);
+  });
+
+  int64_t live_tokens = query_starts.typed_data()[seqs];
+  float* padding = out->typed_data() + live_tokens * heads * dim;
+  std::fill(padding, out->typed_data() + out->element_count(), 0.f);
+  return ffi::Error::Success();
+}
+
+// Leaves its result unwritten, so that a page of the cache takes physical memory only once it is used.
 ffi::Error reserve(ffi::Result<ffi::AnyBuffer>) { return ffi::Error::Success(); }
 
 }  // namespace
@@ -54,11 +80,34 @@ extern "C" int intarsia_lanes() { return kLanes; }
 extern "C" int intarsia_panel_width() { return kPanel; }
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(intarsia_matmul, matmul,
-    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Indices>().Arg<Indices>()
-        .Ret<Floats>().Attr<int32_t>("type").Attr<bool>("may_round"));
+    ffi::Ffi::Bind()
+        .Ctx<ffi::ThreadPool>()
+        .Arg<Floats>()          // x
+        .Arg<ffi::AnyBuffer>()  // weights
+        .Arg<Indices>()         // layer
+        .Arg<Indices>()         // live_tokens
+        .Ret<Floats>()          // out
+        .Attr<int32_t>("type")
+        .Attr<bool>("may_round"));
+
 XLA_FFI_DEFINE_HANDLER_SYMBOL(intarsia_attention, attention,
-    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<ffi::AnyBuffer>()
-        .Arg<Indices>().Arg<Indices>().Arg<Indices>().Arg<Indices>().Arg<Indices>().Arg<Indices>()
-        .Ret<Floats>().Ret<ffi::AnyBuffer>()
-        .Attr<int32_t>("type").Attr<int32_t>("page_size").Attr<float>("scale").Attr<float>("soft_cap"));
+    ffi::Ffi::Bind()
+        .Ctx<ffi::ThreadPool>()
+        .Arg<Floats>()          // q
+        .Arg<Floats>()          // k
+        .Arg<Floats>()          // v
+        .Arg<ffi::AnyBuffer>()  // cache
+        .Arg<Indices>()         // page_table
+        .Arg<Indices>()         // kv_lens
+        .Arg<Indices>()         // query_starts
+        .Arg<Indices>()         // last_visible
+        .Arg<Indices>()         // layer
+        .Arg<Indices>()         // window
+        .Ret<Floats>()          // out
+        .Ret<ffi::AnyBuffer>()  // cache
+        .Attr<int32_t>("type")
+        .Attr<int32_t>("page_size")
+        .Attr<float>("scale")
+        .Attr<float>("soft_cap"));
+
 XLA_FFI_DEFINE_HANDLER_SYMBOL(intarsia_reserve, reserve, ffi::Ffi::Bind().Ret<ffi::AnyBuffer>());

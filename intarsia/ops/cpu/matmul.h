@@ -1,4 +1,4 @@
-// out[rows, width] = x[rows, depth] @ weights[panels, depth, kPanel]
+// out[tokens, width] = x[tokens, depth] @ weights[panels, depth, kPanel]
 
 #pragma once
 
@@ -10,77 +10,110 @@
 
 namespace {
 
-// For bfloat16, a 32-bit word holds a column's weights at two depths. Either is one instruction away,
-// and both together are what the processor's dot product takes, beside a `Pair` of rounded inputs.
+// In a bfloat16 panel, each 32-bit word holds one column's weights at two depths. A shift or a mask makes either a
+// float. The whole word is what the processor's dot product takes, together with a `Pair` of rounded inputs.
 struct Pair { BFloat first, second; };
 
-// One tile over one panel, fetching `step` bytes from `ahead` into the cache for each depth that it reads.
-template <int R, class X, class T> __attribute__((noinline))
+// Multiplies one tile of tokens with one panel. `columns` is how many outputs there are from the panel's first on.
+// For each depth, it also prefetches the next `prefetch_step` bytes from `prefetch_from`.
+template <int Lines, class X, class T> __attribute__((noinline))
 void multiply_tile(const X* x, const T* panel, float* out, int64_t depth, int64_t width, int64_t columns,
-                   const char* ahead, int64_t step) {
-  Vec acc[R][kTileVecs] = {};
-  auto fetch = [=](int64_t k, int v) {
-    if (v * kLanes * sizeof(T) % 64 == 0) __builtin_prefetch(ahead + k * step + v * step / kTileVecs, 0, 2);
+                   const char* prefetch_from, int64_t prefetch_step) {
+  Vec tile[Lines][kTileVecs] = {};
+  auto prefetch = [=](int64_t k, int v) {
+    bool starts_cache_line = v * kLanes * sizeof(T) % kCacheLineBytes == 0;
+    if (starts_cache_line) prefetch_to_l2(prefetch_from + k * prefetch_step + v * prefetch_step / kTileVecs);
   };
+
   if constexpr (!std::is_same_v<T, BFloat>) {
-    accumulate(acc, x, depth, depth, [=](int64_t k, int v) { return fetch(k, v), widen(panel + k * kPanel + v * kLanes); });
-  } else for (int64_t k = 0; k < depth; k += 2) {
-    auto pairs = [=](int v) { return load<Words>(panel + k * kPanel + 2 * v * kLanes); };
-    if constexpr (std::is_same_v<X, Pair>) {
-      UNROLL for (int v = 0; v < kTileVecs; ++v) {
-        fetch(k, v), fetch(k + 1, v);
-        Words column = pairs(v);
-        UNROLL for (int r = 0; r < R; ++r)
-          acc[r][v] = ADD_PAIR_PRODUCTS(acc[r][v], column, Words{} + load<uint32_t>(x + r * (depth / 2) + k / 2));
+    accumulate(tile, x, depth, depth, [=](int64_t k, int v) {
+      prefetch(k, v);
+      return widen(panel + k * kPanel + v * kLanes);
+    });
+  } else {
+    for (int64_t k = 0; k < depth; k += 2) {
+      auto load_pairs = [=](int v) { return load<Words>(panel + k * kPanel + 2 * v * kLanes); };
+      if constexpr (std::is_same_v<X, Pair>) {
+        UNROLL for (int v = 0; v < kTileVecs; ++v) {
+          prefetch(k, v);
+          prefetch(k + 1, v);
+          Words weight_pairs = load_pairs(v);
+          UNROLL for (int line = 0; line < Lines; ++line) {
+            Words input_pair = Words{} + load<uint32_t>(x + line * (depth / 2) + k / 2);  // in every lane
+            tile[line][v] = ADD_PAIR_PRODUCTS(tile[line][v], weight_pairs, input_pair);
+          }
+        }
+      } else {
+        accumulate(tile, x + k, depth, 1, [=](int64_t, int v) {
+          prefetch(k, v);
+          return (Vec)(load_pairs(v) << 16);
+        });
+        accumulate(tile, x + k + 1, depth, 1, [=](int64_t, int v) {
+          prefetch(k + 1, v);
+          return (Vec)(load_pairs(v) & 0xffff0000u);
+        });
       }
-    } else {
-      accumulate(acc, x + k, depth, 1, [=](int64_t, int v) { return fetch(k, v), (Vec)(pairs(v) << 16); });
-      accumulate(acc, x + k + 1, depth, 1, [=](int64_t, int v) { return fetch(k + 1, v), (Vec)(pairs(v) & 0xffff0000u); });
     }
   }
-  UNROLL for (int r = 0; r < R; ++r) {
-    float row[kPanel];
-    UNROLL for (int v = 0; v < kTileVecs; ++v) store((columns >= kPanel ? out + r * width : row) + v * kLanes, acc[r][v]);
-    if (columns < kPanel) std::memcpy(out + r * width, row, columns * sizeof(float));
+
+  // The last panel may reach past the end of the output, so it goes through a buffer.
+  UNROLL for (int line = 0; line < Lines; ++line) {
+    float buffer[kPanel];
+    UNROLL for (int v = 0; v < kTileVecs; ++v) {
+      float* destination = columns >= kPanel ? out + line * width : buffer;
+      store(destination + v * kLanes, tile[line][v]);
+    }
+    if (columns < kPanel) std::memcpy(out + line * width, buffer, columns * sizeof(float));
   }
 }
 
+// One task multiplies one block of tokens with one panel.
 template <class X, class T>
-void multiply(ffi::ThreadPool* pool, const X* x, const T* weights, float* out, int64_t rows, int64_t depth,
+void multiply(ffi::ThreadPool* pool, const X* x, const T* weights, float* out, int64_t tokens, int64_t depth,
               int64_t width) {
-  constexpr int64_t kBlockRows = 96;  // a block of x stays in L2 while the panels pass
-  constexpr int64_t kRowBytes = kPanel * sizeof(T), kStreamAhead = 4096;
-  int64_t panels = ceil_div(width, kPanel), blocks = ceil_div(rows, kBlockRows);
-  int64_t stride = std::is_same_v<X, Pair> ? depth / 2 : depth;
+  constexpr int64_t kBlockTokens = 96;  // a block of x stays in L2 while the panels pass
+  constexpr int64_t kBytesPerDepth = kPanel * sizeof(T);
+  constexpr int64_t kStreamAheadBytes = 4096;
+  int64_t panels = ceil_div(width, kPanel);
+  int64_t blocks = ceil_div(tokens, kBlockTokens);
+  int64_t x_stride = std::is_same_v<X, Pair> ? depth / 2 : depth;
+
   parallel_for(pool, blocks * panels, [=](int64_t task) {
-    int64_t block = task / panels, column = task % panels * kPanel;
-    int64_t first = rows * block / blocks, count = rows * (block + 1) / blocks - first;
-    int64_t tiles = ceil_div(count, kTileRows), step = ceil_div(kRowBytes, tiles);
+    int64_t block = task / panels;
+    int64_t column = task % panels * kPanel;
+    int64_t block_start = tokens * block / blocks;
+    int64_t block_tokens = tokens * (block + 1) / blocks - block_start;
+    int64_t tiles = ceil_div(block_tokens, kTileLines);
+    int64_t prefetch_step = ceil_div(kBytesPerDepth, tiles);
     const T* panel = weights + column * depth;
-    // A lone tile streams; several share the fetching of the next panel between them.
-    const char* ahead = reinterpret_cast<const char*>(panel) + (tiles == 1 ? kStreamAhead : depth * kRowBytes);
+    // A single tile prefetches a little ahead of its own reads. Several tiles each prefetch a part of the next panel.
+    int64_t prefetch_distance = tiles == 1 ? kStreamAheadBytes : depth * kBytesPerDepth;
+    const char* prefetch_from = reinterpret_cast<const char*>(panel) + prefetch_distance;
+
     for (int64_t tile = 0; tile < tiles; ++tile) {
-      int64_t row = first + count * tile / tiles, end = first + count * (tile + 1) / tiles;
-      with_constant<kTileRows>(end - row, [&](auto r) {
-        multiply_tile<r.value>(x + row * stride, panel, out + row * width + column, depth, width, width - column,
-                               ahead + tile * depth * step, step);
+      int64_t start = block_start + block_tokens * tile / tiles;
+      int64_t end = block_start + block_tokens * (tile + 1) / tiles;
+      with_constant<kTileLines>(end - start, [&](auto lines) {
+        multiply_tile<lines.value>(x + start * x_stride, panel, out + start * width + column, depth, width,
+                                   width - column, prefetch_from + tile * depth * prefetch_step, prefetch_step);
       });
     }
   });
 }
 
-// Twice as fast where the processor has bfloat16 dot products. Elsewhere, x is not rounded.
-void multiply_rounded(ffi::ThreadPool* pool, const float* x, const BFloat* weights, float* out, int64_t rows,
+// Rounds x to bfloat16 if the processor has dot products for that type, which are twice as fast.
+void multiply_rounded(ffi::ThreadPool* pool, const float* x, const BFloat* weights, float* out, int64_t tokens,
                       int64_t depth, int64_t width) {
 #ifdef __AVX512BF16__
-  std::unique_ptr<Pair[]> rounded(new Pair[rows * depth / 2]);
-  BFloat* each = &rounded[0].first;
-  parallel_for(rows > 64 ? pool : nullptr, rows, [&](int64_t row) {
-    for (int64_t i = row * depth; i < (row + 1) * depth; ++i) narrow(x[i], each + i);
+  constexpr int64_t kMaxTokensOnOneThread = 64;
+  std::unique_ptr<Pair[]> rounded(new Pair[tokens * depth / 2]);
+  BFloat* elements = &rounded[0].first;
+  parallel_for(tokens > kMaxTokensOnOneThread ? pool : nullptr, tokens, [&](int64_t token) {
+    for (int64_t i = token * depth; i < (token + 1) * depth; ++i) narrow(x[i], elements + i);
   });
-  multiply(pool, rounded.get(), weights, out, rows, depth, width);
+  multiply(pool, rounded.get(), weights, out, tokens, depth, width);
 #else
-  multiply(pool, x, weights, out, rows, depth, width);
+  multiply(pool, x, weights, out, tokens, depth, width);
 #endif
 }
 
