@@ -8,10 +8,12 @@ from scipy.stats import chisquare
 from intarsia.ops import sampling
 
 
-def randomness(rows, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, index=None):
+def randomness(entries, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, index=None):
     values = (np.float32(temperature), np.int32(top_k), np.float32(top_p), np.float32(min_p))
-    index = np.arange(rows) if index is None else index
-    return sampling.Randomness(*(np.broadcast_to(v, rows) for v in values), np.full((rows, 2), 7, np.uint32), index)
+    index = np.arange(entries) if index is None else index
+    return sampling.Randomness(
+        *(np.broadcast_to(v, entries) for v in values), np.full((entries, 2), 7, np.uint32), index
+    )
 
 
 def filtered(scores, top_k=0, top_p=1.0, min_p=0.0):
@@ -20,7 +22,7 @@ def filtered(scores, top_k=0, top_p=1.0, min_p=0.0):
     return transformers.TopPLogitsWarper(top_p)(None, scores)[0]
 
 
-def test_each_row_keeps_the_tokens_that_transformers_keeps():
+def test_each_entry_keeps_the_tokens_that_transformers_keeps():
     random = np.random.default_rng(0)
     scores = random.normal(0, 3, (200, 500)).astype(np.float32)
     scores[:, ::7] = -np.inf
@@ -31,9 +33,9 @@ def test_each_row_keeps_the_tokens_that_transformers_keeps():
         "min_p": random.choice([0, 0, 0.001, 0.1, 1], 200),
     }
     kept = np.isfinite(jax.jit(sampling.truncate)(scores, randomness(200, **options)))
-    for row in range(200):
-        expected = filtered(scores[row], **{name: values[row].item() for name, values in options.items()})
-        np.testing.assert_array_equal(kept[row], expected.isfinite())
+    for entry in range(200):
+        expected = filtered(scores[entry], **{name: values[entry].item() for name, values in options.items()})
+        np.testing.assert_array_equal(kept[entry], expected.isfinite())
 
 
 @pytest.mark.parametrize("options", [{}, {"top_k": 40}, {"top_p": 0.6, "min_p": 0.02}])
@@ -45,21 +47,21 @@ def test_draws_follow_the_distribution(options):
     assert chisquare(counts[chances > 0], draws * chances[chances > 0]).pvalue > 1e-3
 
 
-def test_greedy_rows_take_the_first_of_equals_among_random_rows():
+def test_greedy_entries_take_the_first_of_equals_among_random_entries():
     logits = np.tile(np.float32([0, 2, 2, 1]), (64, 1))
     tokens = np.asarray(sampling.sample(logits, randomness(64, np.tile([0, 1], 32), top_p=0.99)))
     assert set(tokens[::2]) == {1}
     assert len(set(tokens[1::2])) > 1
 
 
-def test_greedy_rows_never_reach_the_top_p_search(monkeypatch):
-    searches, search = [], sampling._floor_holding
+def test_greedy_entries_never_reach_the_top_p_search(monkeypatch):
+    searches, search = [], sampling._find_threshold
 
     def counted(*arguments):
         jax.debug.callback(lambda: searches.append(1))
         return search(*arguments)
 
-    monkeypatch.setattr(sampling, "_floor_holding", counted)
+    monkeypatch.setattr(sampling, "_find_threshold", counted)
     sample, logits = jax.jit(lambda *arguments: sampling.sample(*arguments)), np.ones((2, 10), np.float32)
     for temperatures, top_ps, expected in [([0, 0], [0.5, 0.5], 0), ([0, 1], [0.5, 1], 0), ([0, 1], [1, 0.5], 1)]:
         sample(logits, randomness(2, temperatures, top_p=top_ps)).block_until_ready()
