@@ -9,7 +9,7 @@ from jax import Array
 from jaxtyping import Int
 
 from intarsia.model.context import LayerContext
-from intarsia.ops.attention.contract import NO_WINDOW, AttentionCall, RaggedBatch, pieces_of
+from intarsia.ops.attention.contract import NO_WINDOW, AttentionCall, RaggedBatch, ragged_index
 from intarsia.ops.attention.kernel import AttentionKernel
 
 _PAGE_SIZE = 64
@@ -31,7 +31,7 @@ class TowerContext(LayerContext):
         lengths, longest = self.groups[self.kv.window]
         pages = -(-longest // self.kernel.page_size)
         page_table = jnp.arange(len(lengths) * pages).reshape(len(lengths), pages)
-        last_visible = lengths[pieces_of(lengths, len(q)).seq] - 1
+        last_visible = lengths[ragged_index(lengths, len(q)).seq] - 1
         batch = RaggedBatch(page_table, lengths, jnp.cumulative_sum(lengths, include_initial=True), last_visible)
         call = AttentionCall(batch, self.kv.scale, self.kv.soft_cap, q, k, v, jnp.int32(0), jnp.int32(NO_WINDOW))
         scratch = self.kernel.new_cache(self.kernel.cache_spec(1, page_table.size, *k.shape[1:]))

@@ -7,14 +7,15 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from intarsia.ops.attention.contract import NO_WINDOW, AttentionCall, RaggedBatch
+from intarsia.ops.attention.contract import NO_WINDOW, AttentionCall, RaggedBatch, ceil_div
 from intarsia.ops.attention.kernel import AttentionKernel
 from intarsia.ops.attention.xla import XlaAttention
 
 _TOKENS = 256
-# By step and sequence. The last steps mix decodes, a chunk and an empty slot, past several blocks of keys.
+# New tokens, by step and sequence. The last steps mix decodes, a prefill chunk and an empty slot.
+# By then the first sequence spans several blocks of keys.
 _COUNTS = np.array([[250, 0, 5, 1], [200, 0, 1, 37], [130, 0, 1, 1], [1, 0, 70, 1], [1, 0, 1, 1]], np.int32)
-_WINDOWS = np.array([NO_WINDOW, 100, NO_WINDOW, 9, NO_WINDOW], np.int32)
+_WINDOWS = np.array([NO_WINDOW, 100, NO_WINDOW, 9, NO_WINDOW], np.int32)  # by step
 
 
 @struct.dataclass
@@ -29,41 +30,61 @@ class AttentionShape:
 
     @property
     def tolerance(self) -> float:
-        """In 16 bits, two roundings by 2^-8 of values that reach 4. A wrong key or page is off by about 1."""
-        return 1e-4 if self.dtype == np.float32 else 2 * 4 * 2**-8
+        """The largest error of a correct kernel. A wrong key or page gives an error of about 1."""
+        if self.dtype == np.float32:
+            return 1e-4
+        # In 16 bits there are two roundings, each by up to 2^-8, of values that reach 4.
+        return 2 * 4 * 2**-8
 
     def random_call(
         self, batch: RaggedBatch, seed: Int[Array, ""] | int, window: Int[Array, ""] | int
     ) -> AttentionCall:
-        shape = len(batch.last_visible), self.heads + 2 * self.kv_heads, self.head_dim
+        tokens = len(batch.last_visible)
+        shape = (tokens, self.heads + 2 * self.kv_heads, self.head_dim)
         qkv = jax.random.normal(jax.random.key(seed), shape, self.dtype)
-        q, k, v = jnp.split(qkv, [self.heads, self.heads + self.kv_heads], 1)
+        q, k, v = jnp.split(qkv, [self.heads, self.heads + self.kv_heads], axis=1)
+        scale = self.head_dim**-0.5
         return AttentionCall(
-            batch, self.head_dim**-0.5, self.soft_cap, q, k, v, jnp.int32(0), jnp.asarray(window, jnp.int32)
+            batch, scale, self.soft_cap, q, k, v, layer=jnp.int32(0), window=jnp.asarray(window, jnp.int32)
         )
 
 
 def causal_batch(table: Array, kv_lens: Array, counts: Array, tokens: int) -> RaggedBatch:
-    starts = jnp.cumulative_sum(counts, include_initial=True)
-    return RaggedBatch(table, kv_lens, starts, RaggedBatch(table, kv_lens, starts, jnp.zeros(tokens)).positions)
+    """A batch in which each token sees up to its own position."""
+    query_starts = jnp.cumulative_sum(counts, include_initial=True)
+    positions = RaggedBatch(table, kv_lens, query_starts, last_visible=jnp.zeros(tokens)).positions
+    return RaggedBatch(table, kv_lens, query_starts, last_visible=positions)
 
 
 def largest_error(kernel: AttentionKernel, shape: AttentionShape) -> Float[Array, ""]:
-    """Over shuffled pages that start out as NaN. To be run under `jit`; infinite if the kernel gave NaN."""
+    """Compares the kernel with the reference, over shuffled pages that start out as NaN.
+
+    Run it under `jit`. The error is infinite if the kernel gave NaN.
+    """
     reference = XlaAttention(kernel.page_size, kernel.cache_dtype, kernel.on_cpu)
-    seqs, pages = _COUNTS.shape[1], -(-int(_COUNTS.sum(0).max()) // kernel.page_size)
-    table = jnp.asarray(np.random.default_rng(0).permutation(seqs * pages).reshape(seqs, pages), jnp.int32)
+    steps, seqs = _COUNTS.shape
+    kv_lens_by_step = _COUNTS.cumsum(0)
+    pages_per_seq = ceil_div(int(kv_lens_by_step.max()), kernel.page_size)
+    pages = seqs * pages_per_seq
+    shuffled_pages = np.random.default_rng(0).permutation(pages)
+    table = jnp.asarray(shuffled_pages.reshape(seqs, pages_per_seq), jnp.int32)
 
     def nan_cache(owner: AttentionKernel) -> Array:
-        spec = owner.cache_spec(1, seqs * pages, shape.kv_heads, shape.head_dim)
+        spec = owner.cache_spec(1, pages, shape.kv_heads, shape.head_dim)
         return jnp.full(spec.shape, jnp.nan, owner.cache_dtype).view(spec.dtype)
 
-    def compare(caches: tuple[Array, Array], step: tuple[Array, ...]) -> tuple[tuple[Array, Array], Array]:
+    def compare_step(caches: tuple[Array, Array], step: tuple[Array, ...]) -> tuple[tuple[Array, Array], Array]:
+        cache, reference_cache = caches
         seed, counts, kv_lens, window = step
-        call = shape.random_call(causal_batch(table, kv_lens, counts, _TOKENS), seed, window)
-        (ours, our_cache), (expected, its_cache) = kernel.attend(call, caches[0]), reference.attend(call, caches[1])
-        errors = jnp.abs(ours.astype(jnp.float32) - expected)
-        return (our_cache, its_cache), jnp.where(jnp.isnan(errors), jnp.inf, errors).max()
+        batch = causal_batch(table, kv_lens, counts, _TOKENS)
+        call = shape.random_call(batch, seed, window)
+        actual, cache = kernel.attend(call, cache)
+        expected, reference_cache = reference.attend(call, reference_cache)
+        errors = jnp.abs(actual.astype(jnp.float32) - expected)
+        errors = jnp.where(jnp.isnan(errors), jnp.inf, errors)
+        return (cache, reference_cache), errors.max()
 
-    steps = tuple(map(jnp.asarray, (np.arange(len(_COUNTS)), _COUNTS, _COUNTS.cumsum(0), _WINDOWS)))
-    return lax.scan(compare, (nan_cache(kernel), nan_cache(reference)), steps)[1].max()
+    seeds = np.arange(steps)
+    inputs = tuple(jnp.asarray(x) for x in (seeds, _COUNTS, kv_lens_by_step, _WINDOWS))
+    _, errors = lax.scan(compare_step, (nan_cache(kernel), nan_cache(reference)), inputs)
+    return errors.max()

@@ -1,14 +1,16 @@
 """The attention contract that every back end keeps, and the index arithmetic that they share."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
+Size = TypeVar("Size", int, Array)
+
 NO_WINDOW = 2**30
-# Where an online softmax starts: finite, so that a row that sees no key in a block gives zeros and not NaN.
+# The first peak of an online softmax. It is finite, so that a query that sees no key in a block gives zeros, not NaN.
 LOWEST_SCORE = -1e30
 
 
@@ -23,21 +25,24 @@ class RaggedBatch:
     page_table: Int[Array, "seqs max_pages"]
     kv_lens: Int[Array, " seqs"]
     query_starts: Int[Array, " seqs+1"]
-    # A token's own position, or the end of its span if that attends in both directions. It never falls.
+    # A token's own position, or the last position of its span if that is bidirectional.
+    # It never decreases along a sequence.
     last_visible: Int[Array, " tokens"]
 
     @property
     def counts(self) -> Int[Array, " seqs"]:
+        """The number of tokens that each sequence has in this step."""
         return jnp.diff(self.query_starts)
 
     @property
-    def tokens(self) -> "Pieces":
-        return pieces_of(self.counts, len(self.last_visible))
+    def tokens(self) -> "RaggedIndex":
+        return ragged_index(self.counts, len(self.last_visible))
 
     @property
     def positions(self) -> Int[Array, " tokens"]:
         tokens = self.tokens
-        return (self.kv_lens - self.counts)[tokens.seq] + tokens.number
+        cached_lens = self.kv_lens - self.counts
+        return cached_lens[tokens.seq] + tokens.offset
 
 
 @struct.dataclass
@@ -45,8 +50,8 @@ class AttentionCall:
     """One layer's attention for one step.
 
     A back end writes `k` and `v` into the cache, in place, and attends over it. The token at position p sees the
-    positions from p - window + 1 to its `last_visible`. Every other slot may hold anything, NaN included. Padding
-    tokens write nothing and give zeros.
+    positions from p - window + 1 to its `last_visible`. The rest of the cache may hold anything, NaN included.
+    Padding tokens write nothing and give zeros.
     """
 
     batch: RaggedBatch
@@ -59,28 +64,46 @@ class AttentionCall:
     window: Int[Array, ""]
 
     @property
+    def group_size(self) -> int:
+        """The number of query heads that share each KV head."""
+        return self.q.shape[1] // self.k.shape[1]
+
+    @property
     def first_visible(self) -> Int[Array, " tokens"]:
         return jnp.maximum(self.batch.positions - self.window + 1, 0)
 
 
-class Pieces(NamedTuple):
-    """A flat list of the sequences' pieces, be they tokens or tiles: whose each is, and which of its own."""
+class RaggedIndex(NamedTuple):
+    """A flat index of items, such as tokens or tiles, of which each sequence has a different number."""
 
-    seq: Int[Array, " pieces"]
-    number: Int[Array, " pieces"]
-    is_live: Bool[Array, " pieces"]
-
-
-def pieces_of(counts: Int[Array, " seqs"], length: int) -> Pieces:
-    """Pieces past the live ones continue the last sequence."""
-    ends, pieces = jnp.cumsum(counts), jnp.arange(length)
-    seq = jnp.searchsorted(ends[:-1], pieces, side="right", method="compare_all")
-    return Pieces(seq, pieces - (ends - counts)[seq], pieces < ends[-1])
+    seq: Int[Array, " items"]  # the sequence that owns the item
+    offset: Int[Array, " items"]  # the item's index within that sequence
+    is_live: Bool[Array, " items"]  # False for padding
 
 
-def scaled(products: Array, scale: float, soft_cap: float | None) -> Array:
-    return soft_cap * jnp.tanh(products * (scale / soft_cap)) if soft_cap else products * scale
+def ragged_index(counts: Int[Array, " seqs"], length: int) -> RaggedIndex:
+    """Lays the sequences' items end to end, and pads them to `length`. Padding continues the last sequence."""
+    ends = jnp.cumsum(counts)
+    starts = ends - counts
+    items = jnp.arange(length)
+    seq = jnp.searchsorted(ends[:-1], items, side="right", method="compare_all")
+    return RaggedIndex(seq, offset=items - starts[seq], is_live=items < ends[-1])
+
+
+def scale_scores(products: Array, scale: float, soft_cap: float | None) -> Array:
+    """Turns products of queries and keys into attention scores."""
+    if soft_cap:
+        return soft_cap * jnp.tanh(products * (scale / soft_cap))
+    return products * scale
+
+
+def ceil_div(size: Size, divisor: int) -> Size:
+    return -(-size // divisor)
 
 
 def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
+    return ceil_div(size, multiple) * multiple
+
+
+def clamp(size: int, smallest: int, largest: int) -> int:
+    return min(max(size, smallest), largest)

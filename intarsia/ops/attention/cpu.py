@@ -26,15 +26,17 @@ class CpuAttention(AttentionKernel):
     def cache_spec(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> jax.ShapeDtypeStruct:
         padded_page = round_up(self.page_size, self.library.lanes)
         padded_dim = round_up(head_dim, self.library.lanes)
-        return jax.ShapeDtypeStruct((layers, pages, kv_heads, 2, padded_page, padded_dim), raw_bits(self.cache_dtype))
+        shape = (layers, pages, kv_heads, 2, padded_page, padded_dim)
+        return jax.ShapeDtypeStruct(shape, raw_bits(self.cache_dtype))
 
     def new_cache(self, spec: jax.ShapeDtypeStruct) -> Array:
-        """Unwritten, so that a page takes real memory only once it is used."""
+        """Leaves the cache unwritten, so that a page takes physical memory only once it is used."""
         return jax.ffi.ffi_call(self.library.target("reserve"), spec)()
 
     def attend(self, call: AttentionCall, cache: Array) -> tuple[Float[Array, "tokens heads head_dim"], Array]:
         results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (call.q, cache)]
-        kernel = jax.ffi.ffi_call(self.library.target("attention"), results, input_output_aliases={3: 1})
+        cache_in_place = {3: 1}  # the fourth argument is also the second result
+        kernel = jax.ffi.ffi_call(self.library.target("attention"), results, input_output_aliases=cache_in_place)
         out, cache = kernel(
             call.q,
             call.k,

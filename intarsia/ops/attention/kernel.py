@@ -18,9 +18,9 @@ class AttentionKernel(ABC):
     page_size: int
     cache_dtype: np.dtype
     on_cpu: bool
-    # Tokens per tile of queries, and keys per round of the softmax. None leaves each to the kernel's rule.
-    block_queries: int | None = None
-    block_keys: int | None = None
+    # The kernel chooses a block size that is None.
+    block_queries: int | None = None  # tokens per tile of queries
+    block_keys: int | None = None  # keys per iteration of the online softmax
 
     name: ClassVar[str]
 
@@ -34,7 +34,7 @@ class AttentionKernel(ABC):
 
     @abstractmethod
     def attend(self, call: AttentionCall, cache: Array) -> tuple[Float[Array, "tokens heads head_dim"], Array]:
-        """The output and the updated cache."""
+        """Returns the output and the updated cache."""
 
     def new_cache(self, spec: jax.ShapeDtypeStruct) -> Array:
         return jnp.zeros(spec.shape, spec.dtype)

@@ -1,7 +1,7 @@
 """The `pallas-tpu` back end: its cache layout, block sizes and list of work.
 
-A page is (kv_heads, page_size, width), and a row holds a token's key and then its value. So heads of 64 fill the
-128 lanes exactly, and the head count, on an untiled axis, can be anything.
+A page is (kv_heads, page_size, width), and its last axis holds a token's key and then its value. So heads of 64 fill
+the 128 lanes exactly. The head count can be anything, because its axis is not tiled.
 """
 
 import math
@@ -14,13 +14,20 @@ from jax import Array
 from jaxtyping import Float
 
 from intarsia.ops.attention import tpu_attention, tpu_write
-from intarsia.ops.attention.contract import AttentionCall, pieces_of, round_up
+from intarsia.ops.attention.contract import AttentionCall, ceil_div, clamp, ragged_index, round_up
 from intarsia.ops.attention.kernel import AttentionKernel
-from intarsia.ops.attention.tpu_write import TILE_ROWS
+from intarsia.ops.attention.tpu_write import TILE_SLOTS
 
 _LANES = 128
-_MOST_PAGES = 8192  # per request: two rows of the page table, twice buffered, are in scalar memory at a time
-_KEY_BUFFER_BYTES, _QUERY_BUFFER_BYTES = 4 * 2**20, 8 * 2**20
+_MIN_DEFAULT_PAGE_SIZE = 64  # large enough for an efficient DMA
+# Scalar memory must hold the page tables of two sequences at a time, both double-buffered.
+_MAX_PAGES_PER_SEQ = 8192
+
+_QUERY_BUFFER_BYTES = 8 * 2**20
+_MAX_BLOCK_TOKENS = 128
+_KEY_BUFFER_BYTES = 4 * 2**20
+_MIN_BLOCK_KEYS = 128
+_MAX_BLOCK_KEYS = 512
 
 
 @dataclass(frozen=True)
@@ -31,79 +38,119 @@ class TpuAttention(AttentionKernel):
     name = "pallas-tpu"
 
     def __post_init__(self) -> None:
-        if self.page_size % TILE_ROWS or (self.block_queries or 0) % TILE_ROWS:
-            raise ValueError(f"pallas-tpu needs block_size and attention_block_queries in multiples of {TILE_ROWS}.")
+        if self.page_size % TILE_SLOTS or (self.block_queries or 0) % TILE_SLOTS:
+            raise ValueError(f"pallas-tpu needs block_size and attention_block_queries in multiples of {TILE_SLOTS}.")
         if (self.block_keys or 0) % self.page_size:
             raise ValueError(f"pallas-tpu needs attention_block_keys in multiples of block_size ({self.page_size}).")
 
     @staticmethod
     def default_page_size(max_model_len: int) -> int:
-        """Large enough for an efficient DMA, and for the page table to fit scalar memory."""
-        return max(64, round_up(-(-max_model_len // _MOST_PAGES), 64))
+        """Grows with the context, so that a sequence's page table always fits scalar memory."""
+        needed = ceil_div(max_model_len, _MAX_PAGES_PER_SEQ)
+        return max(_MIN_DEFAULT_PAGE_SIZE, round_up(needed, _MIN_DEFAULT_PAGE_SIZE))
 
     def cache_spec(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((layers, pages, kv_heads, self.page_size, 2 * _padded(head_dim)), self.cache_dtype)
+        shape = (layers, pages, kv_heads, self.page_size, 2 * _padded_head_dim(head_dim))
+        return jax.ShapeDtypeStruct(shape, self.cache_dtype)
 
     def block_sizes(self, call: AttentionCall) -> tuple[int, int]:
-        """Tokens and keys per block: the largest powers of two, to 128 and 512, whose buffers fit their budgets."""
-        (tokens, heads, head_dim), kv_heads = call.q.shape, call.k.shape[1]
-        # Queries and outputs twice each, the float32 sums, and a peak and a total that each pad to all lanes.
-        per_token = heads * (max(_padded(head_dim), _LANES) * (4 * call.q.dtype.itemsize + 4) + 8 * _LANES)
-        per_key = 2 * kv_heads * 2 * _padded(head_dim) * self.cache_dtype.itemsize
-        queries = self.block_queries or _power_of_two(_QUERY_BUFFER_BYTES // per_token, TILE_ROWS, 128)
-        keys = self.block_keys or round_up(_power_of_two(_KEY_BUFFER_BYTES // per_key, 128, 512), self.page_size)
-        return min(queries, round_up(tokens, TILE_ROWS)), keys
+        """Returns the tokens and the keys per block: the largest powers of two whose buffers fit their budgets."""
+        tokens, heads, head_dim = call.q.shape
+        kv_heads = call.k.shape[1]
+        padded_dim = _padded_head_dim(head_dim)
+
+        lanes = max(padded_dim, _LANES)
+        io_bytes = 2 * 2 * lanes * call.q.dtype.itemsize  # the query and the output, both double-buffered
+        softmax_bytes = 4 * (lanes + 2 * _LANES)  # in float32: the sums, and a peak and a total that pad to all lanes
+        tokens_that_fit = _QUERY_BUFFER_BYTES // (heads * (io_bytes + softmax_bytes))
+        default_tokens = clamp(_floor_power_of_two(tokens_that_fit), TILE_SLOTS, _MAX_BLOCK_TOKENS)
+        block_tokens = min(self.block_queries or default_tokens, round_up(tokens, TILE_SLOTS))
+
+        kv_bytes = kv_heads * 2 * padded_dim * self.cache_dtype.itemsize
+        keys_that_fit = _KEY_BUFFER_BYTES // (2 * kv_bytes)  # double-buffered
+        default_keys = clamp(_floor_power_of_two(keys_that_fit), _MIN_BLOCK_KEYS, _MAX_BLOCK_KEYS)
+        block_keys = self.block_keys or round_up(default_keys, self.page_size)
+        return block_tokens, block_keys
 
     def attend(self, call: AttentionCall, cache: Array) -> tuple[Float[Array, "tokens heads head_dim"], Array]:
-        batch, (tokens, heads, head_dim), kv_heads = call.batch, call.q.shape, call.k.shape[1]
-        block_queries, block_keys = self.block_sizes(call)
-        group, width, padded_tokens = heads // kv_heads, _padded(head_dim), round_up(tokens, block_queries)
-        interpret = self.on_cpu and self.interpreter
+        batch = call.batch
+        tokens, heads, head_dim = call.q.shape
+        kv_heads = call.k.shape[1]
+        group_size = call.group_size
+        block_tokens, block_keys = self.block_sizes(call)
+        padded_dim = _padded_head_dim(head_dim)
+        padded_tokens = round_up(tokens, block_tokens)
+        token_padding = (0, padded_tokens - tokens)
+        interpret = self.interpreter if self.on_cpu else False
 
         def pad(x: Array, lanes: int) -> Array:
-            return jnp.pad(x, [(0, padded_tokens - tokens), (0, 0), (0, lanes - x.shape[2])])
+            return jnp.pad(x, [token_padding, (0, 0), (0, lanes - head_dim)])
 
-        new = jnp.concatenate([pad(call.k, width), pad(call.v, width)], 2).swapaxes(0, 1).astype(cache.dtype)
-        cache = tpu_write.write(batch, call.layer, new, cache, interpret)
+        new_kv = jnp.concatenate([pad(call.k, padded_dim), pad(call.v, padded_dim)], axis=2)
+        new_kv = new_kv.swapaxes(0, 1).astype(cache.dtype)
+        cache = tpu_write.write(batch, call.layer, new_kv, cache, interpret)
 
-        # A narrow query is padded with zeros and meets the whole row, key and value: the matrix unit is that wide.
-        q = pad(call.q, max(width, _LANES)).reshape(padded_tokens, kv_heads, group, -1).swapaxes(0, 1)
-        visible = jnp.stack([call.first_visible, batch.last_visible], 1)
-        out = tpu_attention.attend(
-            _work(call, block_queries, block_keys),
-            call,
-            q.reshape(kv_heads, padded_tokens * group, -1),
-            jnp.repeat(jnp.pad(visible, [(0, padded_tokens - tokens), (0, 0)]), group, 0),
-            cache,
-            block_queries * group,
-            block_keys,
-            interpret,
-        )
-        out = out.reshape(kv_heads, padded_tokens, group, -1).swapaxes(0, 1).reshape(padded_tokens, heads, -1)
-        return jnp.where(batch.tokens.is_live[:, None, None], out[:tokens, :, -width:][:, :, :head_dim], 0), cache
+        # The matrix unit takes all lanes at once. So a narrow query is padded with zeros, and is multiplied with
+        # the key and the value together.
+        q = pad(call.q, max(padded_dim, _LANES))
+        q = q.reshape(padded_tokens, kv_heads, group_size, -1).swapaxes(0, 1)
+        q = q.reshape(kv_heads, padded_tokens * group_size, -1)
 
+        visible = jnp.stack([call.first_visible, batch.last_visible], axis=1)
+        visible = jnp.pad(visible, [token_padding, (0, 0)])
+        visible = jnp.repeat(visible, group_size, axis=0)
 
-def _work(call: AttentionCall, block_queries: int, block_keys: int) -> tpu_attention.Work:
-    """One item for each sequence in each block of the token axis."""
-    batch, (tokens, heads, _), seqs = call.batch, call.q.shape, len(call.batch.kv_lens)
-    starts, ends, group = batch.query_starts[:-1], batch.query_starts[1:], heads // call.k.shape[1]
-    blocks = jnp.where(ends > starts, (ends - 1) // block_queries - starts // block_queries + 1, 0)
-    # One spare item, as each looks at the next.
-    seq, number, is_live = pieces_of(blocks, seqs + tokens // block_queries + 1)
-    block = jnp.minimum(starts[seq] // block_queries + number, (tokens - 1) // block_queries)
-    start = jnp.maximum(starts[seq], block * block_queries)
-    end = jnp.minimum(ends[seq], (block + 1) * block_queries)
-    # Both ends of what a token sees only grow along a sequence.
-    first_key, last_key = call.first_visible[start], batch.last_visible[end - 1]
-    rounds = last_key // block_keys - first_key // block_keys + 1
-    first_row, end_row = ((token - block * block_queries) * group for token in (start, end))
-    buffer = (jnp.cumsum(rounds) - rounds) % 2
-    return tpu_attention.Work(is_live.sum()[None], block, seq, first_row, end_row, first_key, last_key, buffer)
+        work = _list_work(call, block_tokens, block_keys)
+        out = tpu_attention.attend(work, call, q, visible, cache, block_tokens * group_size, block_keys, interpret)
+
+        out = out.reshape(kv_heads, padded_tokens, group_size, -1).swapaxes(0, 1)
+        out = out.reshape(padded_tokens, heads, -1)
+        out = out[:tokens, :, -padded_dim:]  # a narrow head's first lanes hold a sum of keys
+        out = out[:, :, :head_dim]
+        return jnp.where(batch.tokens.is_live[:, None, None], out, 0), cache
 
 
-def _padded(head_dim: int) -> int:
-    return _LANES // 2 if head_dim <= _LANES // 2 else round_up(head_dim, _LANES)
+def _list_work(call: AttentionCall, block_tokens: int, block_keys: int) -> tpu_attention.Work:
+    """Lists one item for each sequence in each block of the token axis."""
+    batch = call.batch
+    tokens = len(call.q)
+    seqs = len(batch.kv_lens)
+    seq_starts = batch.query_starts[:-1]
+    seq_ends = batch.query_starts[1:]
+
+    blocks_spanned = (seq_ends - 1) // block_tokens - seq_starts // block_tokens + 1
+    items_per_seq = jnp.where(seq_ends > seq_starts, blocks_spanned, 0)
+    max_items = seqs + tokens // block_tokens + 1  # one is spare, because each item looks at the next
+    seq, offset, is_live = ragged_index(items_per_seq, max_items)
+
+    last_block = (tokens - 1) // block_tokens
+    block = jnp.minimum(seq_starts[seq] // block_tokens + offset, last_block)
+    block_start = block * block_tokens
+    start = jnp.maximum(seq_starts[seq], block_start)
+    end = jnp.minimum(seq_ends[seq], (block + 1) * block_tokens)
+
+    # Neither bound decreases along a sequence, so an item's first and last tokens give its range of keys.
+    first_key = call.first_visible[start]
+    last_key = batch.last_visible[end - 1]
+    key_blocks = last_key // block_keys - first_key // block_keys + 1
+    earlier_key_blocks = jnp.cumsum(key_blocks) - key_blocks
+    return tpu_attention.Work(
+        length=is_live.sum()[None],
+        block=block,
+        seq=seq,
+        first_query=(start - block_start) * call.group_size,
+        end_query=(end - block_start) * call.group_size,
+        first_key=first_key,
+        last_key=last_key,
+        first_buffer=earlier_key_blocks % 2,
+    )
 
 
-def _power_of_two(at_most: int, least: int, most: int) -> int:
-    return min(max(2 ** int(math.log2(max(at_most, 1))), least), most)
+def _padded_head_dim(head_dim: int) -> int:
+    if head_dim <= _LANES // 2:
+        return _LANES // 2  # the key and the value fill the lanes together
+    return round_up(head_dim, _LANES)
+
+
+def _floor_power_of_two(size: int) -> int:
+    return 2 ** int(math.log2(max(size, 1)))

@@ -1,11 +1,12 @@
 """The TPU kernel: an online softmax over pages that stream from HBM through two buffers.
 
-A row is one query head of one token. The grid walks the live items of a `Work` list; while one round of keys is
-being used, the next is on its way, even if it belongs to the next item.
+A query is one head of one token. The grid walks the live items of a `Work` list. While one block of keys is in use,
+the next is being fetched, even if it belongs to the next item.
 """
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,134 +17,234 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Float, Int
 
-from intarsia.ops.attention.contract import LOWEST_SCORE, AttentionCall, scaled
+from intarsia.ops.attention.contract import LOWEST_SCORE, AttentionCall, scale_scores
 from intarsia.ops.dtypes import precision_for
 
 _VECTOR_MEMORY_BYTES = 48 * 2**20  # the smallest of the chips served, TPU7x, has 64 MiB
+_QUERY_ALIGNMENT = 16
 
 
 class Work(NamedTuple):
-    """Prefetched into scalar memory. An item is one sequence's rows within one block of rows."""
+    """Prefetched into scalar memory. An item is one sequence's queries within one block of queries."""
 
-    length: Int[Array, " 1"]
+    length: Int[Array, " 1"]  # the number of live items
     block: Int[Array, " items"]
     seq: Int[Array, " items"]
-    first_row: Int[Array, " items"]
-    end_row: Int[Array, " items"]
+    first_query: Int[Array, " items"]  # counted from the start of the block
+    end_query: Int[Array, " items"]
     first_key: Int[Array, " items"]
     last_key: Int[Array, " items"]
-    buffer: Int[Array, " items"]  # where its first round of keys arrives
+    first_buffer: Int[Array, " items"]  # which buffer receives the item's first block of keys
 
 
 def attend(
     work: Work,
     call: AttentionCall,
-    q: Float[Array, "kv_heads rows lanes"],
-    visible: Int[Array, "rows 2"],
+    q: Float[Array, "kv_heads queries lanes"],
+    visible: Int[Array, "queries 2"],
     cache: Float[Array, "layers pages kv_heads page_size width"],
-    block_rows: int,
+    block_queries: int,
     block_keys: int,
     interpret: Any,
-) -> Float[Array, "kv_heads rows lanes"]:
-    """Rows that no item owns come back undefined."""
-    (kv_heads, _, lanes), table = q.shape, call.batch.page_table[:, None]
-    rows = pl.BlockSpec((kv_heads, block_rows, lanes), lambda i, work, _: (0, work.block[i], 0))
+) -> Float[Array, "kv_heads queries lanes"]:
+    """`visible` has each query's first and last key. The output is undefined for queries that are in no item."""
+    kv_heads, _, lanes = q.shape
+    page_table = call.batch.page_table[:, None]
 
-    def table_row(ahead: int) -> pl.BlockSpec:
-        # A row at a time, since the whole table outgrows scalar memory at long contexts.
-        shape = (None, 1, table.shape[2])
-        return pl.BlockSpec(shape, lambda i, work, _: (work.seq[i + ahead], 0, 0), memory_space=pltpu.SMEM)
+    def page_table_spec(items_ahead: int) -> pl.BlockSpec:
+        # One sequence at a time, since the whole table outgrows scalar memory at long contexts.
+        shape = (None, 1, page_table.shape[2])
+        return pl.BlockSpec(shape, lambda item, work, _: (work.seq[item + items_ahead], 0, 0), memory_space=pltpu.SMEM)
 
-    inputs = [table_row(0), table_row(1), rows, pl.BlockSpec((block_rows, 2), lambda i, work, _: (work.block[i], 0))]
-    scratch = [
-        pltpu.VMEM((2, kv_heads, block_keys, cache.shape[4]), cache.dtype),
-        pltpu.SemaphoreType.DMA((2,)),
-        *(pltpu.VMEM((kv_heads, block_rows, size), jnp.float32) for size in (1, 1, lanes)),
-    ]
-    few_rows = math.lcm(16, call.q.shape[1] // kv_heads)  # aligned, and whole tokens
-    return pl.pallas_call(
-        partial(_kernel, call.scale, call.soft_cap, few_rows),
+    query_spec = pl.BlockSpec((kv_heads, block_queries, lanes), lambda item, work, _: (0, work.block[item], 0))
+    visible_spec = pl.BlockSpec((block_queries, 2), lambda item, work, _: (work.block[item], 0))
+    cache_spec = pl.BlockSpec(memory_space=pl.ANY)
+    grid_spec = pltpu.PrefetchScalarGridSpec(
+        num_scalar_prefetch=2,
+        grid=(work.length[0],),
+        in_specs=[page_table_spec(0), page_table_spec(1), query_spec, visible_spec, cache_spec],
+        out_specs=query_spec,
+        scratch_shapes=[
+            pltpu.VMEM((2, kv_heads, block_keys, cache.shape[4]), cache.dtype),  # buffers
+            pltpu.SemaphoreType.DMA((2,)),  # arrived
+            pltpu.VMEM((kv_heads, block_queries, 1), jnp.float32),  # peak
+            pltpu.VMEM((kv_heads, block_queries, 1), jnp.float32),  # total
+            pltpu.VMEM((kv_heads, block_queries, lanes), jnp.float32),  # sums
+        ],
+    )
+    decode_queries = math.lcm(_QUERY_ALIGNMENT, call.group_size)  # the shortest aligned run of whole tokens
+    kernel = pl.pallas_call(
+        partial(_kernel, call.scale, call.soft_cap, decode_queries),
         jax.ShapeDtypeStruct(q.shape, q.dtype),
-        grid_spec=pltpu.PrefetchScalarGridSpec(
-            2, (work.length[0],), [*inputs, pl.BlockSpec(memory_space=pl.ANY)], rows, scratch
-        ),
+        grid_spec=grid_spec,
         compiler_params=pltpu.CompilerParams(dimension_semantics=("arbitrary",), vmem_limit_bytes=_VECTOR_MEMORY_BYTES),
         interpret=interpret,
         name="ragged_paged_attention",
-    )(work, call.layer[None], table, table, q, visible, cache)
+    )
+    return kernel(work, call.layer[None], page_table, page_table, q, visible, cache)
 
 
-def _kernel(scale: float, soft_cap: float | None, few_rows: int, work: Work, layer: Any, *refs: Any) -> None:
-    table, next_table, q, visible, cache, out, buffers, arrived, peak, total, sums = refs
-    (kv_heads, block_rows, lanes), block_keys, page_size = q.shape, buffers.shape[2], cache.shape[3]
-    block_pages, item = block_keys // page_size, pl.program_id(0)
-    first_key, last_key = work.first_key[item], work.last_key[item]
-    first_round, last_round = lax.div(first_key, block_keys), lax.div(last_key, block_keys)
+class _Refs(NamedTuple):
+    """The kernel's arguments, in order: prefetched scalars, inputs, the output and scratch memory."""
 
-    def each_copy(act: Callable[[Any], None], item: Array, table: Any, round_: Array, buffer: Array) -> None:
-        """Only the pages of the round that the item can see."""
-        start = jnp.maximum(round_ * block_pages, lax.div(work.first_key[item], page_size))
-        end = jnp.minimum((round_ + 1) * block_pages, lax.div(work.last_key[item], page_size) + 1)
+    work: Work
+    layer: Any
+    page_table: Any  # of this item's sequence
+    next_page_table: Any  # of the next item's sequence
+    q: Any
+    visible: Any
+    cache: Any
+    out: Any
+    buffers: Any  # two blocks of keys and values
+    arrived: Any  # a DMA semaphore for each buffer
+    # The online softmax of each query.
+    peak: Any
+    total: Any
+    sums: Any
 
-        @pl.loop(start, end)
-        def _(page: Array) -> None:
-            slots = pl.ds(pl.multiple_of((page - round_ * block_pages) * page_size, page_size), page_size)
-            source = cache.at[layer[0], table[0, page]]
-            act(pltpu.make_async_copy(source, buffers.at[buffer, :, slots], arrived.at[buffer]))
+    @property
+    def block_keys(self) -> int:
+        return self.buffers.shape[2]
 
-    fetch, await_ = partial(each_copy, lambda copy: copy.start()), partial(each_copy, lambda copy: copy.wait())
 
-    def product(a: Array, b: Array, axis: int) -> Array:
-        dimensions = ((1,), (axis,)), ((), ())
-        return lax.dot_general(a, b, dimensions, precision_for(a.dtype), preferred_element_type=jnp.float32)
+def _kernel(scale: float, soft_cap: float | None, decode_queries: int, *arguments: Any) -> None:
+    refs = _Refs(*arguments)
+    work = refs.work
+    block_queries = refs.q.shape[1]
+    index = pl.program_id(0)
+    first_key = work.first_key[index]
+    last_key = work.last_key[index]
+    first_block = lax.div(first_key, refs.block_keys)
+    last_block = lax.div(last_key, refs.block_keys)
+    item = _Item(refs, scale, soft_cap, index, first_key, last_key, first_block, last_block)
 
-    def add_round(rows: Any, round_: Array, buffer: Array) -> None:
-        bounds = visible[rows]
-        at = round_ * block_keys + lax.broadcasted_iota(jnp.int32, (rows.size, block_keys), 1)
-        is_visible = (at >= bounds[:, :1]) & (at <= bounds[:, 1:])
-        key = round_ * block_keys + lax.broadcasted_iota(jnp.int32, (block_keys, lanes), 0)
-        is_fetched = (key >= first_key) & (key <= last_key)
+    # Every other item's first block is fetched by the item before it.
+    @pl.when(index == 0)
+    def _() -> None:
+        _start_fetch(refs, index, refs.page_table, first_block, work.first_buffer[index])
 
-        @pl.loop(0, kv_heads)
-        def _(head: Array) -> None:
-            entries = buffers[buffer, head]
-            values = jnp.where(is_fetched, entries[:, -lanes:].astype(jnp.float32), 0).astype(q.dtype)
-            scores = scaled(product(q[head, rows], entries[:, :lanes].astype(q.dtype), 1), scale, soft_cap)
-            scores = jnp.where(is_visible, scores, -jnp.inf)
-            new_peak = jnp.maximum(peak[head, rows], scores.max(1, keepdims=True))
-            weights, shrink = jnp.exp(scores - new_peak), jnp.exp(peak[head, rows] - new_peak)
-            peak[head, rows] = new_peak
-            total[head, rows] = total[head, rows] * shrink + weights.sum(1, keepdims=True)
-            sums[head, rows] = sums[head, rows] * shrink + product(weights.astype(q.dtype), values, 0)
-
-    def attend_rows(start: Any, size: int) -> None:
-        rows = pl.ds(start, size)
-        for state, value in ((peak, LOWEST_SCORE), (total, 0), (sums, 0)):
-            state[:, rows] = jnp.full((kv_heads, size, state.shape[2]), value, jnp.float32)
-
-        @pl.loop(first_round, last_round + 1)
-        def _(round_: Array) -> None:
-            buffer = (work.buffer[item] + round_ - first_round) & 1
-            pl.when(round_ < last_round)(lambda: fetch(item, table, round_ + 1, 1 - buffer))
-            pl.when((round_ == last_round) & (item + 1 < work.length[0]))(
-                lambda: fetch(item + 1, next_table, lax.div(work.first_key[item + 1], block_keys), 1 - buffer)
-            )
-            await_(item, table, round_, buffer)
-            add_round(rows, round_, buffer)
-
-        row = start + lax.broadcasted_iota(jnp.int32, (size, lanes), 0)
-        is_own = (row >= work.first_row[item]) & (row < work.end_row[item])
-
-        @pl.loop(0, kv_heads)
-        def _(head: Array) -> None:
-            others = out[head, rows].astype(jnp.float32)
-            out[head, rows] = jnp.where(is_own, sums[head, rows] / total[head, rows], others).astype(out.dtype)
-
-    pl.when(item == 0)(lambda: fetch(item, table, first_round, work.buffer[item]))
-    # A decode computes only the few rows around its own, and not the whole block.
-    start = pl.multiple_of(lax.div(work.first_row[item], few_rows) * few_rows, few_rows)
-    if few_rows == block_rows:
-        attend_rows(0, block_rows)
+    # A decode computes only the few queries around its own, and not the whole block.
+    start = lax.div(work.first_query[index], decode_queries) * decode_queries
+    start = pl.multiple_of(start, decode_queries)
+    if decode_queries == block_queries:
+        item.attend(0, block_queries)
     else:
-        is_few = work.end_row[item] <= start + few_rows
-        lax.cond(is_few, lambda: attend_rows(start, few_rows), lambda: attend_rows(0, block_rows))
+        is_short = work.end_query[index] <= start + decode_queries
+        lax.cond(is_short, lambda: item.attend(start, decode_queries), lambda: item.attend(0, block_queries))
+
+
+@dataclass(frozen=True)
+class _Item:
+    """The item of work that one step of the grid computes."""
+
+    refs: _Refs
+    scale: float
+    soft_cap: float | None
+    index: Array
+    first_key: Array
+    last_key: Array
+    first_block: Array  # of keys
+    last_block: Array
+
+    def attend(self, start: Any, size: int) -> None:
+        """Computes `size` queries of the block from `start` on. They must include all of the item's own."""
+        refs = self.refs
+        queries = pl.ds(start, size)
+        kv_heads, _queries, lanes = refs.q.shape
+        refs.peak[:, queries] = jnp.full((kv_heads, size, 1), LOWEST_SCORE, jnp.float32)
+        refs.total[:, queries] = jnp.full((kv_heads, size, 1), 0, jnp.float32)
+        refs.sums[:, queries] = jnp.full((kv_heads, size, lanes), 0, jnp.float32)
+
+        @pl.loop(self.first_block, self.last_block + 1)
+        def _(block: Array) -> None:
+            buffer = (refs.work.first_buffer[self.index] + block - self.first_block) & 1
+            self._fetch_ahead(block, buffer)
+            _wait_for_fetch(refs, self.index, refs.page_table, block, buffer)
+            self._add_block(queries, block, buffer)
+
+        self._write_output(queries)
+
+    def _fetch_ahead(self, block: Array, buffer: Array) -> None:
+        """Starts to fill the other buffer: with this item's next block, or else with the next item's first."""
+        refs = self.refs
+
+        @pl.when(block < self.last_block)
+        def _() -> None:
+            _start_fetch(refs, self.index, refs.page_table, block + 1, 1 - buffer)
+
+        @pl.when((block == self.last_block) & (self.index + 1 < refs.work.length[0]))
+        def _() -> None:
+            next_item = self.index + 1
+            first_block = lax.div(refs.work.first_key[next_item], refs.block_keys)
+            _start_fetch(refs, next_item, refs.next_page_table, first_block, 1 - buffer)
+
+    def _add_block(self, queries: Any, block: Array, buffer: Array) -> None:
+        """One iteration of the online softmax, for every KV head."""
+        refs = self.refs
+        kv_heads, _queries, lanes = refs.q.shape
+        dtype = refs.q.dtype
+        block_keys = refs.block_keys
+        bounds = refs.visible[queries]
+        score_positions = block * block_keys + lax.broadcasted_iota(jnp.int32, (queries.size, block_keys), 1)
+        is_visible = (score_positions >= bounds[:, :1]) & (score_positions <= bounds[:, 1:])
+        # The rest of the buffer may hold NaN, which a weight of zero would not cancel.
+        value_positions = block * block_keys + lax.broadcasted_iota(jnp.int32, (block_keys, lanes), 0)
+        is_fetched = (value_positions >= self.first_key) & (value_positions <= self.last_key)
+
+        @pl.loop(0, kv_heads)
+        def _(head: Array) -> None:
+            kv = refs.buffers[buffer, head]
+            values = jnp.where(is_fetched, kv[:, -lanes:].astype(jnp.float32), 0).astype(dtype)
+            products = _matmul(refs.q[head, queries], kv[:, :lanes].astype(dtype), b_axis=1)
+            scores = scale_scores(products, self.scale, self.soft_cap)
+            scores = jnp.where(is_visible, scores, -jnp.inf)
+
+            new_peak = jnp.maximum(refs.peak[head, queries], scores.max(1, keepdims=True))
+            weights = jnp.exp(scores - new_peak)
+            rescale = jnp.exp(refs.peak[head, queries] - new_peak)
+            refs.peak[head, queries] = new_peak
+            refs.total[head, queries] = refs.total[head, queries] * rescale + weights.sum(1, keepdims=True)
+            earlier_sums = refs.sums[head, queries] * rescale
+            refs.sums[head, queries] = earlier_sums + _matmul(weights.astype(dtype), values, b_axis=0)
+
+    def _write_output(self, queries: Any) -> None:
+        """Other sequences share the block, so their outputs are left as they are."""
+        refs = self.refs
+        kv_heads, _queries, lanes = refs.q.shape
+        query = queries.start + lax.broadcasted_iota(jnp.int32, (queries.size, lanes), 0)
+        is_own = (query >= refs.work.first_query[self.index]) & (query < refs.work.end_query[self.index])
+
+        @pl.loop(0, kv_heads)
+        def _(head: Array) -> None:
+            others = refs.out[head, queries].astype(jnp.float32)
+            own = refs.sums[head, queries] / refs.total[head, queries]
+            refs.out[head, queries] = jnp.where(is_own, own, others).astype(refs.out.dtype)
+
+
+def _for_each_page_copy(
+    action: Callable[[Any], None], refs: _Refs, item: Array, page_table: Any, block: Array, buffer: Array
+) -> None:
+    """Calls `action` on the DMA of each page in a block of keys, apart from pages that the item cannot see."""
+    page_size = refs.cache.shape[3]
+    block_pages = refs.block_keys // page_size
+    start = jnp.maximum(block * block_pages, lax.div(refs.work.first_key[item], page_size))
+    end = jnp.minimum((block + 1) * block_pages, lax.div(refs.work.last_key[item], page_size) + 1)
+
+    @pl.loop(start, end)
+    def _(page: Array) -> None:
+        first_slot = pl.multiple_of((page - block * block_pages) * page_size, page_size)
+        source = refs.cache.at[refs.layer[0], page_table[0, page]]
+        destination = refs.buffers.at[buffer, :, pl.ds(first_slot, page_size)]
+        action(pltpu.make_async_copy(source, destination, refs.arrived.at[buffer]))
+
+
+_start_fetch = partial(_for_each_page_copy, lambda copy: copy.start())
+_wait_for_fetch = partial(_for_each_page_copy, lambda copy: copy.wait())
+
+
+def _matmul(a: Array, b: Array, b_axis: int) -> Array:
+    """Contracts the last axis of `a` with the given axis of `b`."""
+    contracting_axes = ((1,), (b_axis,))
+    batch_axes = ((), ())
+    dimensions = (contracting_axes, batch_axes)
+    return lax.dot_general(a, b, dimensions, precision_for(a.dtype), preferred_element_type=jnp.float32)

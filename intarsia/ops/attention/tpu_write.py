@@ -1,10 +1,10 @@
 """Writes new keys and values into the TPU cache, in place.
 
-Two 16-bit rows share each word, so a DMA cannot move a single token. Instead each tile of 16 slots that gains
+In 16 bits, two slots share each word, so a DMA cannot move a single token. Instead, each tile of 16 slots that gains
 tokens is read, merged and written back. No two sequences write to one page, so the tiles never overlap.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,57 +13,99 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Float, Int
 
-from intarsia.ops.attention.contract import RaggedBatch, pieces_of
+from intarsia.ops.attention.contract import RaggedBatch, ragged_index
 
-TILE_ROWS = 16
+TILE_SLOTS = 16
+
+
+class _Scalars(NamedTuple):
+    """Prefetched into scalar memory."""
+
+    layer: Int[Array, " 1"]
+    page: Int[Array, " tiles"]
+    tile_in_page: Int[Array, " tiles"]
+    # The token that would go in the slot after the tile's last. Unlike that of its first slot, it is never negative.
+    end_token: Int[Array, " tiles"]
+    # The slots that gain tokens, counted from the tile's first. The range may reach outside the tile.
+    first_new_slot: Int[Array, " tiles"]
+    end_new_slot: Int[Array, " tiles"]
 
 
 def write(
     batch: RaggedBatch,
     layer: Int[Array, ""],
-    new: Float[Array, "kv_heads tokens width"],
+    new_kv: Float[Array, "kv_heads tokens width"],
     cache: Float[Array, "layers pages kv_heads page_size width"],
     interpret: Any,
 ) -> Float[Array, "layers pages kv_heads page_size width"]:
-    (kv_heads, tokens, width), page_size = new.shape, cache.shape[3]
-    old_lens = batch.kv_lens - batch.counts
-    tiles = jnp.where(batch.counts > 0, (batch.kv_lens - 1) // TILE_ROWS - old_lens // TILE_ROWS + 1, 0)
-    seq, number, is_live = pieces_of(tiles, 2 * len(tiles) + tokens // TILE_ROWS)
-    position = (old_lens[seq] // TILE_ROWS + number) * TILE_ROWS
-    # By tile: its page and place there, the token that would go in its first slot, and the slots that are new.
-    page, place = batch.page_table[seq, position // page_size], position % page_size // TILE_ROWS
-    token = batch.query_starts[seq] + position - old_lens[seq]
-    scalars = layer[None], page, place, token + TILE_ROWS, old_lens[seq] - position, batch.kv_lens[seq] - position
+    kv_heads, tokens, width = new_kv.shape
+    scalars, live_tiles = _list_tiles(batch, layer, tokens, page_size=cache.shape[3])
 
-    def new_tile(offset: int) -> pl.BlockSpec:
-        def index(i: Array, _layer: Any, _page: Any, _place: Any, shifted: Any, *_: Any) -> tuple[Any, ...]:
-            return 0, jnp.clip(lax.div(shifted[i], TILE_ROWS) + offset, 0, tokens // TILE_ROWS - 1), 0
+    def new_kv_spec(tiles_back: int) -> pl.BlockSpec:
+        def index(tile: Array, *refs: Any) -> tuple[Any, ...]:
+            token_tile = lax.div(_Scalars(*refs).end_token[tile], TILE_SLOTS) - tiles_back
+            return 0, jnp.clip(token_tile, 0, tokens // TILE_SLOTS - 1), 0
 
-        return pl.BlockSpec((kv_heads, TILE_ROWS, width), index)
+        return pl.BlockSpec((kv_heads, TILE_SLOTS, width), index)
 
-    cache_tile = pl.BlockSpec(
-        (None, None, kv_heads, TILE_ROWS, width), lambda i, layer, page, place, *_: (layer[0], page[i], 0, place[i], 0)
+    def cache_index(tile: Array, *refs: Any) -> tuple[Any, ...]:
+        prefetched = _Scalars(*refs)
+        return prefetched.layer[0], prefetched.page[tile], 0, prefetched.tile_in_page[tile], 0
+
+    cache_spec = pl.BlockSpec((None, None, kv_heads, TILE_SLOTS, width), cache_index)
+    grid_spec = pltpu.PrefetchScalarGridSpec(
+        num_scalar_prefetch=len(scalars),
+        grid=(live_tiles,),
+        in_specs=[new_kv_spec(tiles_back=1), new_kv_spec(tiles_back=0), cache_spec],
+        out_specs=cache_spec,
     )
-    return pl.pallas_call(
-        _merge,
+    arguments = (*scalars, new_kv, new_kv, cache)
+    kernel = pl.pallas_call(
+        _merge_tile,
         jax.ShapeDtypeStruct(cache.shape, cache.dtype),
-        grid_spec=pltpu.PrefetchScalarGridSpec(
-            len(scalars), (is_live.sum(),), [new_tile(-1), new_tile(0), cache_tile], cache_tile
-        ),
-        input_output_aliases={len(scalars) + 2: 0},
+        grid_spec=grid_spec,
+        input_output_aliases={len(arguments) - 1: 0},
         interpret=interpret,
         name="write_pages",
-    )(*scalars, new, new, cache)
+    )
+    return kernel(*arguments)
 
 
-def _merge(*refs: Any) -> None:
-    """A tile's tokens straddle two aligned tiles of the token axis, `before` and `after`."""
-    *_, shifted, first, end, before, after, old, merged = refs
+def _list_tiles(
+    batch: RaggedBatch, layer: Int[Array, ""], tokens: int, page_size: int
+) -> tuple[_Scalars, Int[Array, ""]]:
+    """Returns the tiles of the cache that gain tokens, padded to a fixed length, and how many are live."""
+    seqs = len(batch.kv_lens)
+    old_lens = batch.kv_lens - batch.counts
+    tiles_spanned = (batch.kv_lens - 1) // TILE_SLOTS - old_lens // TILE_SLOTS + 1
+    tiles_per_seq = jnp.where(batch.counts > 0, tiles_spanned, 0)
+    max_tiles = 2 * seqs + tokens // TILE_SLOTS  # a sequence may fill only a part of its first and last tiles
+    seq, offset, is_live = ragged_index(tiles_per_seq, max_tiles)
+
+    first_position = (old_lens[seq] // TILE_SLOTS + offset) * TILE_SLOTS
+    first_token = batch.query_starts[seq] + first_position - old_lens[seq]
+    scalars = _Scalars(
+        layer=layer[None],
+        page=batch.page_table[seq, first_position // page_size],
+        tile_in_page=first_position % page_size // TILE_SLOTS,
+        end_token=first_token + TILE_SLOTS,
+        first_new_slot=old_lens[seq] - first_position,
+        end_new_slot=batch.kv_lens[seq] - first_position,
+    )
+    return scalars, is_live.sum()
+
+
+def _merge_tile(*refs: Any) -> None:
+    """The tokens for one tile of the cache straddle two aligned tiles of the token axis, `before` and `after`."""
+    *scalar_refs, before, after, old, merged = refs
+    scalars = _Scalars(*scalar_refs)
     tile = pl.program_id(0)
-    turn = lax.rem(2 * TILE_ROWS - lax.rem(shifted[tile], TILE_ROWS), 2 * TILE_ROWS)
+    # Rolling both tiles by `shift` brings the token for the first slot to the front.
+    misalignment = lax.rem(scalars.end_token[tile], TILE_SLOTS)
+    shift = lax.rem(2 * TILE_SLOTS - misalignment, 2 * TILE_SLOTS)
     slot = lax.broadcasted_iota(jnp.int32, old.shape[1:], 0)
-    is_new = (slot >= first[tile]) & (slot < end[tile])
+    is_new = (slot >= scalars.first_new_slot[tile]) & (slot < scalars.end_new_slot[tile])
     for head in range(old.shape[0]):
         both = jnp.concatenate([before[head].astype(jnp.float32), after[head].astype(jnp.float32)])
-        new = pltpu.roll(both, turn, 0)[:TILE_ROWS]
+        new = pltpu.roll(both, shift, 0)[:TILE_SLOTS]
         merged[head] = jnp.where(is_new, new, old[head].astype(jnp.float32)).astype(merged.dtype)

@@ -1,6 +1,8 @@
 """The GPU kernel, on Pallas's Triton back end: one source for A100 to B200.
 
 jax 0.12.2 removed that back end, so jax is capped below that version. This is the only file that uses it.
+
+A query is one head of one token. Each program attends for one tile, one KV head and one split of the keys.
 """
 
 from functools import partial
@@ -13,14 +15,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 from jaxtyping import Float, Int
 
-from intarsia.ops.attention.contract import LOWEST_SCORE, AttentionCall, scaled
+from intarsia.ops.attention.contract import LOWEST_SCORE, AttentionCall, scale_scores
 from intarsia.ops.dtypes import precision_for
 
-_LEAST = 16  # the smallest side of a matrix product
+_MIN_SIDE = 16  # Triton multiplies no matrix with a shorter side
 
 
 class Tiles(NamedTuple):
-    """Tokens `start:end` of a sequence. A tile with none does no work."""
+    """Each tile is tokens `start:end` of one sequence. An empty tile does no work."""
 
     seq: Int[Array, " tiles"]
     start: Int[Array, " tiles"]
@@ -36,72 +38,134 @@ def attend(
     splits: int,
     interpret: bool,
 ) -> tuple[Float[Array, "splits tokens heads head_dim"], Float[Array, "splits tokens heads"]]:
-    """AttentionCall over each split's share of the keys, and the log of its softmax total. Undefined outside tiles."""
-    q, kv_heads = call.q, call.k.shape[1]
-    rows = max(pl.next_power_of_2(tile_tokens * q.shape[1] // kv_heads), _LEAST)
+    """Attends over each split's share of the keys.
+
+    Returns each split's output and the log of its softmax total. Both are undefined for tokens that are in no tile.
+    """
+    tokens, heads, _ = call.q.shape
+    kv_heads = call.k.shape[1]
+    tile_queries = _padded_side(tile_tokens * call.group_size)
+    out_dtype = call.q.dtype if splits == 1 else jnp.float32
     results = (
-        jax.ShapeDtypeStruct((splits, *q.shape), q.dtype if splits == 1 else jnp.float32),
-        jax.ShapeDtypeStruct((splits, *q.shape[:2]), jnp.float32),
+        jax.ShapeDtypeStruct((splits, *call.q.shape), out_dtype),
+        jax.ShapeDtypeStruct((splits, tokens, heads), jnp.float32),
     )
-    return pl.pallas_call(
-        partial(_kernel, partial(_attend_tile, call.scale, call.soft_cap, rows, block_keys)),
+    kernel = pl.pallas_call(
+        partial(_kernel, _Constants(call.scale, call.soft_cap, tile_queries, block_keys)),
         results,
         grid=(len(tiles.seq), kv_heads, splits),
         compiler_params=pltriton.CompilerParams(num_warps=4, num_stages=2),
         interpret=interpret,
         name="ragged_paged_attention",
-    )(tiles, call.layer[None], call.batch.page_table, call.first_visible, call.batch.last_visible, q, cache)
+    )
+    batch = call.batch
+    return kernel(tiles, call.layer[None], batch.page_table, call.first_visible, batch.last_visible, call.q, cache)
 
 
-def _kernel(attend_tile: Any, tiles: Tiles, *refs: Any) -> None:
-    tile, head, split = map(pl.program_id, range(3))
-    seq, start, end = (field[tile] for field in tiles)
-    pl.when(start < end)(lambda: attend_tile(seq, start, end, head, split, *refs))
+class _Constants(NamedTuple):
+    """What the kernel is compiled for."""
+
+    scale: float
+    soft_cap: float | None
+    tile_queries: int
+    block_keys: int
 
 
-def _attend_tile(scale: float, soft_cap: float | None, rows: int, block_keys: int, *arguments: Any) -> None:
-    seq, start, end, kv_head, split, layer_ref, table, first_visible, last_visible, q, cache, out, log_total = arguments
-    (_, _, page_size, _, kv_heads, head_dim), splits, layer = cache.shape, out.shape[0], layer_ref[0]
-    group, row = q.shape[1] // kv_heads, jnp.arange(rows)
-    token, head = start + lax.div(row, group), kv_head * group + lax.rem(row, group)
-    is_row = token < end
-    # Sides are powers of two, so other head sizes are loaded under a mask.
-    column = jnp.arange(max(pl.next_power_of_2(head_dim), _LEAST))[None]
-    is_entry = is_row[:, None] & (column < head_dim)
+class _Refs(NamedTuple):
+    """The kernel's inputs after the tiles, and then its two outputs."""
 
-    queries = pltriton.load(q.at[token[:, None], head[:, None], column], mask=is_entry, other=0)
-    first = pltriton.load(first_visible.at[token], mask=is_row, other=0)[:, None]
-    last = pltriton.load(last_visible.at[token], mask=is_row, other=-1)[:, None]
-    # Both ends of what a token sees only grow along a sequence.
-    first_key, last_key = first_visible[start], last_visible[end - 1]
+    layer: Any
+    page_table: Any
+    first_visible: Any
+    last_visible: Any
+    q: Any
+    cache: Any
+    out: Any
+    log_total: Any
 
-    def product(a: Array, b: Array) -> Array:
-        return jnp.dot(a, b, precision=precision_for(a.dtype), preferred_element_type=jnp.float32)
 
-    def add_round(round_: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+def _padded_side(size: int) -> int:
+    """Triton's arrays have sides that are powers of two. The padding is loaded and stored under a mask."""
+    return max(pl.next_power_of_2(size), _MIN_SIDE)
+
+
+def _matmul(a: Array, b: Array) -> Array:
+    return jnp.dot(a, b, precision=precision_for(a.dtype), preferred_element_type=jnp.float32)
+
+
+def _kernel(constants: _Constants, tiles: Tiles, *refs: Any) -> None:
+    tile = pl.program_id(0)
+    kv_head = pl.program_id(1)
+    split = pl.program_id(2)
+    seq = tiles.seq[tile]
+    start = tiles.start[tile]
+    end = tiles.end[tile]
+
+    @pl.when(start < end)
+    def _() -> None:
+        _attend_tile(constants, _Refs(*refs), seq, start, end, kv_head, split)
+
+
+def _attend_tile(
+    constants: _Constants, refs: _Refs, seq: Array, start: Array, end: Array, kv_head: Array, split: Array
+) -> None:
+    scale, soft_cap, tile_queries, block_keys = constants
+    _, _, page_size, _, kv_heads, head_dim = refs.cache.shape
+    splits = refs.out.shape[0]
+    group_size = refs.q.shape[1] // kv_heads
+    dtype = refs.q.dtype
+    layer = refs.layer[0]
+
+    query = jnp.arange(tile_queries)
+    token = start + lax.div(query, group_size)
+    head = kv_head * group_size + lax.rem(query, group_size)
+    is_query = token < end
+    column = jnp.arange(_padded_side(head_dim))[None]
+    query_mask = is_query[:, None] & (column < head_dim)
+
+    queries = pltriton.load(refs.q.at[token[:, None], head[:, None], column], mask=query_mask, other=0)
+    first_visible = pltriton.load(refs.first_visible.at[token], mask=is_query, other=0)[:, None]
+    last_visible = pltriton.load(refs.last_visible.at[token], mask=is_query, other=-1)[:, None]
+    # Neither bound decreases along a sequence, so the tile's first and last tokens give its range of keys.
+    first_key = refs.first_visible[start]
+    last_key = refs.last_visible[end - 1]
+
+    def load_block(positions: Int[Array, " keys"]) -> tuple[Array, Array]:
+        is_key = (positions >= first_key) & (positions <= last_key)
+        page = pltriton.load(refs.page_table.at[seq, lax.div(positions, page_size)], mask=is_key, other=0)[:, None]
+        slot = lax.rem(positions, page_size)[:, None]
+        mask = is_key[:, None] & (column < head_dim)
+        keys = pltriton.load(refs.cache.at[layer, page, slot, 0, kv_head, column], mask=mask, other=0).astype(dtype)
+        values = pltriton.load(refs.cache.at[layer, page, slot, 1, kv_head, column], mask=mask, other=0).astype(dtype)
+        return keys, values
+
+    def add_block(block: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         peak, total, sums = carry
-        at = round_ * block_keys + jnp.arange(block_keys)
-        is_key = (at >= first_key) & (at <= last_key)
-        page = pltriton.load(table.at[seq, lax.div(at, page_size)], mask=is_key, other=0)[:, None]
-        slot, mask = lax.rem(at, page_size)[:, None], is_key[:, None] & (column < head_dim)
-        keys, values = (
-            pltriton.load(cache.at[layer, page, slot, part, kv_head, column], mask=mask, other=0).astype(q.dtype)
-            for part in range(2)
-        )
-        scores = scaled(product(queries, keys.T), scale, soft_cap)
-        scores = jnp.where((at[None] >= first) & (at[None] <= last), scores, -jnp.inf)
-        new_peak = jnp.maximum(peak, scores.max(1))
-        weights, shrink = jnp.exp(scores - new_peak[:, None]), jnp.exp(peak - new_peak)
-        sums = sums * shrink[:, None] + product(weights.astype(q.dtype), values)
-        return new_peak, total * shrink + weights.sum(1), sums
+        positions = block * block_keys + jnp.arange(block_keys)
+        keys, values = load_block(positions)
+        scores = scale_scores(_matmul(queries, keys.T), scale, soft_cap)
+        is_visible = (positions[None] >= first_visible) & (positions[None] <= last_visible)
+        scores = jnp.where(is_visible, scores, -jnp.inf)
 
-    first_round, end_round = lax.div(first_key, block_keys), lax.div(last_key, block_keys) + 1
-    share = lax.div(end_round - first_round + splits - 1, splits)
-    begin = first_round + split * share
-    zeros = jnp.zeros(rows, jnp.float32)
-    state = zeros + LOWEST_SCORE, zeros, jnp.zeros(queries.shape, jnp.float32)
-    peak, total, sums = lax.fori_loop(begin, jnp.minimum(begin + share, end_round), add_round, state)
+        new_peak = jnp.maximum(peak, scores.max(1))
+        weights = jnp.exp(scores - new_peak[:, None])
+        rescale = jnp.exp(peak - new_peak)
+        sums = sums * rescale[:, None] + _matmul(weights.astype(dtype), values)
+        total = total * rescale + weights.sum(1)
+        return new_peak, total, sums
+
+    first_block = lax.div(first_key, block_keys)
+    end_block = lax.div(last_key, block_keys) + 1
+    blocks_per_split = lax.div(end_block - first_block + splits - 1, splits)
+    split_start = first_block + split * blocks_per_split
+    split_end = jnp.minimum(split_start + blocks_per_split, end_block)
+
+    total = jnp.zeros(tile_queries, jnp.float32)
+    peak = total + LOWEST_SCORE
+    sums = jnp.zeros(queries.shape, jnp.float32)
+    peak, total, sums = lax.fori_loop(split_start, split_end, add_block, (peak, total, sums))
 
     result = sums / jnp.where(total == 0, 1, total)[:, None]  # a split may have no keys
-    pltriton.store(out.at[split, token[:, None], head[:, None], column], result.astype(out.dtype), mask=is_entry)
-    pltriton.store(log_total.at[split, token, head], peak + jnp.log(total), mask=is_row)
+    destination = refs.out.at[split, token[:, None], head[:, None], column]
+    pltriton.store(destination, result.astype(refs.out.dtype), mask=query_mask)
+    pltriton.store(refs.log_total.at[split, token, head], peak + jnp.log(total), mask=is_query)

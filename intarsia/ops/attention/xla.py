@@ -1,41 +1,63 @@
 """The reference back end: plain XLA, for any device.
 
-Queries are cut into tiles that each belong to one sequence. Two loops with live trip counts run over groups
-of tiles and blocks of keys, so memory follows the block sizes and work follows the live lengths.
+Queries are cut into tiles that each belong to one sequence. An outer loop takes a bundle of tiles at a time, and an
+inner loop a block of keys. Both have dynamic trip counts, so memory depends on the block sizes, and time on the live
+lengths.
 """
 
 from dataclasses import dataclass
-from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from intarsia.ops.attention.contract import LOWEST_SCORE, NO_WINDOW, AttentionCall, pieces_of, round_up, scaled
+from intarsia.ops.attention.contract import (
+    LOWEST_SCORE,
+    NO_WINDOW,
+    AttentionCall,
+    ceil_div,
+    clamp,
+    ragged_index,
+    round_up,
+    scale_scores,
+)
 from intarsia.ops.attention.kernel import AttentionKernel
 from intarsia.ops.dtypes import precision_for, raw_bits
 
-_GROUP_TILES = 16
+_BUNDLE_TILES = 16
+_DEFAULT_BLOCK_QUERIES = 16
+_DEFAULT_BLOCK_KEYS = 128
 
 
 def write_tokens(call: AttentionCall, cache: Array, dtype: jnp.dtype) -> Array:
     """Scatters into a cache of (layers, pages, page_size, ...) whose last axes hold a token's keys, then values."""
-    batch, (_, pages, page_size, *entry) = call.batch, cache.shape
-    page = jnp.where(batch.tokens.is_live, batch.page_table[batch.tokens.seq, batch.positions // page_size], pages)
-    entries = jnp.stack([call.k, call.v], 1).reshape(-1, *entry).astype(dtype).view(cache.dtype)
-    return cache.at[call.layer, page, batch.positions % page_size].set(entries, mode="drop")
+    batch = call.batch
+    _, pages, page_size, *kv_shape = cache.shape
+    page = batch.page_table[batch.tokens.seq, batch.positions // page_size]
+    page = jnp.where(batch.tokens.is_live, page, pages)  # out of bounds, so that padding is dropped
+    slot = batch.positions % page_size
+    kv = jnp.stack([call.k, call.v], axis=1).reshape(-1, *kv_shape)
+    kv = kv.astype(dtype).view(cache.dtype)
+    return cache.at[call.layer, page, slot].set(kv, mode="drop")
 
 
 def dense_attention(
     q: Float[Array, "tokens heads head_dim"], k: Array, v: Array, window: int, scale: float, soft_cap: float | None
 ) -> Float[Array, "tokens heads head_dim"]:
-    """Causal, over one sequence and no cache. Unlike the back ends' loops, it has a gradient."""
-    product = partial(jnp.einsum, precision=precision_for(q.dtype), preferred_element_type=jnp.float32)
-    behind = jnp.arange(len(q))[:, None] - jnp.arange(len(q))
-    scores = scaled(product("qhgd,khd->hgqk", q.reshape(len(q), k.shape[1], -1, q.shape[2]), k), scale, soft_cap)
-    weights = jax.nn.softmax(scores, where=(behind >= 0) & (behind < window)).astype(q.dtype)
-    return product("hgqk,khd->qhgd", weights, v).reshape(q.shape).astype(q.dtype)
+    """Causal attention over one sequence, with no cache. Unlike the back ends' loops, it has a gradient."""
+    tokens, _, head_dim = q.shape
+    kv_heads = k.shape[1]
+    distance = jnp.arange(tokens)[:, None] - jnp.arange(tokens)
+    is_visible = (distance >= 0) & (distance < window)
+    queries = q.reshape(tokens, kv_heads, -1, head_dim)
+    scores = scale_scores(_einsum("qhgd,khd->hgqk", queries, k), scale, soft_cap)
+    weights = jax.nn.softmax(scores, where=is_visible).astype(q.dtype)
+    return _einsum("hgqk,khd->qhgd", weights, v).reshape(q.shape).astype(q.dtype)
+
+
+def _einsum(spec: str, a: Array, b: Array) -> Array:
+    return jnp.einsum(spec, a, b, precision=precision_for(a.dtype), preferred_element_type=jnp.float32)
 
 
 @dataclass(frozen=True)
@@ -44,67 +66,88 @@ class XlaAttention(AttentionKernel):
 
     def cache_spec(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> jax.ShapeDtypeStruct:
         shape = (layers, pages, self.page_size, 2 * kv_heads * head_dim)
-        return jax.ShapeDtypeStruct(shape, raw_bits(self.cache_dtype) if self.on_cpu else self.cache_dtype)
+        dtype = raw_bits(self.cache_dtype) if self.on_cpu else self.cache_dtype
+        return jax.ShapeDtypeStruct(shape, dtype)
 
     def attend(self, call: AttentionCall, cache: Array) -> tuple[Float[Array, "tokens heads head_dim"], Array]:
         cache = write_tokens(call, cache, self.cache_dtype)
-        batch, q, (tokens, kv_heads, head_dim) = call.batch, call.q, call.k.shape
-        tile_size = min(self.block_queries or 16, tokens)
-        most_tiles = min(len(batch.kv_lens) + tokens // tile_size, tokens)
-        group_size = min(_GROUP_TILES, most_tiles)
-        tiles = pieces_of(-(-batch.counts // tile_size), round_up(most_tiles, group_size))
+        batch = call.batch
+        tokens, heads, head_dim = call.q.shape
+        kv_heads = call.k.shape[1]
+        seqs = len(batch.kv_lens)
+
+        tile_size = min(self.block_queries or _DEFAULT_BLOCK_QUERIES, tokens)
+        max_tiles = min(seqs + tokens // tile_size, tokens)  # a sequence has at most one tile that is not full
+        bundle_size = min(_BUNDLE_TILES, max_tiles)
+        tiles = ragged_index(ceil_div(batch.counts, tile_size), round_up(max_tiles, bundle_size))
         first_visible = call.first_visible
 
-        def attend_group(group: Array, out: Array) -> Array:
-            seq, number = (lax.dynamic_slice_in_dim(x, group * group_size, group_size) for x in tiles[:2])
-            token = (batch.query_starts[seq] + number * tile_size)[:, None] + jnp.arange(tile_size)
-            live = token < batch.query_starts[seq + 1, None]
-            first = jnp.where(live, first_visible[token], NO_WINDOW)
-            last = jnp.where(live, batch.last_visible[token], -1)
-            queries = q[token].reshape(group_size, tile_size, kv_heads, -1, head_dim)
-            result = self._attend_tiles(call, queries, cache, batch.page_table[seq], first, last)
-            result = result.reshape(*token.shape, *q.shape[1:]).astype(q.dtype)
-            return out.at[jnp.where(live, token, tokens)].set(result, mode="drop")
+        def attend_bundle(bundle: Array, out: Array) -> Array:
+            seq = lax.dynamic_slice_in_dim(tiles.seq, bundle * bundle_size, bundle_size)
+            offset = lax.dynamic_slice_in_dim(tiles.offset, bundle * bundle_size, bundle_size)
+            first_token = batch.query_starts[seq] + offset * tile_size
+            token = first_token[:, None] + jnp.arange(tile_size)
+            is_live = token < batch.query_starts[seq + 1, None]
+            # Padding gets an empty range of keys.
+            first_key = jnp.where(is_live, first_visible[token], NO_WINDOW)
+            last_key = jnp.where(is_live, batch.last_visible[token], -1)
 
-        return lax.fori_loop(0, -(-tiles.is_live.sum() // group_size), attend_group, jnp.zeros_like(q)), cache
+            queries = call.q[token].reshape(bundle_size, tile_size, kv_heads, -1, head_dim)
+            result = self._attend_tiles(call, queries, cache, batch.page_table[seq], first_key, last_key)
+            result = result.reshape(bundle_size, tile_size, heads, head_dim).astype(call.q.dtype)
+            destination = jnp.where(is_live, token, tokens)  # out of bounds, so that padding is dropped
+            return out.at[destination].set(result, mode="drop")
+
+        bundles = ceil_div(tiles.is_live.sum(), bundle_size)
+        out = lax.fori_loop(0, bundles, attend_bundle, jnp.zeros_like(call.q))
+        return out, cache
 
     def _attend_tiles(
         self,
         call: AttentionCall,
-        q: Float[Array, "tiles queries kv_heads group head_dim"],
+        q: Float[Array, "tiles tile_size kv_heads group head_dim"],
         cache: Array,
         page_table: Int[Array, "tiles max_pages"],
-        first: Int[Array, "tiles queries"],
-        last: Int[Array, "tiles queries"],
-    ) -> Float[Array, "tiles queries kv_heads group head_dim"]:
-        """Online softmax over the keys from `first` to `last`."""
+        first_key: Int[Array, "tiles tile_size"],
+        last_key: Int[Array, "tiles tile_size"],
+    ) -> Float[Array, "tiles tile_size kv_heads group head_dim"]:
+        """An online softmax for each token, over the positions from its `first_key` to its `last_key`."""
         tiles, _, kv_heads, _, head_dim = q.shape
-        block_pages = min(max((self.block_keys or 128) // self.page_size, 1), page_table.shape[1])
+        wanted_keys = self.block_keys or _DEFAULT_BLOCK_KEYS
+        block_pages = clamp(wanted_keys // self.page_size, 1, page_table.shape[1])
         block_keys = block_pages * self.page_size
-        first_block = first.min(1) // block_keys
+        first_block = first_key.min(1) // block_keys
 
-        def product(spec: str, a: Array, b: Array) -> Array:
-            return jnp.einsum(spec, a, b, precision=precision_for(q.dtype), preferred_element_type=jnp.float32)
+        def load_block(block: Int[Array, "tiles 1"]) -> Float[Array, "tiles keys 2 kv_heads head_dim"]:
+            page_indices = block * block_pages + jnp.arange(block_pages)
+            pages = jnp.take_along_axis(page_table, page_indices, axis=1, mode="clip")
+            kv = cache[call.layer, pages].view(self.cache_dtype).astype(q.dtype)
+            return kv.reshape(tiles, block_keys, 2, kv_heads, head_dim)
 
         def add_block(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             peak, total, sums = carry
-            block = jnp.where(last.max(1) < 0, 0, first_block + index)[:, None]
-            pages = jnp.take_along_axis(page_table, block * block_pages + jnp.arange(block_pages), 1, mode="clip")
-            entries = cache[call.layer, pages].view(self.cache_dtype).astype(q.dtype)
-            entries = entries.reshape(tiles, block_keys, 2, kv_heads, head_dim)
-            at = (block * block_keys + jnp.arange(block_keys))[:, None]
-            visible: Bool[Array, "tiles queries keys"] = (at >= first[..., None]) & (at <= last[..., None])
+            is_padding_tile = last_key.max(1) < 0
+            block = jnp.where(is_padding_tile, 0, first_block + index)[:, None]
+            kv = load_block(block)
+            positions = (block * block_keys + jnp.arange(block_keys))[:, None]
+            is_visible: Bool[Array, "tiles tile_size keys"]
+            is_visible = (positions >= first_key[..., None]) & (positions <= last_key[..., None])
 
-            scores = scaled(product("tqhgd,tkhd->tqhgk", q, entries[:, :, 0]), call.scale, call.soft_cap)
-            scores = jnp.where(visible[:, :, None, None], scores, -jnp.inf)
-            values = jnp.where(visible.any(1)[..., None, None], entries[:, :, 1], 0)
+            scores = scale_scores(_einsum("tqhgd,tkhd->tqhgk", q, kv[:, :, 0]), call.scale, call.soft_cap)
+            scores = jnp.where(is_visible[:, :, None, None], scores, -jnp.inf)
+            # A value that no token of the tile sees may be NaN, which a weight of zero would not cancel.
+            values = jnp.where(is_visible.any(1)[..., None, None], kv[:, :, 1], 0)
+
             new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
-            weights, shrink = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-            sums = sums * shrink + product("tqhgk,tkhd->tqhgd", weights.astype(q.dtype), values)
-            return new_peak, total * shrink + weights.sum(-1, keepdims=True), sums
+            weights = jnp.exp(scores - new_peak)
+            rescale = jnp.exp(peak - new_peak)
+            sums = sums * rescale + _einsum("tqhgk,tkhd->tqhgd", weights.astype(q.dtype), values)
+            total = total * rescale + weights.sum(-1, keepdims=True)
+            return new_peak, total, sums
 
-        zeros = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
-        blocks = (last.max(1) // block_keys + 1 - first_block).max()
-        start = zeros + LOWEST_SCORE, zeros, jnp.zeros(q.shape, jnp.float32)
-        _, total, sums = lax.fori_loop(0, blocks, add_block, start)
+        blocks_per_tile = last_key.max(1) // block_keys + 1 - first_block
+        total = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
+        peak = total + LOWEST_SCORE
+        sums = jnp.zeros(q.shape, jnp.float32)
+        _, total, sums = lax.fori_loop(0, blocks_per_tile.max(), add_block, (peak, total, sums))
         return sums / total
