@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from intarsia.serving.config import check_options, option
+from intarsia.serving.option_fields import check_options, option
 
 
 @dataclass(frozen=True)

@@ -3,66 +3,21 @@
 import difflib
 import logging
 import os
-from dataclasses import Field, dataclass, field, fields, replace
-from numbers import Real
-from types import UnionType
-from typing import Any, get_args, get_origin
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
 
-import numpy as np
-
+from intarsia.serving.option_fields import check_options, is_integer_from, option
 from intarsia.serving.vllm_options import IGNORED, LACKING, check_lacking
 
 logger = logging.getLogger(__name__)
 
-_TYPE_NAMES = {bool: "True or False", int: "an integer", float: "a number", str: "a string", dict: "a dict"}
-
-
-def option(default: Any, about: str, choices: tuple[str, ...] | None = None, least: int | None = None) -> Any:
-    return field(default=default, metadata={"help": about, "choices": choices, "least": least})
-
-
-def check_options(options: Any) -> None:
-    for one in fields(options):
-        name, choices, least = one.name, one.metadata.get("choices"), one.metadata.get("least")
-        if (value := getattr(options, name)) is None:
-            continue
-        if choices and value not in choices:
-            raise ValueError(f"{name} {value!r} is not supported; choose from {', '.join(choices)}.")
-        if least is not None and not (_is_of_type(value, int) and value >= least):
-            raise ValueError(f"{name} must be an integer from {least} up, got {value!r}.")
-        _check_type(one, value)
-
-
-def _check_type(one: Field[Any], value: Any) -> None:
-    """Nothing is converted: the string "false" would be a switch that is on, and True a count of 1."""
-    kinds = (
-        [kind for kind in get_args(one.type) if kind is not type(None)]
-        if isinstance(one.type, UnionType)
-        else [one.type]
-    )
-    if not any(_is_of_type(value, kind) for kind in kinds):
-        expected = "a list of strings" if kinds[0] == list[str] else _TYPE_NAMES.get(_origin(kinds[0]), "a list")
-        raise ValueError(f"{one.name} must be {expected}, got {type(value).__name__}.")
-
-
-def _is_of_type(value: Any, kind: Any) -> bool:
-    if kind is bool:
-        return isinstance(value, int | np.bool_) and value in (0, 1)
-    if kind in (int, float):
-        return isinstance(value, int if kind is int else Real) and not isinstance(value, bool)
-    if kind == list[str]:
-        return isinstance(value, list | tuple) and all(isinstance(item, str) for item in value)
-    if _origin(kind) is list:
-        return isinstance(value, list | tuple)
-    return isinstance(value, _origin(kind))
-
-
-def _origin(kind: Any) -> Any:
-    return get_origin(kind) or kind
+_DEFAULT_IMAGE_LIMIT = 999
 
 
 @dataclass(frozen=True)
 class EngineConfig:
+    """The options, checked. Each field's text is its entry in --help."""
+
     model: str = field(metadata={"help": "A folder, or a name on the Hugging Face hub."})
     tokenizer: str | None = option(None, "Where the tokenizer is, if not with the model.")
     skip_tokenizer_init: bool = option(False, "Load no tokenizer: prompts are ids or rows, and outputs are ids.")
@@ -128,51 +83,87 @@ class EngineConfig:
                 "To serve a model that is in memory, write it and its tokenizer to a folder with save_pretrained."
             )
         check_options(self)
-        if not (_is_of_type(self.image_limit, int) and self.image_limit >= 0):
+        self._check_media_limits()
+        self._check_hosts()
+        if self.lora_modules and not self.enable_lora:
+            raise ValueError("lora_modules needs enable_lora.")
+        if not 0 < self.gpu_memory_utilization <= 1:
+            raise ValueError(f"gpu_memory_utilization must be in (0, 1], got {self.gpu_memory_utilization}.")
+
+    def _check_media_limits(self) -> None:
+        if not is_integer_from(0, self.image_limit):
             raise ValueError(f"limit_mm_per_prompt must give a count from 0 up, got {self.image_limit!r}.")
-        if unknown := set(self.limit_mm_per_prompt or ()) - {"image", "video", "audio"}:
+        unknown = set(self.limit_mm_per_prompt or ()) - {"image", "video", "audio"}
+        if unknown:
             raise ValueError(f"limit_mm_per_prompt has the unknown keys {sorted(unknown)}; expected 'image'.")
+
+    def _check_hosts(self) -> None:
         if self.node_rank >= self.nnodes:
             raise ValueError(f"node_rank must be below nnodes ({self.nnodes}), got {self.node_rank}.")
         if self.tensor_parallel_size % self.nnodes:
             raise ValueError(f"tensor_parallel_size counts the devices of all hosts: give a multiple of {self.nnodes}.")
         if self.master_port >= 2**16:
             raise ValueError(f"master_port must be below 65536, got {self.master_port}.")
-        if self.lora_modules and not self.enable_lora:
-            raise ValueError("lora_modules needs enable_lora.")
-        if not 0 < self.gpu_memory_utilization <= 1:
-            raise ValueError(f"gpu_memory_utilization must be in (0, 1], got {self.gpu_memory_utilization}.")
 
     @property
     def image_limit(self) -> int:
-        limit = (self.limit_mm_per_prompt or {}).get("image", {})
-        return limit.get("count", 999) if isinstance(limit, dict) else limit
+        """How many images a prompt may have. As in vLLM, both {"image": 4} and {"image": {"count": 4}} set it."""
+        limits = self.limit_mm_per_prompt or {}
+        limit = limits.get("image", _DEFAULT_IMAGE_LIMIT)
+        if isinstance(limit, dict):
+            return limit.get("count", _DEFAULT_IMAGE_LIMIT)
+        return limit
 
     @classmethod
     def from_arguments(cls, **arguments: Any) -> "EngineConfig":
-        """Takes what vLLM takes. None means the default."""
-        known = [one.name for one in fields(cls)]
-        ours: dict[str, Any] = {"model": None}
+        """Takes the keyword arguments that vLLM takes. A value of None means the default."""
+        known = [declared.name for declared in fields(cls)]
+        values: dict[str, Any] = {"model": None}  # so that a missing model gets our message, not a TypeError
         for name, value in arguments.items():
             if name not in (*known, *IGNORED, *LACKING):
-                guess = difflib.get_close_matches(name, known, 1)
-                raise ValueError(f"{name} is not an option of Intarsia." + "".join(f" Is {g} meant?" for g in guess))
-            if value is None or (name == "max_model_len" and value in (-1, "auto")):
+                raise _unknown_option(name, known)
+            if _means_default(name, value):
                 continue
             if name in IGNORED:
                 logger.info("%s is accepted and has no effect.", name)
             elif name in LACKING:
                 check_lacking(name, value)
+            elif isinstance(value, os.PathLike):
+                values[name] = os.fspath(value)
             else:
-                ours[name] = os.fspath(value) if isinstance(value, os.PathLike) else value
-        if "dtype" in ours:  # torch.bfloat16, jnp.float32 and np.dtype("float16") are all fine
-            ours["dtype"] = getattr(ours["dtype"], "__name__", str(ours["dtype"])).removeprefix("torch.")
-        return cls(**ours)
+                values[name] = value
+        if "dtype" in values:
+            values["dtype"] = _dtype_name(values["dtype"])
+        return cls(**values)
 
     @classmethod
     def of_workers(cls, **arguments: Any) -> "EngineConfig":
-        """For copies of an engine. With no seed given each draws its own, or else all would sample alike."""
-        options = replace(cls.from_arguments(**arguments), seed=arguments.get("seed"))
+        """Like `from_arguments`, for an engine of which there may be many copies, as on Ray.
+
+        The seed defaults to None, so that each copy draws its own. With a shared seed they would all sample alike.
+        """
+        options = cls.from_arguments(**arguments)
+        options = replace(options, seed=arguments.get("seed"))
         if options.nnodes > 1:
             raise ValueError("nnodes is not supported here: each worker's engine is on one host.")
         return options
+
+
+def _unknown_option(name: str, known: list[str]) -> ValueError:
+    message = f"{name} is not an option of Intarsia."
+    close_matches = difflib.get_close_matches(name, known, n=1)
+    if close_matches:
+        message += f" Is {close_matches[0]} meant?"
+    return ValueError(message)
+
+
+def _means_default(name: str, value: Any) -> bool:
+    if value is None:
+        return True
+    return name == "max_model_len" and value in (-1, "auto")
+
+
+def _dtype_name(dtype: Any) -> str:
+    """Takes a string, or a type such as torch.bfloat16, jnp.float32 or np.dtype("float16")."""
+    name = getattr(dtype, "__name__", str(dtype))
+    return name.removeprefix("torch.")

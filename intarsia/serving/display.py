@@ -1,20 +1,27 @@
-"""How outputs and prompts show in a notebook. Whatever a user or a model wrote is escaped."""
+"""How prompts and tables show in a notebook. Whatever a user or a model wrote is escaped."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from html import escape
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-if TYPE_CHECKING:
-    from intarsia.serving.outputs import RequestOutput
-
-_MOST_OUTPUTS, _MOST_CHARACTERS = 50, 2000
-_CELL = "text-align:left;vertical-align:top;white-space:pre-wrap"
-# Translucent, so that they suit light and dark themes.
+_MAX_CHARACTERS = 2000
+_CELL_STYLE = "text-align:left;vertical-align:top;white-space:pre-wrap"
+# The colours are translucent, so that they suit light and dark themes.
 _COLOURS = {"text": "#8882", "rows": "#e8803055", "image": "#3090e055"}
+_UNITS = {"text": "ids", "rows": "rows", "image": "image rows"}
 
 
 class Stretch(NamedTuple):
+    """Neighbouring positions of a prompt that are of one kind and lie in one prefill chunk, or in the cached prefix.
+
+    Attributes:
+        kind: "text", "rows" or "image".
+        start: The first position.
+        end: The position after the last.
+        text: The decoded tokens. None for rows and images, and if no tokenizer is loaded.
+    """
+
     kind: str
     start: int
     end: int
@@ -22,56 +29,71 @@ class Stretch(NamedTuple):
 
     @property
     def label(self) -> str:
+        """The text, shortened if it is long. Without a text, a count such as "[5 rows]"."""
         if self.text is not None:
             return _shortened(self.text)
-        return f"[{self.end - self.start} {'ids' if self.kind == 'text' else self.kind.replace('image', 'image rows')}]"
+        return f"[{self.end - self.start} {_UNITS[self.kind]}]"
 
 
 @dataclass(frozen=True, repr=False)
 class PromptStrip:
-    """A prompt as the engine would take it now, if it ran alone."""
+    """A prompt as the engine would take it now, if it ran alone. In a notebook it shows as a coloured strip.
+
+    Attributes:
+        stretches: The whole prompt, in order.
+        cached: How many positions would come from the prefix cache.
+        chunk_starts: The first position of each prefill chunk.
+    """
 
     stretches: list[Stretch]
     cached: int
     chunk_starts: list[int]
 
     def __repr__(self) -> str:
-        body = "".join("|" * (part.start in self.chunk_starts) + part.label for part in self.stretches)
+        body = ""
+        for stretch in self.stretches:
+            if stretch.start in self.chunk_starts:
+                body += "|"
+            body += stretch.label
         return f"{self._caption()}\n{body}"
 
     def _repr_html_(self) -> str:
-        def shown(part: Stretch) -> str:
-            style = f"background:{_COLOURS[part.kind]};padding:2px"
-            style += ";opacity:.55;text-decoration:underline" * (part.end <= self.cached)
-            style += ";border-left:3px solid #d33" * (part.start in self.chunk_starts)
-            return f'<span title="{part.kind}: {part.start} to {part.end}" style="{style}">{escape(part.label)}</span>'
-
-        strip = "".join(map(shown, self.stretches))
+        strip = "".join(self._stretch_html(stretch) for stretch in self.stretches)
         return (
             f'<div style="font-family:monospace;white-space:pre-wrap;line-height:2">{strip}</div>'
             f"<small>{self._caption()}. What is cached is underlined, and a red bar starts a chunk.</small>"
         )
 
+    def _stretch_html(self, stretch: Stretch) -> str:
+        style = f"background:{_COLOURS[stretch.kind]};padding:2px"
+        if stretch.end <= self.cached:
+            style += ";opacity:.55;text-decoration:underline"
+        if stretch.start in self.chunk_starts:
+            style += ";border-left:3px solid #d33"
+        title = f"{stretch.kind}: {stretch.start} to {stretch.end}"
+        return f'<span title="{title}" style="{style}">{escape(stretch.label)}</span>'
+
     def _caption(self) -> str:
+        positions = self.stretches[-1].end
         chunks = len(self.chunk_starts)
-        return f"{self.stretches[-1].end} positions: {self.cached} cached, then {chunks} chunk{'s' * (chunks != 1)}"
+        noun = "chunk" if chunks == 1 else "chunks"
+        return f"{positions} positions: {self.cached} cached, then {chunks} {noun}"
 
 
-def outputs_table(outputs: Sequence["RequestOutput"]) -> str:
-    lines = [
-        "<tr>" + "".join(f'<th style="{_CELL}">{name}</th>' for name in ("", "Prompt", "Output", "Ended")) + "</tr>"
-    ]
-    for output in outputs[:_MOST_OUTPUTS]:
-        prompt = output.prompt or f"[{len(output.prompt_token_ids)} positions]"
-        for choice in output.outputs[:_MOST_OUTPUTS]:
-            ending = ", ".join(str(x) for x in (choice.finish_reason, choice.stop_reason) if x is not None)
-            cells = str(output.index), prompt, choice.text or str(choice.token_ids), ending
-            lines.append("<tr>" + "".join(f'<td style="{_CELL}">{escape(_shortened(x))}</td>' for x in cells) + "</tr>")
-    more = f"<small>and {len(outputs) - _MOST_OUTPUTS} more</small>" if len(outputs) > _MOST_OUTPUTS else ""
-    return f"<table>{''.join(lines)}</table>{more}"
+def html_table(header: Sequence[str], records: Iterable[Sequence[str]]) -> str:
+    lines = [_table_line("th", header)]
+    for record in records:
+        lines.append(_table_line("td", record))
+    return f"<table>{''.join(lines)}</table>"
+
+
+def _table_line(tag: str, texts: Sequence[str]) -> str:
+    cells = [f'<{tag} style="{_CELL_STYLE}">{escape(_shortened(text))}</{tag}>' for text in texts]
+    return f"<tr>{''.join(cells)}</tr>"
 
 
 def _shortened(text: str) -> str:
-    return (
-        text if len(text) <= _MOST_CHARACTERS else f"{text[: _MOST_CHARACTERS // 2]} … {text[-_MOST_CHARACTERS // 2 :]}"
-    )
+    if len(text) <= _MAX_CHARACTERS:
+        return text
+    half = _MAX_CHARACTERS // 2
+    return f"{text[:half]} … {text[-half:]}"

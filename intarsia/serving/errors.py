@@ -1,27 +1,35 @@
+"""The errors that a request can meet."""
+
 from typing import Any
 
 
 class InputError(ValueError):
-    """A request that cannot be served as it stands. `param` names the field at fault.
+    """A request that cannot be served as it stands. Over HTTP it is a 400.
 
-    Messages give shapes, types and limits, never the content of a prompt.
+    Args:
+        message: What is wrong. It gives shapes, types and limits, never the content of a prompt.
+        param: The name of the field at fault.
+
+    Attributes:
+        param: The name of the field at fault, or None if no single field is.
+        outputs: If `LLM.generate` was reading prompts from an iterator, the outputs of those before the bad one.
+            Otherwise empty.
     """
 
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.param = param
-        # From `LLM.generate` on a long iterable: those of the prompts before the bad one.
         self.outputs: list[Any] = []
 
 
 class EngineStoppedError(RuntimeError):
-    """The engine has failed or has been closed."""
+    """The engine has failed or has been closed. It never runs again, so start a new one."""
 
 
 class BusyError(RuntimeError):
-    """The same request may succeed later."""
+    """The request was refused for lack of capacity. The same request may succeed later."""
 
 
 def context_length_is(max_model_len: int) -> str:
-    """In OpenAI's words, by which gateways such as LiteLLM know a prompt that is too long."""
+    """OpenAI's exact sentence. Gateways such as LiteLLM look for it to recognise a prompt that is too long."""
     return f"This model's maximum context length is {max_model_len} tokens."

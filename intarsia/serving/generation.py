@@ -11,11 +11,12 @@ from functools import cached_property
 from intarsia.serving.engine.request import Request
 from intarsia.serving.outputs import CompletionOutput, Logprob, RequestOutput
 from intarsia.serving.sampling_params import RequestOutputKind
-from intarsia.serving.tokenizer import TextStream, Tokenizer
+from intarsia.serving.text_stream import TextStream
+from intarsia.serving.tokenizer import REPLACEMENT_CHARACTER, Tokenizer
 
 
 class Generation:
-    """One prompt and its `n` samples."""
+    """One prompt and its `n` samples. Each sample is a request of its own to the engine."""
 
     def __init__(
         self,
@@ -25,48 +26,62 @@ class Generation:
         abort: Callable[[Request], None],
         lora_request: object = None,
     ) -> None:
-        self.request_id, self.requests, self.params = request_id, requests, requests[0].params
-        given = len(requests[0].prompt) - self.params.latent_steps
-        self.prompt_ids: list[int] = requests[0].prompt.ids[:given].tolist()
-        self.has_id, self.row_bytes, self.index = requests[0].prompt.has_id[:given], requests[0].prompt.row_bytes, 0
+        self.request_id = request_id
+        self.requests = requests
+        self.params = requests[0].params
+        self.lora_request = lora_request
+        self.index = 0  # the prompt's place in its call, which the caller sets
+
+        # The engine's prompt ends with a position for each latent step. Outputs leave those out.
+        prompt = requests[0].prompt
+        prompt_len = len(prompt) - self.params.latent_steps
+        self.prompt_ids: list[int] = prompt.ids[:prompt_len].tolist()
+        self.has_id = prompt.has_id[:prompt_len]
+        self.row_bytes = prompt.row_bytes
+
         self._tokenizer = tokenizer if self.params.detokenize else None
-        self._abort, self.lora_request = abort, lora_request
-        self._scored: list[dict[int, Logprob] | None] | None = None
-        self._choices = [_Choice(index, request, self._tokenizer) for index, request in enumerate(requests)]
+        self._abort = abort
+        self._prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+        self._samples = [_Sample(index, request, self._tokenizer) for index, request in enumerate(requests)]
+
+        # Stop strings are matched here and not in the engine, so they too need to hear of every token.
+        needs_every_token = bool(self.params.stop) or self.params.output_kind is not RequestOutputKind.FINAL_ONLY
         for request in requests:
-            request.streams = bool(self.params.stop) or self.params.output_kind is not RequestOutputKind.FINAL_ONLY
+            request.streams = needs_every_token
 
     @property
     def finished(self) -> bool:
-        return all(choice.finish_reason for choice in self._choices)
+        return all(sample.finish_reason for sample in self._samples)
 
     @property
     def awaits_scores(self) -> bool:
-        """Whether the next output brings the prompt's logprobs, which take a while to write out."""
-        return self.params.prompt_logprobs is not None and self._scored is None
+        """True if the next output is the first to have the prompt's logprobs, which take a while to write out."""
+        return self.params.prompt_logprobs is not None and self._prompt_logprobs is None
 
     @property
     def is_slow_to_poll(self) -> bool:
+        """True if `poll` may take too long to run on an event loop."""
         return self.awaits_scores or self.params.return_hidden_states == "all"
 
     @property
     def finish_reasons(self) -> list[str | None]:
-        return [choice.finish_reason for choice in self._choices]
+        return [sample.finish_reason for sample in self._samples]
 
     @property
     def cached_tokens(self) -> int:
         return self.requests[0].cached_tokens or 0
 
     def text_offsets(self, sample: int) -> list[int]:
-        """Where each token so far starts in the sample's text. Kept only if logprobs were asked for."""
-        return self._choices[sample].offsets
+        """Where each token so far starts in the sample's text. Empty unless logprobs were asked for."""
+        return self._samples[sample].text_offsets
 
     def draw_seeds(self, seeds: random.Random) -> None:
-        """Before submission: replaces the seeds that the engine gave by order of arrival."""
-        if self.params.seed is None:
-            first = seeds.getrandbits(64)
-            for index, request in enumerate(self.requests):
-                request.seed = first + index
+        """Replaces the seeds that were assigned by order of arrival. Call it before the requests are submitted."""
+        if self.params.seed is not None:
+            return
+        first_seed = seeds.getrandbits(64)
+        for index, request in enumerate(self.requests):
+            request.seed = first_seed + index
 
     def abort(self) -> None:
         for request in self.requests:
@@ -74,140 +89,207 @@ class Generation:
                 self._abort(request)
 
     def poll(self) -> RequestOutput | None:
-        """Takes in the engine's progress. None if, for this `output_kind`, there is nothing new to say."""
-        kind, leader = self.params.output_kind, self.requests[0]
-        if self.awaits_scores and not (leader.output_ids or leader.finish_reason):
+        """Reads the engine's progress. Returns None if this `output_kind` has nothing new to report."""
+        first = self.requests[0]
+        prefill_is_over = bool(first.output_ids or first.finish_reason)
+        if self.awaits_scores and not prefill_is_over:
+            return None  # the first request scores the prompt, and every output must have those scores
+
+        changed = self._advance_samples()
+        if not changed:
             return None
-        changed = [choice for choice in self._choices if choice.advance()]
-        for choice in changed:
-            if choice.finish_reason and choice.request.finish_reason is None:
-                self._abort(choice.request)  # a stop string, of which the engine knows nothing
-        if not changed or (kind is RequestOutputKind.FINAL_ONLY and not self.finished):
+        if self.params.output_kind is RequestOutputKind.FINAL_ONLY and not self.finished:
             return None
-        is_delta = kind is RequestOutputKind.DELTA
+
         if self.awaits_scores:
-            self._scored = [leader.prompt_logprobs.get(at) for at in range(len(self.prompt_ids))]
-            _name_tokens(self._scored, self._tokenizer)
+            self._collect_prompt_logprobs()
+        is_delta = self.params.output_kind is RequestOutputKind.DELTA
+        reported = changed if is_delta else self._samples
         return RequestOutput(
             request_id=self.request_id,
-            prompt=leader.prompt.text,
+            prompt=first.prompt.text,
             prompt_token_ids=self.prompt_ids,
-            prompt_logprobs=self._scored,
-            outputs=[choice.output(is_delta) for choice in (changed if is_delta else self._choices)],
+            prompt_logprobs=self._prompt_logprobs,
+            outputs=[sample.output(is_delta) for sample in reported],
             finished=self.finished,
-            metrics=leader.times,
+            metrics=first.times,
             num_cached_tokens=self.cached_tokens,
             lora_request=self.lora_request,
             index=self.index,
         )
 
+    def _advance_samples(self) -> list["_Sample"]:
+        """Returns the samples that have changed."""
+        changed = [sample for sample in self._samples if sample.advance()]
+        for sample in changed:
+            # The engine knows nothing of stop strings, so it must be told to stop.
+            if sample.finish_reason and sample.request.finish_reason is None:
+                self._abort(sample.request)
+        return changed
 
-class _Choice:
+    def _collect_prompt_logprobs(self) -> None:
+        by_position = self.requests[0].prompt_logprobs
+        self._prompt_logprobs = [by_position.get(position) for position in range(len(self.prompt_ids))]
+        for logprobs in self._prompt_logprobs:
+            if logprobs:
+                _set_decoded_tokens(logprobs, self._tokenizer)
+
+
+class _Sample:
+    """The reader's side of one request: its text so far, and how much of it has been sent."""
+
     def __init__(self, index: int, request: Request, tokenizer: Tokenizer | None) -> None:
-        self.index, self.request, self._params, self._tokenizer = index, request, request.params, tokenizer
+        self.index = index
+        self.request = request
         self.finish_reason: str | None = None
+        self.text_offsets: list[int] = []
+        self._params = request.params
+        self._tokenizer = tokenizer
+        self._stop_strings = sorted(request.params.stop or ())
         self._stop_reason: int | str | None = None
-        self._stops = sorted(request.params.stop or ())
-        self._text, self._tokens, self._logprob = "", 0, 0.0
-        self._sent_text = self._sent_tokens = 0
-        self.offsets: list[int] = []
+        self._text = ""
+        self._cumulative_logprob = 0.0
+        self._tokens_read = 0
+        self._tokens_sent = 0
+        self._characters_sent = 0
 
     def advance(self) -> bool:
-        """Whether anything has happened since the last call."""
+        """Reads the request's new tokens. Returns True if there were any, or if the request has just ended."""
         if self.finish_reason:
             return False
-        # In this order, since the engine may be writing: a request seen to have ended has all its tokens.
-        ended = self.request.finish_reason
-        new = self.request.output_ids[self._tokens :]
-        for token in new:
-            self._add(token)
+        # The engine may be writing, so read the reason first: a request seen to have ended has all its tokens.
+        engine_finish_reason = self.request.finish_reason
+        new_tokens = self.request.output_ids[self._tokens_read :]
+        for token in new_tokens:
+            self._add_token(token)
             if self.finish_reason:
                 return True
-        if ended:
-            self._extend_text(self._stream.flush() if self._stream else "")
-        if ended and not self.finish_reason:
-            self.finish_reason, self._stop_reason = ended, self._error() or self._stop_reason
-        return bool(new or ended)
+        if engine_finish_reason:
+            self._finish(engine_finish_reason)
+            return True
+        return bool(new_tokens)
 
-    def _error(self) -> str | None:
-        """The engine saw only that no token was left; a grammar that gave up knows why."""
+    def output(self, is_delta: bool) -> CompletionOutput:
+        text_start = self._characters_sent if is_delta else 0
+        text_end = len(self._text)
+        if not self.finish_reason:
+            text_end -= self._characters_to_hold_back()
+        token_start = self._tokens_sent if is_delta else 0
+        token_end = self._tokens_read
+        self._characters_sent = text_end
+        self._tokens_sent = token_end
+
+        output = CompletionOutput(
+            index=self.index,
+            text=self._text[text_start:text_end],
+            token_ids=self.request.output_ids[token_start:token_end],
+            cumulative_logprob=None,
+            logprobs=None,
+            finish_reason=self.finish_reason,
+            stop_reason=self._stop_reason,
+        )
+        if self.request.wants_logprobs:
+            output.cumulative_logprob = self._cumulative_logprob
+            output.logprobs = self.request.logprobs[token_start:token_end]
+        collector = self.request.hidden_states
+        if collector and self.finish_reason:
+            output.hidden_states = collector.result(token_end)
+        return output
+
+    @cached_property
+    def _text_stream(self) -> TextStream | None:
+        if self._tokenizer is None:
+            return None
+        # The prompt's ids decide how the first token is spaced, unless a row stands between them and it.
+        prompt = self.request.prompt
+        context = prompt.ids[prompt.has_id].tolist() if prompt.has_id[-1] else []
+        params = self._params
+        return TextStream(self._tokenizer, context, params.skip_special_tokens, params.spaces_between_special_tokens)
+
+    def _add_token(self, token: int) -> None:
+        if self.request.wants_logprobs:
+            logprobs = self.request.logprobs[self._tokens_read]
+            self._cumulative_logprob += logprobs[token].logprob
+            _set_decoded_tokens(logprobs, self._tokenizer)
+        self._tokens_read += 1
+
+        is_stop_token = token in self.request.constraints.stop_ids
+        if is_stop_token and token in (self._params.stop_token_ids or ()):
+            self._stop_reason = token  # as in vLLM, the model's own end of text gives no stop_reason
+
+        new_text = ""
+        is_shown = self._params.include_stop_str_in_output or not is_stop_token
+        if self._text_stream and is_shown:
+            new_text = self._text_stream.add(token)
+        if self.request.wants_logprobs:
+            self.text_offsets.append(len(self._text) + start_within(new_text, token, self._tokenizer))
+        self._add_text(new_text)
+
+    def _finish(self, engine_finish_reason: str) -> None:
+        if self._text_stream:
+            self._add_text(self._text_stream.flush())
+        if self.finish_reason:
+            return  # the flushed text completed a stop string
+        self.finish_reason = engine_finish_reason
+        error = self._error_message()
+        if error:
+            self._stop_reason = error
+
+    def _error_message(self) -> str | None:
+        # When a grammar gives up, the engine sees only that no token is allowed. The grammar knows why.
         if self.request.error and self.request.grammar:
             return self.request.grammar.failure or self.request.error
         return self.request.error
 
-    def output(self, is_delta: bool) -> CompletionOutput:
-        text_end = len(self._text) - (0 if self.finish_reason else self._possible_stop())
-        text_start, token_start = (self._sent_text, self._sent_tokens) if is_delta else (0, 0)
-        self._sent_text, self._sent_tokens = text_end, self._tokens
-        scored, states = self.request.wants_logprobs, self.request.hidden_states
-        return CompletionOutput(
-            index=self.index,
-            text=self._text[text_start:text_end],
-            token_ids=self.request.output_ids[token_start : self._tokens],
-            cumulative_logprob=self._logprob if scored else None,
-            logprobs=self.request.logprobs[token_start : self._tokens] if scored else None,
-            finish_reason=self.finish_reason,
-            stop_reason=self._stop_reason,
-            hidden_states=states.result(self._tokens) if states and self.finish_reason else None,
-        )
-
-    @cached_property
-    def _stream(self) -> TextStream | None:
-        if self._tokenizer is None:
-            return None
-        prompt, params = self.request.prompt, self._params
-        before = prompt.ids[prompt.has_id].tolist() if prompt.has_id[-1] else []
-        return TextStream(self._tokenizer, before, params.skip_special_tokens, params.spaces_between_special_tokens)
-
-    def _add(self, token: int) -> None:
-        if self.request.wants_logprobs:
-            found = self.request.logprobs[self._tokens]
-            self._logprob += found[token].logprob
-            _name_tokens([found], self._tokenizer)
-        self._tokens += 1
-        is_stop = token in self.request.constraints.stop_ids
-        if is_stop and token in (self._params.stop_token_ids or ()):
-            self._stop_reason = token
-        new = ""
-        if self._stream and (self._params.include_stop_str_in_output or not is_stop):
-            new = self._stream.add(token)
-        if self.request.wants_logprobs:
-            self.offsets.append(len(self._text) + start_within(new, token, self._tokenizer))
-        self._extend_text(new)
-
-    def _extend_text(self, new: str) -> None:
-        searched = len(self._text)
-        self._text += new
-        if not (new and self._stops) or self._tokens <= self._params.min_tokens:
+    def _add_text(self, new_text: str) -> None:
+        """Appends the text, and ends the sample if that completes a stop string."""
+        old_length = len(self._text)
+        self._text += new_text
+        if not new_text or self._tokens_read <= self._params.min_tokens:
             return
-        places = ((self._text.find(stop, max(searched - len(stop) + 1, 0)), stop) for stop in self._stops)
-        if found := [(at + len(stop), at, stop) for at, stop in places if at >= 0]:
-            end, start, self._stop_reason = min(found)
-            self._text = self._text[: end if self._params.include_stop_str_in_output else start]
-            self.finish_reason = "stop"
 
-    def _possible_stop(self) -> int:
-        """How many of the last characters could be the beginning of a stop string, and so must wait."""
-        if not self._stops or self._params.include_stop_str_in_output:
+        matches = []
+        for stop in self._stop_strings:
+            # A match may begin in the old text, but must end in the new.
+            earliest_start = max(old_length - len(stop) + 1, 0)
+            start = self._text.find(stop, earliest_start)
+            if start >= 0:
+                matches.append((start + len(stop), start, stop))
+        if not matches:
+            return
+
+        end, start, stop = min(matches)  # the one that is complete first, and of those the longest
+        cut = end if self._params.include_stop_str_in_output else start
+        self._text = self._text[:cut]
+        self._stop_reason = stop
+        self.finish_reason = "stop"
+
+    def _characters_to_hold_back(self) -> int:
+        """The length of the longest unsent ending of the text that could be the beginning of a stop string."""
+        if not self._stop_strings or self._params.include_stop_str_in_output:
             return 0
-        unsent = self._text[self._sent_text :]
-        for at in range(len(unsent)):
-            nearest = self._stops[min(bisect_left(self._stops, unsent[at:]), len(self._stops) - 1)]
-            if nearest.startswith(unsent[at:]):
-                return len(unsent) - at
+        unsent = self._text[self._characters_sent :]
+        for start in range(len(unsent)):
+            ending = unsent[start:]
+            # The stop strings are sorted. If any begins with the ending, the first that is not below it does.
+            index = bisect_left(self._stop_strings, ending)
+            if index < len(self._stop_strings) and self._stop_strings[index].startswith(ending):
+                return len(ending)
         return 0
 
 
-def start_within(new: str, token: int, tokenizer: Tokenizer | None) -> int:
-    """Where a token starts in the text that it released, which may begin with stray bytes that were held back."""
-    own = tokenizer.token_text(token) if tokenizer else ""
-    if "\ufffd" in own:  # part of a character, which starts where the character does
-        return 0
-    return len(new.removesuffix(own)) if new.endswith(own) else 0
+def start_within(new_text: str, token: int, tokenizer: Tokenizer | None) -> int:
+    """Where a token starts in the text that it released. That text may begin with stray bytes that were held back."""
+    token_text = tokenizer.token_text(token) if tokenizer else ""
+    if REPLACEMENT_CHARACTER in token_text:
+        return 0  # the token is part of a character, and counts as starting where the character does
+    if new_text.endswith(token_text):
+        return len(new_text) - len(token_text)
+    return 0
 
 
-def _name_tokens(positions: list[dict[int, Logprob] | None], tokenizer: Tokenizer | None) -> None:
-    if tokenizer:
-        for found in filter(None, positions):
-            for token, logprob in found.items():
-                logprob.decoded_token = tokenizer.token_text(token)
+def _set_decoded_tokens(logprobs: dict[int, Logprob], tokenizer: Tokenizer | None) -> None:
+    if tokenizer is None:
+        return
+    for token, logprob in logprobs.items():
+        logprob.decoded_token = tokenizer.token_text(token)

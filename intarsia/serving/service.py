@@ -1,4 +1,4 @@
-"""A running model, as both `LLM` and the server use it: start it, prepare prompts, submit them."""
+"""A running model, shared by `LLM` and the server. It starts the engine, and prepares and submits prompts."""
 
 import atexit
 import itertools
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 from PIL import Image
 
 from intarsia.compile_cache import events
@@ -19,7 +20,7 @@ from intarsia.model.loading.checkpoint import Checkpoint
 from intarsia.model.towers.user_tower import UserTower
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.device.hosts.relay import Relay
-from intarsia.serving.device.startup import load_device, run_worker_unless_first, set_up
+from intarsia.serving.device.startup import Setup, load_device, run_worker_unless_first, set_up
 from intarsia.serving.engine.encoding import Encoding
 from intarsia.serving.engine.loop import Engine
 from intarsia.serving.engine.step import LOOK_UP_IDS, Device
@@ -45,115 +46,156 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """Facts about the loaded model, under the names of vLLM's `ModelConfig`.
+
+    Attributes:
+        model: The folder or hub name, as it was given.
+        hf_config: The model's transformers config, with `hf_overrides` applied.
+        max_model_len: The most positions that a request may have, prompt and output together.
+    """
+
     model: str
     hf_config: Any
     max_model_len: int
 
     def get_hidden_size(self) -> int:
+        """Returns the width of an embedding row."""
         return self.hf_config.get_text_config().hidden_size
 
     def get_vocab_size(self) -> int:
+        """Returns the number of token ids that the model has, which may be more than its tokenizer has."""
         return self.hf_config.get_text_config().vocab_size
 
 
 class Service:
     def __init__(self, options: EngineConfig) -> None:
-        """Returns once every program is compiled."""
+        """Loads the model and starts the engine's thread. Returns once every program is compiled."""
         run_worker_unless_first(options)
         setup = set_up(options, with_weights=True)
-        checkpoint, folder, hf_config = setup.checkpoint, setup.folder, setup.hf_config
-        model, limits, self._hosts = setup.model, setup.limits, setup.hosts
-        self.tokenizer = _load_tokenizer(options, checkpoint, folder)
-        eos_of_config = getattr(hf_config, "eos_token_id", None) or hf_config.get_text_config().eos_token_id
-        self.defaults = GenerationDefaults.read(
-            options, folder, self.tokenizer and self.tokenizer.eos_id, eos_of_config
-        )
-        self.model, self.limits = model, limits
+        self.model = setup.model
+        self.limits = setup.limits
+        self._hosts = setup.hosts
+        self.model_config = ModelConfig(options.model, setup.hf_config, self.limits.max_model_len)
+
+        # These come before the device, so that a bad option fails before the weights are loaded.
+        self.tokenizer = _load_tokenizer(options, setup.checkpoint, setup.folder)
+        self.defaults = _read_generation_defaults(options, setup, self.tokenizer)
         self.thinking = Thinking.of(self.tokenizer) if options.reasoning_parser else None
-        self._images = ImageReader(model.spec.vision, folder, options, limits) if model.spec.vision else None
-        template = self.tokenizer and find_templates(options.chat_template, folder, self.tokenizer, bool(self._images))
-        soft = {
-            name: load_soft_prompt(name, source, checkpoint, limits)
-            for name, source in (options.soft_prompts or {}).items()
-        }
-        own = {tower.name: tower for tower in model.towers if isinstance(tower, UserTower)}
-        reader = PromptReader(limits, self.tokenizer, options.enable_prompt_embeds, self._images, template, soft, own)
-        self.adapters = Adapters(options, checkpoint, model.spec, limits)
+        self._images = _make_image_reader(options, setup)
+        reader = self._make_prompt_reader(options, setup)
+        self.adapters = Adapters(options, setup.checkpoint, self.model.spec, self.limits)
 
-        self.model_config = ModelConfig(options.model, hf_config, limits.max_model_len)
+        self.thread = self._start_engine(options, setup)
+        self._intake = Intake(options, self.limits, reader, self.tokenizer, self.defaults, self.thinking)
+        self._request_ids = itertools.count()
 
+    def _make_prompt_reader(self, options: EngineConfig, setup: Setup) -> PromptReader:
+        templates = None
+        if self.tokenizer is not None:
+            has_images = self._images is not None
+            templates = find_templates(options.chat_template, setup.folder, self.tokenizer, has_images)
+
+        soft_prompts = {}
+        for name, source in (options.soft_prompts or {}).items():
+            soft_prompts[name] = load_soft_prompt(name, source, setup.checkpoint, self.limits)
+
+        encoders = {tower.name: tower for tower in self.model.towers if isinstance(tower, UserTower)}
+        return PromptReader(
+            self.limits, self.tokenizer, options.enable_prompt_embeds, self._images, templates, soft_prompts, encoders
+        )
+
+    def _start_engine(self, options: EngineConfig, setup: Setup) -> EngineThread:
         device: Device = load_device(options, setup)
-        device = device if self._hosts.is_alone else Relay(device, self._hosts)
-        self.thread = EngineThread(Engine(limits, device, options.async_scheduling))
-        self._hosts.on_end = self.thread.fail
-        weakref.finalize(self, self.thread.close)
         if not self._hosts.is_alone:
-            atexit.register(self.thread.close)  # runs first, so that no step is left waiting for hosts that have gone
-        self._intake = Intake(options, limits, reader, self.tokenizer, self.defaults, self.thinking)
-        self._ids = itertools.count()
+            device = Relay(device, self._hosts)
+        thread = EngineThread(Engine(self.limits, device, options.async_scheduling))
+        self._hosts.on_end = thread.fail
+        weakref.finalize(self, thread.close)
+        if not self._hosts.is_alone:
+            # Exit handlers run newest first. So the engine stops before the hosts part, and no step waits for them.
+            atexit.register(thread.close)
+        return thread
 
     def prepare(
         self,
         prompts: Sequence[Any],
         params: SamplingParams,
-        how: Tokenization,
+        tokenization: Tokenization,
         admit: Callable[[int, int], None] = lambda row_bytes, positions: None,
         lora: LoRARequest | None = None,
     ) -> list[Generation]:
-        """Does its work on the caller's thread, and starts none on the engine's. Raises InputError."""
+        """Checks and tokenizes the prompts on the caller's thread. The engine sees nothing of them until `submit`.
+
+        A bad prompt raises InputError. Before any row is copied, `admit` is told the bytes of all rows and the number
+        of all positions, and may raise to refuse them.
+        """
         self.thread.check()
-        requests = self._intake.requests(prompts, params, how, admit, self.adapters.find(lora))
-        return [Generation(self.new_id(), samples, self.tokenizer, self.thread.abort, lora) for samples in requests]
+        adapter = self.adapters.find(lora)
+        generations = []
+        for requests in self._intake.requests(prompts, params, tokenization, admit, adapter):
+            generations.append(Generation(self.new_id(), requests, self.tokenizer, self.thread.abort, lora))
+        return generations
+
+    def submit(self, generations: Sequence[Generation], notify: Callable[[int], None]) -> None:
+        """Starts the generations. When one is worth polling, the engine's thread calls `notify` with its place here."""
+        requests = []
+        for place, generation in enumerate(generations):
+            for request in generation.requests:
+                request.notify = partial(notify, place)
+                requests.append(request)
+        self.thread.submit(requests)
 
     def default_params(self) -> SamplingParams:
         return SamplingParams(**self.defaults.sampling)
 
     def new_id(self) -> str:
-        return str(next(self._ids))
+        return str(next(self._request_ids))
 
     def tokenize(self, prompt: Any, add_special_tokens: bool | None) -> list[int]:
         return self._intake.reader.ids(prompt, add_special_tokens)
-
-    def embed_tokens(self, given: Any, add_special_tokens: bool, most: int | None = None) -> np.ndarray:
-        ids = np.array(
-            self.tokenize(given if isinstance(given, str) else {"prompt_token_ids": given}, add_special_tokens)
-        )
-        if most and len(ids) > most:
-            raise InputError(f"input has {len(ids)} tokens; expected at most {most}.", "input")
-        rows = np.empty((len(ids), self.limits.hidden_size), np.float32)
-        for start in range(0, len(ids), LOOK_UP_IDS):
-            some = ids[start : start + LOOK_UP_IDS]
-            rows[start : start + len(some)] = np.asarray(self.thread.call(methodcaller("look_up", some)))[: len(some)]
-        return rows
 
     def tokenizer_for_users(self) -> Any:
         if self.tokenizer is None:
             raise ValueError("No tokenizer is loaded.")
         return self.tokenizer.for_users
 
-    def submit(self, generations: Sequence[Generation], notify: Callable[[int], None]) -> None:
-        """`notify` is called on the engine's thread, with the index of a generation that is worth polling."""
-        for index, generation in enumerate(generations):
-            for request in generation.requests:
-                request.notify = partial(notify, index)
-        self.thread.submit([request for generation in generations for request in generation.requests])
+    def embed_tokens(
+        self, text_or_ids: Any, add_special_tokens: bool, most: int | None = None
+    ) -> Float[np.ndarray, "tokens hidden"]:
+        """Looks tokens up in the model's embedding table. More than `most` tokens are refused."""
+        prompt = text_or_ids if isinstance(text_or_ids, str) else {"prompt_token_ids": text_or_ids}
+        ids = np.array(self.tokenize(prompt, add_special_tokens))
+        if most and len(ids) > most:
+            raise InputError(f"input has {len(ids)} tokens; expected at most {most}.", "input")
+
+        rows = np.empty((len(ids), self.limits.hidden_size), np.float32)
+        for start in range(0, len(ids), LOOK_UP_IDS):
+            batch = ids[start : start + LOOK_UP_IDS]
+            padded_rows = np.asarray(self.thread.call(methodcaller("look_up", batch)))
+            rows[start : start + len(batch)] = padded_rows[: len(batch)]
+        return rows
 
     def encode_images(self, images: Any, options: Mapping[str, Any]) -> list[ImageRows]:
         if self._images is None:
             raise InputError("This model takes no images.", "images")
         encoded = []
         for index, image in enumerate(forms.split(images, self._images.vision, "images")):
+            field = f"images[{index}]"
             if not isinstance(image, Image.Image):
-                raise InputError(f"images[{index}] must be a PIL image or an array of pixels.", "images")
-            encoding, (grid, positions) = self._images.prepare(image, f"images[{index}]", options)
+                raise InputError(f"{field} must be a PIL image or an array of pixels.", "images")
+            encoding, (grid, positions) = self._images.prepare(image, field, options)
             assert isinstance(encoding, Encoding)
-            # One call at a time, so that running requests get their steps between.
-            rows = [
-                np.asarray(self.thread.call(methodcaller("encode", u)), np.float32)[0, : u.rows]
-                for u in encoding.inputs
-            ]
-            encoded.append(ImageRows(np.concatenate(rows)[encoding.order], positions, grid))
+            encoded.append(ImageRows(self._run_encoder(encoding), positions, grid))
         return encoded
+
+    def _run_encoder(self, encoding: Encoding) -> Float[np.ndarray, "rows hidden"]:
+        outputs = []
+        # Each input is a call of its own, so that running requests get their steps in between.
+        for encoder_input in encoding.inputs:
+            result = self.thread.call(methodcaller("encode", encoder_input))
+            padded_rows = np.asarray(result, np.float32)[0]
+            outputs.append(padded_rows[: encoder_input.rows])
+        return np.concatenate(outputs)[encoding.order]
 
     def statistics(self) -> dict[str, float]:
         scheduler = self.thread.engine.scheduler
@@ -174,8 +216,26 @@ def _load_tokenizer(options: EngineConfig, checkpoint: Checkpoint, folder: Path)
         checkpoint = checkpoint.beside(options.tokenizer)
         folder = checkpoint.small_files()
     if Tokenizer.is_in(folder):
-        return Tokenizer(folder, checkpoint.name if checkpoint.is_on_hub else None)
-    if options.load_format != "dummy" or options.tokenizer:
-        raise ValueError(f"{folder} has no tokenizer. Name one with tokenizer, or set skip_tokenizer_init.")
-    logger.info("%s has no tokenizer, so prompts must be ids or rows.", folder)
-    return None
+        hub_name = checkpoint.name if checkpoint.is_on_hub else None
+        return Tokenizer(folder, hub_name)
+
+    # A model with dummy weights may be nothing but a config.json.
+    if options.load_format == "dummy" and not options.tokenizer:
+        logger.info("%s has no tokenizer, so prompts must be ids or rows.", folder)
+        return None
+    raise ValueError(f"{folder} has no tokenizer. Name one with tokenizer, or set skip_tokenizer_init.")
+
+
+def _read_generation_defaults(options: EngineConfig, setup: Setup, tokenizer: Tokenizer | None) -> GenerationDefaults:
+    eos_of_tokenizer = tokenizer.eos_id if tokenizer else None
+    eos_of_config = getattr(setup.hf_config, "eos_token_id", None)
+    if not eos_of_config:
+        eos_of_config = setup.hf_config.get_text_config().eos_token_id
+    return GenerationDefaults.read(options, setup.folder, eos_of_tokenizer, eos_of_config)
+
+
+def _make_image_reader(options: EngineConfig, setup: Setup) -> ImageReader | None:
+    vision = setup.model.spec.vision
+    if not vision:
+        return None
+    return ImageReader(vision, setup.folder, options, setup.limits)

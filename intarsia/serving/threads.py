@@ -1,4 +1,4 @@
-"""Spreads a pass over many rows across a few threads. NumPy and hashlib release the interpreter lock."""
+"""Spreads a pass over many rows across a few threads. That pays, since NumPy and hashlib release the GIL."""
 
 import os
 from collections.abc import Callable
@@ -6,13 +6,25 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 Item = TypeVar("Item")
-_BYTES_PER_THREAD, _MOST_THREADS = 2**23, 4
+_BYTES_PER_THREAD = 2**23
+_MAX_THREADS = 4
 
 
-def in_shares(work: Callable[[range], list[Item]], places: range, size: int) -> list[Item]:
-    """`work(places)`, which reads `size` bytes."""
-    if (threads := min(size // _BYTES_PER_THREAD, os.cpu_count() or 1, _MOST_THREADS)) <= 1:
-        return work(places)
-    shares = [places[len(places) * n // threads : len(places) * (n + 1) // threads] for n in range(threads)]
+def in_shares(work: Callable[[range], list[Item]], indices: range, total_bytes: int) -> list[Item]:
+    """Returns what `work(indices)` would. If it reads many bytes, each thread takes a share of the indices."""
+    cores = os.cpu_count() or 1
+    threads = min(total_bytes // _BYTES_PER_THREAD, cores, _MAX_THREADS)
+    if threads <= 1:
+        return work(indices)
+
+    shares = []
+    for thread in range(threads):
+        start = len(indices) * thread // threads
+        end = len(indices) * (thread + 1) // threads
+        shares.append(indices[start:end])
+
+    results = []
     with ThreadPoolExecutor(threads) as pool:
-        return [item for items in pool.map(work, shares) for item in items]
+        for items in pool.map(work, shares):
+            results.extend(items)
+    return results

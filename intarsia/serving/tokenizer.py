@@ -1,4 +1,4 @@
-"""Text to ids and back, safely from any thread."""
+"""Wraps a transformers tokenizer so that any thread can use it safely."""
 
 import copy
 import re
@@ -10,97 +10,139 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers.decoders import DecodeStream
 
 from intarsia.serving.errors import InputError
 
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
-# Enough ids to settle how the next one is spaced.
-_CONTEXT_IDS = 5
-# Bytes that make no character for this long never will, and holding them costs a decode of all at each step.
-_MOST_HELD = 32
-# Tokenizing takes up to 260 bytes a character.
-_LONG_TEXT, _one_long_text = 2**17, threading.Lock()
-# Byte-level BPE spells a byte as itself if that is visible, and the others as the characters from 256 on.
-_INVISIBLE = [*range(33), *range(127, 161), 173]
-_BYTE_OF = {chr(byte): byte for byte in range(256)} | {chr(256 + at): byte for at, byte in enumerate(_INVISIBLE)}
+# U+FFFD, which decoding puts in place of bytes that make no whole character.
+REPLACEMENT_CHARACTER = "\ufffd"
+
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+# Tokenizing takes up to 260 bytes of memory per character, so long texts take turns.
+_LONG_TEXT_CHARACTERS = 2**17
+_long_text_lock = threading.Lock()
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Maps each character in the token names of byte-level BPE to the byte that it stands for.
+
+    A visible byte is spelled as itself. The others are spelled as the characters from 256 on.
+    """
+    alphabet = {chr(byte): byte for byte in range(256)}
+    invisible_bytes = [*range(33), *range(127, 161), 173]
+    for code_point, byte in enumerate(invisible_bytes, start=256):
+        alphabet[chr(code_point)] = byte
+    return alphabet
+
+
+_BYTE_OF_CHARACTER = _byte_level_alphabet()
 
 
 class Tokenizer:
     def __init__(self, folder: Path, hub_name: str | None = None) -> None:
         try:
-            self._original = _load(folder, hub_name)
-            self.backend = self._original.backend_tokenizer
+            self._hf_tokenizer = _load(folder, hub_name)
+            self.backend = self._hf_tokenizer.backend_tokenizer
         except Exception as error:  # transformers and tokenizers raise bare Exception, among others
             raise ValueError(f"The tokenizer in {folder} cannot be loaded: {error}") from error
         self.backend.no_truncation()
         self.backend.no_padding()
-        self.eos_id: int | None = self._original.eos_token_id
-        self.bos_text: str | None = self._original.bos_token
-        self.chat_template = self._original.chat_template
-        self.added = self.backend.get_added_tokens_decoder()
+        self.eos_id: int | None = self._hf_tokenizer.eos_token_id
+        self.bos_text: str | None = self._hf_tokenizer.bos_token
+        self.chat_template = self._hf_tokenizer.chat_template
+        self.added = self.backend.get_added_tokens_decoder()  # from id to AddedToken
+
+        # The special tokens that are put before a text, such as BOS.
         probe = self.backend.encode("a")
-        self.leading_ids: list[int] = probe.ids[: probe.special_tokens_mask.index(0)]
-        # Stands for unknown earlier text: SentencePiece drops the leading space of a first token.
+        text_start = probe.special_tokens_mask.index(0)
+        self.leading_ids: list[int] = probe.ids[:text_start]
+
+        # SentencePiece drops the leading space of the first token that it decodes.
+        # So where the earlier text is unknown, these ids are decoded in its place.
         self.anchor = self.encode("a", add_special_tokens=False)
         self.token_text = lru_cache(2**16)(self._token_text)
 
     @staticmethod
     def is_in(folder: Path) -> bool:
-        return any((folder / name).exists() for name in _VOCABULARIES)
+        return any((folder / name).exists() for name in _VOCABULARY_FILES)
 
     @cached_property
     def for_users(self) -> Any:
-        """A copy, since calling a transformers tokenizer changes how its back end truncates and pads."""
-        return copy.deepcopy(self._original)
+        """A copy of the transformers tokenizer. Calling the original would change how `backend` truncates and pads."""
+        return copy.deepcopy(self._hf_tokenizer)
 
     def encode(self, text: str, add_special_tokens: bool = True, field: str = "prompt") -> list[int]:
+        """`field` is the name that an error gives to the text."""
         return _encode(self.backend, text, add_special_tokens, field)
 
     def encode_around(self, texts: list[str], add_special_tokens: bool, field: str) -> list[list[int]]:
-        """Each text's ids, as they are with a special token between neighbours. Alone, a text may gain a space."""
+        """Returns the ids of each text, tokenized as if a special token stood between it and the next.
+
+        Tokenizing each on its own would be wrong: some tokenizers put a space before every text.
+        """
         if len(texts) == 1:
             return [self.encode(texts[0], add_special_tokens, field)]
-        backend, gap = self._with_gap
-        stretches: list[list[int]] = [[]]
-        for token in _encode(backend, backend.id_to_token(gap).join(texts), add_special_tokens, field):
-            stretches.append([]) if token == gap else stretches[-1].append(token)
-        return stretches
+
+        backend, separator_id = self._backend_with_separator
+        joined = backend.id_to_token(separator_id).join(texts)
+        ids_of_texts: list[list[int]] = [[]]
+        for token in _encode(backend, joined, add_special_tokens, field):
+            if token == separator_id:
+                ids_of_texts.append([])
+            else:
+                ids_of_texts[-1].append(token)
+        return ids_of_texts
+
+    @cached_property
+    def _backend_with_separator(self) -> tuple[Any, Any]:
+        """A copy of the back end with one more special token, and that token's id.
+
+        The token's text is random, so no user can type it. The model cannot produce it either.
+        """
+        backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        separator = f"<{secrets.token_hex(8)}>"
+        backend.add_special_tokens([tokenizers.AddedToken(separator, normalized=False, special=True)])
+        return backend, backend.token_to_id(separator)
 
     def apply_chat_template(self, messages: list[dict[str, Any]], template: str, options: dict[str, Any]) -> str:
-        # Not the tokenizer's own method, where an option could be taken for one of its arguments.
+        # The tokenizer's own method is avoided, since it could take one of the options for an argument of its own.
         from transformers.utils.chat_template_utils import render_jinja_template
 
         fixed = {"conversations": [messages], "chat_template": template, "return_assistant_tokens_mask": False}
-        return render_jinja_template(**self._original.special_tokens_map | options | fixed)[0][0]
-
-    @cached_property
-    def _with_gap(self) -> tuple[Any, Any]:
-        """A copy with one more token, which nobody can type and the model cannot produce."""
-        backend, name = tokenizers.Tokenizer.from_str(self.backend.to_str()), f"<{secrets.token_hex(8)}>"
-        backend.add_special_tokens([tokenizers.AddedToken(name, normalized=False, special=True)])
-        return backend, backend.token_to_id(name)
+        arguments = self._hf_tokenizer.special_tokens_map | options | fixed
+        rendered = render_jinja_template(**arguments)[0]
+        return rendered[0]
 
     def token_bytes(self, token: int) -> bytes:
-        """Also of a token that is part of a character."""
-        if "\ufffd" not in (text := self.token_text(token)):
+        """The token's UTF-8 bytes, even if they are only part of a character."""
+        text = self.token_text(token)
+        if REPLACEMENT_CHARACTER not in text:
             return text.encode()
+
         name = self.backend.id_to_token(token)
-        if re.fullmatch(r"<0x[0-9A-F]{2}>", name):
-            return bytes.fromhex(name[3:5])
-        return bytes(map(_BYTE_OF.__getitem__, name)) if set(name) <= _BYTE_OF.keys() else text.encode()
+        byte_fallback = re.fullmatch(r"<0x([0-9A-F]{2})>", name)
+        if byte_fallback:
+            return bytes.fromhex(byte_fallback[1])
+        if all(character in _BYTE_OF_CHARACTER for character in name):
+            return bytes(_BYTE_OF_CHARACTER[character] for character in name)
+        return text.encode()
 
     def surely_exceeds(self, text: str, tokens: int) -> bool:
-        """Tells a text that is far too long without the seconds that tokenizing it would take."""
-        return len(text) > 8 * tokens and len(text) > self._longest_token * tokens
+        """True if the text's length alone proves that it has more tokens. Tokenizing it could take seconds."""
+        if len(text) <= 8 * tokens:
+            return False  # an ordinary text need not wait for a scan of the vocabulary
+        return len(text) > self._longest_token_length * tokens
 
     @cached_property
-    def _longest_token(self) -> int:
-        return max(map(len, self.backend.get_vocab()))
+    def _longest_token_length(self) -> int:
+        return max(len(name) for name in self.backend.get_vocab())
 
     def _token_text(self, token: int) -> str:
-        before, both = (self.backend.decode(ids, False) for ids in (self.anchor, [*self.anchor, token]))
-        return both[len(before) :] if both.startswith(before) else self.backend.decode([token], False)
+        """The token as it reads in the middle of a text, with its leading space."""
+        anchor_text = self.backend.decode(self.anchor, skip_special_tokens=False)
+        text = self.backend.decode([*self.anchor, token], skip_special_tokens=False)
+        if text.startswith(anchor_text):
+            return text.removeprefix(anchor_text)
+        return self.backend.decode([token], skip_special_tokens=False)
 
 
 def _load(folder: Path, hub_name: str | None) -> Any:
@@ -110,7 +152,7 @@ def _load(folder: Path, hub_name: str | None) -> Any:
     options: dict[str, Any] = {"trust_remote_code": False, "mistral_format": False}
     if hub_name is None:
         return transformers.AutoTokenizer.from_pretrained(folder, **options)
-    # By name, since transformers knows some repositories whose files name the wrong tokenizer class.
+    # Load by name: transformers has a list of repositories whose files name the wrong tokenizer class.
     # The folder is CACHE/REPOSITORY/snapshots/COMMIT.
     options |= {"cache_dir": folder.parents[2], "revision": folder.name, "local_files_only": True}
     return transformers.AutoTokenizer.from_pretrained(hub_name, **options)
@@ -121,70 +163,9 @@ def _encode(backend: Any, text: str, add_special_tokens: bool, field: str) -> li
         text.encode()
     except UnicodeEncodeError as error:
         raise InputError(f"{field} holds a lone surrogate at character {error.start}.", field) from None
-    # The batch form releases the interpreter lock.
-    with _one_long_text if len(text) > _LONG_TEXT else nullcontext():
-        return backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
-
-class TextStream:
-    """Decodes ids one at a time, holding back the bytes of a character until it is whole."""
-
-    _stream: DecodeStream
-    _context: list[int]
-    _held: list[int]
-
-    def __init__(self, tokenizer: Tokenizer, before: list[int], skip_special: bool, space_special: bool = True) -> None:
-        self._tokenizer, self._skip_special = tokenizer, skip_special
-        self._join_special = not (skip_special or space_special)
-        self._after_special = False
-        # A prompt of ids may end inside a character: its last ids are then held, as if just generated.
-        ends = range(len(before), max(len(before) - 4, -1), -1)
-        end = next(
-            (end for end in ends if not self._decode(before[max(end - 4, 0) : end]).endswith("\ufffd")), len(before)
-        )
-        self._restart(before[max(end - _CONTEXT_IDS, 0) : end])
-        self._in_prompt = ""
-        shown = "".join(map(self.add, before[end:]))
-        self._in_prompt = self._decode(before[end:]).removeprefix(shown).rstrip("\ufffd")
-
-    def add(self, token: int) -> str:
-        added = self._tokenizer.added.get(token)
-        if added and added.special and self._skip_special:
-            return ""
-        self._held.append(token)
-        try:
-            text = self._stream.step(self._tokenizer.backend, token)
-        except Exception as error:
-            if type(error) is not Exception:  # tokenizers raises the bare class
-                raise
-            # New bytes have spoiled text that the stream has already given out.
-            text = self._decode(self._held)
-            self._restart([])
-        if text is not None:
-            self._context, self._held = (self._context + self._held)[-_CONTEXT_IDS:], []
-            text, self._in_prompt = text.removeprefix(self._in_prompt), ""
-        elif len(self._held) > _MOST_HELD:
-            text = self.flush()
-        if self._join_special and added and self._after_special:
-            text = added.content
-        self._after_special = added is not None
-        return text or ""
-
-    def flush(self) -> str:
-        """What is held back, with U+FFFD for an unfinished character."""
-        if not self._held:
-            return ""
-        known, whole = self._decode(self._context), self._decode(self._context + self._held)
-        text = whole[len(known) :] if whole.startswith(known) else self._decode(self._held)
-        text, self._in_prompt = text.removeprefix(self._in_prompt), ""
-        self._restart([])
-        return text
-
-    def _restart(self, context: list[int]) -> None:
-        # Context that is cut inside a character would come out again with the first new text.
-        self._context = context if context and "\ufffd" not in self._decode(context) else self._tokenizer.anchor
-        self._held = []
-        self._stream = DecodeStream(ids=self._context, skip_special_tokens=self._skip_special)
-
-    def _decode(self, ids: list[int]) -> str:
-        return self._tokenizer.backend.decode(ids, self._skip_special)
+    lock = _long_text_lock if len(text) > _LONG_TEXT_CHARACTERS else nullcontext()
+    with lock:
+        # A batch of one, because the batch method releases the GIL.
+        [encoding] = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return encoding.ids

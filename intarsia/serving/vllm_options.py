@@ -2,7 +2,7 @@
 
 from typing import Any
 
-# They cannot change a result here, whatever their value.
+# These are accepted at any value, since they could not change a result here.
 IGNORED = (
     "compilation_config",
     "cudagraph_capture_sizes",
@@ -38,12 +38,13 @@ IGNORED = (
     "prefix_caching_hash_algo",
     "pt_load_map_location",
     "safetensors_load_strategy",
-    "served_model_name",  # of `LLM`; the server has its own
+    "served_model_name",  # ignored only by `LLM`: the server has an option of this name
     "skip_mm_profiling",
     "swap_space",
     "trust_remote_code",
 )
 
+# These switch on a feature that we lack, so only False is accepted.
 _LACKING_SWITCHES = (
     "aggregate_engine_logging",
     "allow_deprecated_quantization",
@@ -73,6 +74,7 @@ _LACKING_SWITCHES = (
     "ray_workers_use_nsight",
     "specialize_active_lora",
 )
+# These configure a feature that we lack, so they must be left out.
 _LACKING_AT_ANY_VALUE = (
     "additional_config",
     "all2all_backend",
@@ -133,7 +135,7 @@ _LACKING_AT_ANY_VALUE = (
     "worker_cls",
     "worker_extension_cls",
 )
-# They ask for something that we lack. Each has the values that ask for nothing more than we do.
+# Every option for a feature that we lack, with the values that are accepted because they leave the feature off.
 LACKING: dict[str, tuple[Any, ...]] = {
     "config_format": ("auto", "hf"),
     "convert": ("auto", "none"),
@@ -154,7 +156,7 @@ LACKING: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(_LACKING_SWITCHES, (False,)),
     **dict.fromkeys(_LACKING_AT_ANY_VALUE, ()),
 }
-_INSTEAD = {
+_ADVICE = {
     "data_parallel_size": "Run several replicas instead.",
     "enable_sleep_mode": "To free the device's memory, close the LLM and start another later.",
     "language_model_only": "Set limit_mm_per_prompt to {'image': 0} instead.",
@@ -164,6 +166,7 @@ _INSTEAD = {
 
 
 def check_lacking(name: str, value: Any) -> None:
+    """Raises ValueError if the value asks for a feature that we lack."""
     if value not in LACKING[name]:
-        advice = _INSTEAD.get(name, "Leave it out.")
+        advice = _ADVICE.get(name, "Leave it out.")
         raise ValueError(f"{name}={value!r} is not supported: Intarsia lacks this feature of vLLM. {advice}")

@@ -13,7 +13,8 @@ from intarsia.serving.engine.constraints import LogitConstraints
 from intarsia.serving.engine.prompt import Prompt
 from intarsia.serving.engine.request import Request
 from intarsia.serving.generation import Generation
-from intarsia.serving.tokenizer import TextStream, Tokenizer
+from intarsia.serving.text_stream import TextStream
+from intarsia.serving.tokenizer import Tokenizer
 from tests.support import tiny
 
 
