@@ -14,44 +14,95 @@ __all__ = ["decode_rows", "encode_rows", "json_body", "multipart_body"]
 
 
 def encode_rows(rows: Any) -> str:
-    """A NumPy, JAX or torch array as the text that a JSON field takes. It keeps its type, bfloat16 included."""
+    """Encodes an array for a JSON field such as `prompt_embeds`.
+
+    Args:
+        rows: A NumPy, JAX or torch array, on any device.
+
+    Returns:
+        The base64 of a safetensors file. It keeps the array's shape and element type, bfloat16 included.
+
+    Raises:
+        InputError: If `rows` is not an array of numbers.
+    """
     return pybase64.b64encode_as_string(to_file(rows))
 
 
 def decode_rows(text: str) -> np.ndarray:
-    """The array in a response's `hidden_states` or `embeds`."""
+    """Decodes an array that a server has sent, such as a response's `hidden_states` or `embeds`.
+
+    Args:
+        text: The base64 of a .npy, safetensors or `torch.save` file.
+
+    Returns:
+        A writable NumPy array.
+
+    Raises:
+        InputError: If `text` is not base64, or holds no such file.
+    """
     return to_array(text, "The text").copy()
 
 
 def json_body(body: Mapping[str, Any]) -> dict[str, Any]:
-    """The body with each array and each `bytes` in it encoded."""
-    return _replaced(body, pybase64.b64encode_as_string)
+    """Makes a request that holds arrays and `bytes` fit to be sent as JSON.
+
+    Args:
+        body: The request's fields. Arrays and `bytes` may be at any depth.
+
+    Returns:
+        A copy in which `bytes` are base64, and so are the arrays under `prompt_embeds`, `data`, `image_embeds` and
+        `image_positions`. Any other array, such as one of token ids, becomes a list.
+
+    Raises:
+        InputError: If an array under one of those keys does not hold numbers.
+    """
+    return _replace_binary(body, pybase64.b64encode_as_string)
 
 
 def multipart_body(body: Mapping[str, Any]) -> tuple[bytes, dict[str, str]]:
-    """The content and headers of a request that carries the body's arrays and `bytes` raw."""
-    fields: dict[str, bytes] = {}
+    """Makes a multipart request that carries arrays and `bytes` raw, which saves the time and size of base64.
+
+    Args:
+        body: The request's fields, as for `json_body`. What that would turn into base64 becomes an attachment.
+
+    Returns:
+        The content and the headers to post, as in `httpx.post(url, content=content, headers=headers)`.
+
+    Raises:
+        InputError: If an array that is to be attached does not hold numbers.
+        TypeError: If another value cannot be written as JSON.
+    """
+    attachments: dict[str, bytes] = {}
 
     def attach(content: bytes) -> str:
-        fields[name := str(len(fields))] = content
+        name = str(len(attachments))
+        attachments[name] = content
         return f"attachment:{name}"
 
-    request, boundary = json.dumps(_replaced(body, attach)).encode(), secrets.token_hex(24)
-    pieces = []
-    for name, content in {"request": request, **fields}.items():
-        pieces += [f'--{boundary}\r\nContent-Disposition: form-data; name="{name}"\r\n\r\n'.encode(), content, b"\r\n"]
-    return b"".join([*pieces, f"--{boundary}--\r\n".encode()]), {
-        "Content-Type": f"multipart/form-data; boundary={boundary}"
-    }
+    request = json.dumps(_replace_binary(body, attach)).encode()
+    fields = {"request": request, **attachments}
+
+    boundary = secrets.token_hex(24)
+    segments = []
+    for name, content in fields.items():
+        field_header = f'--{boundary}\r\nContent-Disposition: form-data; name="{name}"\r\n\r\n'
+        segments += [field_header.encode(), content, b"\r\n"]
+    segments.append(f"--{boundary}--\r\n".encode())
+
+    headers = {"Content-Type": f"multipart/form-data; boundary={boundary}"}
+    return b"".join(segments), headers
 
 
-def _replaced(value: Any, by: Callable[[bytes], str], key: str = "") -> Any:
+def _replace_binary(value: Any, as_text: Callable[[bytes], str], key: str = "") -> Any:
+    """Copies a value, with `as_text` applied to its bytes and tensors. `key` is the dict key that it stands under."""
     if isinstance(value, Mapping):
-        return {name: _replaced(item, by, name) for name, item in value.items()}
+        return {name: _replace_binary(item, as_text, name) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_replaced(item, by, key) for item in value]
+        return [_replace_binary(item, as_text, key) for item in value]
     if isinstance(value, bytes):
-        return by(value)
+        return as_text(value)
     if not hasattr(value, "shape"):
         return value
-    return by(to_file(value)) if key in TENSOR_FIELDS and value.shape else value.tolist()  # such as token ids
+    if key in TENSOR_FIELDS and value.shape:
+        return as_text(to_file(value))
+    return value.tolist()  # a scalar, or an array that the server wants as a list, such as token ids

@@ -24,16 +24,33 @@ __all__ = ["build_app", "generate"]
 
 logger = logging.getLogger(__name__)
 
-_BATCHES_PER_ACTOR = 4  # so that one batch's last rows share their steps with the next one's first
+# An actor works on several batches at once, so that its engine does not drain between them.
+_BATCHES_PER_ACTOR = 4
 # Serve's own defaults suit short requests: 5 at once, another replica beyond 2, and 20 s to finish.
-_DEPLOYMENT = {"max_ongoing_requests": 1024, "graceful_shutdown_timeout_s": 600}
-_DEPLOYMENT_OPTIONS = (*_DEPLOYMENT, "num_replicas", "ray_actor_options", "autoscaling_config")
+_DEPLOYMENT_DEFAULTS = {"max_ongoing_requests": 1024, "graceful_shutdown_timeout_s": 600}
+_DEFAULT_TARGET_REQUESTS = 64
+_DEPLOYMENT_OPTIONS = (*_DEPLOYMENT_DEFAULTS, "num_replicas", "ray_actor_options", "autoscaling_config")
 
 
 def generate(
     dataset: ray.data.Dataset, stage: TableStage, *, actors: int = 1, batch_size: int = 256, **remote_args: Any
 ) -> ray.data.Dataset:
-    """The data set with the stage's columns, from one engine in each actor. `remote_args` are such as `num_gpus`."""
+    """Runs a stage over a Ray data set, with one engine in each actor. See docs/datasets.md.
+
+    Args:
+        dataset: The records to generate from.
+        stage: Says which model to run, how to make prompts, and which columns to keep.
+        actors: How many actors to start.
+        batch_size: Records per batch. An actor works on four batches at once.
+        **remote_args: Passed to Ray's `map_batches`. Give `num_gpus=1` or `resources={"TPU": chips}`, or else the
+            actors on a host all take the same accelerator.
+
+    Returns:
+        A lazy data set with the stage's columns. The order of the records is not kept.
+
+    Raises:
+        TypeError: If `stage` is not a `TableStage`.
+    """
     if not isinstance(stage, TableStage):
         raise TypeError(f"stage must be an intarsia.TableStage, got {type(stage).__name__}.")
     pool = ray.data.ActorPoolStrategy(
@@ -42,11 +59,12 @@ def generate(
         max_tasks_in_flight_per_actor=_BATCHES_PER_ACTOR,
         enable_true_multi_threading=True,
     )
-    contends = actors > 1 and not _reserves_accelerator(remote_args, stage._options)
-    # A block is what one actor gets, and what is done again if it dies.
-    return dataset.repartition(target_num_rows_per_block=batch_size).map_batches(
+    may_contend = actors > 1 and not _reserves_accelerator(remote_args, stage._options)
+    # Ray hands work to actors by the block, and repeats whole blocks if an actor dies. So make each one batch.
+    blocks = dataset.repartition(target_num_rows_per_block=batch_size)
+    return blocks.map_batches(
         _Generate,
-        fn_constructor_args=(stage, contends),
+        fn_constructor_args=(stage, may_contend),
         batch_size=batch_size,
         batch_format="pyarrow",
         compute=pool,
@@ -55,33 +73,67 @@ def generate(
 
 
 def build_app(args: Mapping[str, Any]) -> Any:
-    """An application for `serve run`, from the options of `intarsia serve` and those of a Serve deployment."""
+    """Builds a Ray Serve application in which each replica is an Intarsia server with an engine of its own.
+
+    Args:
+        args: The options of `intarsia serve`, for one host, with `model` among them. Names may have dashes or
+            underscores, and values may be strings, as `serve run` gives them. These go to the Serve deployment:
+            `num_replicas`, `ray_actor_options`, `autoscaling_config`, `max_ongoing_requests` (default 1024) and
+            `graceful_shutdown_timeout_s` (default 600).
+
+    Returns:
+        The application, for `serve run` or `serve.run`.
+
+    Raises:
+        ValueError: If an option is unknown, out of range or not supported.
+    """
     given = {name.replace("-", "_"): value for name, value in args.items()}
-    deployment: dict[str, Any] = dict(_DEPLOYMENT)
-    for name in given.keys() & _DEPLOYMENT_OPTIONS:
-        value = given.pop(name)
-        deployment[name] = json.loads(value) if isinstance(value, str) and value != "auto" else value
+    deployment = _take_deployment_options(given)
     arguments = serving_options(given)
-    settings, options = Settings.take_from(arguments), EngineConfig.of_workers(**arguments)
-    autoscales = deployment.get("num_replicas") == "auto" or bool(deployment.get("autoscaling_config"))
+    settings = Settings.take_from(arguments)
+    options = EngineConfig.of_workers(**arguments)
+
+    autoscaling_config = deployment.get("autoscaling_config") or {}
+    autoscales = deployment.get("num_replicas") == "auto" or bool(autoscaling_config)
     if autoscales:
-        target = {"target_ongoing_requests": options.max_num_seqs or 64}
-        deployment["autoscaling_config"] = target | (deployment.get("autoscaling_config") or {})
-    replica = serve.deployment(name="intarsia", **deployment)(serve.ingress()(_Replica))
-    are_several = autoscales or (deployment.get("num_replicas") or 1) > 1
-    contends = are_several and not _reserves_accelerator(deployment.get("ray_actor_options") or {}, options)
-    return replica.bind(options, settings, contends)
+        target_requests = options.max_num_seqs or _DEFAULT_TARGET_REQUESTS
+        deployment["autoscaling_config"] = {"target_ongoing_requests": target_requests} | autoscaling_config
+
+    as_deployment = serve.deployment(name="intarsia", **deployment)
+    as_ingress = serve.ingress()
+    replica = as_deployment(as_ingress(_Replica))
+
+    replicas = deployment.get("num_replicas") or 1
+    may_be_several = autoscales or replicas > 1
+    actor_options = deployment.get("ray_actor_options") or {}
+    may_contend = may_be_several and not _reserves_accelerator(actor_options, options)
+    return replica.bind(options, settings, may_contend)
+
+
+def _take_deployment_options(given: dict[str, Any]) -> dict[str, Any]:
+    """Removes Serve's options from `given`, and returns them on top of our defaults."""
+    deployment: dict[str, Any] = dict(_DEPLOYMENT_DEFAULTS)
+    for name in _DEPLOYMENT_OPTIONS:
+        if name not in given:
+            continue
+        value = given.pop(name)
+        if isinstance(value, str) and value != "auto":
+            value = json.loads(value)  # from the command line, every value is a string
+        deployment[name] = value
+    return deployment
 
 
 def _reserves_accelerator(actor_options: Mapping[str, Any], options: EngineConfig) -> bool:
-    """Whether Ray sets aside what an engine takes. An actor that asks for no accelerator sees all of its host's."""
-    if (actor_options.get("resources") or {}).get("TPU"):
+    """True if Ray sets aside as much as an engine takes. An actor that asks for no accelerator sees all on its host."""
+    resources = actor_options.get("resources") or {}
+    if resources.get("TPU"):
         return True
-    return (actor_options.get("num_gpus") or 0) >= options.gpu_memory_utilization
+    gpus = actor_options.get("num_gpus") or 0
+    return gpus >= options.gpu_memory_utilization
 
 
 def _warn_of_contention() -> None:
-    """Runs in the actor, since the driver's host may have no accelerator."""
+    """Call this in the actor, since the driver's host may have no accelerator."""
     platform = wanted_accelerator()
     if platform == "gpu":
         remedy = "Give each num_gpus=1, or a fraction that is no less than gpu_memory_utilization."
@@ -93,22 +145,28 @@ def _warn_of_contention() -> None:
 
 
 class _Generate:
-    def __init__(self, stage: TableStage, contends: bool) -> None:
-        if contends:
+    """An actor of Ray Data."""
+
+    def __init__(self, stage: TableStage, may_contend: bool) -> None:
+        if may_contend:
             _warn_of_contention()
         self._stage = stage
-        stage._started()  # before Ray sends it rows that another actor could take
+        # Start the engine now. Otherwise Ray would send batches here that a ready actor could have taken.
+        stage._started()
 
     def __call__(self, batch: Any) -> Any:
         try:
             return self._stage(batch)
-        except EngineStoppedError:  # Ray would end the whole job; the stage starts another engine
+        except EngineStoppedError:
+            # Ray would end the whole job. Try once more, for which the stage starts another engine.
             return self._stage(batch)
 
 
 class _Replica:
-    def __init__(self, options: EngineConfig, settings: Settings, contends: bool) -> None:
-        if contends:
+    """A replica of Ray Serve."""
+
+    def __init__(self, options: EngineConfig, settings: Settings, may_contend: bool) -> None:
+        if may_contend:
             _warn_of_contention()
         self._service = Service(options)
         self._settings = settings

@@ -1,1 +1,1 @@
-"""What Python callers use to submit prompts and to follow them."""
+"""The Python interface: `LLM`, `AsyncLLM`, and the streams through which they submit prompts and read outputs."""

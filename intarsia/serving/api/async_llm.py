@@ -1,4 +1,4 @@
-"""Generation from an event loop, for those who build their own server."""
+"""`AsyncLLM`: generation from an event loop, for those who build their own server."""
 
 import asyncio
 import uuid
@@ -20,22 +20,45 @@ from intarsia.serving.service import ModelConfig, Service
 
 
 class AsyncEngineArgs(SimpleNamespace):
-    """`LLM`'s keyword arguments, held as vLLM's `from_engine_args` takes them."""
+    """Holds `model` and the other keyword arguments of `LLM` as attributes, for `AsyncLLM.from_engine_args`.
+
+    It exists so that code written for vLLM runs unchanged. The arguments are checked when the engine starts.
+    """
 
 
 class AsyncLLM:
-    """Takes what `LLM` takes, and its constructor blocks as long. Any number of tasks and loops may share one."""
+    """A model that streams outputs to coroutines. Any number of tasks and event loops may share one.
+
+    The constructor blocks until the model is loaded and everything is compiled.
+
+    Args:
+        model: A folder, or a name on the Hugging Face hub.
+        **engine_args: The same keyword arguments as for `LLM`. docs/options.md lists them.
+
+    Raises:
+        ValueError: If an option is unknown, out of range or not supported, or if the model cannot be loaded.
+    """
 
     def __init__(self, model: Any, **engine_args: Any) -> None:
         self._service = Service(EngineConfig.from_arguments(model=model, **engine_args))
-        self._live: dict[str, asyncio.Future[Follower]] = {}
+        # By request id. Each is a future, so that a request can be aborted while its prompt is still being prepared.
+        self._streams: dict[str, asyncio.Future[Follower]] = {}
 
     @classmethod
     def from_engine_args(cls, engine_args: AsyncEngineArgs) -> Self:
+        """Starts an engine in vLLM's way. It blocks and raises as the constructor does.
+
+        Args:
+            engine_args: The constructor's arguments, with `model` among them.
+
+        Returns:
+            The running engine.
+        """
         return cls(**vars(engine_args))
 
     @property
     def model_config(self) -> ModelConfig:
+        """The model's name, transformers config, context length, hidden size and vocabulary size."""
         return self._service.model_config
 
     async def generate(
@@ -47,26 +70,43 @@ class AsyncLLM:
         lora_request: LoRARequest | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
-        """One prompt's outputs, as its `output_kind` says. Cancelling or closing this aborts the request."""
-        params = replace(sampling_params or self._service.default_params())
-        how = Tokenization.of(tokenization_kwargs)
-        name = request_id or uuid.uuid4().hex  # not a count, since callers count too
-        if name in self._live:
-            raise InputError(f"The request_id {name!r} is already running.", "request_id")
+        """Generates from one prompt. Cancelling the task or closing the generator aborts the request.
 
-        async def start() -> Follower:
-            [generation] = await asyncio.to_thread(self._service.prepare, [prompt], params, how, lora=lora_request)
-            generation.request_id = name
-            return Follower(self._service, [generation])
+        Args:
+            prompt: Text, a list of ids, or a dict, as for `LLM.generate`.
+            sampling_params: Its `output_kind` says what each output holds. Default: the model's generation config,
+                with any overrides.
+            request_id: The name by which `abort` finds the request. Default: a random one.
+            lora_request: The adapter to use. Needs `enable_lora`.
+            tokenization_kwargs: Any of `add_special_tokens`, `truncate_prompt_tokens` and `truncation_side`.
 
-        started = self._live[name] = asyncio.ensure_future(start())
+        Yields:
+            Outputs as they come, until one has `finished`. A slow reader gets fewer outputs, with more new tokens each.
+
+        Raises:
+            InputError: If the prompt or an argument is bad, or if a request with this id is still running.
+            EngineStoppedError: If the engine has failed or has been shut down.
+        """
+        params = sampling_params or self._service.default_params()
+        params = replace(params)  # copying runs the checks again, for fields that were set after construction
+        tokenization = Tokenization.of(tokenization_kwargs)
+        if not request_id:
+            request_id = uuid.uuid4().hex  # a counter could collide with the ids of a caller who also counts
+        if request_id in self._streams:
+            raise InputError(f"The request_id {request_id!r} is already running.", "request_id")
+
+        pending_stream = asyncio.ensure_future(
+            self._open_stream(request_id, prompt, params, tokenization, lora_request)
+        )
+        self._streams[request_id] = pending_stream
         try:
-            async with aclosing((await started).outputs()) as outputs:
+            stream = await pending_stream
+            async with aclosing(stream.outputs()) as outputs:
                 async for _, output in outputs:
                     yield output
         finally:
-            del self._live[name]
-            _abort(started)
+            del self._streams[request_id]
+            _abort_if_opened(pending_stream)
 
     def chat(
         self,
@@ -77,24 +117,62 @@ class AsyncLLM:
         lora_request: LoRARequest | None = None,
         **template_options: Any,
     ) -> AsyncGenerator[RequestOutput, None]:
-        """`template_options` are `LLM.chat`'s: `chat_template` to `chat_template_kwargs`, and `part_separator`."""
-        chat = Conversation(messages, **template_options)
-        return self.generate(chat, sampling_params, request_id, lora_request=lora_request)
+        """Renders one conversation with the chat template, and generates from it.
+
+        Args:
+            messages: A list of OpenAI-style messages, as for `LLM.chat`.
+            sampling_params: As for `generate`.
+            request_id: The name by which `abort` finds the request. Default: a random one.
+            lora_request: The adapter to use. Needs `enable_lora`.
+            **template_options: Any of `chat_template`, `chat_template_content_format`, `add_generation_prompt`,
+                `continue_final_message`, `tools`, `chat_template_kwargs` and `part_separator`, as for `LLM.chat`.
+
+        Returns:
+            An async generator of outputs, which yields and raises as that of `generate` does.
+
+        Raises:
+            TypeError: If a template option is unknown.
+        """
+        conversation = Conversation(messages, **template_options)
+        return self.generate(conversation, sampling_params, request_id, lora_request=lora_request)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
-        """Its last output has the `finish_reason` "abort". An id that is not running is ignored."""
-        for name in [request_id] if isinstance(request_id, str) else request_id:
-            if started := self._live.get(name):
-                started.get_loop().call_soon_threadsafe(started.add_done_callback, _abort)
+        """Ends requests early, without waiting for them. Their last outputs have the `finish_reason` "abort".
+
+        Args:
+            request_id: One id, or several. An id that is not running is ignored.
+        """
+        request_ids = [request_id] if isinstance(request_id, str) else request_id
+        for one_id in request_ids:
+            pending_stream = self._streams.get(one_id)
+            if pending_stream is None:
+                continue
+            # The request may belong to another event loop, and may not have been submitted yet.
+            loop = pending_stream.get_loop()
+            loop.call_soon_threadsafe(pending_stream.add_done_callback, _abort_if_opened)
 
     def get_tokenizer(self) -> Any:
+        """Returns the model's transformers tokenizer. It is a copy, so changing it does not affect the engine.
+
+        Raises:
+            ValueError: If no tokenizer is loaded.
+        """
         return self._service.tokenizer_for_users()
 
     def shutdown(self) -> None:
-        """Frees the device's memory. Running requests raise."""
+        """Stops the engine and frees the device's memory. Running and later requests raise `EngineStoppedError`."""
         self._service.thread.close()
 
+    async def _open_stream(
+        self, request_id: str, prompt: Any, params: SamplingParams, tokenization: Tokenization, lora: LoRARequest | None
+    ) -> Follower:
+        # Tokenizing and decoding images would block the event loop.
+        [generation] = await asyncio.to_thread(self._service.prepare, [prompt], params, tokenization, lora=lora)
+        generation.request_id = request_id
+        return Follower(self._service, [generation])
 
-def _abort(started: asyncio.Future[Follower]) -> None:
-    if started.done() and not started.cancelled() and not started.exception():
-        started.result().abort()
+
+def _abort_if_opened(pending_stream: asyncio.Future[Follower]) -> None:
+    if not pending_stream.done() or pending_stream.cancelled() or pending_stream.exception():
+        return
+    pending_stream.result().abort()

@@ -1,27 +1,50 @@
-"""Works out how a prompt would be cut, for `LLM.draw`."""
+"""Works out for `LLM.draw` how much of a prompt is cached, and how the rest would be cut into prefill chunks."""
 
 from itertools import pairwise
 
 from intarsia.serving.display import PromptStrip, Stretch
 from intarsia.serving.engine.encoder_cache import EncoderCache
+from intarsia.serving.engine.limits import Limits
+from intarsia.serving.engine.prompt import Prompt
 from intarsia.serving.engine.request import Request
 from intarsia.serving.service import Service
+from intarsia.serving.tokenizer import Tokenizer
 
 
 def draw(service: Service, request: Request) -> PromptStrip:
-    prompt, limits = request.prompt, service.limits
+    prompt = request.prompt
     cached = service.thread.call(lambda engine: engine.scheduler.cache.lookup(request).length)
-    starts, encoded = [cached], EncoderCache(limits)
-    while starts[-1] < len(prompt):
-        encoded.begin_step()
-        end = prompt.cut_before(min(starts[-1] + limits.token_budget, len(prompt)))
-        starts.append(encoded.schedule_encoding(prompt, starts[-1], end))
+    chunk_starts = _chunk_starts(prompt, cached, service.limits)
 
-    def stretch(start: int, end: int) -> Stretch:
-        for span, _, _ in prompt.overlaps(start, end):
-            return Stretch("image" if span.placement.shown_id else "rows", start, end)
-        ids = prompt.ids[start:end].tolist()
-        return Stretch("text", start, end, service.tokenizer.backend.decode(ids, False) if service.tokenizer else None)
+    edges = {0, *chunk_starts, len(prompt)}
+    for span in prompt.spans:
+        edges.update((span.start, span.end))
+    stretches = [_stretch(prompt, start, end, service.tokenizer) for start, end in pairwise(sorted(edges))]
+    return PromptStrip(stretches, cached, chunk_starts)
 
-    edges = sorted({0, *starts, *(edge for span in prompt.spans for edge in (span.start, span.end))})
-    return PromptStrip([stretch(*pair) for pair in pairwise(edges)], cached, sorted(set(starts) - {len(prompt)}))
+
+def _chunk_starts(prompt: Prompt, cached: int, limits: Limits) -> list[int]:
+    """Cuts the prompt as the scheduler would, if it had each step's whole budget and an empty encoder cache."""
+    encoder_cache = EncoderCache(limits)
+    starts = []
+    start = cached
+    while start < len(prompt):
+        encoder_cache.begin_step()
+        end = prompt.cut_before(min(start + limits.token_budget, len(prompt)))
+        end = encoder_cache.schedule_encoding(prompt, start, end)
+        if end > start:  # otherwise the step only runs the encoder
+            starts.append(start)
+        start = end
+    return starts
+
+
+def _stretch(prompt: Prompt, start: int, end: int, tokenizer: Tokenizer | None) -> Stretch:
+    """The positions must lie within one span, or outside all spans."""
+    spans = [span for span, _, _ in prompt.overlaps(start, end)]
+    if spans:
+        kind = "image" if spans[0].placement.shown_id else "rows"
+        return Stretch(kind, start, end)
+    if tokenizer is None:
+        return Stretch("text", start, end)
+    text = tokenizer.backend.decode(prompt.ids[start:end].tolist(), skip_special_tokens=False)
+    return Stretch("text", start, end, text)

@@ -1,7 +1,7 @@
-"""Feeds any number of prompts to the engine, a bounded share at a time, and yields their outputs."""
+"""Runs any number of prompts and yields their outputs. Only a bounded number are in the engine at a time."""
 
-import itertools
 import queue
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import partial
 
@@ -9,75 +9,111 @@ from intarsia.serving.generation import Generation
 from intarsia.serving.outputs import RequestOutput
 from intarsia.serving.service import Service
 
-_PER_SLOT, _ROW_BYTES = 4, 2**30
+_PROMPTS_PER_SLOT = 4
+_MAX_ROW_BYTES = 2**30
 
 
 def is_enough(service: Service, prompts: int, row_bytes: int) -> bool:
-    """Whether this much under way keeps the engine full."""
-    return prompts >= _PER_SLOT * service.limits.slots or row_bytes >= _ROW_BYTES
+    """True if no more prompts should be submitted: these keep the engine full, or their rows fill the memory budget."""
+    return prompts >= _PROMPTS_PER_SLOT * service.limits.slots or row_bytes >= _MAX_ROW_BYTES
 
 
-def checked_first(preparations: Sequence[Callable[[], Generation]]) -> Iterator[Generation]:
-    """Tries all now. It keeps the results while they fit the budget, and prepares the rest again in their turn."""
-    kept, size = [], 0
+def check_all_first(preparations: Sequence[Callable[[], Generation]]) -> Iterator[Generation]:
+    """Prepares every prompt now, so that a bad one raises before any has started.
+
+    The results are kept until their rows fill the memory budget. Later prompts are prepared again in their turn.
+    """
+    kept: deque[Generation] = deque()
+    kept_bytes = 0
     for prepare in preparations:
         generation = prepare()
-        if size < _ROW_BYTES:
+        if kept_bytes < _MAX_ROW_BYTES:
             kept.append(generation)
-            size += generation.row_bytes
-    rest = (prepare() for prepare in preparations[len(kept) :])
-    kept.reverse()
-    return itertools.chain((kept.pop() for _ in range(len(kept))), rest)
+            kept_bytes += generation.row_bytes
+    return _kept_then_rest(kept, preparations[len(kept) :])
+
+
+def _kept_then_rest(kept: deque[Generation], rest: Sequence[Callable[[], Generation]]) -> Iterator[Generation]:
+    while kept:
+        yield kept.popleft()  # popped, so that its rows are freed once it has finished
+    for prepare in rest:
+        yield prepare()
 
 
 class Feed:
+    """Reads generations from a source as the engine needs them, and yields their outputs on the caller's thread."""
+
     def __init__(self, service: Service, source: Iterator[Generation]) -> None:
-        """Takes the first share now. Each generation needs an `index` of its own."""
-        self._service, self._source = service, source
-        self._live: dict[int, Generation] = {}
-        self._bytes = 0
-        self._unsent: list[Generation] = []
-        self._failure: Exception | None = None
-        self._take()
-        if self._failure and not self._live:
-            raise self._failure
+        """Reads the first generations now, and raises if the very first is bad. Each needs an `index` of its own."""
+        self._service = service
+        self._source = source
+        self._source_error: Exception | None = None
+        self._unfinished: dict[int, Generation] = {}  # by index
+        self._unfinished_row_bytes = 0
+        self._unsubmitted: list[Generation] = []
+        self._ready: queue.SimpleQueue[int] = queue.SimpleQueue()  # the indices that are worth polling
+
+        self._read_source()
+        if self._source_error and not self._unfinished:
+            raise self._source_error
 
     def outputs(self) -> Generator[RequestOutput, None, None]:
-        """As they come. If the source fails, this raises once the generations before have finished."""
-        ready: queue.SimpleQueue[int] = queue.SimpleQueue()
+        """Yields outputs as they come. Closing the generator aborts what is unfinished.
+
+        If the source raises, the generations before that point finish first, and then the error is raised here.
+        """
         try:
-            while self._live:
-                if unsent := self._unsent:
-                    indices, self._unsent = [generation.index for generation in unsent], []
-                    self._service.submit(unsent, partial(_put, ready, indices))
-                    del unsent
-                generation = self._live.get(ready.get())
+            while self._unfinished:
+                self._submit()
+                index = self._ready.get()
                 self._service.thread.check()
-                if not generation or not (output := generation.poll()):
+                output = self._poll(index)
+                if output is None:
                     continue
                 yield output
                 if output.finished:
-                    self._bytes -= self._live.pop(generation.index).row_bytes
-                    self._take()
+                    self._forget(index)
+                    self._read_source()
         finally:
-            for generation in self._live.values():
+            for generation in self._unfinished.values():
                 generation.abort()
-        if self._failure:
-            raise self._failure
+        if self._source_error:
+            raise self._source_error
 
-    def _take(self) -> None:
-        while not self._failure and not is_enough(self._service, len(self._live), self._bytes):
+    def _read_source(self) -> None:
+        if self._source_error:
+            return
+        while not is_enough(self._service, len(self._unfinished), self._unfinished_row_bytes):
             try:
                 generation = next(self._source)
             except StopIteration:
                 return
-            except Exception as error:  # of the prompt or of the caller's iterator; `outputs` raises it in its turn
-                self._failure = error
+            except Exception as error:  # a bad prompt, or anything that the caller's iterator raises
+                self._source_error = error
                 return
-            self._live[generation.index] = generation
-            self._bytes += generation.row_bytes
-            self._unsent.append(generation)
+            self._unfinished[generation.index] = generation
+            self._unfinished_row_bytes += generation.row_bytes
+            self._unsubmitted.append(generation)
+
+    def _submit(self) -> None:
+        generations = self._unsubmitted
+        if not generations:
+            return
+        self._unsubmitted = []
+        indices = [generation.index for generation in generations]
+        # The engine keeps the callback. A method would keep the service alive too, after its user has dropped it.
+        self._service.submit(generations, partial(_mark_ready, self._ready, indices))
+
+    def _poll(self, index: int) -> RequestOutput | None:
+        generation = self._unfinished.get(index)
+        if generation is None:
+            return None  # a late notification for a generation that has finished
+        return generation.poll()
+
+    def _forget(self, index: int) -> None:
+        generation = self._unfinished.pop(index)
+        self._unfinished_row_bytes -= generation.row_bytes
 
 
-def _put(ready: "queue.SimpleQueue[int]", indices: list[int], position: int) -> None:
-    ready.put(indices[position])
+def _mark_ready(ready: "queue.SimpleQueue[int]", indices: list[int], place: int) -> None:
+    ready.put(indices[place])

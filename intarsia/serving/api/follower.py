@@ -1,4 +1,4 @@
-"""Follows generations from an event loop."""
+"""Runs generations and yields their outputs on an event loop."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
@@ -10,12 +10,17 @@ from intarsia.serving.service import Service
 
 
 class Follower:
-    """Submits the generations at once. Nothing queues up behind a slow reader: its next output holds more tokens."""
+    """Submits all its generations on construction, which must be on the reader's event loop.
+
+    Outputs never queue up behind a slow reader. Its next output just holds more tokens.
+    """
 
     def __init__(self, service: Service, generations: Sequence[Generation]) -> None:
-        self._service, self._generations = service, generations
-        self._loop, self._wake = asyncio.get_running_loop(), asyncio.Event()
-        self._changed: dict[int, None] = {}
+        self._service = service
+        self._generations = generations
+        self._loop = asyncio.get_running_loop()
+        self._wake = asyncio.Event()
+        self._ready: dict[int, None] = {}  # an ordered set of the indices that are worth polling
         service.submit(generations, self._notify)
 
     def abort(self) -> None:
@@ -23,30 +28,40 @@ class Follower:
             generation.abort()
 
     async def outputs(self) -> AsyncGenerator[tuple[int, RequestOutput], None]:
-        """Each with its generation's index. Closing this aborts what is left."""
+        """Yields each output with its generation's place in the list. Closing the generator aborts what is left."""
         try:
             unfinished = len(self._generations)
             while unfinished:
                 await self._wake.wait()
                 self._wake.clear()
                 self._service.thread.check()
-                while self._changed:
-                    del self._changed[index := next(iter(self._changed))]
-                    generation = self._generations[index]
-                    if (
-                        output := await asyncio.to_thread(generation.poll)
-                        if generation.is_slow_to_poll
-                        else generation.poll()
-                    ):
-                        unfinished -= output.finished
-                        yield index, output
+                while self._ready:
+                    index = self._pop_ready()
+                    output = await _poll(self._generations[index])
+                    if output is None:
+                        continue
+                    if output.finished:
+                        unfinished -= 1
+                    yield index, output
         finally:
             self.abort()
 
     def _notify(self, index: int) -> None:
+        """Runs on the engine's thread."""
         with suppress(RuntimeError):  # the loop has closed, and nobody is left to tell
-            self._loop.call_soon_threadsafe(self._mark, index)
+            self._loop.call_soon_threadsafe(self._mark_ready, index)
 
-    def _mark(self, index: int) -> None:
-        self._changed[index] = None
+    def _mark_ready(self, index: int) -> None:
+        self._ready[index] = None
         self._wake.set()
+
+    def _pop_ready(self) -> int:
+        oldest = next(iter(self._ready))
+        del self._ready[oldest]
+        return oldest
+
+
+async def _poll(generation: Generation) -> RequestOutput | None:
+    if generation.is_slow_to_poll:
+        return await asyncio.to_thread(generation.poll)
+    return generation.poll()

@@ -1,32 +1,29 @@
-"""Generation from Python."""
+"""`LLM`: generation from Python, with calls that block."""
 
-import itertools
 import logging
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
-from numbers import Integral
 from operator import attrgetter, length_hint
 from typing import Any, Self
 
 import numpy as np
+from jaxtyping import Float
 from tqdm.auto import tqdm
 
+from intarsia.serving.api.arguments import Prompts, as_prompts, generations_of
 from intarsia.serving.api.drawing import draw
-from intarsia.serving.api.feeding import Feed, checked_first
+from intarsia.serving.api.feeding import Feed
 from intarsia.serving.api.pooling import EmbeddingOutput, EmbeddingRequestOutput, pooled, pooling_params
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.display import PromptStrip
 from intarsia.serving.errors import InputError
-from intarsia.serving.generation import Generation
 from intarsia.serving.intake.adapters import LoRARequest
 from intarsia.serving.intake.chat import Conversation, as_prompt
 from intarsia.serving.intake.forms import Tokenization
 from intarsia.serving.intake.images.rows import ImageRows
-from intarsia.serving.intake.requests import naming
 from intarsia.serving.outputs import Outputs, RequestOutput
-from intarsia.serving.sampling_params import RequestOutputKind, SamplingParams
+from intarsia.serving.sampling_params import SamplingParams
 from intarsia.serving.service import ModelConfig, Service
 
 logger = logging.getLogger(__name__)
@@ -35,8 +32,16 @@ logger = logging.getLogger(__name__)
 class LLM:
     """A model that generates from text, token ids and embedding rows.
 
-    `model` is a folder or a name on the hub. The keyword arguments are those of vLLM's `LLM`, and are listed in
-    docs/options.md. Everything is compiled before the constructor returns.
+    The constructor returns once the model is loaded and everything is compiled. The engine is a thread of this
+    process, and any number of threads may call it. Used as a context manager, it closes at the end of the block.
+
+    Args:
+        model: A folder, or a name on the Hugging Face hub.
+        **engine_args: The keyword arguments of vLLM's `LLM`, such as `dtype` and `max_model_len`. docs/options.md
+            lists them.
+
+    Raises:
+        ValueError: If an option is unknown, out of range or not supported, or if the model cannot be loaded.
     """
 
     def __init__(self, model: Any, **engine_args: Any) -> None:
@@ -49,11 +54,15 @@ class LLM:
         self.close()
 
     def close(self) -> None:
-        """Frees the device's memory, as dropping the last reference also does. Running calls raise."""
+        """Stops the engine and frees the device's memory. Dropping the last reference does the same.
+
+        Calls that are running, and later calls that need the engine, raise `EngineStoppedError`.
+        """
         self._service.thread.close()
 
     @property
     def model_config(self) -> ModelConfig:
+        """The model's name, transformers config, context length, hidden size and vocabulary size."""
         return self._service.model_config
 
     def generate(
@@ -67,30 +76,51 @@ class LLM:
         tokenization_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        """One output per prompt, in order. A list is checked before any work starts; an iterator is read as it goes.
+        """Generates from each prompt, and returns when all have finished. Interrupting the call aborts them.
 
-        A prompt is text, a list of ids, or a dict: `{"prompt_embeds": rows}` with rows of shape (T, hidden), or
-        `{"prompt_parts": ["text", rows, [1, 2, 3]]}`. docs/prompts.md has the rest.
+        Args:
+            prompts: One prompt, or an iterable of them. A prompt is text, a list of ids, or a dict such as
+                `{"prompt_embeds": rows}` with rows of shape (T, hidden), or `{"prompt_parts": ["text", rows, [1, 2]]}`.
+                docs/prompts.md has the rest. A list is checked to its end before any work starts. An iterator is read
+                as the engine needs it.
+            sampling_params: One for all prompts, or one for each. Default: `get_default_sampling_params()`.
+            use_tqdm: Whether to show a progress bar, or a callable like `tqdm` that makes one.
+            lora_request: One adapter for all prompts, or an adapter or None for each. Needs `enable_lora`.
+            priority: Accepted for vLLM's sake, as long as every entry is 0.
+            tokenization_kwargs: Any of `add_special_tokens`, `truncate_prompt_tokens` and `truncation_side`.
+            mm_processor_kwargs: Options for the image processor. A prompt's own take precedence.
+
+        Returns:
+            One output per prompt, in the prompts' order. A sample that fails while it runs does not raise: it is
+            logged, and has the `finish_reason` "error".
+
+        Raises:
+            InputError: If a prompt or an argument is bad. With an iterator, the prompts before the bad one finish
+                first, and the error's `outputs` has their outputs.
+            EngineStoppedError: If the engine has failed or has been closed.
         """
-        if any(priority or ()):
+        if priority and any(priority):
             raise InputError("priority is not supported.", "priority")
-        expected, prompts = length_hint(prompts) or None, _as_many(prompts)
-        expected = len(prompts) if isinstance(prompts, list) else expected
-        feed = self._feed(
+
+        total = length_hint(prompts) or None  # asked first, since `as_prompts` reads from an iterator
+        prompts = as_prompts(prompts)
+        if isinstance(prompts, list):
+            total = len(prompts)
+        stream = self._open_stream(
             prompts, sampling_params, lora_request, tokenization_kwargs, mm_processor_kwargs, final_only=True
         )
-        make_bar, outputs = use_tqdm if callable(use_tqdm) else tqdm, Outputs()
+
+        make_bar = use_tqdm if callable(use_tqdm) else tqdm
+        outputs = Outputs()
         try:
             with (
-                make_bar(total=expected, desc="Generating", unit=" prompts", disable=not use_tqdm) as bar,
-                closing(feed.outputs()) as finished,
+                make_bar(total=total, desc="Generating", unit=" prompts", disable=not use_tqdm) as bar,
+                closing(stream.outputs()) as finished,
             ):
                 for output in finished:
                     outputs.append(output)
                     bar.update()
-                    for choice in output.outputs:
-                        if choice.finish_reason == "error":
-                            logger.warning("Prompt %d: %s", output.index, choice.stop_reason)
+                    _log_failed_samples(output)
         except InputError as error:
             error.outputs = outputs
             raise
@@ -107,19 +137,48 @@ class LLM:
         tokenization_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> Generator[RequestOutput, None, None]:
-        """Outputs as they come, each with its prompt's `index`. Leaving the loop aborts the rest.
+        """Generates from each prompt, and yields outputs as they come. Leaving the loop aborts the rest.
 
-        The `output_kind` says what each holds: all so far, what is new, or only finished outputs.
+        Args:
+            prompts: One prompt, or an iterable of them, as for `generate`. The iterable may be endless.
+            sampling_params: One for all prompts, or one for each. Its `output_kind` says what an output holds: all so
+                far, what is new, or only the finished result. Default: `get_default_sampling_params()`.
+            lora_request: One adapter for all prompts, or an adapter or None for each. Needs `enable_lora`.
+            tokenization_kwargs: Any of `add_special_tokens`, `truncate_prompt_tokens` and `truncation_side`.
+            mm_processor_kwargs: Options for the image processor. A prompt's own take precedence.
+
+        Returns:
+            A generator of outputs. Work starts when it is first read. The outputs of different prompts are
+            interleaved, and each has its prompt's `index`.
+
+        Raises:
+            InputError: If a prompt or an argument is bad. A later prompt of an iterator raises from the generator,
+                once the prompts before it have finished.
+            EngineStoppedError: If the engine has failed or has been closed.
         """
-        feed = self._feed(
-            _as_many(prompts), sampling_params, lora_request, tokenization_kwargs, mm_processor_kwargs, final_only=False
+        prompts = as_prompts(prompts)
+        stream = self._open_stream(
+            prompts, sampling_params, lora_request, tokenization_kwargs, mm_processor_kwargs, final_only=False
         )
-        return feed.outputs()
+        return stream.outputs()
 
     def draw(self, prompt: Any) -> PromptStrip:
-        """A prompt or a list of messages as a strip, with its cached part and its chunks. Nothing is run."""
-        given, how = as_prompt(prompt)
-        [generation] = self._service.prepare([given], SamplingParams(seed=0), how)
+        """Shows how the engine would take a prompt now, if it ran alone. The model is not run.
+
+        Args:
+            prompt: One prompt as for `generate`, or one list of messages as for `chat`.
+
+        Returns:
+            A strip of the prompt's text, rows and images, which marks the cached prefix and the prefill chunks. It
+            prints as text, and shows in colour in a notebook.
+
+        Raises:
+            InputError: If the prompt is bad.
+            EngineStoppedError: If the engine has failed or has been closed.
+        """
+        prompt, tokenization = as_prompt(prompt)
+        params = SamplingParams(seed=0)  # without a seed, it would use up one of the engine's
+        [generation] = self._service.prepare([prompt], params, tokenization)
         return draw(self._service, generation.requests[0])
 
     def chat(
@@ -140,24 +199,52 @@ class LLM:
         *,
         part_separator: str | None = None,
     ) -> list[RequestOutput]:
-        """One output per conversation, for a list of messages or a list of such lists. docs/chat.md has the parts.
+        """Renders each conversation with the chat template, and generates from it.
 
-        `part_separator` goes between a message's parts: "" joins text and rows with nothing between.
+        Args:
+            messages: One conversation, which is a list of OpenAI-style messages, or a list of conversations. A
+                message's content is text, or a list of parts: text, rows, images and more. See docs/chat.md.
+            sampling_params: One for all conversations, or one for each. Default: `get_default_sampling_params()`.
+            use_tqdm: Whether to show a progress bar, or a callable like `tqdm` that makes one.
+            lora_request: One adapter for all conversations, or an adapter or None for each. Needs `enable_lora`.
+            priority: Accepted for vLLM's sake, as long as every entry is 0.
+            chat_template: A Jinja template, in place of the engine's.
+            chat_template_content_format: How the template gets a message's content: "string", "openai" for a list of
+                parts, or "auto" to go by what the template can show.
+            add_generation_prompt: Whether to end with the opening of an assistant's message.
+            continue_final_message: Whether to leave the last message open, so that the model continues it. Set
+                `add_generation_prompt=False` with it.
+            tools: Descriptions of tools, for the template. Calls in the output are not parsed.
+            chat_template_kwargs: More variables for the template.
+            tokenization_kwargs: Any of `add_special_tokens`, `truncate_prompt_tokens` and `truncation_side`.
+            mm_processor_kwargs: Options for the image processor.
+            part_separator: What goes between a message's parts, in place of a newline or the template's own choice.
+                With "", text and rows follow each other with nothing between.
+
+        Returns:
+            One output per conversation, in order.
+
+        Raises:
+            InputError: If a message or an argument is bad, or if there is no template or it fails on the messages.
+            EngineStoppedError: If the engine has failed or has been closed.
         """
-        is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
-        conversation = partial(
-            Conversation,
-            chat_template=chat_template,
-            chat_template_content_format=chat_template_content_format,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=continue_final_message,
-            tools=tools,
-            chat_template_kwargs=chat_template_kwargs,
-            extras={"mm_processor_kwargs": mm_processor_kwargs},
-            part_separator=part_separator,
-        )
+        message_lists = messages if _is_list_of_lists(messages) else [messages]
+        conversations = []
+        for message_list in message_lists:
+            conversation = Conversation(
+                message_list,
+                chat_template=chat_template,
+                chat_template_content_format=chat_template_content_format,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                tools=tools,
+                chat_template_kwargs=chat_template_kwargs,
+                extras={"mm_processor_kwargs": mm_processor_kwargs},
+                part_separator=part_separator,
+            )
+            conversations.append(conversation)
         return self.generate(
-            [conversation(one) for one in (messages if is_batch else [messages])],
+            conversations,
             sampling_params,
             use_tqdm=use_tqdm,
             lora_request=lora_request,
@@ -168,82 +255,118 @@ class LLM:
     def embed(
         self, prompts: Any, *, pooling: str = "last", normalize: bool = True, **options: Any
     ) -> list[EmbeddingRequestOutput]:
-        """Each prompt's final hidden states, pooled: the "last" or their "mean". `options` are those of `generate`."""
-        options["tokenization_kwargs"] = replace(Tokenization.of(options.get("tokenization_kwargs")), for_pooling=True)
-        return [
-            EmbeddingRequestOutput(
-                one.request_id,
-                EmbeddingOutput(pooled(one, normalize).tolist()),
-                one.prompt_token_ids,
-                one.num_cached_tokens,
-            )
-            for one in self.generate(prompts, pooling_params(pooling), **options)
-        ]
+        """Pools each prompt's final hidden states into one vector.
 
-    def embed_tokens(self, text_or_ids: Any, *, add_special_tokens: bool = True) -> np.ndarray:
-        """The (T, hidden) rows that stand for a text or for ids, in float32."""
+        Args:
+            prompts: One prompt, or an iterable of them, as for `generate`. A prompt may fill the whole context.
+            pooling: "last" for the last position's hidden state, or "mean" for the mean over all positions.
+            normalize: Whether to scale each vector to length 1.
+            **options: The keyword-only arguments of `generate`. Here, truncation keeps a prompt's beginning unless
+                `truncation_side` says otherwise.
+
+        Returns:
+            One output per prompt, in order, with its vector in `outputs.embedding`.
+
+        Raises:
+            InputError: If a prompt or an argument is bad, or if a prompt fails while it runs.
+            EngineStoppedError: If the engine has failed or has been closed.
+        """
+        tokenization = Tokenization.of(options.get("tokenization_kwargs"))
+        options["tokenization_kwargs"] = replace(tokenization, for_pooling=True)
+
+        results = []
+        for output in self.generate(prompts, pooling_params(pooling), **options):
+            vector = pooled(output, normalize)
+            result = EmbeddingRequestOutput(
+                request_id=output.request_id,
+                outputs=EmbeddingOutput(vector.tolist()),
+                prompt_token_ids=output.prompt_token_ids,
+                num_cached_tokens=output.num_cached_tokens,
+            )
+            results.append(result)
+        return results
+
+    def embed_tokens(self, text_or_ids: Any, *, add_special_tokens: bool = True) -> Float[np.ndarray, "tokens hidden"]:
+        """Looks tokens up in the model's embedding table. As `prompt_embeds`, the rows act as the tokens would.
+
+        Args:
+            text_or_ids: A text, or a list of token ids.
+            add_special_tokens: Whether a text gets the tokenizer's special tokens, such as BOS. Ids are used as given.
+
+        Returns:
+            One row per token: a float32 array of shape (T, hidden).
+
+        Raises:
+            InputError: If an id is outside the vocabulary, or if a text is given and no tokenizer is loaded.
+            EngineStoppedError: If the engine has failed or has been closed.
+        """
         return self._service.embed_tokens(text_or_ids, add_special_tokens)
 
     def encode_images(self, images: Any, *, mm_processor_kwargs: Mapping[str, Any] | None = None) -> list[ImageRows]:
-        """For each picture, or for the only one: the rows that it would be in a prompt, with their layout."""
+        """Runs the vision tower alone, so that an image's rows can be stored or pruned before they go into a prompt.
+
+        Args:
+            images: One picture or a list of them. Each is a PIL image or an array of pixels.
+            mm_processor_kwargs: Options for the image processor.
+
+        Returns:
+            For each picture, the rows that it would have in a prompt, with their layout. A single picture gives a
+            list of one.
+
+        Raises:
+            InputError: If the model takes no images, or if a picture or an option is bad.
+            EngineStoppedError: If the engine has failed or has been closed.
+        """
         return self._service.encode_images(images, mm_processor_kwargs or {})
 
     def get_tokenizer(self) -> Any:
+        """Returns the model's transformers tokenizer. It is a copy, so changing it does not affect the engine.
+
+        Raises:
+            ValueError: If no tokenizer is loaded.
+        """
         return self._service.tokenizer_for_users()
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """What `generate` uses when given none: the model's generation config, and any overrides."""
+        """Returns what `generate` uses when it is given none: the model's generation config, with any overrides."""
         return self._service.default_params()
 
     def reset_prefix_cache(self) -> bool:
+        """Makes sure that no later prompt reuses what has been computed so far. Running requests go on.
+
+        Returns:
+            Always True. vLLM returns False where the reset fails.
+
+        Raises:
+            EngineStoppedError: If the engine has failed or has been closed.
+        """
         self._service.thread.reset_prefix_cache()
         return True
 
-    def _feed(
-        self, many: Iterable[Any], params: Any, lora: Any, tokenization: Any, processor_options: Any, final_only: bool
+    def _open_stream(
+        self,
+        prompts: Prompts,
+        sampling_params: Any,
+        lora_request: Any,
+        tokenization_kwargs: Any,
+        mm_processor_kwargs: Mapping[str, Any] | None,
+        final_only: bool,
     ) -> Feed:
-        def own(given: Any) -> SamplingParams:
-            """A copy, which also checks fields that were set after construction."""
-            if not isinstance(given, SamplingParams):
-                raise InputError(
-                    "sampling_params must be one SamplingParams, or one for each prompt.", "sampling_params"
-                )
-            return replace(given, output_kind=RequestOutputKind.FINAL_ONLY if final_only else given.output_kind)
-
-        params = self.get_default_sampling_params() if params is None else params
-        for name, given in (("sampling_params", params), ("lora_request", lora)):
-            if isinstance(many, list) and isinstance(given, list | tuple) and len(given) != len(many):
-                raise InputError(f"{name} must be one for all prompts, or a list of {len(many)}.", name)
-        loras = lora if isinstance(lora, Iterable) else itertools.repeat(lora)
-        each = map(own, params) if isinstance(params, Iterable) else itertools.repeat(own(params))
-        how, is_single = Tokenization.of(tokenization), isinstance(many, list) and len(many) == 1
-
-        def prepare(index: int, prompt: Any, options: tuple[SamplingParams, Any] | None) -> Generation:
-            if options is None:
-                message = "sampling_params and lora_request must each be one, or one for each prompt."
-                raise InputError(message, "sampling_params")
-            with naming(None if is_single else index):
-                prompt = _with_processor_options(prompt, processor_options)
-                [generation] = self._service.prepare([prompt], options[0], how, lora=options[1])
-            generation.index = index
-            return generation
-
-        pairs = zip(each, loras, strict=False)
-        steps = (partial(prepare, index, prompt, next(pairs, None)) for index, prompt in enumerate(many))
-        return Feed(self._service, checked_first(list(steps)) if isinstance(many, list) else (s() for s in steps))
+        if sampling_params is None:
+            sampling_params = self.get_default_sampling_params()
+        generations = generations_of(
+            self._service, prompts, sampling_params, lora_request, tokenization_kwargs, mm_processor_kwargs, final_only
+        )
+        return Feed(self._service, generations)
 
 
-def _as_many(prompts: Any) -> list[Any] | Iterator[Any]:
-    if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
-        return [prompts]
-    first = list(itertools.islice(rest := iter(prompts), 1))
-    if first and isinstance(first[0], Integral):
-        return [[*first, *rest]]
-    return [*first, *rest] if isinstance(prompts, list | tuple | np.ndarray) else itertools.chain(first, rest)
+def _is_list_of_lists(messages: Any) -> bool:
+    if not isinstance(messages, list | tuple) or not messages:
+        return False
+    return isinstance(messages[0], list | tuple)
 
 
-def _with_processor_options(prompt: Any, options: Mapping[str, Any] | None) -> Any:
-    """A prompt's own win."""
-    if not options or not isinstance(prompt, Mapping):
-        return prompt
-    return {**prompt, "mm_processor_kwargs": {**options, **(prompt.get("mm_processor_kwargs") or {})}}
+def _log_failed_samples(output: RequestOutput) -> None:
+    for sample in output.outputs:
+        if sample.finish_reason == "error":
+            logger.warning("Prompt %d: %s", output.index, sample.stop_reason)

@@ -94,12 +94,12 @@ def test_an_endless_iterable_is_read_only_as_far_as_needed(llm, monkeypatch):
         return next(taken) - 100
 
     assert ahead() <= 4 * 4
-    monkeypatch.setattr(feeding, "_ROW_BYTES", 2 * 5 * HIDDEN * 4)
+    monkeypatch.setattr(feeding, "_MAX_ROW_BYTES", 2 * 5 * HIDDEN * 4)
     assert ahead() <= 2
 
 
 def test_a_long_list_is_checked_first_even_if_it_cannot_all_be_held(llm, reference, monkeypatch):
-    monkeypatch.setattr(feeding, "_ROW_BYTES", 1)
+    monkeypatch.setattr(feeding, "_MAX_ROW_BYTES", 1)
     rows, before = [reference.random_rows(3, seed) for seed in range(40)], llm._service.statistics()["prompt_tokens"]
     with pytest.raises(InputError, match="Prompt 40: prompt_embeds has NaN"):
         llm.generate([{"prompt_embeds": given} for given in [*rows, rows[0] * np.nan]])

@@ -1,4 +1,4 @@
-"""Adds a model's outputs to a table, as columns."""
+"""`TableStage`: adds a model's outputs to a table, as columns."""
 
 import secrets
 import threading
@@ -6,34 +6,56 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, TypeVar
 
-import numpy as np
 import pyarrow as pa
 
 from intarsia.serving.api.feeding import Feed
-from intarsia.serving.api.tables.rows import PROMPT_COLUMNS, Row, column_names, prompt_from_columns
+from intarsia.serving.api.tables.records import (
+    PROMPT_COLUMNS,
+    Record,
+    column_names,
+    params_from_columns,
+    prompt_from_columns,
+)
+from intarsia.serving.api.tables.results import result_cells, result_schema
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.errors import BusyError, InputError
 from intarsia.serving.generation import Generation
 from intarsia.serving.intake.adapters import LoRARequest
 from intarsia.serving.intake.chat import as_prompt
-from intarsia.serving.outputs import CompletionOutput, RequestOutput
 from intarsia.serving.sampling_params import RequestOutputKind, SamplingParams
 from intarsia.serving.service import Service
 
 Table = TypeVar("Table")
-# They decide the new columns' types, which every part of a data set must share.
-_FOR_ALL_ROWS = ("n", "return_hidden_states", "output_kind")
+_MAX_ERROR_CHARACTERS = 500
 
 
 class TableStage:
     """A function from a table of prompts to the same table with outputs. See docs/datasets.md.
 
-    It can be pickled, and called from several threads. A process starts the engine on its first call, and keeps it.
+    A stage can be pickled, and called from several threads. Each process starts an engine on its first call, and
+    keeps it until another stage starts one.
+
+    Args:
+        model: A folder, or a name on the Hugging Face hub.
+        sampling_params: For all records of the table. Its column `sampling_params` may change fields for a record,
+            apart from `n`, `return_hidden_states` and `output_kind`. Default: the model's generation config.
+        prompt: A function from a record, as a mapping from column name to value, to a prompt or a list of messages.
+            Default: the columns `prompt`, `prompt_token_ids`, `prompt_embeds`, `prompt_is_token_ids`, `cache_salt`,
+            `image` and `messages` make the prompt.
+        keep: The input columns to pass on. Default: all.
+        lora_request: One adapter for all records. Needs `enable_lora`.
+        **engine_args: The same keyword arguments as for `LLM`, for one host. Without a `seed`, each process's engine
+            draws its own.
+
+    Raises:
+        ValueError: If an engine option is unknown, out of range or not supported.
+        InputError: If `sampling_params` is not one valid `SamplingParams`.
     """
 
-    _starting = threading.Lock()
-    # The process's last engine, since Dask and Spark unpickle a stage anew for each partition.
-    _last: ClassVar[dict[str, Service]] = {}
+    _start_lock = threading.Lock()
+    # The engine that this process started last, under its stage's key.
+    # Dask and Spark unpickle the stage anew for each partition, and every copy must find the same engine.
+    _process_service: ClassVar[dict[str, Service]] = {}
 
     def __init__(
         self,
@@ -48,129 +70,115 @@ class TableStage:
         self._options = EngineConfig.of_workers(model=model, **engine_args)
         if not isinstance(sampling_params, SamplingParams | None):
             raise InputError("sampling_params must be one SamplingParams.", "sampling_params")
-        self._params = sampling_params and sampling_params.clone()
-        self._prompt, self._keep, self._lora = prompt, [keep] if isinstance(keep, str) else keep, lora_request
-        self._name = secrets.token_hex()
+        self._params = sampling_params.clone() if sampling_params else None
+        self._prompt_function = prompt
+        self._keep = [keep] if isinstance(keep, str) else keep
+        self._lora = lora_request
+        self._key = secrets.token_hex()  # pickled copies share it
         self._service: Service | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_service": None}
 
     def __call__(self, table: Table) -> Table:
-        """An Arrow table or record batch, or a pandas DataFrame. One without rows starts no engine."""
-        given: Any = table
-        source = pa.Table.from_batches([given]) if isinstance(given, pa.RecordBatch) else given
-        added, present = self._outputs(source), column_names(source)
-        kept = [name for name in (present if self._keep is None else self._keep) if name not in added.column_names]
-        if not isinstance(source, pa.Table):  # not through Arrow, which would change or refuse some columns
-            import pandas
+        """Generates from each record. A record that fails gets an `error`, and does not stop the others.
 
-            return given[kept].assign(**added.to_pandas(types_mapper=pandas.ArrowDtype).set_axis(given.index))
-        columns = [*map(given.column, kept), *(column.combine_chunks() for column in added.columns)]
-        return type(given).from_arrays(columns, schema=pa.schema([*map(given.schema.field, kept), *added.schema]))
+        Args:
+            table: An Arrow table or record batch, or a pandas DataFrame. An empty one starts no engine, so it is a
+                cheap way to get the schema.
 
-    def _outputs(self, table: Any) -> pa.Table:
-        present = column_names(table)
-        if missing := [name for name in self._keep or () if name not in present]:
+        Returns:
+            A table of the same type and order. It has the kept columns, then `generated_text`, `generated_tokens`,
+            `cumulative_logprob`, `finish_reason`, `hidden_states` if they were asked for, `num_input_tokens` and
+            `error`. These replace input columns of the same names.
+
+        Raises:
+            ValueError: If a column in `keep` is missing, if there is neither a prompt column nor a prompt function,
+                or if the model or the adapter cannot be loaded.
+            EngineStoppedError: If the engine fails. The next call starts another.
+        """
+        source = pa.Table.from_batches([table]) if isinstance(table, pa.RecordBatch) else table
+        input_columns = column_names(source)
+        self._check_columns(input_columns)
+        results = self._generate(source)
+
+        wanted = input_columns if self._keep is None else self._keep
+        kept = [name for name in wanted if name not in results.column_names]
+        if isinstance(source, pa.Table):
+            return _join_arrow(table, kept, results)
+        return _join_pandas(table, kept, results)
+
+    def _check_columns(self, present: list[str]) -> None:
+        missing = [name for name in self._keep or () if name not in present]
+        if missing:
             raise ValueError(f"keep names {missing}, but the table has these columns: {present}.")
-        if not self._prompt and not set(PROMPT_COLUMNS) & set(present):
+        has_prompt_column = any(name in present for name in PROMPT_COLUMNS)
+        if not self._prompt_function and not has_prompt_column:
             raise ValueError(f"The table has none of the columns {', '.join(PROMPT_COLUMNS)}; give a prompt function.")
+
+    def _generate(self, table: Any) -> pa.Table:
+        """Returns the new columns alone."""
         results: list[dict[str, Any]] = [{} for _ in range(len(table))]
         if results:
             service = self._started()
-            for output in Feed(service, self._generations(service, table, results)).outputs():
-                results[output.index] = _cells(output)
-        return pa.Table.from_pylist(results, _schema(self._params or SamplingParams()))
+            stream = Feed(service, self._generations(service, table, results))
+            for output in stream.outputs():
+                results[output.index] = result_cells(output)
+        schema = result_schema(self._params or SamplingParams())
+        return pa.Table.from_pylist(results, schema)
 
     def _generations(self, service: Service, table: Any, results: list[dict[str, Any]]) -> Iterator[Generation]:
-        usual = replace(self._params or service.default_params(), output_kind=RequestOutputKind.FINAL_ONLY)
+        """Yields a generation for each good record. For a bad one, it writes the error into `results`."""
+        stage_params = self._params or service.default_params()
+        stage_params = replace(stage_params, output_kind=RequestOutputKind.FINAL_ONLY)
         for index in range(len(table)):
-            row = Row(table, index)
+            record = Record(table, index)
             try:
-                prompt, how = as_prompt(self._prompt_of(row))
-                params = _overridden(usual, row.get("sampling_params"))
-                [generation] = service.prepare([prompt], params, how, lora=self._lora)
+                prompt, tokenization = as_prompt(self._prompt_of(record))
+                params = params_from_columns(record, stage_params)
+                [generation] = service.prepare([prompt], params, tokenization, lora=self._lora)
             except (InputError, BusyError) as error:
                 results[index]["error"] = str(error)
                 continue
             generation.index = index
             yield generation
 
-    def _prompt_of(self, row: Row) -> Any:
-        if self._prompt is None:
-            return prompt_from_columns(row)
+    def _prompt_of(self, record: Record) -> Any:
+        if self._prompt_function is None:
+            return prompt_from_columns(record)
         try:
-            return self._prompt(row)
+            return self._prompt_function(record)
         except InputError:
             raise
-        except Exception as error:  # the user's function may raise anything, and no row may stop the rest
-            raise InputError(repr(error)[:500], "prompt") from error
+        except Exception as error:  # the user's function may raise anything, and no record may stop the rest
+            raise InputError(repr(error)[:_MAX_ERROR_CHARACTERS], "prompt") from error
 
     def _started(self) -> Service:
-        with self._starting:
-            self._service = self._service or self._last.get(self._name)
+        """Returns this stage's engine. Starts one if the process has none for it, or if that one has stopped."""
+        with self._start_lock:
+            if self._service is None:
+                self._service = self._process_service.get(self._key)
             if self._service is None or self._service.thread.stopped:
-                self._last.clear()
-                self._service = self._last[self._name] = Service(self._options)
-            self._service.adapters.find(self._lora)  # a fault of the stage, and not of each row
+                self._process_service.clear()  # first, so that the previous engine's memory can be freed
+                self._service = Service(self._options)
+                self._process_service[self._key] = self._service
+            # A bad adapter should fail the whole call, and not become an error in every record.
+            self._service.adapters.find(self._lora)
             return self._service
 
 
-def _overridden(usual: SamplingParams, cell: Any) -> SamplingParams:
-    if not (own := _unpadded(cell, "sampling_params")):
-        return usual
-    if "logit_bias" in own:
-        own["logit_bias"] = _unpadded(own["logit_bias"], "logit_bias")
-    if wrong := [name for name in own if name in _FOR_ALL_ROWS or name not in vars(usual)]:
-        raise InputError(f"A row's sampling_params cannot set {wrong[0]}.", "sampling_params")
-    for name, value in own.items():
-        if isinstance(getattr(usual, name), bool):
-            if not (isinstance(value, int | np.bool_) and value in (0, 1)):
-                raise InputError(f"{name} must be true or false, got {type(value).__name__}.", name)
-            own[name] = bool(value)
-    return replace(usual, **own)
+def _join_arrow(table: Any, kept: list[str], results: pa.Table) -> Any:
+    """`table` is an Arrow table or a record batch, and the result is of the same type."""
+    columns = [table.column(name) for name in kept]
+    columns += [column.combine_chunks() for column in results.columns]
+    kept_fields = [table.schema.field(name) for name in kept]
+    schema = pa.schema([*kept_fields, *results.schema])
+    return type(table).from_arrays(columns, schema=schema)
 
 
-def _unpadded(struct: Any, field: str) -> dict[Any, Any]:
-    """Arrow gives each row the fields of all, as nulls, and pandas then makes floats of integers."""
-    try:
-        padded = {} if struct is None else dict(struct)  # an Arrow map comes as a list of pairs
-    except (TypeError, ValueError):
-        raise InputError(f"{field} must be a struct or a map, got {type(struct).__name__}.", field) from None
-    given = {name: value for name, value in padded.items() if value is not None}
-    whole = (
-        name for name, value in given.items() if isinstance(value, float) and value % 1 == 0 and abs(value) < 2**53
-    )
-    return given | {name: int(given[name]) for name in whole}
+def _join_pandas(frame: Any, kept: list[str], results: pa.Table) -> Any:
+    import pandas
 
-
-def _schema(params: SamplingParams) -> pa.Schema:
-    of_sample = {
-        "generated_text": pa.string(),
-        "generated_tokens": pa.list_(pa.int32()),
-        "cumulative_logprob": pa.float64(),
-        "finish_reason": pa.string(),
-    }
-    if params.return_hidden_states:
-        row = pa.list_(pa.float32())
-        of_sample["hidden_states"] = pa.large_list(row) if params.return_hidden_states == "all" else row
-    columns = {name: kind if params.n == 1 else pa.list_(kind) for name, kind in of_sample.items()}
-    return pa.schema(columns | {"num_input_tokens": pa.int32(), "error": pa.string()})
-
-
-def _cells(output: RequestOutput) -> dict[str, Any]:
-    def of_sample(sample: CompletionOutput) -> dict[str, Any]:
-        states = sample.hidden_states
-        return {
-            "generated_text": sample.text,
-            "generated_tokens": sample.token_ids,
-            "cumulative_logprob": sample.cumulative_logprob,
-            "finish_reason": sample.finish_reason,
-            "hidden_states": list(states) if states is not None and states.ndim == 2 else states,
-        }
-
-    if failed := next((sample for sample in output.outputs if sample.finish_reason == "error"), None):
-        return {"error": failed.stop_reason}
-    first, *more = samples = list(map(of_sample, output.outputs))
-    cells = {name: [sample[name] for sample in samples] for name in first} if more else first
-    return cells | {"num_input_tokens": len(output.prompt_token_ids)}
+    # The kept columns never pass through Arrow, which would change or refuse some of them.
+    new_columns = results.to_pandas(types_mapper=pandas.ArrowDtype).set_axis(frame.index)
+    return frame[kept].assign(**new_columns)

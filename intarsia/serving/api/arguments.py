@@ -1,0 +1,112 @@
+"""Turns the arguments of `LLM.generate` and `LLM.stream` into generations.
+
+A caller may give one prompt or many, and one `SamplingParams` or `LoRARequest` for all prompts or one for each.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from intarsia.serving.api.feeding import check_all_first
+from intarsia.serving.errors import InputError
+from intarsia.serving.generation import Generation
+from intarsia.serving.intake.forms import Tokenization
+from intarsia.serving.intake.requests import naming
+from intarsia.serving.sampling_params import RequestOutputKind, SamplingParams
+from intarsia.serving.service import Service
+
+# A list is checked to its end before any work starts. An iterator is read as the engine needs it.
+Prompts = list[Any] | Iterator[Any]
+# One prompt's sampling parameters and its LoRARequest.
+_Settings = tuple[SamplingParams, Any]
+
+
+def as_prompts(given: Any) -> Prompts:
+    """A single prompt, list, tuple or array gives a list. Any other iterable of prompts gives an iterator."""
+    if isinstance(given, str | Mapping) or not isinstance(given, Iterable):
+        return [given]
+
+    rest = iter(given)
+    head = list(itertools.islice(rest, 1))
+    items = itertools.chain(head, rest)
+    if head and isinstance(head[0], Integral):
+        token_ids = list(items)  # they are one prompt, and not many
+        return [token_ids]
+    if isinstance(given, list | tuple | np.ndarray):
+        return list(items)
+    return items
+
+
+def generations_of(
+    service: Service,
+    prompts: Prompts,
+    sampling_params: Any,
+    lora_request: Any,
+    tokenization_kwargs: Any,
+    mm_processor_kwargs: Mapping[str, Any] | None,
+    final_only: bool,
+) -> Iterator[Generation]:
+    """Returns a generation for each prompt, with its `index` set. `final_only` overrides every `output_kind`."""
+    if isinstance(prompts, list):
+        _check_count("sampling_params", sampling_params, len(prompts))
+        _check_count("lora_request", lora_request, len(prompts))
+    all_settings = _settings_per_prompt(sampling_params, lora_request, final_only)
+    tokenization = Tokenization.of(tokenization_kwargs)
+    is_single = isinstance(prompts, list) and len(prompts) == 1
+
+    def prepare(index: int, prompt: Any, settings: _Settings | None) -> Generation:
+        if settings is None:
+            message = "sampling_params and lora_request must each be one, or one for each prompt."
+            raise InputError(message, "sampling_params")
+        params, lora = settings
+        index_in_errors = None if is_single else index
+        with naming(index_in_errors):
+            prompt = _with_processor_kwargs(prompt, mm_processor_kwargs)
+            [generation] = service.prepare([prompt], params, tokenization, lora=lora)
+        generation.index = index
+        return generation
+
+    def preparations() -> Iterator[Callable[[], Generation]]:
+        for index, prompt in enumerate(prompts):
+            settings = next(all_settings, None)  # None if they have run out before the prompts
+            yield partial(prepare, index, prompt, settings)
+
+    if isinstance(prompts, list):
+        return check_all_first(list(preparations()))
+    return (preparation() for preparation in preparations())
+
+
+def _check_count(name: str, given: Any, prompt_count: int) -> None:
+    if isinstance(given, list | tuple) and len(given) != prompt_count:
+        raise InputError(f"{name} must be one for all prompts, or a list of {prompt_count}.", name)
+
+
+def _settings_per_prompt(sampling_params: Any, lora_request: Any, final_only: bool) -> Iterator[_Settings]:
+    all_params: Iterator[SamplingParams]
+    if isinstance(sampling_params, Iterable):
+        all_params = (_checked_copy(params, final_only) for params in sampling_params)
+    else:
+        all_params = itertools.repeat(_checked_copy(sampling_params, final_only))
+    loras = lora_request if isinstance(lora_request, Iterable) else itertools.repeat(lora_request)
+    return zip(all_params, loras, strict=False)
+
+
+def _checked_copy(params: Any, final_only: bool) -> SamplingParams:
+    if not isinstance(params, SamplingParams):
+        raise InputError("sampling_params must be one SamplingParams, or one for each prompt.", "sampling_params")
+    output_kind = RequestOutputKind.FINAL_ONLY if final_only else params.output_kind
+    # Copying runs the checks again, which catches fields that were set after construction.
+    return replace(params, output_kind=output_kind)
+
+
+def _with_processor_kwargs(prompt: Any, of_call: Mapping[str, Any] | None) -> Any:
+    """Adds the call's `mm_processor_kwargs` to a dict prompt. Where both set an option, the prompt's wins."""
+    if not of_call or not isinstance(prompt, Mapping):
+        return prompt
+    of_prompt = prompt.get("mm_processor_kwargs") or {}
+    return {**prompt, "mm_processor_kwargs": {**of_call, **of_prompt}}
