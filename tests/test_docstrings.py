@@ -1,0 +1,94 @@
+"""Every public class, function and method has a docstring that names each of its parameters."""
+
+import dataclasses
+import enum
+import inspect
+import re
+import typing
+
+import pytest
+
+import intarsia
+import intarsia.client
+from intarsia.serving.api.pooling import EmbeddingOutput
+from intarsia.serving.display import PromptStrip, Stretch
+from intarsia.serving.outputs import RequestMetrics
+from intarsia.serving.service import ModelConfig
+from tests.released.interface import _import_without_ray
+
+# Users get these from public methods, and do not import them.
+RETURNED = [EmbeddingOutput, ModelConfig, PromptStrip, RequestMetrics, Stretch]
+# Remove each name once its docstring is written.
+UNDOCUMENTED = ("EmbedsPrompt", "ImageRows", "LoRARequest", "TextPrompt", "TokensPrompt")
+
+
+def public_objects():
+    found = [intarsia.TableStage, *RETURNED]
+    for module in (intarsia, intarsia.client, _import_without_ray("intarsia.ray")):
+        found += [getattr(module, name) for name in module.__all__]
+    return found
+
+
+def methods_of(cls):
+    for name, member in vars(cls).items():
+        if name.startswith("_") and name != "__call__":
+            continue
+        if isinstance(member, property):
+            yield member.fget
+        elif isinstance(member, classmethod | staticmethod):
+            yield member.__func__
+        elif inspect.isfunction(member):
+            yield member
+
+
+def parameters_of(subject):
+    if typing.is_typeddict(subject):
+        return list(subject.__annotations__)
+    if inspect.isclass(subject):
+        if issubclass(subject, enum.Enum):
+            return list(subject.__members__)
+        if issubclass(subject, tuple):
+            return list(subject._fields)
+        if not inspect.isfunction(subject.__init__):
+            return []
+        subject = subject.__init__
+    return [name for name in inspect.signature(subject).parameters if name not in ("self", "cls")]
+
+
+def problems_of(subject):
+    docstring = subject.__doc__ or ""
+    # A dataclass or named tuple without a docstring is given its signature as one.
+    if not docstring or docstring.startswith(f"{subject.__name__}("):
+        return [f"{subject.__qualname__} has no docstring"]
+    problems = []
+    for name in parameters_of(subject):
+        if not re.search(rf"^\s*\**{name}: ", docstring, re.MULTILINE):
+            problems.append(f"{subject.__qualname__} does not describe {name}")
+    return problems
+
+
+@pytest.mark.parametrize("subject", public_objects(), ids=lambda subject: subject.__name__)
+def test_a_public_name_is_documented(subject):
+    problems = problems_of(subject)
+    if inspect.isclass(subject):
+        for method in methods_of(subject):
+            problems += problems_of(method)
+    if problems and subject.__name__ in UNDOCUMENTED:
+        pytest.xfail("; ".join(problems))
+    assert problems == []
+
+
+def test_what_is_missing_is_found():
+    @dataclasses.dataclass
+    class Bare:
+        size: int
+
+    def partly(first, second):
+        """Mentions the second only in passing.
+
+        Args:
+            first: Described.
+        """
+
+    assert problems_of(Bare) == [f"{Bare.__qualname__} has no docstring"]
+    assert problems_of(partly) == [f"{partly.__qualname__} does not describe second"]
