@@ -17,7 +17,7 @@ from intarsia.server.json_parser import parse_json
 from intarsia.server.reply import Reply
 from intarsia.server.settings import Settings
 from intarsia.server.writers import Writer
-from intarsia.serving.api.feeding import is_enough
+from intarsia.serving.api.output_stream import is_enough
 from intarsia.serving.errors import EngineStoppedError, InputError
 from intarsia.serving.service import Service
 

@@ -17,7 +17,7 @@ from intarsia.server.errors import ApiError
 from intarsia.server.metrics import Metrics
 from intarsia.server.settings import Settings
 from intarsia.server.writers import Writer
-from intarsia.serving.api.follower import Follower
+from intarsia.serving.api.async_output_stream import AsyncOutputStream
 from intarsia.serving.errors import EngineStoppedError, InputError
 from intarsia.serving.generation import Generation
 from intarsia.serving.intake.adapters import LoRARequest
@@ -37,7 +37,7 @@ _Result = tuple[int, RequestOutput, CompletionOutput]
 class Reply:
     """Call `start`, and then either `full_response` or `stream_response`, as `is_streaming` says."""
 
-    _stream: Follower
+    _stream: AsyncOutputStream
 
     def __init__(
         self,
@@ -84,7 +84,7 @@ class Reply:
         metrics: Metrics | None = None,
     ) -> None:
         """Submits the prompts to the engine. They are aborted if `wait_for_disconnect` returns."""
-        self._stream = Follower(self._service, self._generations)
+        self._stream = AsyncOutputStream(self._service, self._generations)
         self._metrics = metrics
         if wait_for_disconnect:
             self._disconnect_watcher = asyncio.create_task(wait_for_disconnect())
@@ -203,7 +203,7 @@ class Reply:
         )
 
 
-def _abort(stream: Follower, _watcher: object) -> None:
+def _abort(stream: AsyncOutputStream, _watcher: object) -> None:
     stream.abort()
 
 

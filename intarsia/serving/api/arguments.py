@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from intarsia.serving.api.feeding import check_all_first
+from intarsia.serving.api.output_stream import check_all_first
 from intarsia.serving.errors import InputError
 from intarsia.serving.generation import Generation
 from intarsia.serving.intake.forms import Tokenization

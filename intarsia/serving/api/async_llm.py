@@ -8,7 +8,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, Self
 
-from intarsia.serving.api.follower import Follower
+from intarsia.serving.api.async_output_stream import AsyncOutputStream
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.errors import InputError
 from intarsia.serving.intake.adapters import LoRARequest
@@ -42,7 +42,7 @@ class AsyncLLM:
     def __init__(self, model: Any, **engine_args: Any) -> None:
         self._service = Service(EngineConfig.from_arguments(model=model, **engine_args))
         # By request id. Each is a future, so that a request can be aborted while its prompt is still being prepared.
-        self._streams: dict[str, asyncio.Future[Follower]] = {}
+        self._streams: dict[str, asyncio.Future[AsyncOutputStream]] = {}
 
     @classmethod
     def from_engine_args(cls, engine_args: AsyncEngineArgs) -> Self:
@@ -165,14 +165,14 @@ class AsyncLLM:
 
     async def _open_stream(
         self, request_id: str, prompt: Any, params: SamplingParams, tokenization: Tokenization, lora: LoRARequest | None
-    ) -> Follower:
+    ) -> AsyncOutputStream:
         # Tokenizing and decoding images would block the event loop.
         [generation] = await asyncio.to_thread(self._service.prepare, [prompt], params, tokenization, lora=lora)
         generation.request_id = request_id
-        return Follower(self._service, [generation])
+        return AsyncOutputStream(self._service, [generation])
 
 
-def _abort_if_opened(pending_stream: asyncio.Future[Follower]) -> None:
+def _abort_if_opened(pending_stream: asyncio.Future[AsyncOutputStream]) -> None:
     if not pending_stream.done() or pending_stream.cancelled() or pending_stream.exception():
         return
     pending_stream.result().abort()

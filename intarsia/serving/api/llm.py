@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 
 from intarsia.serving.api.arguments import Prompts, as_prompts, generations_of
 from intarsia.serving.api.drawing import draw
-from intarsia.serving.api.feeding import Feed
+from intarsia.serving.api.output_stream import OutputStream
 from intarsia.serving.api.pooling import EmbeddingOutput, EmbeddingRequestOutput, pooled, pooling_params
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.display import PromptStrip
@@ -351,13 +351,13 @@ class LLM:
         tokenization_kwargs: Any,
         mm_processor_kwargs: Mapping[str, Any] | None,
         final_only: bool,
-    ) -> Feed:
+    ) -> OutputStream:
         if sampling_params is None:
             sampling_params = self.get_default_sampling_params()
         generations = generations_of(
             self._service, prompts, sampling_params, lora_request, tokenization_kwargs, mm_processor_kwargs, final_only
         )
-        return Feed(self._service, generations)
+        return OutputStream(self._service, generations)
 
 
 def _is_list_of_lists(messages: Any) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from intarsia import AsyncEngineArgs, AsyncLLM, InputError, RequestOutputKind, SamplingParams
-from intarsia.serving.api import feeding
+from intarsia.serving.api import output_stream
 from tests.conftest import SMALL
 from tests.support.reference import assert_complete, greedy
 from tests.support.serving import wait_for
@@ -94,12 +94,12 @@ def test_an_endless_iterable_is_read_only_as_far_as_needed(llm, monkeypatch):
         return next(taken) - 100
 
     assert ahead() <= 4 * 4
-    monkeypatch.setattr(feeding, "_MAX_ROW_BYTES", 2 * 5 * HIDDEN * 4)
+    monkeypatch.setattr(output_stream, "_MAX_ROW_BYTES", 2 * 5 * HIDDEN * 4)
     assert ahead() <= 2
 
 
 def test_a_long_list_is_checked_first_even_if_it_cannot_all_be_held(llm, reference, monkeypatch):
-    monkeypatch.setattr(feeding, "_MAX_ROW_BYTES", 1)
+    monkeypatch.setattr(output_stream, "_MAX_ROW_BYTES", 1)
     rows, before = [reference.random_rows(3, seed) for seed in range(40)], llm._service.statistics()["prompt_tokens"]
     with pytest.raises(InputError, match="Prompt 40: prompt_embeds has NaN"):
         llm.generate([{"prompt_embeds": given} for given in [*rows, rows[0] * np.nan]])

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, TypeVar
 
 import pyarrow as pa
 
-from intarsia.serving.api.feeding import Feed
+from intarsia.serving.api.output_stream import OutputStream
 from intarsia.serving.api.tables.records import (
     PROMPT_COLUMNS,
     Record,
@@ -121,7 +121,7 @@ class TableStage:
         results: list[dict[str, Any]] = [{} for _ in range(len(table))]
         if results:
             service = self._started()
-            stream = Feed(service, self._generations(service, table, results))
+            stream = OutputStream(service, self._generations(service, table, results))
             for output in stream.outputs():
                 results[output.index] = result_cells(output)
         schema = result_schema(self._params or SamplingParams())

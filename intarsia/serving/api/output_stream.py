@@ -40,7 +40,7 @@ def _kept_then_rest(kept: deque[Generation], rest: Sequence[Callable[[], Generat
         yield prepare()
 
 
-class Feed:
+class OutputStream:
     """Reads generations from a source as the engine needs them, and yields their outputs on the caller's thread."""
 
     def __init__(self, service: Service, source: Iterator[Generation]) -> None:

@@ -9,7 +9,7 @@ from intarsia.serving.outputs import RequestOutput
 from intarsia.serving.service import Service
 
 
-class Follower:
+class AsyncOutputStream:
     """Submits all its generations on construction, which must be on the reader's event loop.
 
     Outputs never queue up behind a slow reader. Its next output just holds more tokens.
