@@ -3,9 +3,15 @@
 from bisect import bisect_left
 from dataclasses import dataclass
 
+_SMALL_CPU_BUCKETS = (1, 4, 16)
+_SMALL_ACCELERATOR_BUCKETS = (16,)
+_FIRST_HALFWAY_BUCKET = 48
+
 
 @dataclass(frozen=True)
 class Ladder:
+    """Bucket sizes, in ascending order."""
+
     sizes: tuple[int, ...]
 
     @classmethod
@@ -14,19 +20,26 @@ class Ladder:
         sizes = list(small)
         while sizes[-1] < limit:
             sizes.append(2 * sizes[-1])
-        return cls((*(size for size in sizes if size < limit), limit))
+        below_limit = [size for size in sizes if size < limit]
+        return cls((*below_limit, limit))
 
     @classmethod
     def for_tokens(cls, budget: int, on_cpu: bool) -> "Ladder":
-        """The CPU kernels skip padding. An accelerator does not, so it gets halfway sizes too, and none below 16."""
+        """The CPU kernels skip padding. An accelerator computes it, so it also gets sizes between the doublings."""
         if on_cpu:
-            return cls.up_to(budget, (1, 4, 16))
-        sizes = cls.up_to(budget, (16,)).sizes
-        return cls(tuple(sorted({*sizes, *(size * 3 // 2 for size in sizes if 32 <= size < budget * 2 / 3)})))
+            return cls.up_to(budget, _SMALL_CPU_BUCKETS)
+        doublings = cls.up_to(budget, _SMALL_ACCELERATOR_BUCKETS).sizes
+        sizes = set(doublings)
+        for size in doublings:
+            halfway = size * 3 // 2
+            if _FIRST_HALFWAY_BUCKET <= halfway < budget:
+                sizes.add(halfway)
+        return cls(tuple(sorted(sizes)))
 
     @property
     def top(self) -> int:
         return self.sizes[-1]
 
     def fit(self, count: int) -> int:
+        """The smallest bucket that holds `count`."""
         return self.sizes[bisect_left(self.sizes, count)]

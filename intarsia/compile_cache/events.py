@@ -9,7 +9,7 @@ _seen: Counter[str] = Counter()
 
 
 def compilations() -> int:
-    """Includes those of eager operations."""
+    """The number of compilations so far, including those for eager operations."""
     return _seen["/jax/core/compile/backend_compile_duration"]
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from importlib import metadata
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jaxlib.version
@@ -24,14 +24,15 @@ from intarsia.ops import accelerators, host
 
 logger = logging.getLogger(__name__)
 
-_MOST_THREADS = 8
+_MAX_THREADS = 8
 _GPU_OPTIONS: dict[str, Any] = {
-    # XLA takes a GPU to have 80% of its memory, and would recompute values to save what the cache has taken.
+    # XLA assumes that it has 80% of a GPU's memory, and would recompute values to win back what the KV cache takes.
     "xla_disable_hlo_passes": "rematerialization",
-    # Or else a host that compiles would wait for hosts that found the program on disk.
+    # With sharded autotuning, a host that compiles would wait for hosts that found the program on disk.
     "xla_gpu_shard_autotuning": False,
 }
-# How JAX and pickle refuse a program. One that calls back into Python holds a local function: an AttributeError.
+# What JAX and pickle raise for a program that they cannot store.
+# The AttributeError is for a program that calls back into Python, since it holds a local function.
 _UNSERIALIZABLE = (pickle.PicklingError, AttributeError, NotImplementedError, ValueError, jax.errors.JaxRuntimeError)
 _JAX_SETTINGS = (
     "jax_enable_x64",
@@ -43,14 +44,14 @@ _JAX_SETTINGS = (
 
 @dataclass(frozen=True)
 class Program:
-    """A function of one shard's arrays, with their shapes. The reprs of `static` are part of its cache key."""
+    """A function to compile. It sees one shard's arrays."""
 
     name: str
     function: Callable[..., Any]
-    static: tuple[Any, ...]
-    arguments: tuple[Any, ...]
-    donated: tuple[int, ...] = ()
-    # Prefixes of the trees of arguments and results, which say what is sharded.
+    static: tuple[Any, ...]  # its first arguments, fixed at compile time; their reprs are part of the cache key
+    arguments: tuple[Any, ...]  # the shapes and types of the other arguments, on one shard
+    donated: tuple[int, ...] = ()  # indices into `arguments`
+    # What is sharded: partition specs, as prefixes of the trees of arguments and results.
     inputs: Any = REPLICATED
     outputs: Any = REPLICATED
 
@@ -58,16 +59,25 @@ class Program:
         """`mesh` may be abstract, if a `platform` is named."""
         function = functools.partial(self.function, *self.static)
         mapped = jax.shard_map(function, mesh=mesh, in_specs=self.inputs, out_specs=self.outputs, check_vma=False)
-        results = jax.tree.map(lambda partition: NamedSharding(mesh, partition), self.outputs)
+        out_shardings = jax.tree.map(lambda partition: NamedSharding(mesh, partition), self.outputs)
         partitions = jax.tree.broadcast(self.inputs, self.arguments)
-        arguments = jax.tree.map(lambda spec, how: whole_spec(spec, mesh, how), self.arguments, partitions)
-        jitted = jax.jit(mapped, out_shardings=results, donate_argnums=self.donated)
-        # The sampler's random bits and the kernels' index types must not follow a notebook's settings.
+        arguments = jax.tree.map(lambda spec, partition: whole_spec(spec, mesh, partition), self.arguments, partitions)
+        jitted = jax.jit(mapped, out_shardings=out_shardings, donate_argnums=self.donated)
+        platforms = (platform,) if platform else None
+        # The sampler's random bits and the kernels' index types must not depend on the user's JAX settings.
         with jax.enable_x64(False), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-            return jitted.trace(*arguments).lower(lowering_platforms=(platform,) if platform else None)
+            return jitted.trace(*arguments).lower(lowering_platforms=platforms)
 
     def compile(self, mesh: Mesh) -> Compiled:
-        return self.lower(mesh).compile(_GPU_OPTIONS if mesh.devices.flat[0].platform == "gpu" else None)
+        on_gpu = mesh.devices.flat[0].platform == "gpu"
+        return self.lower(mesh).compile(_GPU_OPTIONS if on_gpu else None)
+
+
+class _Prepared(NamedTuple):
+    entry: str  # its name in the disk cache
+    compiled: Compiled
+    was_compiled: bool  # False if it was loaded
+    should_store: bool
 
 
 def load_or_compile(programs: Sequence[Program], mesh: Mesh, progress: bool) -> dict[str, Compiled]:
@@ -75,36 +85,43 @@ def load_or_compile(programs: Sequence[Program], mesh: Mesh, progress: bool) -> 
     uses_cache = not source_has_changed()
     if not uses_cache:
         logger.warning("Intarsia's source has changed since it was imported, so the compile cache is not used.")
-    writable = uses_cache
 
-    def prepare(program: Program) -> tuple[str, Compiled, bool, bool]:
-        """Its entry, itself, whether it was compiled, and whether it can be stored."""
+    def prepare(program: Program) -> _Prepared:
         entry = f"{program.name}-{host.digest(environment, program.static, program.arguments)}.xla"
-        if uses_cache and (compiled := _load(entry, mesh)) is not None:
-            return entry, compiled, False, False
-        hits = events.jax_cache_hits()
-        # What came out of JAX's own cache serialises to a file that loads, and then fails when run.
-        return entry, program.compile(mesh), True, events.jax_cache_hits() == hits
+        if uses_cache:
+            loaded = _load(entry, mesh)
+            if loaded is not None:
+                return _Prepared(entry, loaded, was_compiled=False, should_store=False)
+        hits_before = events.jax_cache_hits()
+        compiled = program.compile(mesh)
+        # A program from JAX's own cache serialises to a file that loads, but then fails when it is run.
+        may_be_from_jax_cache = events.jax_cache_hits() != hits_before
+        return _Prepared(entry, compiled, was_compiled=True, should_store=not may_be_from_jax_cache)
 
     ready: dict[str, Compiled] = {}
-    built, pool = 0, ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
+    compiled_count = 0
+    can_store = uses_cache
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS))
     try:
-        prepared = tqdm(
-            pool.map(prepare, programs), "Preparing programs", len(programs), unit=" programs", disable=not progress
-        )
-        for (entry, compiled, is_new, is_storable), program in zip(prepared, programs, strict=True):
-            ready[program.name], built = compiled, built + is_new
-            if writable and is_storable:
-                writable = _store(entry, compiled)
+        results = pool.map(prepare, programs)
+        with_progress = tqdm(results, "Preparing programs", len(programs), unit=" programs", disable=not progress)
+        for prepared, program in zip(with_progress, programs, strict=True):
+            ready[program.name] = prepared.compiled
+            if prepared.was_compiled:
+                compiled_count += 1
+            if can_store and prepared.should_store:
+                can_store = _store(prepared.entry, prepared.compiled)
     finally:
         pool.shutdown(cancel_futures=True)
-    logger.info("Compiled %d programs and loaded %d from %s", built, len(ready) - built, host.cache_dir())
+    loaded_count = len(ready) - compiled_count
+    logger.info("Compiled %d programs and loaded %d from %s", compiled_count, loaded_count, host.cache_dir())
     return ready
 
 
 def _load(entry: str, mesh: Mesh) -> Compiled | None:
     try:
-        if (stored := host.read_entry(entry)) is None:
+        stored = host.read_entry(entry)
+        if stored is None:
             return None
         executable, inputs, outputs = pickle.loads(stored)
         devices = list(mesh.devices.flat)
@@ -115,11 +132,12 @@ def _load(entry: str, mesh: Mesh) -> Compiled | None:
 
 
 def _store(entry: str, compiled: Compiled) -> bool:
-    """False if the folder cannot be written."""
+    """Returns False if the cache folder cannot be written, so that storing other programs is pointless too."""
     try:
         content = pickle.dumps(serialize_executable.serialize(compiled))
     except _UNSERIALIZABLE as error:
-        logger.warning("%s cannot be cached, so each start compiles it: %s", entry.rpartition("-")[0], error)
+        program_name = entry.rpartition("-")[0]
+        logger.warning("%s cannot be cached, so each start compiles it: %s", program_name, error)
         return True
     try:
         host.write_entry(entry, content)
@@ -130,19 +148,19 @@ def _store(entry: str, compiled: Compiled) -> bool:
 
 
 def _environment(mesh: Mesh) -> str:
-    """Everything but its arguments that decides what a program compiles to."""
+    """A digest of everything that decides what a program compiles to, apart from its own arguments."""
     device = mesh.devices.flat[0]
-    return host.digest(
-        source_digest(),
-        (jax.__version__, jaxlib.version.__version__, device.client.platform_version),
-        (device.device_kind, mesh.device_ids.tolist(), device.client.process_index(), host.processor(), os.cpu_count()),
-        [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")],
-        [jax.config.values.get(name) for name in _JAX_SETTINGS],
-        _cuda_versions() if device.platform == "gpu" else None,
-    )
+    client = device.client
+    versions = (jax.__version__, jaxlib.version.__version__, client.platform_version)
+    hardware = (device.device_kind, mesh.device_ids.tolist(), client.process_index(), host.processor(), os.cpu_count())
+    flags = [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]
+    settings = [jax.config.values.get(name) for name in _JAX_SETTINGS]
+    cuda_versions = _cuda_versions() if device.platform == "gpu" else None
+    return host.digest(source_digest(), versions, hardware, flags, settings, cuda_versions)
 
 
 def _cuda_versions() -> tuple[str | None, list[str]]:
     """The driver, and the packages that hold CUDA's compiler and libraries. Each can be upgraded without jaxlib."""
     installed = [f"{package.name} {package.version}" for package in metadata.distributions()]
-    return accelerators.gpu_driver(), sorted(name for name in installed if name.startswith(("nvidia", "jax")))
+    cuda_packages = sorted(name for name in installed if name.startswith(("nvidia", "jax")))
+    return accelerators.gpu_driver(), cuda_packages

@@ -21,5 +21,5 @@ def source_digest() -> str:
 
 
 def source_has_changed() -> bool:
-    """Modules are imported as they are needed, so after an edit or an upgrade the process may run a mix of versions."""
+    """True after an edit or an upgrade. Modules are imported lazily, so the process may then run a mix of versions."""
     return _digest_on_disk() != _DIGEST_AT_IMPORT

@@ -1,4 +1,4 @@
-"""The accelerators that this machine has, by its device files. No driver or plugin is loaded to find them."""
+"""Finds this machine's accelerators from its device files, without loading a driver or a plugin."""
 
 import re
 from pathlib import Path
@@ -26,15 +26,15 @@ def gpu_driver() -> str | None:
 
 
 def _has_gpu() -> bool:
-    # WSL 2 has /dev/dxg for a GPU of any make, and the library only for NVIDIA's.
-    is_in_wsl = (_ROOT / "dev/dxg").exists() and (_ROOT / "usr/lib/wsl/lib/libcuda.so.1").exists()
-    return is_in_wsl or any(_ROOT.glob("dev/nvidia[0-9]*"))
+    # WSL 2 has /dev/dxg for a GPU of any make, but it has libcuda only for NVIDIA's.
+    has_wsl_gpu = (_ROOT / "dev/dxg").exists() and (_ROOT / "usr/lib/wsl/lib/libcuda.so.1").exists()
+    return has_wsl_gpu or any(_ROOT.glob("dev/nvidia[0-9]*"))
 
 
 def _has_tpu() -> bool:
     if any(_ROOT.glob("dev/accel[0-9]*")):  # up to v4
         return True
-    # Later chips are VFIO groups, as is any device that is passed through to a virtual machine.
+    # Later chips are VFIO groups. So is any device that is passed through to a virtual machine, so check the vendor.
     for group in _ROOT.glob("dev/vfio/[0-9]*"):
         vendors = _ROOT.glob(f"sys/kernel/iommu_groups/{group.name}/devices/*/vendor")
         if any(vendor.read_text().strip() == _GOOGLE_PCI_VENDOR for vendor in vendors):

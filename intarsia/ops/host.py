@@ -14,7 +14,11 @@ from pathlib import Path
 import platformdirs
 
 _FORMAT = b"intarsia cache entry 1\n"
-_ABANDONED_SECONDS = 3600
+_DRAFT_PREFIX = ".writing-"
+_ABANDONED_SECONDS = 3600  # a draft this old was left by a process that died
+_CPUINFO = Path("/proc/cpuinfo")
+_CPUINFO_FIELDS = ("flags", "Features", "model", "CPU part")
+_DIGEST_CHARS = 32
 
 
 def check_system() -> None:
@@ -24,50 +28,57 @@ def check_system() -> None:
 
 @functools.cache
 def processor() -> str:
-    """Differs between machines that cannot run each other's native code."""
+    """A description that differs between machines that cannot run each other's native code."""
     details = platform.processor()
-    if (cpuinfo := Path("/proc/cpuinfo")).exists():
-        first_core = cpuinfo.read_text().split("\n\n")[0].splitlines()
-        details = str([line for line in first_core if line.startswith(("flags", "Features", "model", "CPU part"))])
+    if _CPUINFO.exists():
+        first_core = _CPUINFO.read_text().split("\n\n")[0].splitlines()
+        details = str([line for line in first_core if line.startswith(_CPUINFO_FIELDS)])
     elif platform.system() == "Darwin":
         details = subprocess.getoutput("sysctl -n machdep.cpu.brand_string")
     return f"{platform.system()} {platform.machine()} {platform.libc_ver()} {details}"
 
 
 def digest(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:_DIGEST_CHARS]
 
 
 def cache_dir() -> Path:
-    return Path(os.environ.get("INTARSIA_CACHE_DIR") or platformdirs.user_cache_dir("intarsia")).expanduser()
+    folder = os.environ.get("INTARSIA_CACHE_DIR") or platformdirs.user_cache_dir("intarsia")
+    return Path(folder).expanduser()
 
 
 def read_entry(name: str) -> bytes | None:
-    """None if there is no such entry. Raises OSError if it is unreadable, damaged or of another format."""
+    """Returns None if the cache has no such entry. Raises OSError if it is unreadable, damaged or of another format."""
+    path = cache_dir() / name
     try:
-        stored = (cache_dir() / name).read_bytes()
+        stored = path.read_bytes()
     except (FileNotFoundError, NotADirectoryError):
         return None
-    content = stored[: -len(_seal(name, b""))]
-    if stored[len(content) :] != _seal(name, content):
-        raise OSError(f"{cache_dir() / name} is damaged or was written by another version")
+    trailer_bytes = len(_trailer(name, b""))
+    content = stored[:-trailer_bytes]
+    if stored[-trailer_bytes:] != _trailer(name, content):
+        raise OSError(f"{path} is damaged or was written by another version")
     return content
 
 
 def write_entry(name: str, content: bytes) -> None:
-    """Writes all or nothing, so that a kill or a second process leaves no half entry."""
+    """Writes atomically, so that neither a kill nor a second process can leave half an entry."""
     # Entries are code that this user will run, so nobody else may write here.
     cache_dir().mkdir(mode=0o700, parents=True, exist_ok=True)
-    for draft in cache_dir().glob(".writing-*"):
-        with suppress(OSError):  # another process may be as quick
-            if draft.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
-                shutil.rmtree(draft)
-    with tempfile.TemporaryDirectory(dir=cache_dir(), prefix=".writing-") as folder:
+    _remove_abandoned_drafts()
+    with tempfile.TemporaryDirectory(dir=cache_dir(), prefix=_DRAFT_PREFIX) as folder:
         draft = Path(folder, name)
-        draft.write_bytes(content + _seal(name, content))
+        draft.write_bytes(content + _trailer(name, content))
         draft.replace(cache_dir() / name)
 
 
-def _seal(name: str, content: bytes) -> bytes:
-    """Goes after the content, where a shared library's loader does not look."""
+def _remove_abandoned_drafts() -> None:
+    for draft in cache_dir().glob(f"{_DRAFT_PREFIX}*"):
+        with suppress(OSError):  # another process may remove it first
+            if draft.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
+                shutil.rmtree(draft)
+
+
+def _trailer(name: str, content: bytes) -> bytes:
+    """The format and a checksum. They go after the content, so that a cached shared library can still be loaded."""
     return _FORMAT + hashlib.sha256(name.encode() + content).digest()

@@ -9,6 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+_TIMED_CALLS = 4
+_MAX_READ_WIDTH = 8192
+
 
 class Roofline(NamedTuple):
     bandwidth: float  # bytes read per second
@@ -16,13 +19,13 @@ class Roofline(NamedTuple):
 
     @classmethod
     def measure(cls, size: int, dtype: np.dtype) -> "Roofline":
-        """With matrices of `size` a side, and a block that is far larger than any cache."""
-        block, square = jnp.ones((8 * size, min(4 * size, 8192)), jnp.float32), jnp.ones((size, size), dtype)
-        reading, multiplying = (
-            best_seconds(jax.jit(lambda x: x.sum(1)), block),
-            best_seconds(jax.jit(jnp.matmul), square, square),
-        )
-        return cls(block.nbytes / reading, 2 * size**3 / multiplying)
+        """Multiplies square matrices of side `size`, and reads an array that is far larger than any cache."""
+        large = jnp.ones((8 * size, min(4 * size, _MAX_READ_WIDTH)), jnp.float32)
+        square = jnp.ones((size, size), dtype)
+        read_seconds = best_seconds(jax.jit(lambda x: x.sum(1)), large)
+        matmul_seconds = best_seconds(jax.jit(jnp.matmul), square, square)
+        matmul_flop = 2 * size**3
+        return cls(bandwidth=large.nbytes / read_seconds, rate=matmul_flop / matmul_seconds)
 
     def __str__(self) -> str:
         return (
@@ -31,10 +34,11 @@ class Roofline(NamedTuple):
 
 
 def best_seconds(function: Callable[..., Array], *arguments: Any) -> float:
-    """The best of a few calls, after one that compiles."""
+    """The time of the fastest of a few calls."""
+    function(*arguments).block_until_ready()  # the first call compiles
     times = []
-    for _ in range(5):
+    for _ in range(_TIMED_CALLS):
         start = time.perf_counter()
         function(*arguments).block_until_ready()
         times.append(time.perf_counter() - start)
-    return min(times[1:])
+    return min(times)
