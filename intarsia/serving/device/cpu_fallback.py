@@ -10,6 +10,7 @@ from intarsia.ops import accelerators
 logger = logging.getLogger(__name__)
 
 _FIRST_CUDA_13_DRIVER = 580
+_BANNER = "!" * 80
 
 
 def wanted_accelerator() -> str | None:
@@ -30,10 +31,14 @@ def warn_of_cpu_fallback(platform: str) -> None:
     wanted = wanted_accelerator()
     if wanted is None:
         return
+    jax_platform = "cuda" if wanted == "gpu" else "tpu"
     logger.warning(
-        f"\n{'!' * 80}\nThis machine has a {wanted.upper()}, but JAX is running on the CPU, which is far SLOWER.\n"
-        f"{_remedy(wanted)}\nIf it is installed, JAX_PLATFORMS={'cuda' if wanted == 'gpu' else 'tpu'} makes JAX say "
-        f"why it does not start.\nTo choose the CPU, set JAX_PLATFORMS=cpu.\n{'!' * 80}"
+        f"\n{_BANNER}\n"
+        f"This machine has a {wanted.upper()}, but JAX is running on the CPU, which is far SLOWER.\n"
+        f"{_remedy(wanted)}\n"
+        f"If it is installed, JAX_PLATFORMS={jax_platform} makes JAX say why it does not start.\n"
+        "To choose the CPU, set JAX_PLATFORMS=cpu.\n"
+        f"{_BANNER}"
     )
 
 
@@ -43,6 +48,7 @@ def _remedy(platform: str) -> str:
     driver = accelerators.gpu_driver()
     if driver is None:
         return f"Install Intarsia with the `cuda` extra, or `cuda12` for a driver older than {_FIRST_CUDA_13_DRIVER}."
-    if int(driver.split(".")[0]) < _FIRST_CUDA_13_DRIVER:
+    major_version = int(driver.split(".")[0])
+    if major_version < _FIRST_CUDA_13_DRIVER:
         return f"Install Intarsia with the `cuda12` extra: the driver ({driver}) is too old for CUDA 13."
     return "Install Intarsia with the `cuda` extra."

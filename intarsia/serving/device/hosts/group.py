@@ -23,25 +23,29 @@ from intarsia.serving.errors import EngineStoppedError
 logger = logging.getLogger(__name__)
 Value = TypeVar("Value")
 
-_TELLING_CLIENTS_SECONDS = 3
-_SAME_FAULT_SECONDS = 1  # in which this host may report what made the other one exit
+_TELL_CLIENTS_SECONDS = 3  # host 0 stays up this long after a failure, so that its clients get the error
+_SAME_FAULT_SECONDS = 1  # this host may be about to hit the fault that ended another, and gets this long to report it
+_MAX_QUOTED_CHARS = 39  # a longer value is left out of an error message
 
 
 class Notice(Enum):
     DRAIN = auto()  # to host 0, from a host that was told to stop
-    START = auto()
-    GOODBYE = auto()
+    START = auto()  # from host 0, once every host is ready
+    GOODBYE = auto()  # from a host that exits in good order
 
 
 class Group:
-    """Host 0 has a link to each other host, and those have one to it. A host that is alone has none."""
+    """Host 0 has a link to every other host, and they have a link only to host 0. A single host has no links."""
 
     def __init__(self, rank: int, links: Mapping[int, Connection]) -> None:
-        self.rank, self.sent_bytes = rank, 0
+        self.rank = rank
+        self.sent_bytes = 0
+        self.has_started = False
         self.on_end: Callable[[str], None] = lambda reason: None
-        self._links, self.has_started = dict(sorted(links.items())), False
+        self._links = dict(sorted(links.items()))  # by the other host's rank
         self._inboxes: dict[int, queue.SimpleQueue[Any]] = {other: queue.SimpleQueue() for other in self._links}
-        self._sending, self._ending = threading.RLock(), threading.Lock()
+        self._send_lock = threading.RLock()
+        self._exit_lock = threading.Lock()  # never released: only one thread may end the process
         for other in links:
             threading.Thread(target=self._listen, args=(other,), name="intarsia-link", daemon=True).start()
         if links:
@@ -52,8 +56,9 @@ class Group:
         return not self._links
 
     def send(self, message: Any) -> None:
+        """Sends to every linked host."""
         content = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-        with self._sending:
+        with self._send_lock:
             for other, link in self._links.items():
                 try:
                     link.send_bytes(content)
@@ -62,45 +67,55 @@ class Group:
                 self.sent_bytes += len(content)
 
     def receive(self) -> Any:
-        """From host 0."""
+        """Waits for the next message from host 0."""
         return self._inboxes[0].get()
 
     def gather(self, own: Value) -> list[Value]:
-        """Every host's value, in order, on every host."""
-        if self.rank:
+        """Returns all hosts' values, by rank. Every host must call it."""
+        if self.rank != 0:
             self.send(own)
             return self.receive()
-        self.send(values := [own, *(inbox.get() for inbox in self._inboxes.values())])
+        values = [own]
+        for inbox in self._inboxes.values():
+            values.append(inbox.get())
+        self.send(values)
         return values
 
     def check_same(self, facts: Mapping[str, object]) -> None:
-        """Hosts that differ would hang in a collective, or compute nonsense."""
+        """Raises if the hosts differ in any fact, since they would then hang in a collective or compute nonsense."""
         first, *others = self.gather({name: repr(fact) for name, fact in facts.items()})
         for rank, theirs in enumerate(others, 1):
-            for name in (name for name in first if theirs.get(name) != first[name]):
-                values = f" ({first[name]} and {theirs.get(name)})" if len(first[name]) < 40 else ""
+            for name, expected in first.items():
+                actual = theirs.get(name)
+                if actual == expected:
+                    continue
+                values = f" ({expected} and {actual})" if len(expected) <= _MAX_QUOTED_CHARS else ""
                 raise ValueError(
                     f"Hosts 0 and {rank} differ in {name}{values}. All need the same model, options and versions."
                 )
 
     def start(self) -> None:
-        """Waits until every host is ready. One that exits before this takes the others with it."""
+        """Waits until every host is ready. If one exits before this, the others exit too."""
         self.gather(None)
-        if self.rank:
-            self.receive()
-        else:
+        if self.rank == 0:
             self.has_started = True
             self.send(Notice.START)
+        else:
+            self.receive()
 
     def abort(self, reason: str) -> NoReturn:
-        """Without Python's clean-up, in which JAX would wait for all hosts, and the engine for its collective."""
-        self._ending.acquire()
+        """Ends the process after a failure, and so the other hosts too.
+
+        It skips Python's clean-up, in which JAX would wait for all hosts, and the engine for its collective.
+        """
+        self._exit_lock.acquire()
         logger.error("%s Exiting.", reason)
         self.on_end(reason)
         for link in self._links.values():
-            with suppress(OSError), socket.socket(fileno=os.dup(link.fileno())) as same:
-                same.shutdown(socket.SHUT_WR)  # closing would not do, while another thread reads it
-        time.sleep(0 if self.rank else _TELLING_CLIENTS_SECONDS)
+            # Closing the link would not tell the other host, because a thread is still reading from it.
+            with suppress(OSError), socket.socket(fileno=os.dup(link.fileno())) as duplicate:
+                duplicate.shutdown(socket.SHUT_WR)
+        time.sleep(_TELL_CLIENTS_SECONDS if self.rank == 0 else 0)
         _exit_now()
 
     def _listen(self, other: int) -> None:
@@ -112,29 +127,30 @@ class Group:
                 self.abort(_lost(other))
             except BaseException as error:  # without this thread, the host would wait for ever
                 self.abort(f"Host {self.rank} cannot read what host {other} sent: {error!r:.500}.")
-            self.has_started |= message is Notice.START
+            if message is Notice.START:
+                self.has_started = True
             if message is Notice.DRAIN:
                 os.kill(os.getpid(), signal.SIGTERM)
             elif message is Notice.GOODBYE and not self.has_started:
-                self._give_up(other)
+                self._exit_before_start(other)
             else:
                 self._inboxes[other].put(message)
 
-    def _give_up(self, other: int) -> NoReturn:
+    def _exit_before_start(self, other: int) -> NoReturn:
         time.sleep(_SAME_FAULT_SECONDS)
         self._say_goodbye()
         logger.error("Host %d has exited before the start; its log says why. Exiting.", other)
-        jax.distributed.shutdown()  # which that host is waiting for
+        jax.distributed.shutdown()  # the other host is waiting for this
         _exit_now()
 
     def _leave(self) -> None:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # all hosts are often told at once
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # all hosts often get the signal at once
         self._say_goodbye()
 
     def _say_goodbye(self) -> None:
-        self._ending.acquire()  # for good: only one thread may end the process
+        self._exit_lock.acquire()
         for link in self._links.values():
-            with self._sending, suppress(OSError):
+            with self._send_lock, suppress(OSError):
                 link.send(Notice.GOODBYE)
 
 

@@ -1,4 +1,4 @@
-"""Has every host's device run the same steps, in the same order."""
+"""Makes every host's device run the same steps, in the same order."""
 
 import logging
 import signal
@@ -19,37 +19,42 @@ logger = logging.getLogger(__name__)
 
 
 class Relay:
-    """Host 0's device. A step is sent before it is run, since running it may wait for the others."""
+    """Host 0's device. A step is sent before it is run, since running it may wait for the other hosts."""
 
     def __init__(self, device: Device, group: Group) -> None:
-        self._device, self._group = device, group
+        self._device = device
+        self._group = group
 
     def encode(self, step: Encode) -> ArrayLike:
-        return self._everywhere("encode", step)
+        return self._run_on_all_hosts("encode", step)
 
     def look_up(self, ids: np.ndarray) -> ArrayLike:
-        return self._everywhere("look_up", ids)
+        return self._run_on_all_hosts("look_up", ids)
 
     def forward(self, step: Forward) -> Computed:
-        return self._everywhere("forward", step)
+        return self._run_on_all_hosts("forward", step)
 
     def sample(self, step: Sample) -> Sampled:
-        return self._everywhere("sample", step)
+        return self._run_on_all_hosts("sample", step)
 
-    def _everywhere(self, method: str, step: Any) -> Any:
+    def _run_on_all_hosts(self, method: str, step: Any) -> Any:
         self._group.send((method, step))
         return getattr(self._device, method)(step)
 
 
 def run_worker(device: "JaxDevice", group: Group) -> NoReturn:
-    """Until host 0 exits. Told to stop, it passes that on, so that host 0 can finish its requests first."""
-    with suppress(ValueError):  # not on the main thread
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: group.send(Notice.DRAIN))
+    """Runs the steps that host 0 sends, until host 0 exits.
+
+    A signal to stop is passed on to host 0, so that it can finish its requests first.
+    """
+    with suppress(ValueError):  # only the main thread can set a handler
+        for stop_signal in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(stop_signal, lambda *_: group.send(Notice.DRAIN))
     logger.info("Host %d follows host 0", group.rank)
     try:
         while (message := group.receive()) is not Notice.GOODBYE:
-            getattr(device, message[0])(message[1])
+            method, step = message
+            getattr(device, method)(step)
         device.wait()
     except BaseException as error:  # whatever ends this host, the others must not wait for it
         group.abort(f"A step has failed on host {group.rank}: {error!r:.500}.")
