@@ -1,7 +1,7 @@
-"""Tensor parallelism. Model code sees one shard's arrays, under `shard_map`, and meets the others only here.
+"""Tensor parallelism. Model code sees one shard's arrays, under `shard_map`, and all its collectives are here.
 
-A sharded array is its shards laid end to end along axis 0, whatever their layout, so a back end's packing needs to
-know nothing of meshes.
+A sharded array is its shards laid end to end along axis 0, whatever their layout. So a back end can pack a shard
+without knowing about meshes.
 """
 
 from collections.abc import Sequence
@@ -14,24 +14,35 @@ from jax.experimental import mesh_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 AXIS = "shards"
-SHARDED, REPLICATED = PartitionSpec(AXIS), PartitionSpec()
+SHARDED = PartitionSpec(AXIS)
+REPLICATED = PartitionSpec()
 
 
 def make_mesh(devices: Sequence[Any]) -> Mesh:
-    # On a TPU, neighbours in the mesh should be neighbours on the board.
-    ordered = mesh_utils.create_device_mesh((len(devices),), devices) if devices[0].platform == "tpu" else devices
-    return Mesh(np.array(ordered), (AXIS,))
+    if devices[0].platform == "tpu":
+        # Neighbours in the mesh should be neighbours on the board.
+        ordered = mesh_utils.create_device_mesh((len(devices),), devices)
+    else:
+        ordered = np.array(devices)
+    return Mesh(ordered, (AXIS,))
 
 
 def whole_spec(local: Any, mesh: Mesh, partition: PartitionSpec) -> jax.ShapeDtypeStruct:
-    shape = (mesh.size * local.shape[0], *local.shape[1:]) if partition == SHARDED else local.shape
+    """The spec of the whole array, given that of one shard."""
+    shape = local.shape
+    if partition == SHARDED:
+        shape = (mesh.size * shape[0], *shape[1:])
     return jax.ShapeDtypeStruct(shape, local.dtype, sharding=NamedSharding(mesh, partition))
 
 
 def replicated(tree: Any, mesh: Mesh) -> Any:
-    """Each host places its own copy."""
-    everywhere = NamedSharding(mesh, REPLICATED)
-    return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, everywhere, lambda _: x), tree)
+    """Puts a tree of arrays on every device. Each host places its own copy, so nothing passes between hosts."""
+    sharding = NamedSharding(mesh, REPLICATED)
+
+    def place(x: Any) -> Array:
+        return jax.make_array_from_callback(x.shape, sharding, lambda _index: x)
+
+    return jax.tree.map(place, tree)
 
 
 def shard_index(shards: int) -> Array | int:
@@ -43,5 +54,5 @@ def sum_shards(x: Array, shards: int) -> Array:
 
 
 def join_shards(x: Array, shards: int) -> Array:
-    """Along the last axis."""
+    """Concatenates all shards' `x` along the last axis."""
     return lax.all_gather(x, AXIS, axis=x.ndim - 1, tiled=True) if shards > 1 else x

@@ -27,9 +27,12 @@ _MODEL_WEIGHTS = (
 )
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _ADAPTER_CONFIG = "adapter_config.json"
+_INDEX_SUFFIX = ".index.json"
 
 
 class _LocalFolder:
+    """Stands in for a `HubRepository`, with nothing to download."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self.files = files_in(folder)
@@ -64,12 +67,9 @@ class Checkpoint:
     def tensor_reader(self, folder: Path) -> TensorReader:
         """Fetches the weights. `folder` is what `small_files` gave."""
         if manifest := converted.read_manifest(folder):
-            place = self.name if converted.is_url(self.name) else str(folder)
-            return TensorReader(place, converted.index_tensors(place, manifest))
-        named_in_config = read_json(folder / "config.json").get("transformers_weights")
-        names = [named_in_config or self._first_of(_MODEL_WEIGHTS)]
-        if names[0].endswith(".index.json"):
-            names = _shards_in(self._source.fetch(names) / names[0])
+            location = self.name if converted.is_url(self.name) else str(folder)
+            return TensorReader(location, converted.index_tensors(location, manifest))
+        names = self._weight_file_names(folder)
         folder = self._source.fetch(names)
         tensors: dict[str, weight_files.OpenTensor] = {}
         for name in names:
@@ -77,11 +77,21 @@ class Checkpoint:
         return TensorReader(self.name, tensors)
 
     def adapter_config(self) -> dict[str, Any]:
-        return read_json(self._source.fetch([_ADAPTER_CONFIG]) / _ADAPTER_CONFIG)
+        return read_json(self._fetch_file(_ADAPTER_CONFIG))
 
     def adapter_tensors(self) -> dict[str, np.ndarray]:
         name = self._first_of(_ADAPTER_WEIGHTS)
-        return weight_files.read_file(self._source.fetch([name]) / name)
+        return weight_files.read_file(self._fetch_file(name))
+
+    def _weight_file_names(self, folder: Path) -> list[str]:
+        named_in_config = read_json(folder / "config.json").get("transformers_weights")
+        name = named_in_config or self._first_of(_MODEL_WEIGHTS)
+        if name.endswith(_INDEX_SUFFIX):
+            return _shards_in(self._fetch_file(name))
+        return [name]
+
+    def _fetch_file(self, name: str) -> Path:
+        return self._source.fetch([name]) / name
 
     def _first_of(self, names: Sequence[str]) -> str:
         for name in names:
@@ -97,15 +107,23 @@ class Checkpoint:
         folder = Path(self.name).expanduser()
         if folder.is_dir():
             return _LocalFolder(folder)
-        if folder.exists() or folder.is_absolute() or self.name.startswith((".", "~")):
+        looks_like_path = folder.is_absolute() or self.name.startswith((".", "~"))
+        if folder.exists() or looks_like_path:
             raise ValueError(f"{self.name!r} is not a folder. Give a model's folder, or its name on the hub.")
         return HubRepository(self.name, self.revision, self.download_dir, self.token)
 
 
 def select_small_files(files: Iterable[str]) -> list[str]:
-    """All that a model needs besides its weights and their index. A pattern matches only at its own depth."""
-    matching = (file for file in files if any(PurePosixPath("/", file).match(f"/{one}") for one in _SMALL_FILES))
-    return sorted(file for file in matching if not file.endswith(".index.json"))
+    """All that a model needs besides its weights and their index."""
+    return sorted(file for file in files if _is_small_file(file))
+
+
+def _is_small_file(file: str) -> bool:
+    if file.endswith(_INDEX_SUFFIX):
+        return False
+    # Both are made absolute, so that a pattern matches only at its own depth.
+    path = PurePosixPath("/", file)
+    return any(path.match(f"/{pattern}") for pattern in _SMALL_FILES)
 
 
 def _shards_in(index: Path) -> list[str]:

@@ -3,6 +3,7 @@
 import glob
 import logging
 from collections.abc import Sequence
+from http import HTTPStatus
 from pathlib import Path
 
 import huggingface_hub
@@ -16,41 +17,37 @@ _HUB_ERRORS = (HTTPError, OSError)
 
 
 class HubRepository:
-    """All that is fetched through one of these comes from one commit."""
+    """The first download pins the commit, so that all files come from the same one."""
 
     def __init__(self, name: str, revision: str | None, cache_dir: str | None, token: str | bool | None) -> None:
         self._name = name
         self._revision = revision
         self._cache_dir = cache_dir
         self._token = token
-        self._unreachable: Exception | None = None
+        self._listing_error: Exception | None = None  # if set, only the cache is used
         try:
             self.files = self._list_on_hub()
         except HFValidationError as error:
             raise ValueError(f"{name!r} is not a folder, and no name that the hub could have: {error}") from None
         except _HUB_ERRORS as error:
-            self._unreachable = error
+            self._listing_error = error
             self.files = self._list_in_cache()
 
     def fetch(self, files: Sequence[str]) -> Path:
         """The folder that holds these files, which are downloaded if need be."""
-        if self._unreachable:
+        if self._listing_error:
             if not files or not set(files) <= self.files:
                 raise self._not_cached()
             return self._snapshot([])
         try:
             folder = self._snapshot(files)
         except (*_HUB_ERRORS, XetDownloadError, RuntimeError) as error:  # the Xet client raises RuntimeError
-            status = getattr(getattr(error, "response", None), "status_code", None)
-            advice = "run this again to resume it"
-            if status in (401, 403):
-                advice = "accept its terms on the hub, and set HF_TOKEN"
-            raise ValueError(f"The download of {self._name!r} failed; {advice}. {error}") from error
-        self._revision = folder.name  # the commit
+            raise ValueError(f"The download of {self._name!r} failed; {_advice_for(error)}. {error}") from error
+        self._revision = folder.name  # a snapshot's folder is named after its commit
         return folder
 
     def _list_on_hub(self) -> set[str]:
-        # With a time limit, since `snapshot_download` would wait for this answer without end.
+        # Ask with a time limit first. `snapshot_download` makes the same request, and would wait for ever.
         info = huggingface_hub.model_info(
             self._name, revision=self._revision, token=self._token, timeout=constants.HF_HUB_ETAG_TIMEOUT
         )
@@ -60,7 +57,7 @@ class HubRepository:
         try:
             folder = self._snapshot([])
         except LocalEntryNotFoundError:
-            raise self._not_cached() from self._unreachable
+            raise self._not_cached() from self._listing_error
         if not constants.HF_HUB_OFFLINE:
             logger.warning("Using the cached files of %s, as the hub did not list it: %s", self._name, self._cause())
         return files_in(folder)
@@ -72,7 +69,7 @@ class HubRepository:
             cache_dir=self._cache_dir,
             token=self._token,
             allow_patterns=[glob.escape(file) for file in files],
-            local_files_only=self._unreachable is not None,
+            local_files_only=self._listing_error is not None,
         )
         return Path(str(folder))
 
@@ -83,10 +80,18 @@ class HubRepository:
         )
 
     def _cause(self) -> str:
-        return str(self._unreachable).strip() or type(self._unreachable).__name__
+        return str(self._listing_error).strip() or type(self._listing_error).__name__
+
+
+def _advice_for(download_error: Exception) -> str:
+    response = getattr(download_error, "response", None)
+    status = getattr(response, "status_code", None)
+    if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+        return "accept its terms on the hub, and set HF_TOKEN"
+    return "run this again to resume it"
 
 
 def files_in(folder: Path) -> set[str]:
-    """A model's files are at most one folder deep."""
+    """Relative paths. It looks only one subfolder deep, as a model has no files below that."""
     paths = [*folder.glob("*"), *folder.glob("*/*")]
     return {path.relative_to(folder).as_posix() for path in paths if path.is_file()}

@@ -23,7 +23,7 @@ class StoredTensor(NamedTuple):
     read: Callable[[Index], np.ndarray]
 
 
-# Opening a tensor checks its type, so one that the model does not use may be of any.
+# A tensor's type is checked only when it is opened, so one that the model does not use may have any type.
 OpenTensor = Callable[[], StoredTensor]
 
 
@@ -34,12 +34,14 @@ def index_file(path: Path) -> dict[str, OpenTensor]:
     if path.suffix == ".safetensors":
         with _open_safetensors(path) as file:
             return {name: partial(_safetensors_tensor, path, name) for name in file.keys()}  # noqa: SIM118
-    return {name: partial(_torch_tensor, path, name, tensor) for name, tensor in _index_torch(path).items()}
+    tensors = _index_torch(path)
+    return {name: partial(_torch_tensor, path, name, tensor) for name, tensor in tensors.items()}
 
 
 def read_file(path: Path) -> dict[str, np.ndarray]:
-    """All of a small file."""
-    return {name: open_tensor().read((slice(None),)) for name, open_tensor in index_file(path).items()}
+    """Reads every tensor at once, so it is for small files."""
+    everything = (slice(None),)
+    return {name: open_tensor().read(everything) for name, open_tensor in index_file(path).items()}
 
 
 def _safetensors_tensor(path: Path, name: str) -> StoredTensor:
@@ -49,7 +51,8 @@ def _safetensors_tensor(path: Path, name: str) -> StoredTensor:
 
     with _open_safetensors(path) as file:
         tensor = file.get_slice(name)
-        _check_float(name, SAFETENSORS_TYPES.get(tensor.get_dtype(), tensor.get_dtype()))
+        type_code = tensor.get_dtype()
+        _check_float(name, SAFETENSORS_TYPES.get(type_code, type_code))
         return StoredTensor(tuple(tensor.get_shape()), read)
 
 
@@ -61,8 +64,12 @@ def _open_safetensors(path: Path) -> Any:
 
 
 def _torch_tensor(path: Path, name: str, tensor: torch_file.TorchTensor) -> StoredTensor:
+    def read(index: Index) -> np.ndarray:
+        mapped_file = np.memmap(path, mode="r")
+        return tensor.view(mapped_file)[index].copy()
+
     _check_float(name, tensor.dtype.name)
-    return StoredTensor(tensor.shape, lambda index: tensor.view(np.memmap(path, mode="r"))[index].copy())
+    return StoredTensor(tensor.shape, read)
 
 
 def _index_torch(path: Path) -> dict[str, torch_file.TorchTensor]:
