@@ -1,4 +1,4 @@
-"""vLLM's names for the dict forms of a prompt. Calling one makes a plain dict."""
+"""vLLM's names for the prompts that are dicts. Calling one makes a plain dict."""
 
 from typing import Any, NotRequired, TypedDict
 
@@ -11,14 +11,46 @@ class _Options(TypedDict, total=False):
 
 
 class TextPrompt(_Options):
+    """A prompt of text, which may have images.
+
+    Attributes:
+        prompt: The text, with one placeholder for each image.
+        multi_modal_data: Optional. `{"image": ...}`, with one image or a list: pictures, embeddings or `ImageRows`.
+        multi_modal_uuids: Optional. `{"image": [...]}`, with a name or None for each image. While the engine holds an
+            image under its name, a later prompt may give None in its place.
+        mm_processor_kwargs: Optional. Options for the model's image processor, which override the engine's.
+        cache_salt: Optional. Only prompts with the same salt share cached prefixes and images.
+    """
+
     prompt: str
 
 
 class TokensPrompt(_Options):
+    """A prompt of token ids, which may have images.
+
+    Attributes:
+        prompt_token_ids: The ids, with one placeholder id for each image. No special tokens are added.
+        multi_modal_data: Optional, as in `TextPrompt`.
+        multi_modal_uuids: Optional, as in `TextPrompt`.
+        mm_processor_kwargs: Optional, as in `TextPrompt`.
+        cache_salt: Optional, as in `TextPrompt`.
+    """
+
     prompt_token_ids: list[int]
 
 
 class EmbedsPrompt(TypedDict):
+    """A prompt of embedding rows, which take the place of the model's lookup of token ids.
+
+    Attributes:
+        prompt_embeds: Floats of the shape `(T, hidden)` or `(1, T, hidden)`. Either an array of NumPy, JAX or torch,
+            or the bytes or base64 of a torch.save, .npy or safetensors file.
+        prompt_token_ids: Optional. One id for each row, which penalties and prompt logprobs then use.
+        prompt_is_token_ids: Optional, and needs `prompt_token_ids`. Per position: True to use the id, and False to use
+            the row. The other of the two is ignored.
+        cache_salt: Optional. Only prompts with the same salt share cached prefixes.
+    """
+
     prompt_embeds: Any
     prompt_token_ids: NotRequired[list[int]]
     prompt_is_token_ids: NotRequired[list[bool]]

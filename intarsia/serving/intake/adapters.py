@@ -1,4 +1,4 @@
-"""Which LoRA adapter a request means, read and checked before the engine sees it."""
+"""Finds the LoRA adapter that a request means, and reads and checks it before the engine sees it."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -13,14 +13,20 @@ if TYPE_CHECKING:
     from intarsia.model.loading.checkpoint import Checkpoint
     from intarsia.model.spec import ModelSpec
 
-_KEPT_ON_HOST = 16
+_KEPT_ON_HOST = 16  # adapters, besides those of `lora_modules`
 
 
 @dataclass(frozen=True)
 class LoRARequest:
-    """`lora_path` is a PEFT folder or a name on the hub, and may be left out for one of `lora_modules`.
+    """Names the LoRA adapter to generate with. The engine must have been started with `enable_lora`.
 
-    One request always means the same weights. After changing the files, give another name or `lora_int_id`.
+    Equal requests always mean the same weights. After changing an adapter's files, give another `lora_name` or
+    `lora_int_id`.
+
+    Attributes:
+        lora_name: Any name for the adapter. Without `lora_path`, it must be a key of the engine's `lora_modules`.
+        lora_int_id: Tells apart versions of an adapter that have the same name and path.
+        lora_path: A PEFT folder, or its name on the hub.
     """
 
     lora_name: str
@@ -29,30 +35,14 @@ class LoRARequest:
 
 
 class Adapters:
+    """Holds the adapters of `lora_modules`, and the most recently used of those that requests gave by path."""
+
     def __init__(self, options: EngineConfig, checkpoint: "Checkpoint", spec: "ModelSpec", limits: Limits) -> None:
-        from intarsia.model.loading.lora import read_adapter
-
-        def read(request: LoRARequest) -> Adapter:
-            try:
-                files = checkpoint.beside(request.lora_path)
-                shards = options.tensor_parallel_size
-                adapter = Adapter.of(read_adapter(files, spec, shards, limits.adapter_rank, limits.activation_dtype))
-            except (OSError, ValueError) as error:
-                raise InputError(f"The adapter {request.lora_name!r} cannot be used. {error}", "lora_request") from None
-            if first_keys.setdefault(request, adapter.key) != adapter.key:
-                raise InputError(
-                    f"The files of the adapter {request.lora_name!r} have changed since it was first used. "
-                    "To use the new ones, give another lora_name or lora_int_id.",
-                    "lora_request",
-                )
-            return adapter
-
-        # An adapter that has left the cache is read again, and must then be the same one.
-        first_keys: dict[LoRARequest, bytes] = {}
-        self._is_enabled = options.enable_lora
-        self._read = lru_cache(_KEPT_ON_HOST)(read)
         self.paths = options.lora_modules or {}
-        self._named = {name: read(LoRARequest(name, lora_path=path)) for name, path in self.paths.items()}
+        self._is_enabled = options.enable_lora
+        loader = _AdapterLoader(checkpoint, spec, limits, options.tensor_parallel_size)
+        self._load_cached = lru_cache(_KEPT_ON_HOST)(loader.load)
+        self._named = {name: loader.load(LoRARequest(name, lora_path=path)) for name, path in self.paths.items()}
 
     def find(self, request: LoRARequest | None) -> Adapter | None:
         if request is None:
@@ -61,6 +51,40 @@ class Adapters:
             raise InputError("lora_request must be one LoRARequest, or one for each prompt.", "lora_request")
         if not self._is_enabled:
             raise InputError("lora_request needs enable_lora.", "lora_request")
-        if not request.lora_path and request.lora_name not in self._named:
+        if request.lora_path:
+            return self._load_cached(request)
+        if request.lora_name not in self._named:
             raise InputError(f"{request.lora_name!r} is not among lora_modules, and has no lora_path.", "lora_request")
-        return self._read(request) if request.lora_path else self._named[request.lora_name]
+        return self._named[request.lora_name]
+
+
+class _AdapterLoader:
+    def __init__(self, checkpoint: "Checkpoint", spec: "ModelSpec", limits: Limits, shards: int) -> None:
+        self._checkpoint = checkpoint
+        self._spec = spec
+        self._limits = limits
+        self._shards = shards
+        self._first_keys: dict[LoRARequest, bytes] = {}
+
+    def load(self, request: LoRARequest) -> Adapter:
+        adapter = self._read(request)
+        # An adapter that has left the cache is read again, and must then have the same weights.
+        first_key = self._first_keys.setdefault(request, adapter.key)
+        if adapter.key != first_key:
+            raise InputError(
+                f"The files of the adapter {request.lora_name!r} have changed since it was first used. "
+                "To use the new ones, give another lora_name or lora_int_id.",
+                "lora_request",
+            )
+        return adapter
+
+    def _read(self, request: LoRARequest) -> Adapter:
+        from intarsia.model.loading.lora import read_adapter
+
+        limits = self._limits
+        try:
+            files = self._checkpoint.beside(request.lora_path)
+            weights = read_adapter(files, self._spec, self._shards, limits.adapter_rank, limits.activation_dtype)
+            return Adapter.of(weights)
+        except (OSError, ValueError) as error:
+            raise InputError(f"The adapter {request.lora_name!r} cannot be used. {error}", "lora_request") from None

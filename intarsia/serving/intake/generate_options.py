@@ -1,8 +1,8 @@
-"""The options of transformers' `generate` that are not ours by name, as requests and generation configs spell them."""
+"""The options of transformers' `generate` that `SamplingParams` lacks. Requests and generation configs may set them."""
 
 from typing import Any
 
-# The same option under our name.
+# We have these under another name.
 RENAMED = {
     "max_new_tokens": "max_tokens",
     "min_new_tokens": "min_tokens",
@@ -10,7 +10,7 @@ RENAMED = {
     "stop_strings": "stop",
 }
 
-# These would change the result. Each has the values that ask for nothing.
+# We lack these, and they would change the result. Each maps to its neutral values, which are safe to accept.
 LACKING: dict[str, tuple[Any, ...]] = {
     # Lengths that count the prompt, and other ways to stop.
     "max_length": (),
@@ -72,7 +72,7 @@ LACKING: dict[str, tuple[Any, ...]] = {
     "streamer": (),
 }
 
-# These change no token of ours.
+# These would change no generated token, so they are safe to ignore.
 HARMLESS = {
     # How transformers runs.
     "use_cache",

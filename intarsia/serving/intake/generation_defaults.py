@@ -14,7 +14,8 @@ from intarsia.serving.sampling_params import SamplingParams
 logger = logging.getLogger(__name__)
 
 _FILE = "generation_config.json"
-_TAKEN = (
+# These have the same name in `SamplingParams`.
+_SAMPLING_OPTIONS = (
     "temperature",
     "top_p",
     "top_k",
@@ -23,7 +24,7 @@ _TAKEN = (
     "presence_penalty",
     "frequency_penalty",
 )
-_READ = (*_TAKEN, "max_new_tokens", "eos_token_id", "do_sample")
+_SUPPORTED_OPTIONS = (*_SAMPLING_OPTIONS, "max_new_tokens", "eos_token_id", "do_sample")
 
 
 @dataclass(frozen=True)
@@ -37,34 +38,66 @@ class GenerationDefaults:
     def read(
         cls, options: EngineConfig, folder: Path, eos_of_tokenizer: Any, eos_of_config: Any
     ) -> "GenerationDefaults":
-        """An end of text is an id, a list of ids or None."""
-        own = read_json(folder / _FILE) if (folder / _FILE).exists() else {}
-        operators = _checked_override(options.override_generation_config or {})
-        if options.generation_config not in ("auto", "vllm"):
-            operators = read_json(Path(options.generation_config).expanduser() / _FILE) | operators
-        chosen = (own if options.generation_config == "auto" else {}) | operators
-        if ignored := [name for name in _not_taken(chosen) if name in LACKING or name in RENAMED]:
-            logger.warning("The generation config sets %s, which is ignored.", ", ".join(ignored))
-        chosen["max_tokens"] = chosen.get("max_new_tokens")
-        sampling = {name: chosen[name] for name in (*_TAKEN, "max_tokens") if chosen.get(name) is not None}
-        try:
-            SamplingParams(**sampling)
-        except InputError as error:
-            raise ValueError(f"In the generation config, {error}") from None
+        """Merges the model's generation config with the operator's. Each `eos_of_*` is an id, a list or None."""
+        model_config = read_json(folder / _FILE) if (folder / _FILE).exists() else {}
+        operator_config = _read_operator_config(options)
+        config = operator_config
+        if options.generation_config == "auto":
+            config = model_config | operator_config
+        _warn_of_ignored_options(config)
+        sampling = _sampling_defaults(config)
 
-        given = (eos_of_tokenizer, own.get("eos_token_id", eos_of_config), operators.get("eos_token_id"))
-        eos_ids = {token for ids in given for token in (ids if isinstance(ids, list) else [ids]) if token is not None}
-        return cls(sampling, frozenset(eos_ids), operators.get("max_new_tokens"))
+        eos_of_model = model_config.get("eos_token_id", eos_of_config)
+        eos_ids = _union_of_ids(eos_of_tokenizer, eos_of_model, operator_config.get("eos_token_id"))
+        return cls(sampling, eos_ids, max_tokens_cap=operator_config.get("max_new_tokens"))
 
 
-def _checked_override(given: dict[str, Any]) -> dict[str, Any]:
-    """A file is written for transformers too, but what the operator typed is meant for us."""
-    if lacking := _not_taken(given):
-        raise ValueError(f"override_generation_config cannot set {lacking[0]}; it takes {', '.join(_READ)}.")
-    return given | {"temperature": 0} if given.get("do_sample") is False else given
+def _read_operator_config(options: EngineConfig) -> dict[str, Any]:
+    override = options.override_generation_config or {}
+    # A file is written for transformers too, so it only gets a warning. What the operator typed is meant for us.
+    if unsupported := _unsupported_options(override):
+        raise ValueError(
+            f"override_generation_config cannot set {unsupported[0]}; it takes {', '.join(_SUPPORTED_OPTIONS)}."
+        )
+    if override.get("do_sample") is False:
+        override = override | {"temperature": 0}
+    if options.generation_config in ("auto", "vllm"):
+        return override
+    return read_json(Path(options.generation_config).expanduser() / _FILE) | override
 
 
-def _not_taken(config: dict[str, Any]) -> list[str]:
-    """The options that ask for something and would have no effect."""
-    others = {name: value for name, value in config.items() if name not in (*_READ, *HARMLESS)}
-    return [name for name, value in others.items() if value not in (None, *LACKING.get(name, ()))]
+def _warn_of_ignored_options(config: dict[str, Any]) -> None:
+    ignored = [name for name in _unsupported_options(config) if name in LACKING or name in RENAMED]
+    if ignored:
+        logger.warning("The generation config sets %s, which is ignored.", ", ".join(ignored))
+
+
+def _unsupported_options(config: dict[str, Any]) -> list[str]:
+    """Lists the options that ask for something and would have no effect."""
+    unsupported = []
+    for name, value in config.items():
+        if name in _SUPPORTED_OPTIONS or name in HARMLESS:
+            continue
+        neutral_values = (None, *LACKING.get(name, ()))
+        if value not in neutral_values:
+            unsupported.append(name)
+    return unsupported
+
+
+def _sampling_defaults(config: dict[str, Any]) -> dict[str, Any]:
+    sampling = {name: config[name] for name in _SAMPLING_OPTIONS if config.get(name) is not None}
+    if config.get("max_new_tokens") is not None:
+        sampling["max_tokens"] = config["max_new_tokens"]
+    try:
+        SamplingParams(**sampling)  # a bad value should fail the start, and not every request
+    except InputError as error:
+        raise ValueError(f"In the generation config, {error}") from None
+    return sampling
+
+
+def _union_of_ids(*given: Any) -> frozenset[int]:
+    union = set()
+    for ids in given:
+        union.update(ids if isinstance(ids, list) else [ids])
+    union.discard(None)
+    return frozenset(union)

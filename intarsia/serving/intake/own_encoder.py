@@ -20,18 +20,22 @@ _MAX_DATA_BYTES = 2**28
 
 
 def read_encoder_input(tower: UserTower, given: Any, field: str) -> Encoding:
+    """Runs the encoder's `prepare` on the host. The engine runs the encoder itself later."""
     encoder = tower.encoder
     data = _decode(encoder.takes, given, field)
     with _users_code(tower, field):
-        arrays = tuple(map(np.asarray, as_tuple(encoder.prepare(data))))
+        prepared = as_tuple(encoder.prepare(data))
+        arrays = tuple(np.asarray(array) for array in prepared)
     bucket = _find_bucket(tower, arrays, field)
     with _users_code(tower, field):
-        # Copies, since the caller's array may change.
-        arrays = tuple(np.array(array, spec.dtype) for array, spec in zip(arrays, tower.buckets[bucket], strict=True))
-        rows = int(encoder.count_rows(*arrays)) if encoder.count_rows else bucket.rows
-    if not 0 < rows <= bucket.rows:
-        raise _refusal(tower, field, f"it counts {rows} rows; expected 1 to {bucket.rows}")
-    return Encoding((EncoderInput.of(bucket, arrays, rows, cost=bucket.rows),), np.arange(rows))
+        # Copy the arrays, since the caller may change its own afterwards.
+        specs = tower.buckets[bucket]
+        arrays = tuple(np.array(array, spec.dtype) for array, spec in zip(arrays, specs, strict=True))
+        row_count = int(encoder.count_rows(*arrays)) if encoder.count_rows else bucket.rows
+    if not 0 < row_count <= bucket.rows:
+        raise _refusal(tower, field, f"it counts {row_count} rows; expected 1 to {bucket.rows}")
+    encoder_input = EncoderInput.of(bucket, arrays, row_count, cost=bucket.rows)
+    return Encoding((encoder_input,), np.arange(row_count))
 
 
 def _decode(takes: str, given: Any, field: str) -> bytes | np.ndarray:
@@ -57,13 +61,13 @@ def _find_bucket(tower: UserTower, arrays: tuple[np.ndarray, ...], field: str) -
 
 @contextmanager
 def _users_code(tower: UserTower, field: str) -> Iterator[None]:
-    """Whatever it raises refuses the request. Only a ValueError's message is meant for the client."""
+    """Refuses the request if the encoder's code raises. Only a ValueError's message is meant for the client."""
     try:
         yield
     except ValueError as error:
         raise _refusal(tower, field, str(error)[:500]) from error
     except Exception as error:
-        # Without the message, which may quote the request's data.
+        # Log the traceback without the message, which may quote the request's data.
         frames = "".join(traceback.format_tb(error.__traceback__))
         logger.warning("The encoder %r raised %s:\n%s", tower.name, type(error).__name__, frames)
         raise _refusal(tower, field, type(error).__name__) from error

@@ -1,10 +1,11 @@
-"""Makes requests of what a user sent. All the checking, decoding and hashing is here, off the engine's thread."""
+"""Makes requests of what a user sent. All checking, decoding and hashing happens here, off the engine's thread."""
 
 import random
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.engine.adapter_slots import Adapter
@@ -18,11 +19,21 @@ from intarsia.serving.engine.speculation.ngram import make_proposer
 from intarsia.serving.errors import InputError
 from intarsia.serving.intake.forms import Tokenization
 from intarsia.serving.intake.generation_defaults import GenerationDefaults
-from intarsia.serving.intake.grammar import GrammarCompiler
+from intarsia.serving.intake.grammar_matcher import Grammar, GrammarCompiler
 from intarsia.serving.intake.reader import PromptReader
 from intarsia.serving.reasoning import Thinking
 from intarsia.serving.sampling_params import SamplingParams
 from intarsia.serving.tokenizer import Tokenizer
+
+_FLOAT32_BYTES = 4
+
+
+class _CompiledParams(NamedTuple):
+    """What all requests with the same `SamplingParams` share."""
+
+    params: SamplingParams
+    constraints: LogitConstraints
+    matchers: list[Any]  # empty without structured outputs
 
 
 class Intake:
@@ -35,114 +46,160 @@ class Intake:
         defaults: GenerationDefaults,
         thinking: Thinking | None,
     ) -> None:
-        self._limits, self.reader, self._tokenizer, self._defaults = limits, reader, tokenizer, defaults
-        self._grammars = (
-            GrammarCompiler(tokenizer, limits.vocab_size, list(defaults.eos_ids), thinking) if tokenizer else None
-        )
+        self.reader = reader
+        self._limits = limits
+        self._tokenizer = tokenizer
+        self._defaults = defaults
+        self._grammars = None
+        if tokenizer:
+            self._grammars = GrammarCompiler(tokenizer, limits.vocab_size, list(defaults.eos_ids), thinking)
         self._caches_prefixes = options.enable_prefix_caching
         self._seeds = random.Random(options.seed)
-        self._last: tuple[SamplingParams, LogitConstraints, list[Any]] | None = None
+        self._last_compiled: _CompiledParams | None = None
 
     def requests(
         self,
         prompts: Sequence[Any],
         params: SamplingParams,
-        how: Tokenization,
+        tokenization: Tokenization,
         admit: Callable[[int, int], None],
         adapter: Adapter | None,
     ) -> list[list[Request]]:
-        """The `n` requests of each prompt. `admit` sees all rows' bytes, and all positions, before any is copied."""
-        # Callers pass a copy of their own, often the same one for prompt after prompt.
-        if not (last := self._last) or last[0] is not params:
-            last = self._last = params, self._rules(params), self._matchers(params)
-        drafts, size, positions = [], 0, 0
-        for index, prompt in enumerate(prompts):
-            with naming(index if len(prompts) > 1 else None):
-                drafts.append(draft := self.reader.read(prompt, how, params.latent_steps))
-            states = params.n * HiddenStateCollector.max_positions(
-                params, len(draft), self._max_tokens(params, len(draft))
-            )
-            admit(
-                size := size + draft.row_bytes + 4 * states * self._limits.hidden_size,
-                positions := positions + len(draft),
-            )
-            del draft
-        drafts.reverse()  # popped, so that a payload goes as soon as its rows are copied
+        """Makes the `n` requests of each prompt.
+
+        After each prompt is planned, `admit` is called with the bytes of rows and the positions of all prompts so far,
+        and may raise. No rows are copied until it has seen them all.
+        """
+        compiled = self._compile(params)
+        plans = self._plan_prompts(prompts, params, tokenization, admit)
         requests = []
         for index in range(len(prompts)):
             with naming(index if len(prompts) > 1 else None):
-                requests.append(self._samples(drafts.pop().build(), *last, adapter))
+                prompt = plans.popleft().build()  # dropping the plan frees its payload as soon as the rows are copied
+                requests.append(self._make_samples(prompt, compiled, adapter))
         return requests
 
-    def _max_tokens(self, params: SamplingParams, prompt_length: int) -> int:
-        caps = params.max_tokens, self._defaults.max_tokens_cap, self._limits.max_model_len - prompt_length
-        return min(filter(None, caps))
-
-    def _tap(self, layer: int | None) -> int | None:
-        """As an index into transformers' `hidden_states`, whose last is the final one."""
-        if layer is not None and not -self._limits.layers - 1 <= layer <= self._limits.layers:
-            raise InputError(
-                f"hidden_states_layer is {layer}; expected 0 to {self._limits.layers}.", "hidden_states_layer"
-            )
-        return None if layer in (None, -1, self._limits.layers) else (layer or 0) % (self._limits.layers + 1)
-
-    def _matchers(self, params: SamplingParams) -> list[Any]:
-        if self._grammars and params.structured_outputs:
-            return self._grammars.compile(params.structured_outputs)
-        return []
-
-    def _samples(
+    def _plan_prompts(
         self,
-        prompt: Prompt,
+        prompts: Sequence[Any],
         params: SamplingParams,
-        rules: LogitConstraints,
-        matchers: list[Any],
-        adapter: Adapter | None,
-    ) -> list[Request]:
-        keys = (
-            PageKeys.of(prompt, self._limits.page_size, adapter.key if adapter else b"")
-            if self._caches_prefixes
-            else None
-        )
+        tokenization: Tokenization,
+        admit: Callable[[int, int], None],
+    ) -> deque[Any]:
+        plans: deque[Any] = deque()
+        total_bytes = 0
+        total_positions = 0
+        for index, prompt in enumerate(prompts):
+            with naming(index if len(prompts) > 1 else None):
+                plan = self.reader.read(prompt, tokenization, params.latent_steps)
+            total_bytes += plan.row_bytes + self._hidden_state_bytes(params, len(plan))
+            total_positions += len(plan)
+            admit(total_bytes, total_positions)
+            plans.append(plan)
+        return plans
+
+    def _hidden_state_bytes(self, params: SamplingParams, prompt_length: int) -> int:
+        max_tokens = self._max_tokens(params, prompt_length)
+        positions = HiddenStateCollector.max_positions(params, prompt_length, max_tokens)
+        return params.n * positions * self._limits.hidden_size * _FLOAT32_BYTES
+
+    def _max_tokens(self, params: SamplingParams, prompt_length: int) -> int:
+        room = self._limits.max_model_len - prompt_length
+        caps = (params.max_tokens, self._defaults.max_tokens_cap, room)
+        return min(cap for cap in caps if cap)
+
+    def _make_samples(self, prompt: Prompt, compiled: _CompiledParams, adapter: Adapter | None) -> list[Request]:
+        params = compiled.params
+        page_keys = self._page_keys(prompt, adapter)
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
-        # The first sample scores the prompt for all of them.
-        unscored = params if params.prompt_logprobs is None or params.n == 1 else replace(params, prompt_logprobs=None)
+        max_tokens = self._max_tokens(params, len(prompt))
+        tap = self._tapped_layer(params.hidden_states_layer)
+        params_of_others = params
+        if params.n > 1 and params.prompt_logprobs is not None:
+            params_of_others = replace(params, prompt_logprobs=None)  # the first sample scores the prompt for all
         return [
             Request(
-                prompt,
-                unscored if index else params,
-                rules,
-                self._max_tokens(params, len(prompt)),
-                seed + index,
-                keys and keys.copy(),
-                self._grammars.start(matchers, rules, prompt.ids) if self._grammars and matchers else None,
-                adapter,
-                self._tap(params.hidden_states_layer),
-                proposer=make_proposer(self._limits.speculation, prompt, params, rules),
+                prompt=prompt,
+                params=params if index == 0 else params_of_others,
+                constraints=compiled.constraints,
+                max_tokens=max_tokens,
+                seed=seed + index,
+                page_keys=page_keys.copy() if page_keys else None,
+                grammar=self._start_grammar(prompt, compiled),
+                adapter=adapter,
+                tap=tap,
+                proposer=make_proposer(self._limits.speculation, prompt, params, compiled.constraints),
             )
             for index in range(params.n)
         ]
 
-    def _rules(self, params: SamplingParams) -> LogitConstraints:
-        """Checks what `SamplingParams` cannot without knowing the model."""
-        limits, tokenizer = self._limits, self._tokenizer
-        for name in ("logprobs", "prompt_logprobs"):
-            count = getattr(params, name) or 0
-            listed = name == "logprobs" and params.logprob_token_ids is not None
-            if not listed and (limits.vocab_size if count == -1 else count) > limits.max_logprobs:
-                raise InputError(f"{name} is {count}, which is beyond max_logprobs ({limits.max_logprobs}).", name)
+    def _page_keys(self, prompt: Prompt, adapter: Adapter | None) -> PageKeys | None:
+        if not self._caches_prefixes:
+            return None
+        return PageKeys.of(prompt, self._limits.page_size, adapter.key if adapter else b"")
+
+    def _start_grammar(self, prompt: Prompt, compiled: _CompiledParams) -> Grammar | None:
+        if self._grammars is None or not compiled.matchers:
+            return None
+        return self._grammars.start(compiled.matchers, compiled.constraints, prompt.ids)
+
+    def _tapped_layer(self, index: int | None) -> int | None:
+        """Turns an index into transformers' `hidden_states` into the layer whose input it is, or None for the last."""
+        if index is None:
+            return None
+        layers = self._limits.layers
+        if not -layers - 1 <= index <= layers:
+            raise InputError(f"hidden_states_layer is {index}; expected 0 to {layers}.", "hidden_states_layer")
+        layer = index % (layers + 1)
+        return None if layer == layers else layer
+
+    def _compile(self, params: SamplingParams) -> _CompiledParams:
+        # Callers pass a copy of their own, often the same one for prompt after prompt, so identity is a safe key.
+        last = self._last_compiled  # read once, since another thread may replace it
+        if last is not None and last.params is params:
+            return last
+
+        self._check_against_model(params)
+        bad_words = self._tokenize_bad_words(params)
+        constraints = LogitConstraints(params, self._limits.vocab_size, self._defaults.eos_ids, bad_words)
+        matchers = []
+        if self._grammars and params.structured_outputs:
+            matchers = self._grammars.compile(params.structured_outputs)
+        compiled = _CompiledParams(params, constraints, matchers)
+        self._last_compiled = compiled
+        return compiled
+
+    def _check_against_model(self, params: SamplingParams) -> None:
+        """Makes the checks that `SamplingParams` cannot make without knowing the model."""
+        if params.logprob_token_ids is None:
+            self._check_logprob_count("logprobs", params.logprobs or 0)
+        self._check_logprob_count("prompt_logprobs", params.prompt_logprobs or 0)
         for name in ("stop", "bad_words", "structured_outputs"):
-            if getattr(params, name) and tokenizer is None:
+            if getattr(params, name) and self._tokenizer is None:
                 raise InputError(f"{name} needs a tokenizer, and none is loaded.", name)
-        # Each word as it is spelled at the start of a text and after a space.
-        spellings = {space + (word.lstrip() or word) for word in params.bad_words or () for space in ("", " ")}
-        words = [tokenizer.encode(spelling, False, "bad_words") for spelling in spellings if tokenizer]
-        return LogitConstraints(params, limits.vocab_size, self._defaults.eos_ids, list(filter(None, words)))
+
+    def _check_logprob_count(self, name: str, count: int) -> None:
+        wanted = self._limits.vocab_size if count == -1 else count
+        if wanted > self._limits.max_logprobs:
+            raise InputError(f"{name} is {count}, which is beyond max_logprobs ({self._limits.max_logprobs}).", name)
+
+    def _tokenize_bad_words(self, params: SamplingParams) -> list[list[int]]:
+        if self._tokenizer is None:
+            return []
+        # A word has other tokens at the start of a text than after a space.
+        spellings = set()
+        for word in params.bad_words or ():
+            bare = word.lstrip() or word
+            spellings.update((bare, " " + bare))
+        encoded = [self._tokenizer.encode(spelling, False, "bad_words") for spelling in spellings]
+        return [ids for ids in encoded if ids]
 
 
 @contextmanager
 def naming(index: int | None) -> Iterator[None]:
+    """Puts the prompt's index, if one is given, in front of the message of an InputError."""
     try:
         yield
     except InputError as error:
-        raise InputError(str(error) if index is None else f"Prompt {index}: {error}", error.param) from None
+        message = str(error) if index is None else f"Prompt {index}: {error}"
+        raise InputError(message, error.param) from None

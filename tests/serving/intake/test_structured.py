@@ -12,7 +12,7 @@ import transformers
 from intarsia import InputError, SamplingParams, StructuredOutputsParams
 from intarsia.compile_cache import events
 from intarsia.serving.engine.constraints import LogitConstraints
-from intarsia.serving.intake import grammar
+from intarsia.serving.intake import grammar_matcher
 from intarsia.serving.tokenizer import Tokenizer
 from tests.support.reference import greedy
 from tests.support.tiny import EOS
@@ -106,7 +106,7 @@ def test_a_schema_of_many_optional_properties(llm):
 
 
 def test_a_grammar_that_outgrows_the_limits_says_so(llm, monkeypatch):
-    monkeypatch.setattr(grammar, "_MAX_ITEMS_IN_ROW", 50)
+    monkeypatch.setattr(grammar_matcher, "_MAX_ITEMS_IN_ROW", 50)
     [choice] = llm.generate("a", SamplingParams(structured_outputs={"json": optional_properties(40)}))[0].outputs
     assert choice.finish_reason == "error"
     assert re.match("structured_outputs became too complex to follow: .*items; max is 50", choice.stop_reason)
@@ -122,7 +122,7 @@ def test_a_counted_repeat_of_words_in_a_large_vocabulary(tmp_path):
     transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>").save_pretrained(tmp_path)
     tokenizer = Tokenizer(tmp_path)
     size = len(symbols) + 1
-    compiler = grammar.GrammarCompiler(tokenizer, size, [tokenizer.eos_id], None)
+    compiler = grammar_matcher.GrammarCompiler(tokenizer, size, [tokenizer.eos_id], None)
     matchers = compiler.compile(StructuredOutputsParams(regex=r"(\w+\s?){1,200}"))
     progress = compiler.start(matchers, LogitConstraints(SamplingParams(), size), [])
     ids = tokenizer.encode("several words " * 3)
@@ -131,7 +131,7 @@ def test_a_counted_repeat_of_words_in_a_large_vocabulary(tmp_path):
 
 
 def test_a_trial_process_that_cannot_run_is_not_the_grammars_fault(llm, monkeypatch):
-    monkeypatch.setattr(grammar, "_TRIAL", "import a_missing_module")
+    monkeypatch.setattr(grammar_matcher, "_TRIAL", "import a_missing_module")
     with pytest.raises(RuntimeError, match="a_missing_module"):
         llm.generate("a", structured(regex="b" * 3000))
 

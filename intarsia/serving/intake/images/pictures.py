@@ -1,4 +1,4 @@
-"""Pictures as people have them, made upright 8-bit RGB."""
+"""Makes upright 8-bit RGB pictures of files, arrays and Pillow images."""
 
 import io
 import math
@@ -16,34 +16,41 @@ MAX_BYTES = 2**28
 MAX_PIXELS = 178_956_970  # vLLM's and Pillow's limit
 # Processors that scale the short edge up would make a thin strip enormous.
 MAX_ASPECT = 200
-# Not all that Pillow reads: some of its formats start other programs.
+CHANNEL_COUNTS = (1, 3, 4)  # grey, RGB and RGBA
+
+# Pillow reads more formats, but some of them start other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
-_TURNS = {
-    2: "FLIP_LEFT_RIGHT",
-    3: "ROTATE_180",
-    4: "FLIP_TOP_BOTTOM",
-    5: "TRANSPOSE",
-    6: "ROTATE_270",
-    7: "TRANSVERSE",
-    8: "ROTATE_90",
+_TRANSPOSE_BY_ORIENTATION = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
 }
-_LARGE = 2**24
-_one_per_core, _one_large = threading.BoundedSemaphore(os.cpu_count() or 1), threading.Lock()
+
+_LARGE_PICTURE_PIXELS = 2**24
+_one_large_picture = threading.Lock()
+_one_picture_per_core = threading.BoundedSemaphore(os.cpu_count() or 1)
 
 
 @contextmanager
 def turn_to_decode(picture: Image.Image) -> Iterator[None]:
-    """A small file can become 18 bytes a pixel on its way to the tower, so few are worked on at once."""
-    with _one_large if math.prod(picture.size) > _LARGE else nullcontext(), _one_per_core:
+    """Limits how many pictures are worked on at once. Even a small file can take 18 bytes a pixel meanwhile."""
+    is_large = math.prod(picture.size) > _LARGE_PICTURE_PIXELS
+    size_lock = _one_large_picture if is_large else nullcontext()
+    with size_lock, _one_picture_per_core:
         yield
 
 
 def from_file(data: bytes, field: str) -> Image.Image:
-    """Reads only the header, so that the size is checked before any pixel is decoded."""
+    """Reads only the header, so that the size can be checked before any pixel is decoded."""
     check_bytes(len(data), field)
     Image.init()
+    formats = [name for name in _FORMATS if name in Image.OPEN]
     try:
-        return Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN])
+        return Image.open(io.BytesIO(data), formats=formats)
     except Image.DecompressionBombError:
         raise InputError(f"{field} has more than {MAX_PIXELS} pixels.", field) from None
     except Exception:  # Pillow's readers raise nearly anything
@@ -51,41 +58,38 @@ def from_file(data: bytes, field: str) -> Image.Image:
 
 
 def from_array(pixels: np.ndarray, field: str) -> Image.Image:
-    """Grey, RGB or RGBA, with the channels first or last: integers, or floats from 0 to 1 or to 255."""
-    shape = pixels.shape
-    if pixels.ndim == 3 and shape[2] not in (1, 3, 4):
+    """Takes grey, RGB or RGBA, with the channels first or last: integers, or floats from 0 to 1 or to 255."""
+    given_shape = pixels.shape
+    if pixels.ndim == 3 and pixels.shape[2] not in CHANNEL_COUNTS:
         pixels = np.moveaxis(pixels, 0, 2)
-    if pixels.shape[2:] not in ((), (1,), (3,), (4,)) or pixels.ndim < 2 or pixels.dtype.kind in "cOSU":
-        raise InputError(f"{field} is {pixels.dtype.name} of the shape {shape}; expected (height, width, 3).", field)
+    has_channels = pixels.ndim == 3 and pixels.shape[2] in CHANNEL_COUNTS
+    has_picture_shape = pixels.ndim == 2 or has_channels
+    if not has_picture_shape or pixels.dtype.kind in "cOSU":  # complex numbers, objects or text
+        raise InputError(
+            f"{field} is {pixels.dtype.name} of the shape {given_shape}; expected (height, width, 3).", field
+        )
     _check_size(pixels.shape[:2], field)
     if pixels.dtype != np.uint8:
-        values = pixels.astype(np.float32)
-        is_fraction = pixels.dtype.kind not in "iu" and values.max() <= 1
-        white = 1 if is_fraction else 65535 if pixels.dtype.itemsize == 2 and pixels.dtype.kind == "u" else 255
-        if not 0 <= values.min() <= values.max() <= white:
-            raise InputError(f"{field} has pixels outside 0 to {white}; send them before normalising.", field)
-        pixels = np.round(values * (255 / white)).astype(np.uint8)
-    return Image.fromarray(pixels[:, :, 0] if pixels.shape[2:] == (1,) else pixels)
+        pixels = _scale_to_bytes(pixels, field)
+    if pixels.shape[2:] == (1,):
+        pixels = pixels[:, :, 0]
+    return Image.fromarray(pixels)
 
 
 def to_rgb(picture: Image.Image, field: str) -> Image.Image:
-    """An animation gives its current frame, and what is transparent becomes white."""
+    """Decodes a picture. An animation gives its current frame, and what is transparent becomes white."""
     _check_size(picture.size, field)
     try:
         picture.load()
     except Exception as error:
         raise InputError(f"{field} is a damaged picture ({type(error).__name__}).", field) from None
-    turn = None
-    with suppress(Exception):  # sloppy metadata is no reason to refuse the pixels
-        turn = _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
-    picture = picture if turn is None else picture.transpose(Image.Transpose[turn])
-    if picture.mode.startswith(("I", "F")):  # Pillow would clip these to 255
-        values = np.asarray(picture)
-        is_wide = picture.mode == "I" and 255 < values.max() < 2**16 and values.min() >= 0
-        picture = from_array(values.astype(np.uint16) if is_wide else values, field)
+    picture = _turn_upright(picture)
+    if picture.mode.startswith(("I", "F")):
+        picture = _reduce_to_8_bits(picture, field)
     try:
         if picture.has_transparency_data:
-            picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+            background = Image.new("RGBA", picture.size, "white")
+            picture = Image.alpha_composite(background, picture.convert("RGBA"))
         return picture.convert("RGB")
     except ValueError:
         raise InputError(f"{field} has the colour mode {picture.mode}, which cannot be made RGB.", field) from None
@@ -103,3 +107,34 @@ def _check_size(size: tuple[int, ...], field: str) -> None:
             f"{MAX_ASPECT} times the other.",
             field,
         )
+
+
+def _scale_to_bytes(pixels: np.ndarray, field: str) -> np.ndarray:
+    values = pixels.astype(np.float32)
+    if pixels.dtype.kind not in "iu" and values.max() <= 1:
+        white = 1
+    elif pixels.dtype.kind == "u" and pixels.dtype.itemsize == 2:
+        white = 65535
+    else:
+        white = 255
+    if not 0 <= values.min() <= values.max() <= white:
+        raise InputError(f"{field} has pixels outside 0 to {white}; send them before normalising.", field)
+    return np.round(values * (255 / white)).astype(np.uint8)
+
+
+def _turn_upright(picture: Image.Image) -> Image.Image:
+    # Sloppy metadata is no reason to refuse the pixels. `ImageOps.exif_transpose` rewrites it, and can fail on it.
+    transpose = None
+    with suppress(Exception):
+        orientation = picture.getexif().get(ExifTags.Base.Orientation, 1)
+        transpose = _TRANSPOSE_BY_ORIENTATION.get(orientation)
+    return picture if transpose is None else picture.transpose(transpose)
+
+
+def _reduce_to_8_bits(picture: Image.Image, field: str) -> Image.Image:
+    """Scales wide integers and floats, which Pillow's own conversion would clip to 255."""
+    values = np.asarray(picture)
+    holds_16_bits = picture.mode == "I" and 255 < values.max() < 2**16 and values.min() >= 0
+    if holds_16_bits:
+        values = values.astype(np.uint16)
+    return from_array(values, field)

@@ -11,10 +11,15 @@ from intarsia.serving.intake.tensors import to_npy_text
 
 @dataclass(frozen=True, eq=False)
 class ImageRows:
-    """What `LLM.encode_images` gives. It can stand wherever an image can.
+    """The embeddings of one image, as `LLM.encode_images` returns them. It can stand wherever an image can.
 
-    `positions` has the tile, y and x of each row. `grid_thw` counts patches on Qwen2.5-VL, and tiles elsewhere.
-    To merge rows, select those whose places should stay, and give the result new `rows` with `dataclasses.replace`.
+    To prune rows, use `select`. To merge rows, select those whose places should stay, and give the result new `rows`
+    with `dataclasses.replace`.
+
+    Attributes:
+        rows: `(N, hidden)` floats, from after the projector.
+        positions: `(N, 3)` integers: the tile, y and x of each row.
+        grid_thw: The grid of the whole image. It counts patches on Qwen2.5-VL, and tiles elsewhere.
     """
 
     rows: Float[np.ndarray, "rows hidden"]
@@ -25,7 +30,17 @@ class ImageRows:
         return len(self.rows)
 
     def select(self, which: Any) -> "ImageRows":
-        """The rows that a slice, a mask or a list of indices picks, in the image's own order."""
+        """Keeps some of the rows, each with its position.
+
+        Args:
+            which: A slice, a boolean mask or a list of indices.
+
+        Returns:
+            The picked rows, each once and in the image's own order, with the same `grid_thw`.
+
+        Raises:
+            IndexError: If an index is out of range, or the mask has another length than the rows.
+        """
         if not isinstance(which, slice):
             which = np.asarray(which)
             if not which.size:
@@ -34,9 +49,19 @@ class ImageRows:
         return ImageRows(self.rows[picked], self.positions[picked], self.grid_thw)
 
     def to_dict(self) -> dict[str, np.ndarray]:
-        """Plain arrays, for `np.savez`. The dict, or what `np.load` gives, can also stand for the image."""
+        """Converts to plain arrays, for `np.savez`.
+
+        Returns:
+            The arrays `image_embeds`, `image_positions` and `image_grid_thw`. This dict, or what `np.load` makes of
+            the saved file, can also stand for the image.
+        """
         return {"image_embeds": self.rows, "image_positions": self.positions, "image_grid_thw": np.array(self.grid_thw)}
 
     def to_part(self) -> dict[str, Any]:
-        """A content part of a chat message, ready for JSON."""
-        return {"type": "image_embeds", "image_embeds": {name: to_npy_text(x) for name, x in self.to_dict().items()}}
+        """Converts to a content part of a chat message.
+
+        Returns:
+            A part of the type `image_embeds`, ready for JSON. Each array is the base64 of a .npy file.
+        """
+        encoded = {name: to_npy_text(array) for name, array in self.to_dict().items()}
+        return {"type": "image_embeds", "image_embeds": encoded}

@@ -1,4 +1,4 @@
-"""The bytes behind an image's URL. A client chooses the URL, so it reaches only what the operator allows."""
+"""Gets the bytes behind an image's URL. A client chooses the URL, so it reaches only what the operator allows."""
 
 import http.client
 import ipaddress
@@ -17,29 +17,33 @@ from intarsia.serving.errors import BusyError, InputError
 from intarsia.serving.intake.images import pictures
 from intarsia.serving.intake.tensors import decode_base64
 
-SECONDS = 5.0
+SECONDS = 5.0  # for a whole download, redirects included
 MOST_FETCHES = 64
 _fetches = threading.BoundedSemaphore(MOST_FETCHES)
-_MOST_REDIRECTS = 5
+_MAX_REDIRECTS = 5
+_REDIRECT_STATUSES = (301, 302, 303, 307, 308)
+_UNQUOTED_CHARACTERS = "%/:=&?~+!$,;'@()*[]"
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 
 
 @dataclass(frozen=True)
 class UrlReader:
-    # If there are any, only these hosts, at whatever address. "*" adds every public one.
+    """Reads data, file, http and https URLs. Errors name a host at most, since the rest of a URL may be a secret."""
+
+    # If any are listed, only these hosts are reached, at whatever address. "*" adds every public host.
     domains: tuple[str, ...] = ()
     local_folder: str | None = None
 
     def read(self, url: str, field: str) -> bytes:
-        """Errors name a host at most: the rest of a URL may be a secret."""
         scheme = url[:16].strip().partition(":")[0].lower()
         if scheme == "data":
-            pictures.check_bytes((len(url) - url.find(",") - 1 - url[-2:].count("=")) * 3 // 4, field)
-            return decode_base64(url, field, "a picture")
+            return _read_data_url(url, field)
         if scheme not in ("file", "http", "https"):
             raise InputError(f"{field} must be an http, https, data or file URL.", field)
         try:
-            return self._read_file(urlsplit(url), field) if scheme == "file" else self._download(url.strip(), field)
+            if scheme == "file":
+                return self._read_file(urlsplit(url), field)
+            return _Download(self.domains, field).run(url.strip())
         except (BusyError, InputError):
             raise
         except TimeoutError:
@@ -52,88 +56,125 @@ class UrlReader:
         if not self.local_folder:
             raise InputError(f"{field} is a file URL, which needs allowed_local_media_path.", field)
         path = Path(url2pathname(url.path)).resolve()
-        if url.netloc not in ("", "localhost") or not path.is_relative_to(
-            Path(self.local_folder).expanduser().resolve()
-        ):
+        folder = Path(self.local_folder).expanduser().resolve()
+        if url.netloc not in ("", "localhost") or not path.is_relative_to(folder):
             raise InputError(f"{field} is outside allowed_local_media_path.", field)
         if not path.is_file():
             raise InputError(f"{field} names no file.", field)
         pictures.check_bytes(path.stat().st_size, field)
         return path.read_bytes()
 
-    def _download(self, url: str, field: str) -> bytes:
-        """On a thread, since a socket's timeout bounds neither the resolver nor a server that drips bytes."""
-        result: Future[bytes] = Future()
-        opened: list[socket.socket] = []
 
-        def work() -> None:
-            try:
-                result.set_result(self._follow(url, field, opened, result))
-            except Exception as error:
-                with suppress(Exception):  # nobody is waiting any more
-                    result.set_exception(error)
+class _Download:
+    """One fetch. It runs on a thread, since a socket's timeout bounds neither the resolver nor a dripping server."""
 
+    def __init__(self, domains: tuple[str, ...], field: str) -> None:
+        self._domains = domains
+        self._field = field
+        self._result: Future[bytes] = Future()
+        self._sockets: list[socket.socket] = []
+
+    def run(self, url: str) -> bytes:
         if not _fetches.acquire(blocking=False):
             raise BusyError(f"{MOST_FETCHES} images are being fetched. Try again later, or send a data URL.")
-        threading.Thread(target=work, daemon=True, name="intarsia-fetch").start()
+        threading.Thread(target=self._work, args=(url,), daemon=True, name="intarsia-fetch").start()
         try:
-            return result.result(SECONDS)
+            return self._result.result(SECONDS)
         finally:
             _fetches.release()
-            result.cancel()
-            for connection in opened:
-                with suppress(OSError), connection:
-                    connection.shutdown(socket.SHUT_RDWR)
+            self._abort()
 
-    def _follow(self, url: str, field: str, opened: list[socket.socket], result: Future[bytes]) -> bytes:
-        for _ in range(_MOST_REDIRECTS + 1):
-            parts = urlsplit(url)
-            if parts.scheme not in ("http", "https") or not parts.hostname:
-                raise InputError(f"{field} leads to something that is no http or https URL.", field)
-            secure = parts.scheme == "https"
-            kind = http.client.HTTPSConnection if secure else http.client.HTTPConnection
-            with closing(kind(parts.hostname, parts.port or kind.default_port)) as client:
-                client.sock = self._connect(client.host, client.port, field)
-                opened.append(client.sock.dup())
-                if result.cancelled():
-                    raise TimeoutError
-                if secure:
-                    client.sock = ssl.create_default_context().wrap_socket(client.sock, server_hostname=client.host)
-                target = quote((parts.path or "/") + "?" * bool(parts.query) + parts.query, "%/:=&?~+!$,;'@()*[]")
-                client.request("GET", target, headers={"User-Agent": f"intarsia/{__version__}"})
-                with client.getresponse() as response:
-                    if response.status in (301, 302, 303, 307, 308):
-                        url = urljoin(url, response.getheader("Location", ""))
-                        continue
-                    if response.status != 200:
-                        raise InputError(f"{field} could not be read: the status was {response.status}.", field)
-                    pictures.check_bytes(response.length or 0, field)
-                    return response.read(pictures.MAX_BYTES + 1)
-        raise InputError(f"{field} redirects more than {_MOST_REDIRECTS} times.", field)
+    def _abort(self) -> None:
+        """Ends the thread, even if it is blocked on a socket."""
+        self._result.cancel()
+        for connection in self._sockets:
+            with suppress(OSError), connection:
+                connection.shutdown(socket.SHUT_RDWR)
 
-    def _connect(self, host: str, port: int, field: str) -> socket.socket:
-        """To an address that has been checked, and not to the name, which could resolve differently next time."""
-        is_listed = host in {domain.lower() for domain in self.domains} - {"*"}
-        if self.domains and not is_listed and "*" not in self.domains:
-            raise InputError(f"{field} is on {host[:100]}, which allowed_media_domains does not list.", field)
-        addresses = [str(found[4][0]) for found in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)]
-        if not is_listed and not all(map(is_public, addresses)):
-            raise InputError(
-                f"{field} is on {host[:100]}, a private address; allowed_media_domains can allow it.", field
-            )
+    def _work(self, url: str) -> None:
+        try:
+            self._result.set_result(self._fetch(url))
+        except Exception as error:
+            with suppress(Exception):  # this fails if nobody is waiting any more
+                self._result.set_exception(error)
+
+    def _fetch(self, url: str) -> bytes:
+        field = self._field
+        for _ in range(_MAX_REDIRECTS + 1):
+            split_url = urlsplit(url)
+            with closing(self._make_client(split_url)) as client, self._get(client, split_url) as response:
+                if response.status in _REDIRECT_STATUSES:
+                    url = urljoin(url, response.getheader("Location", ""))
+                    continue
+                if response.status != 200:
+                    raise InputError(f"{field} could not be read: the status was {response.status}.", field)
+                pictures.check_bytes(response.length or 0, field)
+                return response.read(pictures.MAX_BYTES + 1)
+        raise InputError(f"{field} redirects more than {_MAX_REDIRECTS} times.", field)
+
+    def _make_client(self, url: SplitResult) -> http.client.HTTPConnection:
+        if url.scheme not in ("http", "https") or not url.hostname:
+            raise InputError(f"{self._field} leads to something that is no http or https URL.", self._field)
+        client_class = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
+        return client_class(url.hostname, url.port or client_class.default_port)
+
+    def _get(self, client: http.client.HTTPConnection, url: SplitResult) -> http.client.HTTPResponse:
+        client.sock = self._connect(client.host, client.port)
+        self._sockets.append(client.sock.dup())
+        if self._result.cancelled():  # `_abort` may have missed this socket
+            raise TimeoutError
+        if url.scheme == "https":
+            client.sock = ssl.create_default_context().wrap_socket(client.sock, server_hostname=client.host)
+        target = url.path or "/"
+        if url.query:
+            target += f"?{url.query}"
+        client.request("GET", quote(target, _UNQUOTED_CHARACTERS), headers={"User-Agent": f"intarsia/{__version__}"})
+        return client.getresponse()
+
+    def _connect(self, host: str, port: int) -> socket.socket:
+        # Connect to a checked address and not to the name, which could resolve differently the next time.
+        addresses = self._allowed_addresses(host, port)
         for address in addresses[:-1]:
             with suppress(OSError):
                 return socket.create_connection((address, port), SECONDS / 2)
         return socket.create_connection((addresses[-1], port), SECONDS)
 
+    def _allowed_addresses(self, host: str, port: int) -> list[str]:
+        field = self._field
+        listed_hosts = {domain.lower() for domain in self._domains if domain != "*"}
+        is_listed = host in listed_hosts
+        allows_public_hosts = not self._domains or "*" in self._domains
+        if not is_listed and not allows_public_hosts:
+            raise InputError(f"{field} is on {host[:100]}, which allowed_media_domains does not list.", field)
+        resolved = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        addresses = [str(socket_address[0]) for *_, socket_address in resolved]
+        if not is_listed and not all(map(is_public, addresses)):
+            raise InputError(
+                f"{field} is on {host[:100]}, a private address; allowed_media_domains can allow it.", field
+            )
+        return addresses
+
+
+def _read_data_url(url: str, field: str) -> bytes:
+    payload_start = url.find(",") + 1
+    padding = url[-2:].count("=")
+    characters = len(url) - payload_start - padding
+    pictures.check_bytes(characters * 3 // 4, field)
+    return decode_base64(url, field, "a picture")
+
 
 def is_public(text: str) -> bool:
     address = ipaddress.ip_address(text)
     if isinstance(address, ipaddress.IPv6Address):
-        # These forms carry an IPv4 address, and lead to it.
-        inner = ipaddress.IPv4Address(int(address) % 2**32) if address in _NAT64 else None
-        if inner := inner or address.ipv4_mapped or address.sixtofour:
-            return is_public(str(inner))
+        if embedded := _embedded_ipv4(address):
+            return is_public(str(embedded))
         if address.is_site_local:
             return False
     return address.is_global and not (address.is_multicast or address.is_reserved)
+
+
+def _embedded_ipv4(address: ipaddress.IPv6Address) -> ipaddress.IPv4Address | None:
+    """Some IPv6 addresses carry an IPv4 address, and lead to it."""
+    if address in _NAT64:
+        return ipaddress.IPv4Address(int(address) % 2**32)
+    return address.ipv4_mapped or address.sixtofour
