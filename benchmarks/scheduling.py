@@ -1,4 +1,4 @@
-"""With a device that takes no time: the padding of some ladders, and how the host's cost grows with the work."""
+"""Measures the padding of some bucket ladders, and how the host's time scales. The device takes no time."""
 
 import time
 
@@ -12,24 +12,40 @@ from intarsia.serving.engine.limits import Limits
 from intarsia.serving.engine.loop import Engine
 from intarsia.serving.engine.page_keys import PageKeys
 from intarsia.serving.engine.request import Request
-from intarsia.serving.intake.draft import Draft, Piece
+from intarsia.serving.intake.plan import PromptPlan, Segment
 
-HIDDEN, FLOAT = 576, np.dtype(np.float32)
-RULES = LogitConstraints(PARAMS := SamplingParams(), 1000)
+VOCAB_SIZE = 1000
+HIDDEN_SIZE = 576
+PAGE_SIZE = 16
+DTYPE = np.dtype(np.float32)
+PARAMS = SamplingParams()
+CONSTRAINTS = LogitConstraints(PARAMS, VOCAB_SIZE)
 random = np.random.default_rng(0)
 
 
 def engine_with(ladder: Ladder, slots: int) -> Engine:
-    return Engine(
-        Limits(1000, HIDDEN, FLOAT, 2**16, 0, slots, 16, 2**17, ladder, Ladder.up_to(slots, (16,))), InstantDevice()
+    limits = Limits(
+        vocab_size=VOCAB_SIZE,
+        hidden_size=HIDDEN_SIZE,
+        activation_dtype=DTYPE,
+        max_model_len=2**16,
+        max_logprobs=0,
+        slots=slots,
+        page_size=PAGE_SIZE,
+        pages=2**17,
+        token_buckets=ladder,
+        sampler_buckets=Ladder.up_to(slots, (16,)),
     )
+    return Engine(limits, InstantDevice())
 
 
 def request_of(length: int, output: int, spans: int = 0) -> Request:
-    pieces = [Piece("", random.integers(0, 1000, length))]
-    pieces += [Piece("", np.ones(4, int)), Piece("", rows=np.ones((4, HIDDEN), FLOAT))] * spans
-    prompt = Draft(pieces, FLOAT, None, None).build()
-    return Request(prompt, PARAMS, RULES, output, page_keys=PageKeys.of(prompt, 16))
+    segments = [Segment("", ids=random.integers(0, VOCAB_SIZE, length))]
+    ids = Segment("", ids=np.ones(4, int))
+    rows = Segment("", rows=np.ones((4, HIDDEN_SIZE), DTYPE))
+    segments += [ids, rows] * spans
+    prompt = PromptPlan(segments, DTYPE).build()
+    return Request(prompt, PARAMS, CONSTRAINTS, output, page_keys=PageKeys.of(prompt, PAGE_SIZE))
 
 
 def padding_share(ladder: Ladder, slots: int) -> float:
@@ -37,8 +53,11 @@ def padding_share(ladder: Ladder, slots: int) -> float:
     engine = engine_with(ladder, slots)
     for load in (0.1, 0.5, 1):
         for _ in range(2000):
-            for _ in range(random.poisson(load * slots / 130)):
-                engine.add(request_of(int(random.lognormal(6, 1)) % 8192 + 1, int(random.lognormal(4.6, 0.7)) + 1))
+            arrivals = random.poisson(load * slots / 130)
+            for _ in range(arrivals):
+                length = int(random.lognormal(6, 1)) % 8192 + 1
+                output = int(random.lognormal(4.6, 0.7)) + 1
+                engine.add(request_of(length, output))
             engine.step()
     counts = engine.counters
     return counts.padding_tokens / (counts.padding_tokens + counts.prompt_tokens + counts.generated_tokens)
@@ -47,7 +66,8 @@ def padding_share(ladder: Ladder, slots: int) -> float:
 def host_seconds(requests: int = 64, length: int = 500, output: int = 50, spans: int = 0) -> float:
     times = []
     for _ in range(3):
-        engine, start = engine_with(Ladder.for_tokens(512, on_cpu=True), 64), time.perf_counter()
+        engine = engine_with(Ladder.for_tokens(512, on_cpu=True), slots=64)
+        start = time.perf_counter()
         for _ in range(requests):
             engine.add(request_of(length, output, spans))
         while engine.has_work:
@@ -56,20 +76,28 @@ def host_seconds(requests: int = 64, length: int = 500, output: int = 50, spans:
     return min(times)
 
 
+def report_padding(budget: int, slots: int, on_cpu: bool) -> None:
+    ladders = [Ladder.for_tokens(budget, on_cpu)]
+    alternative = Ladder.up_to(budget, (1, 4, 16) if on_cpu else (16,))
+    if alternative not in ladders:
+        ladders.append(alternative)
+    for ladder in ladders:
+        print(f"{padding_share(ladder, slots):.1%} padding with {ladder.sizes}")
+
+
+def report_scaling(name: str, usual: int, **fixed: int) -> None:
+    tenfold_seconds = host_seconds(**fixed, **{name: 10 * usual})
+    usual_seconds = host_seconds(**fixed, **{name: usual})
+    print(f"{name}: {10 * usual} take {tenfold_seconds / usual_seconds:.1f} x the host time of {usual}")
+
+
 def main() -> None:
-    for budget, slots, on_cpu in ((512, 64, True), (2048, 256, False)):
-        for ladder in dict.fromkeys(
-            [Ladder.for_tokens(budget, on_cpu), Ladder.up_to(budget, (1, 4, 16)[2 * (not on_cpu) :])]
-        ):
-            print(f"{padding_share(ladder, slots):.1%} padding with {ladder.sizes}")
-    for name, usual, rest in (
-        ("length", 2000, {"output": 1}),
-        ("spans", 50, {"output": 1, "length": 1}),
-        ("output", 200, {"length": 1}),
-        ("requests", 500, {"length": 50}),
-    ):
-        ratio = host_seconds(**rest, **{name: 10 * usual}) / host_seconds(**rest, **{name: usual})
-        print(f"{name}: {10 * usual} take {ratio:.1f} x the host time of {usual}")
+    report_padding(budget=512, slots=64, on_cpu=True)
+    report_padding(budget=2048, slots=256, on_cpu=False)
+    report_scaling("length", 2000, output=1)
+    report_scaling("spans", 50, output=1, length=1)
+    report_scaling("output", 200, length=1)
+    report_scaling("requests", 500, length=50)
 
 
 if __name__ == "__main__":

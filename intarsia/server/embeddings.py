@@ -13,7 +13,7 @@ from intarsia.server.settings import Settings
 from intarsia.server.writers import Writer
 from intarsia.serving.api.pooling import pooled, pooling_params
 from intarsia.serving.errors import InputError
-from intarsia.serving.intake.forms import Tokenization
+from intarsia.serving.intake.tokenization import Tokenization
 from intarsia.serving.outputs import CompletionOutput, RequestOutput
 from intarsia.serving.sampling_params import SamplingParams
 from intarsia.serving.service import Service

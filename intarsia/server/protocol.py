@@ -21,8 +21,8 @@ from intarsia.server.errors import ApiError, malformed_body
 from intarsia.server.field_tables import FieldRules
 from intarsia.server.settings import Settings
 from intarsia.serving.errors import InputError
-from intarsia.serving.intake.forms import Tokenization
 from intarsia.serving.intake.tensors import Base64
+from intarsia.serving.intake.tokenization import Tokenization
 from intarsia.serving.sampling_params import SamplingParams, warn_of_ignored
 from intarsia.serving.service import Service
 

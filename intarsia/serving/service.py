@@ -29,14 +29,14 @@ from intarsia.serving.errors import InputError
 from intarsia.serving.generation import Generation
 from intarsia.serving.intake.adapters import Adapters, LoRARequest
 from intarsia.serving.intake.chat_template import find_templates
-from intarsia.serving.intake.forms import Tokenization
 from intarsia.serving.intake.generation_defaults import GenerationDefaults
-from intarsia.serving.intake.images import forms
+from intarsia.serving.intake.images.inputs import split_images
 from intarsia.serving.intake.images.reader import ImageReader
 from intarsia.serving.intake.images.rows import ImageRows
 from intarsia.serving.intake.reader import PromptReader
 from intarsia.serving.intake.requests import Intake
 from intarsia.serving.intake.soft_prompts import load_soft_prompt
+from intarsia.serving.intake.tokenization import Tokenization
 from intarsia.serving.reasoning import Thinking
 from intarsia.serving.sampling_params import SamplingParams
 from intarsia.serving.tokenizer import Tokenizer
@@ -179,7 +179,7 @@ class Service:
         if self._images is None:
             raise InputError("This model takes no images.", "images")
         encoded = []
-        for index, image in enumerate(forms.split(images, self._images.vision, "images")):
+        for index, image in enumerate(split_images(images, self._images.vision, "images")):
             field = f"images[{index}]"
             if not isinstance(image, Image.Image):
                 raise InputError(f"{field} must be a PIL image or an array of pixels.", "images")

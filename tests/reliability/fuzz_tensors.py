@@ -12,7 +12,7 @@ import numpy as np
 
 with atheris.instrument_imports(include=["intarsia.serving.intake", "intarsia.formats", "pickletools"]):
     from intarsia.serving.errors import InputError
-    from intarsia.serving.intake.draft import own_copy, read_rows
+    from intarsia.serving.intake.raw_rows import own_copy, read_rows
     from intarsia.serving.intake.tensors import to_array
 
 STORAGE = np.arange(48, dtype=np.float32).tobytes()

@@ -13,7 +13,7 @@ import pytest
 
 from intarsia.server import reply
 from intarsia.server.settings import Settings
-from intarsia.serving.intake import draft
+from intarsia.serving.intake import raw_rows
 from tests.support.payloads import encoded
 from tests.support.serving import read_metrics, serve_in_thread, wait_for
 from tests.support.tiny import HIDDEN
@@ -69,7 +69,7 @@ def test_a_client_that_hangs_up_frees_its_request(url, llm, monkeypatch, stream)
 
 
 def test_other_streams_go_on_while_rows_are_decoded(complete, monkeypatch):
-    began, may_end, decode = threading.Event(), threading.Event(), draft.to_array
+    began, may_end, decode = threading.Event(), threading.Event(), raw_rows.to_array
 
     def slowly(value, field):
         if field == "prompt_embeds":
@@ -77,7 +77,7 @@ def test_other_streams_go_on_while_rows_are_decoded(complete, monkeypatch):
             assert may_end.wait(60)
         return decode(value, field)
 
-    monkeypatch.setattr(draft, "to_array", slowly)
+    monkeypatch.setattr(raw_rows, "to_array", slowly)
     with ThreadPoolExecutor() as pool:
         slow = pool.submit(complete, prompt_embeds=encoded(ROWS))
         assert began.wait(60)

@@ -15,8 +15,8 @@ import numpy as np
 from intarsia.serving.api.output_stream import check_all_first
 from intarsia.serving.errors import InputError
 from intarsia.serving.generation import Generation
-from intarsia.serving.intake.forms import Tokenization
 from intarsia.serving.intake.requests import naming
+from intarsia.serving.intake.tokenization import Tokenization
 from intarsia.serving.sampling_params import RequestOutputKind, SamplingParams
 from intarsia.serving.service import Service
 

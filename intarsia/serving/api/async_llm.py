@@ -13,7 +13,7 @@ from intarsia.serving.config import EngineConfig
 from intarsia.serving.errors import InputError
 from intarsia.serving.intake.adapters import LoRARequest
 from intarsia.serving.intake.chat import Conversation
-from intarsia.serving.intake.forms import Tokenization
+from intarsia.serving.intake.tokenization import Tokenization
 from intarsia.serving.outputs import RequestOutput
 from intarsia.serving.sampling_params import SamplingParams
 from intarsia.serving.service import ModelConfig, Service

@@ -20,8 +20,8 @@ from intarsia.serving.display import PromptStrip
 from intarsia.serving.errors import InputError
 from intarsia.serving.intake.adapters import LoRARequest
 from intarsia.serving.intake.chat import Conversation, as_prompt
-from intarsia.serving.intake.forms import Tokenization
 from intarsia.serving.intake.images.rows import ImageRows
+from intarsia.serving.intake.tokenization import Tokenization
 from intarsia.serving.outputs import Outputs, RequestOutput
 from intarsia.serving.sampling_params import SamplingParams
 from intarsia.serving.service import ModelConfig, Service

@@ -1,4 +1,4 @@
-"""Finds the chat template, and learns in which form it takes each role's content."""
+"""Finds the chat template, and probes whether it takes each role's content as a string or as a list."""
 
 import json
 import logging
@@ -26,24 +26,24 @@ class TemplateError(Exception):
     """The template has raised on these messages."""
 
 
-class Lists(Enum):
+class ListSupport(Enum):
     """What a template shows of a list of parts."""
 
-    NOTHING = auto()  # or its repr
+    NOTHING = auto()  # or only the list's repr
     ONE_PART = auto()
     ALL_PARTS = auto()
 
 
-class ContentForms(NamedTuple):
+class ContentSupport(NamedTuple):
     takes_string: bool
-    lists: Lists
+    lists: ListSupport
 
 
 class ChatTemplate:
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
         self.source = source
         self._tokenizer = tokenizer
-        self.content_forms = lru_cache(16)(self._probe_role)
+        self.content_support = lru_cache(16)(self._probe_role)
 
     def render(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         try:
@@ -52,30 +52,34 @@ class ChatTemplate:
             cause = str(error).partition("Final message to continue")[0][:300]  # the rest would quote the prompt
             raise TemplateError(cause) from error
 
-    def _probe_role(self, role: str) -> ContentForms:
+    def _probe_role(self, role: str) -> ContentSupport:
         """Templates treat roles differently: many take a list from the user and only a string from the system."""
         parts = [{"type": "text", "text": text} for text in _PROBES]
         if self._shows(role, parts, _PROBES):
-            lists = Lists.ALL_PARTS
+            lists = ListSupport.ALL_PARTS
         elif self._shows(role, parts[:1], _PROBES[:1]):
-            lists = Lists.ONE_PART
+            lists = ListSupport.ONE_PART
         else:
-            lists = Lists.NOTHING
-        forms = ContentForms(self._shows(role, _PROBES[0], _PROBES[:1]), lists)
-        if role != "user" and forms == (False, Lists.NOTHING):  # the probe's conversation may not have suited it
-            return self.content_forms("user")
-        return forms
+            lists = ListSupport.NOTHING
+        takes_string = self._shows(role, _PROBES[0], _PROBES[:1])
+        if role != "user" and not takes_string and lists is ListSupport.NOTHING:
+            return self.content_support("user")  # the template may have refused the probe's conversation itself
+        return ContentSupport(takes_string, lists)
 
     def _shows(self, role: str, content: Any, texts: tuple[str, ...]) -> bool:
-        """Whether the texts come out, and not inside the repr of a list."""
+        """True if each text is rendered, and not just inside the repr of a list."""
         try:
             rendered = self.render(self._conversation_with({"role": role, "content": content}), {})
         except TemplateError:
             return False
-        return all(text in rendered and not re.search(f"""text['"]: ?['"]{text}""", rendered) for text in texts)
+        for text in texts:
+            is_in_repr = re.search(f"""text['"]: ?['"]{text}""", rendered)
+            if text not in rendered or is_in_repr:
+                return False
+        return True
 
     def _conversation_with(self, message: dict[str, Any]) -> list[dict[str, Any]]:
-        """The shortest in which the message's role is in its usual place."""
+        """Builds the shortest conversation that has the message in the usual place for its role."""
         if message["role"] == "user":
             return [message]
         question = self._filler("user")
@@ -88,30 +92,31 @@ class ChatTemplate:
         return [question, message]
 
     def _filler(self, role: str) -> dict[str, Any]:
-        content = "a" if self.content_forms(role).takes_string else [{"type": "text", "text": "a"}]
+        content = "a" if self.content_support(role).takes_string else [{"type": "text", "text": "a"}]
         return {"role": role, "content": content}
 
 
 def find_templates(given: str | None, folder: Path, tokenizer: Tokenizer, has_processor: bool) -> Templates | None:
-    """The operator's, or else the one that transformers would use: the processor's before the tokenizer's."""
+    """Takes the operator's template, or else, as transformers does, the processor's before the tokenizer's."""
     if given is not None:
         templates = _read_given(given)
         if fault := _fault_in(templates, tokenizer):
             raise ValueError(f"chat_template {fault}")
         return templates
-    if has_processor or not tokenizer.chat_template:
-        found = _of_processor(folder) or tokenizer.chat_template
-    else:
-        found = tokenizer.chat_template
-    if found and (fault := _fault_in(found, tokenizer)):
+    found = tokenizer.chat_template
+    if has_processor or not found:
+        found = _of_processor(folder) or found
+    fault = _fault_in(found, tokenizer) if found else None
+    if fault:
         logger.warning("Chat will fail: the model's chat template %s Give another with chat_template.", fault)
     return found
 
 
 def _read_given(given: str) -> Templates:
-    """Jinja, or a JSON file such as chat_template.json; as text or as a path."""
+    """Reads Jinja, or JSON as in chat_template.json. Either may be given as text or as a path."""
     text = given
-    if given.strip() and "{{" not in given and "{%" not in given:
+    is_jinja = "{{" in given or "{%" in given
+    if given.strip() and not is_jinja:
         try:
             text = Path(given).expanduser().read_text("utf-8-sig")
         except (OSError, ValueError) as error:
@@ -121,33 +126,39 @@ def _read_given(given: str) -> Templates:
         content = json.loads(text)
     if not isinstance(content, dict):
         return text
-    if not (templates := _templates_in(content)):
+    templates = _templates_in(content)
+    if not templates:
         raise ValueError("chat_template is a JSON object without the key chat_template.")
     return templates
 
 
 def _of_processor(folder: Path) -> Templates | None:
     for name in ("processor_config.json", "chat_template.json"):
-        if (folder / name).exists() and (templates := _templates_in(read_json(folder / name))):
+        path = folder / name
+        if not path.exists():
+            continue
+        if templates := _templates_in(read_json(path)):
             return templates
     return None
 
 
 def _templates_in(config: dict[str, Any]) -> Templates | None:
     templates = config.get("chat_template")
-    if isinstance(templates, list):  # as tokenizer_config.json has several
+    if isinstance(templates, list):  # the way tokenizer_config.json lists several
         return {entry["name"]: entry["template"] for entry in templates}
     return templates
 
 
 def _fault_in(templates: Templates, tokenizer: Tokenizer) -> str | None:
-    """What would fail on any messages."""
-    for source in templates.values() if isinstance(templates, dict) else [templates]:
+    """Describes a fault that would fail every chat, if there is one."""
+    sources = templates.values() if isinstance(templates, dict) else [templates]
+    for source in sources:
         if not source.strip():
             return "is empty."
         try:
             ChatTemplate(source, tokenizer).render([{"role": "user", "content": "a"}], {})
         except TemplateError as error:
-            if isinstance(cause := error.__cause__, jinja2.TemplateSyntaxError):
+            cause = error.__cause__
+            if isinstance(cause, jinja2.TemplateSyntaxError):
                 return f"has a syntax error in line {cause.lineno}: {cause.message}"
     return None

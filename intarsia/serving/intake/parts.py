@@ -1,84 +1,123 @@
-"""The parts of a message or of `prompt_parts`, sorted by kind and not yet decoded."""
+"""The parts of a prompt as given: sorted by kind, and not yet decoded."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from PIL import Image
 
 from intarsia.serving.errors import InputError
-from intarsia.serving.intake.images.forms import Url
+from intarsia.serving.intake.images.inputs import Url
 from intarsia.serving.intake.images.rows import ImageRows
 from intarsia.serving.intake.tensors import to_array
 
-# A part's type, and the key of its content.
-_CONTENT = {
-    "text": "text",
-    "refusal": "refusal",
-    "token_ids": "token_ids",
-    "prompt_embeds": "data",
-    "soft_prompt": "name",
-    "encoder": "data",
-    "image_url": "image_url",
-    "image_embeds": "image_embeds",
-    "image_pil": "image_pil",
+
+@dataclass(frozen=True)
+class DataPart:
+    """Any part that is not text."""
+
+    kind: str  # picks the `SpanSource` that reads it
+    content: Any
+    field: str  # names the part in errors
+    name: str | None = None  # of the soft prompt or the encoder
+    uuid: str | None = None  # of an image
+
+
+Part: TypeAlias = str | DataPart
+
+# Takes no position, and keeps the texts on its two sides from forming one token.
+TOKEN_BREAK = DataPart("ids", (), "")
+
+
+class _PartType(NamedTuple):
+    kind: str
+    content_key: str
+    needs_name: bool = False
+
+
+# By the "type" of a part that is a dict.
+_PART_TYPES = {
+    "text": _PartType("text", "text"),
+    "refusal": _PartType("text", "refusal"),
+    "token_ids": _PartType("ids", "token_ids"),
+    "prompt_embeds": _PartType("rows", "data"),
+    "soft_prompt": _PartType("soft_prompt", "name", needs_name=True),
+    "encoder": _PartType("encoder", "data", needs_name=True),
+    "image_url": _PartType("image", "image_url"),
+    "image_embeds": _PartType("image", "image_embeds"),
+    "image_pil": _PartType("image", "image_pil"),
 }
 
 
-@dataclass(frozen=True)
-class Insert:
-    kind: Literal["ids", "rows", "image", "soft_prompt", "encoder"]
-    content: Any
-    field: str
-    name: str | None = None  # of the soft prompt or the encoder; or an image's uuid
+def read_part(given: Any, field: str) -> Part:
+    """Reads a typed dict, as over HTTP, or bare text, ids, rows or an image."""
+    if isinstance(given, str):
+        return given
+    if isinstance(given, Image.Image | ImageRows):
+        return DataPart("image", given, field)
+    if isinstance(given, Mapping):
+        return _read_typed_part(given, field)
+    array = to_array(given, field)
+    is_ids = array.ndim == 1 and (array.dtype.kind in "iu" or not array.size)
+    return DataPart("ids" if is_ids else "rows", array, field)
 
 
-# A prompt before tokenizing. None keeps the texts on its two sides from forming one token.
-Segments: TypeAlias = list[str | Insert | None]
+def kind_of(part: Part) -> str:
+    return "text" if isinstance(part, str) else part.kind
 
 
-def read_part(part: Any, field: str) -> str | Insert:
-    """A typed dict, as over HTTP; or bare text, ids, rows or an image."""
-    if isinstance(part, str):
-        return part
-    if isinstance(part, Image.Image | ImageRows):
-        return Insert("image", part, field)
-    if not isinstance(part, Mapping):
-        array = to_array(part, field)
-        return Insert(
-            "ids" if array.ndim == 1 and (array.dtype.kind in "iu" or not array.size) else "rows", array, field
-        )
+def _read_typed_part(given: Mapping[str, Any], field: str) -> Part:
+    type_name = given.get("type") or _implied_type(given)
+    if not isinstance(type_name, str) or type_name not in _PART_TYPES:
+        raise InputError(f"{field} must have one of these as its type: {', '.join(_PART_TYPES)}.", field)
+    _check_no_other_content(given, type_name, field)
+    part_type = _PART_TYPES[type_name]
+    content = given.get(part_type.content_key)
 
-    kind = part.get("type") or next((name for name in _CONTENT if name.startswith("image") and name in part), None)
-    if not isinstance(kind, str) or kind not in _CONTENT:
-        raise InputError(f"{field} must have one of these as its type: {', '.join(_CONTENT)}.", field)
-    for key in _CONTENT.values():
-        if key not in (_CONTENT[kind], "name") and _is_given(part.get(key)):
-            raise InputError(f"{field} is of type {kind}, and so its {key!r} would be lost; make it a part.", field)
-    content, uuid = part.get(_CONTENT[kind]), part.get("uuid")
-    if kind.startswith("image"):
+    if part_type.kind == "image":
+        uuid = given.get("uuid")
         if not isinstance(uuid, str | None):
             raise InputError(f"{field}.uuid must be text.", field)
-        return Insert("image", _image(kind, content, field), field, uuid)
-    if kind in ("soft_prompt", "encoder") and content is not None:
-        if not isinstance(name := part.get("name"), str):
-            raise InputError(f"{field} is of type {kind}, and so needs a name.", field)
-        return Insert("encoder" if kind == "encoder" else "soft_prompt", content, field, name)
-    if content is None or (kind in ("text", "refusal") and not isinstance(content, str)):
-        raise InputError(f"{field} is of type {kind}, and so needs {_CONTENT[kind]!r}.", field)
-    return content if kind in ("text", "refusal") else Insert("ids" if kind == "token_ids" else "rows", content, field)
+        return DataPart("image", _image_content(type_name, content, field), field, uuid=uuid)
+    if content is None or (part_type.kind == "text" and not isinstance(content, str)):
+        raise InputError(f"{field} is of type {type_name}, and so needs {part_type.content_key!r}.", field)
+    if part_type.kind == "text":
+        return content
+    if not part_type.needs_name:
+        return DataPart(part_type.kind, content, field)
+    name = given.get("name")
+    if not isinstance(name, str):
+        raise InputError(f"{field} is of type {type_name}, and so needs a name.", field)
+    return DataPart(part_type.kind, content, field, name)
 
 
-def _is_given(value: Any) -> bool:
-    """Tables and client libraries fill a part's other keys with None or an empty text."""
-    return value is not None and not (isinstance(value, str) and not value)
+def _implied_type(given: Mapping[str, Any]) -> str | None:
+    """Only an image may leave its type out."""
+    for type_name, part_type in _PART_TYPES.items():
+        if part_type.kind == "image" and part_type.content_key in given:
+            return type_name
+    return None
 
 
-def _image(kind: str, content: Any, field: str) -> Any:
-    if kind == "image_url":
+def _check_no_other_content(given: Mapping[str, Any], type_name: str, field: str) -> None:
+    own_keys = (_PART_TYPES[type_name].content_key, "name")
+    for other_type in _PART_TYPES.values():
+        key = other_type.content_key
+        value = given.get(key)
+        # Tables and client libraries fill a part's other keys with None or an empty text.
+        is_filler = value is None or (isinstance(value, str) and not value)
+        if key not in own_keys and not is_filler:
+            raise InputError(
+                f"{field} is of type {type_name}, and so its {key!r} would be lost; make it a part.", field
+            )
+
+
+def _image_content(type_name: str, content: Any, field: str) -> Any:
+    if type_name == "image_url":
         url = content.get("url") if isinstance(content, Mapping) else content
         if not isinstance(url, str | None):
             raise InputError(f"{field}.image_url must be a URL, or an object with a url.", field)
         return Url(url) if url else None
-    is_bare = kind == "image_embeds" and not isinstance(content, Mapping | ImageRows | None)
-    return {"image_embeds": content} if is_bare else content
+    if type_name == "image_embeds" and not isinstance(content, Mapping | ImageRows | None):
+        return {"image_embeds": content}  # a bare array could be taken for pixels
+    return content

@@ -17,10 +17,11 @@ from intarsia.serving.engine.prompt import Prompt
 from intarsia.serving.engine.request import Request
 from intarsia.serving.engine.speculation.ngram import make_proposer
 from intarsia.serving.errors import InputError
-from intarsia.serving.intake.forms import Tokenization
 from intarsia.serving.intake.generation_defaults import GenerationDefaults
 from intarsia.serving.intake.grammar_matcher import Grammar, GrammarCompiler
+from intarsia.serving.intake.plan import PromptPlan
 from intarsia.serving.intake.reader import PromptReader
+from intarsia.serving.intake.tokenization import Tokenization
 from intarsia.serving.reasoning import Thinking
 from intarsia.serving.sampling_params import SamplingParams
 from intarsia.serving.tokenizer import Tokenizer
@@ -85,8 +86,8 @@ class Intake:
         params: SamplingParams,
         tokenization: Tokenization,
         admit: Callable[[int, int], None],
-    ) -> deque[Any]:
-        plans: deque[Any] = deque()
+    ) -> deque[PromptPlan]:
+        plans: deque[PromptPlan] = deque()
         total_bytes = 0
         total_positions = 0
         for index, prompt in enumerate(prompts):
@@ -187,7 +188,7 @@ class Intake:
         if self._tokenizer is None:
             return []
         # A word has other tokens at the start of a text than after a space.
-        spellings = set()
+        spellings: set[str] = set()
         for word in params.bad_words or ():
             bare = word.lstrip() or word
             spellings.update((bare, " " + bare))

@@ -1,1 +1,1 @@
-"""Images at the door: files and URLs to pictures, and pictures or embeddings to the pieces of a prompt."""
+"""Reads images: files and URLs become pictures, and pictures or embeddings become segments of a prompt."""

@@ -1,0 +1,91 @@
+"""The options for tokenizing and truncating a prompt, and the limit on its length that follows from them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from intarsia.serving.errors import InputError
+
+_TOKENIZATION_KWARGS = {"add_special_tokens", "truncate_prompt_tokens", "truncation_side"}
+_MAX_CONTEXTS_BEFORE_TRUNCATION = 4
+
+
+@dataclass(frozen=True)
+class Tokenization:
+    """vLLM's `tokenization_kwargs`. Truncation cuts rows as it cuts tokens."""
+
+    # None adds them to a text, and to a chat only where the model's processor would.
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: int | None = None
+    truncation_side: str | None = None
+    # Users cannot set this. A prompt that is only pooled may fill the context, and by default keeps its beginning.
+    for_pooling: bool = False
+
+    def __post_init__(self) -> None:
+        keep = self.truncate_prompt_tokens
+        is_count = isinstance(keep, Integral) and (keep >= 1 or keep == -1)
+        if keep is not None and not is_count:
+            raise InputError(f"truncate_prompt_tokens must be -1 or from 1 up, got {keep!r}.", "truncate_prompt_tokens")
+        if self.truncation_side not in (None, "left", "right"):
+            raise InputError("truncation_side must be 'left' or 'right'.", "truncation_side")
+
+    @classmethod
+    def of(cls, given: "Mapping[str, Any] | Tokenization | None") -> "Tokenization":
+        if isinstance(given, Tokenization):
+            return given
+        kwargs = given or {}
+        if unknown := set(kwargs) - _TOKENIZATION_KWARGS:
+            raise InputError(f"The tokenization_kwargs {sorted(unknown)} are not supported.", "tokenization_kwargs")
+        return cls(**kwargs)
+
+    @property
+    def keeps_beginning(self) -> bool:
+        if self.truncation_side is None:
+            return self.for_pooling
+        return self.truncation_side == "right"
+
+
+@dataclass(frozen=True)
+class LengthLimit:
+    """How long one prompt may be."""
+
+    context_length: int
+    explanation: str  # the last sentence of each error
+    tokenization: Tokenization
+
+    @property
+    def max_positions(self) -> int:
+        if self.tokenization.for_pooling:
+            return self.context_length
+        return self.context_length - 1  # the output needs a position
+
+    @property
+    def truncates(self) -> bool:
+        return self.tokenization.truncate_prompt_tokens is not None
+
+    def check_so_far(self, length: int, field: str) -> None:
+        """Refuses a prompt that is already too long, which spares fetching and decoding the rest of it."""
+        most = self.max_positions
+        if self.truncates:
+            most = _MAX_CONTEXTS_BEFORE_TRUNCATION * self.context_length - 1
+        if length > most:
+            message = f"{field} has {length} positions or more; expected at most {most}. {self.explanation}"
+            raise InputError(message, field)
+
+    def kept_length(self, full_length: int, latent_steps: int, field: str) -> int:
+        """Returns the length after truncation, which must fit the context together with the latent steps."""
+        most = self.max_positions
+        keep = self.tokenization.truncate_prompt_tokens
+        if keep == -1:
+            keep = max(most - latent_steps, 1)
+        length = full_length if keep is None else min(full_length, keep)
+        if length == 0:
+            raise InputError(f"{field} is empty; expected at least one token or row.", field)
+        if length > most:
+            raise InputError(f"{field} has {length} positions; expected at most {most}. {self.explanation}", field)
+        room = most - length
+        if latent_steps > room:
+            message = f"latent_steps is {latent_steps}, but the prompt leaves room for {room}. {self.explanation}"
+            raise InputError(message, "latent_steps")
+        return length
