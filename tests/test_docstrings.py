@@ -18,8 +18,6 @@ from tests.released.interface import _import_without_ray
 
 # Users get these from public methods, and do not import them.
 RETURNED = [EmbeddingOutput, ModelConfig, PromptStrip, RequestMetrics, Stretch]
-# Remove each name once its docstring is written.
-UNDOCUMENTED = ("EmbedsPrompt", "ImageRows", "LoRARequest", "TextPrompt", "TokensPrompt")
 
 
 def public_objects():
@@ -73,8 +71,6 @@ def test_a_public_name_is_documented(subject):
     if inspect.isclass(subject):
         for method in methods_of(subject):
             problems += problems_of(method)
-    if problems and subject.__name__ in UNDOCUMENTED:
-        pytest.xfail("; ".join(problems))
     assert problems == []
 
 
