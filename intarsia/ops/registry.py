@@ -7,8 +7,14 @@ from intarsia.ops.attention.cpu import CpuAttention
 from intarsia.ops.attention.kernel import AttentionKernel
 from intarsia.ops.attention.xla import XlaAttention
 from intarsia.ops.cpu.build import load_library
+from intarsia.ops.experts.contract import ExpertKernel
+from intarsia.ops.experts.cpu import CpuExperts
+from intarsia.ops.experts.xla import XlaExperts
 from intarsia.ops.matmul.cpu import CpuMatmul
 from intarsia.ops.matmul.kernel import MatmulKernel, XlaMatmul
+from intarsia.ops.recurrent.contract import RecurrentKernel
+from intarsia.ops.recurrent.cpu import CpuRecurrent
+from intarsia.ops.recurrent.xla import XlaRecurrent
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +51,36 @@ def choose_attention(
         kind = CpuAttention
         fields["library"] = library
     return kind(page_size or kind.default_page_size(max_model_len), on_cpu=platform == "cpu", **fields)
+
+
+def choose_experts(attention: AttentionKernel) -> ExpertKernel:
+    """Of the back end that attention got, which shows that it can be built and imported."""
+    if isinstance(attention, CpuAttention):
+        return CpuExperts(attention.library)
+    if attention.name == "pallas-gpu":
+        from intarsia.ops.experts.gpu import GpuExperts
+
+        return GpuExperts(attention.on_cpu)
+    if attention.name == "pallas-tpu":
+        from intarsia.ops.experts.tpu import TpuExperts
+
+        return TpuExperts(attention.on_cpu)
+    return XlaExperts()
+
+
+def choose_recurrent(attention: AttentionKernel, is_exact: bool) -> RecurrentKernel:
+    """Of the back end that attention got. `is_exact` asks for full float32 precision in matmuls."""
+    if isinstance(attention, CpuAttention):
+        return CpuRecurrent(attention.library)
+    if attention.name == "pallas-gpu":
+        from intarsia.ops.recurrent.gpu import GpuRecurrent
+
+        return GpuRecurrent(attention.on_cpu, is_exact)
+    if attention.name == "pallas-tpu":
+        from intarsia.ops.recurrent.tpu import TpuRecurrent
+
+        return TpuRecurrent(attention.on_cpu)
+    return XlaRecurrent()
 
 
 def _resolve(backend: str, platform: str) -> str:

@@ -25,7 +25,8 @@ template <class T> double matmul_error(int rows) {
   for (int n = 0; n < width; ++n)
     for (int k = 0; k < depth; ++k)
       narrow(w[n * depth + k], &packed[(n / kPanel * depth + k - k % group) * kPanel + n % kPanel * group + k % group]);
-  multiply(nullptr, x.data(), packed.data(), out.data(), rows, depth, width);
+  int32_t group_size = rows;
+  multiply(nullptr, x.data(), packed.data(), out.data(), cut_into_blocks(0, &group_size, 1), depth, width);
   double error = 0;
   for (int i = 0; i < rows * width; ++i) {
     double sum = 0;
@@ -66,7 +67,38 @@ template <class T> double attention_error(int page_size, int window, float soft_
   return error;
 }
 
+// One head of one sequence, from zeros, with a snapshot on the way. Its columns are a whole strip and a narrow one.
+double recurrence_error(bool has_delta_rule) {
+  int tokens = 9, key_dim = 5, value_dim = kPanel + kLanes;
+  std::vector<float> q = random_values(tokens * key_dim), k = random_values(tokens * key_dim);
+  std::vector<float> v = random_values(tokens * value_dim), out(v.size());
+  std::vector<float> log_decay(tokens, -.5f), beta(tokens, .125f), pool(2 * key_dim * value_dim, NAN);
+  std::vector<int32_t> writes(tokens, -1);
+  writes[3] = 1;
+  writes[tokens - 1] = 0;
+  int32_t starts[] = {0, tokens}, read = -1;
+  Recurrence{q.data(), k.data(), v.data(), log_decay.data(), has_delta_rule ? beta.data() : nullptr, starts, &read,
+             writes.data(), pool.data(), out.data(), 1, 1, 1, key_dim, value_dim}.run(nullptr);
+  double error = 0;
+  for (int column = 0; column < value_dim; ++column) {
+    std::vector<double> state(key_dim);
+    for (int token = 0; token < tokens; ++token) {
+      double recalled = 0, sum = 0;
+      for (int d = 0; d < key_dim; ++d) recalled += k[token * key_dim + d] * (state[d] *= std::exp(-.5));
+      double update = v[token * value_dim + column];
+      if (has_delta_rule) update = .125 * (update - recalled);
+      for (int d = 0; d < key_dim; ++d) {
+        sum += q[token * key_dim + d] * (state[d] += k[token * key_dim + d] * update);
+        if (writes[token] >= 0) error = worse(error, pool[(writes[token] * key_dim + d) * value_dim + column] - state[d]);
+      }
+      error = worse(error, out[token * value_dim + column] - sum);
+    }
+  }
+  return error;
+}
+
 int main() {
+  for (bool has_delta_rule : {false, true}) std::printf("%g ", recurrence_error(has_delta_rule));
   for (int rows : {1, 101}) std::printf("%g ", matmul_error<int8_t>(rows));
   for (int type = 0; type < 3; ++type)
     with_type(type, [](auto element) {

@@ -15,16 +15,19 @@ from tests.support.backends import BACKENDS, make_attention
 SEQS = 5
 
 
-def dense(q, k, v, last_visible, window, scale, soft_cap):
+def dense(q, k, v, last_visible, window, scale, soft_cap, sinks):
     k, v = (np.repeat(x.astype(np.float64), q.shape[1] // x.shape[1], 1) for x in (k, v))
     scores = np.einsum("qhd,khd->hqk", q.astype(np.float64), k) * scale
     scores = soft_cap * np.tanh(scores / soft_cap) if soft_cap else scores
     keys, positions = np.arange(len(k)), np.arange(len(k) - len(q), len(k))[:, None]
     weights = np.where((keys <= last_visible[:, None]) & (keys > positions - window), np.exp(scores), 0)
-    return np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v)
+    total = weights.sum(-1, keepdims=True) + (0 if sinks is None else np.exp(np.float64(sinks))[:, None, None])
+    return np.einsum("hqk,khd->qhd", weights / total, v)
 
 
-def check_steps(backend, heads, kv_heads, dim, soft_cap=None, dtype="float32", tokens=150, steps=12, capacity=400):
+def check_steps(
+    backend, heads, kv_heads, dim, soft_cap=None, dtype="float32", tokens=150, steps=12, capacity=400, sinks=None
+):
     random, pages = np.random.default_rng(heads * dim), -(-capacity // backend.page_size)
     spec = backend.cache_spec(2, SEQS * pages + 1, kv_heads, dim)
     cache = np.full(spec.shape, np.nan, backend.cache_dtype).view(spec.dtype)
@@ -50,7 +53,7 @@ def check_steps(backend, heads, kv_heads, dim, soft_cap=None, dtype="float32", t
             if length - first > 20:  # a span that attends in both directions
                 last_visible[own][2:-3] = length - 4
             context = keys[seq, :length], values[seq, :length]
-            expected[own] = dense(q[own], *context, last_visible[own], window, dim**-0.5, soft_cap)
+            expected[own] = dense(q[own], *context, last_visible[own], window, dim**-0.5, soft_cap, sinks)
         # Entries past a sequence's end name no page at all.
         page_starts = np.arange(pages) * backend.page_size
         live_table = np.where(page_starts < lengths[:, None], table, 10**6).astype(np.int32)
@@ -58,7 +61,7 @@ def check_steps(backend, heads, kv_heads, dim, soft_cap=None, dtype="float32", t
         first_visible = lengths - np.diff(starts) - window + 1
         live_table[page_starts + backend.page_size <= first_visible[:, None]] = 0
         batch = RaggedBatch(live_table, lengths, starts, last_visible)
-        out, cache = attend(AttentionCall(batch, dim**-0.5, soft_cap, q, k, v, np.int32(1), window), cache)
+        out, cache = attend(AttentionCall(batch, dim**-0.5, soft_cap, q, k, v, np.int32(1), window, sinks), cache)
         assert out.dtype == q.dtype
         np.testing.assert_allclose(np.asarray(out, np.float64), expected, 0, tolerance, equal_nan=False)
 
@@ -103,6 +106,13 @@ def test_pallas_interpreted(name, page, dtype, shape, options):
 @pytest.mark.parametrize("name", ["pallas-tpu", "pallas-gpu", "xla"])
 def test_a_step_of_one_token(name):
     check_steps(make_attention(name), 4, 2, 64, tokens=1, steps=40)
+
+
+@pytest.mark.parametrize("name", ["cpu", "xla", "pallas-gpu", "pallas-tpu"])
+def test_sinks(name):
+    sinks = np.array([-90, 0, 2, 5, 7, 200], np.float32)
+    long_decodes = {"steps": 50, "capacity": 1200} if name == "cpu" else {"steps": 4, "tokens": 40}
+    check_steps(make_attention(name), 6, 2, 64, sinks=sinks, **long_decodes)
 
 
 def checked_tpu(dma):

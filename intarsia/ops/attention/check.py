@@ -27,6 +27,7 @@ class AttentionShape:
     head_dim: int = struct.field(pytree_node=False)
     dtype: np.dtype = struct.field(pytree_node=False)
     soft_cap: float | None = struct.field(pytree_node=False, default=None)
+    has_sinks: bool = struct.field(pytree_node=False, default=False)
 
     @property
     def tolerance(self) -> float:
@@ -44,9 +45,8 @@ class AttentionShape:
         qkv = jax.random.normal(jax.random.key(seed), shape, self.dtype)
         q, k, v = jnp.split(qkv, [self.heads, self.heads + self.kv_heads], axis=1)
         scale = self.head_dim**-0.5
-        return AttentionCall(
-            batch, scale, self.soft_cap, q, k, v, layer=jnp.int32(0), window=jnp.asarray(window, jnp.int32)
-        )
+        sinks = jnp.linspace(-2, 6, self.heads) if self.has_sinks else None
+        return AttentionCall(batch, scale, self.soft_cap, q, k, v, jnp.int32(0), jnp.asarray(window, jnp.int32), sinks)
 
 
 def causal_batch(table: Array, kv_lens: Array, counts: Array, tokens: int) -> RaggedBatch:

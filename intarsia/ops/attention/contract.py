@@ -62,6 +62,8 @@ class AttentionCall:
     v: Float[Array, "tokens kv_heads head_dim"]
     layer: Int[Array, ""]
     window: Int[Array, ""]
+    # For each head, a score that joins the softmax's total and has no value.
+    sinks: Float[Array, " heads"] | None = None
 
     @property
     def group_size(self) -> int:

@@ -48,6 +48,7 @@ class CpuAttention(AttentionKernel):
             call.batch.last_visible,
             call.layer,
             call.window,
+            np.zeros(0, np.float32) if call.sinks is None else call.sinks,
             type=cpu_type_code(self.cache_dtype),
             page_size=np.int32(self.page_size),
             scale=np.float32(call.scale),

@@ -65,9 +65,11 @@ class GpuAttention(AttentionKernel):
         def run_kernel(counts: Int[Array, " seqs"], tile_tokens: int, max_tiles: int, splits: int) -> Array:
             tiles = _cut_into_tiles(batch.query_starts, counts, tile_tokens, max_tiles)
             partial_outs, log_totals = triton.attend(call, cache, tiles, tile_tokens, block_keys, splits, self.on_cpu)
-            if splits == 1:
+            if call.sinks is not None:  # a sink is one more split, whose output is zero
+                log_totals = jnp.concatenate([log_totals, jnp.broadcast_to(call.sinks, log_totals[:1].shape)])
+            elif splits == 1:
                 return partial_outs[0]
-            split_weights = jax.nn.softmax(log_totals, axis=0)
+            split_weights = jax.nn.softmax(log_totals, axis=0)[:splits]
             return (partial_outs * split_weights[..., None]).sum(0).astype(call.q.dtype)
 
         tokens = len(call.q)

@@ -101,7 +101,11 @@ class TpuAttention(AttentionKernel):
         visible = jnp.repeat(visible, group_size, axis=0)
 
         work = _list_work(call, block_tokens, block_keys)
-        out = tpu_attention.attend(work, call, q, visible, cache, block_tokens * group_size, block_keys, interpret)
+        sinks = None
+        if call.sinks is not None:  # every block of queries has its heads in the same order
+            sinks = jnp.tile(call.sinks.reshape(kv_heads, group_size), (1, block_tokens))[:, :, None]
+        block_queries = block_tokens * group_size
+        out = tpu_attention.attend(work, call, q, visible, sinks, cache, block_queries, block_keys, interpret)
 
         out = out.reshape(kv_heads, padded_tokens, group_size, -1).swapaxes(0, 1)
         out = out.reshape(padded_tokens, heads, -1)

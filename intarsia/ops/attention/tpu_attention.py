@@ -42,6 +42,7 @@ def attend(
     call: AttentionCall,
     q: Float[Array, "kv_heads queries lanes"],
     visible: Int[Array, "queries 2"],
+    sinks: Float[Array, "kv_heads block_queries 1"] | None,
     cache: Float[Array, "layers pages kv_heads page_size width"],
     block_queries: int,
     block_keys: int,
@@ -58,11 +59,12 @@ def attend(
 
     query_spec = pl.BlockSpec((kv_heads, block_queries, lanes), lambda item, work, _: (0, work.block[item], 0))
     visible_spec = pl.BlockSpec((block_queries, 2), lambda item, work, _: (work.block[item], 0))
+    sinks_spec = None if sinks is None else pl.BlockSpec(sinks.shape, lambda *_: (0, 0, 0))
     cache_spec = pl.BlockSpec(memory_space=pl.ANY)
     grid_spec = pltpu.PrefetchScalarGridSpec(
         num_scalar_prefetch=2,
         grid=(work.length[0],),
-        in_specs=[page_table_spec(0), page_table_spec(1), query_spec, visible_spec, cache_spec],
+        in_specs=[page_table_spec(0), page_table_spec(1), query_spec, visible_spec, sinks_spec, cache_spec],
         out_specs=query_spec,
         scratch_shapes=[
             pltpu.VMEM((2, kv_heads, block_keys, cache.shape[4]), cache.dtype),  # buffers
@@ -81,7 +83,7 @@ def attend(
         interpret=interpret,
         name="ragged_paged_attention",
     )
-    return kernel(work, call.layer[None], page_table, page_table, q, visible, cache)
+    return kernel(work, call.layer[None], page_table, page_table, q, visible, sinks, cache)
 
 
 class _Refs(NamedTuple):
@@ -93,6 +95,7 @@ class _Refs(NamedTuple):
     next_page_table: Any  # of the next item's sequence
     q: Any
     visible: Any
+    sinks: Any  # or None
     cache: Any
     out: Any
     buffers: Any  # two blocks of keys and values
@@ -217,7 +220,10 @@ class _Item:
         @pl.loop(0, kv_heads)
         def _(head: Array) -> None:
             others = refs.out[head, queries].astype(jnp.float32)
-            own = refs.sums[head, queries] / refs.total[head, queries]
+            total = refs.total[head, queries]
+            if refs.sinks is not None:
+                total += jnp.exp(refs.sinks[head, queries] - refs.peak[head, queries])
+            own = refs.sums[head, queries] / total
             refs.out[head, queries] = jnp.where(is_own, own, others).astype(refs.out.dtype)
 
 

@@ -1,6 +1,6 @@
 """The GPU kernel, on Pallas's Triton back end: one source for A100 to B200.
 
-jax 0.12.2 removed that back end, so jax is capped below that version. This is the only file that uses it.
+jax 0.12.2 removed that back end, so jax is capped below that version. In attention, only this file uses it.
 
 A query is one head of one token. Each program attends for one tile, one KV head and one split of the keys.
 """

@@ -43,7 +43,13 @@ def write_tokens(call: AttentionCall, cache: Array, dtype: jnp.dtype) -> Array:
 
 
 def dense_attention(
-    q: Float[Array, "tokens heads head_dim"], k: Array, v: Array, window: int, scale: float, soft_cap: float | None
+    q: Float[Array, "tokens heads head_dim"],
+    k: Array,
+    v: Array,
+    window: int,
+    scale: float,
+    soft_cap: float | None,
+    sinks: Float[Array, " heads"] | None = None,
 ) -> Float[Array, "tokens heads head_dim"]:
     """Causal attention over one sequence, with no cache. Unlike the back ends' loops, it has a gradient."""
     tokens, _, head_dim = q.shape
@@ -52,8 +58,11 @@ def dense_attention(
     is_visible = (distance >= 0) & (distance < window)
     queries = q.reshape(tokens, kv_heads, -1, head_dim)
     scores = scale_scores(_einsum("qhgd,khd->hgqk", queries, k), scale, soft_cap)
-    weights = jax.nn.softmax(scores, where=is_visible).astype(q.dtype)
-    return _einsum("hgqk,khd->qhgd", weights, v).reshape(q.shape).astype(q.dtype)
+    weights = jax.nn.softmax(scores, where=is_visible)
+    if sinks is not None:
+        log_total = jax.nn.logsumexp(scores, -1, keepdims=True, where=is_visible)
+        weights *= jax.nn.sigmoid(log_total - sinks.reshape(kv_heads, -1, 1, 1))
+    return _einsum("hgqk,khd->qhgd", weights.astype(q.dtype), v).reshape(q.shape).astype(q.dtype)
 
 
 def _einsum(spec: str, a: Array, b: Array) -> Array:
@@ -149,5 +158,7 @@ class XlaAttention(AttentionKernel):
         total = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
         peak = total + LOWEST_SCORE
         sums = jnp.zeros(q.shape, jnp.float32)
-        _, total, sums = lax.fori_loop(0, blocks_per_tile.max(), add_block, (peak, total, sums))
+        peak, total, sums = lax.fori_loop(0, blocks_per_tile.max(), add_block, (peak, total, sums))
+        if call.sinks is not None:
+            total += jnp.exp(call.sinks.reshape(kv_heads, -1, 1) - peak)
         return sums / total

@@ -28,6 +28,7 @@ template <class T> struct Attention {
   float* out;
   int64_t seqs, max_pages, heads, kv_heads, dim, padded_dim, page_size, page_slots, window;
   float scale, soft_cap;
+  const float* sinks = nullptr;  // by head
 
   // Some tokens of one sequence, against all of its keys or against one split of them.
   struct Task {
@@ -203,6 +204,9 @@ template <class T> struct Attention {
 
     for (int64_t query = 0; query < query_count; ++query) {
       float total = reduce(softmaxes[query].total, [](float a, float b) { return a + b; });
+      if (sinks && !task.split_out) {
+        total += std::exp(sinks[kv_head * group_size + query % group_size] - softmaxes[query].peak);
+      }
       float inverse = 1 / total;
       const float* sum = &sums[query * padded_dim];
       float* result = task.split_out ? task.split_out + (kv_head * group_size + query) * (dim + 1)
@@ -221,7 +225,7 @@ template <class T> struct Attention {
       float peak = -INFINITY;
       for (int64_t split = 0; split < splits; ++split) peak = std::max(peak, log_total(split));
       std::fill_n(result, dim, 0.f);
-      float total = 0;
+      float total = sinks ? std::exp(sinks[head] - peak) : 0;
       for (int64_t split = 0; split < splits; ++split) {
         float weight = std::exp(log_total(split) - peak);
         total += weight;

@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 SOURCE = Path(__file__).with_name("kernels.cc")
 FLAGS = ("-std=c++17", "-O3", "-ffp-contract=fast", "-w")
-_KERNELS = ("matmul", "attention", "reserve")
+_KERNELS = ("matmul", "attention", "recurrence", "reserve")
 _COMPILERS = ("c++", "g++", "clang++")
 _ERROR_TAIL_CHARS = 300
 

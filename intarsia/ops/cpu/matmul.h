@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <vector>
 
 #include "threads.h"
 #include "vectors.h"
@@ -67,32 +68,48 @@ void multiply_tile(const X* x, const T* panel, float* out, int64_t depth, int64_
   }
 }
 
+// Tokens that are all multiplied with one matrix of a stack.
+struct Block { int64_t matrix, start, tokens; };
+
+// Group g is the next `group_sizes[g]` tokens, and belongs to matrix `first_matrix + g`. A dense layer is one group.
+inline std::vector<Block> cut_into_blocks(int64_t first_matrix, const int32_t* group_sizes, int64_t groups) {
+  constexpr int64_t kBlockTokens = 96;  // a block of x stays in L2 while the panels pass
+  std::vector<Block> blocks;
+  int64_t group_start = 0;
+  for (int64_t group = 0; group < groups; ++group) {
+    int64_t size = group_sizes[group];
+    int64_t count = ceil_div(size, kBlockTokens);
+    for (int64_t block = 0; block < count; ++block) {
+      int64_t start = size * block / count;
+      blocks.push_back({first_matrix + group, group_start + start, size * (block + 1) / count - start});
+    }
+    group_start += size;
+  }
+  return blocks;
+}
+
 // One task multiplies one block of tokens with one panel.
 template <class X, class T>
-void multiply(ffi::ThreadPool* pool, const X* x, const T* weights, float* out, int64_t tokens, int64_t depth,
-              int64_t width) {
-  constexpr int64_t kBlockTokens = 96;  // a block of x stays in L2 while the panels pass
+void multiply(ffi::ThreadPool* pool, const X* x, const T* stack, float* out, const std::vector<Block>& blocks,
+              int64_t depth, int64_t width) {
   constexpr int64_t kBytesPerDepth = kPanel * sizeof(T);
   constexpr int64_t kStreamAheadBytes = 4096;
   int64_t panels = ceil_div(width, kPanel);
-  int64_t blocks = ceil_div(tokens, kBlockTokens);
   int64_t x_stride = std::is_same_v<X, Pair> ? depth / 2 : depth;
 
-  parallel_for(pool, blocks * panels, [=](int64_t task) {
-    int64_t block = task / panels;
+  parallel_for(pool, blocks.size() * panels, [=, &blocks](int64_t task) {
+    const Block& block = blocks[task / panels];
     int64_t column = task % panels * kPanel;
-    int64_t block_start = tokens * block / blocks;
-    int64_t block_tokens = tokens * (block + 1) / blocks - block_start;
-    int64_t tiles = ceil_div(block_tokens, kTileLines);
+    int64_t tiles = ceil_div(block.tokens, kTileLines);
     int64_t prefetch_step = ceil_div(kBytesPerDepth, tiles);
-    const T* panel = weights + column * depth;
+    const T* panel = stack + (block.matrix * panels * kPanel + column) * depth;
     // A single tile prefetches a little ahead of its own reads. Several tiles each prefetch a part of the next panel.
     int64_t prefetch_distance = tiles == 1 ? kStreamAheadBytes : depth * kBytesPerDepth;
     const char* prefetch_from = reinterpret_cast<const char*>(panel) + prefetch_distance;
 
     for (int64_t tile = 0; tile < tiles; ++tile) {
-      int64_t start = block_start + block_tokens * tile / tiles;
-      int64_t end = block_start + block_tokens * (tile + 1) / tiles;
+      int64_t start = block.start + block.tokens * tile / tiles;
+      int64_t end = block.start + block.tokens * (tile + 1) / tiles;
       with_constant<kTileLines>(end - start, [&](auto lines) {
         multiply_tile<lines.value>(x + start * x_stride, panel, out + start * width + column, depth, width,
                                    width - column, prefetch_from + tile * depth * prefetch_step, prefetch_step);
@@ -102,8 +119,8 @@ void multiply(ffi::ThreadPool* pool, const X* x, const T* weights, float* out, i
 }
 
 // Rounds x to bfloat16 if the processor has dot products for that type, which are twice as fast.
-void multiply_rounded(ffi::ThreadPool* pool, const float* x, const BFloat* weights, float* out, int64_t tokens,
-                      int64_t depth, int64_t width) {
+void multiply_rounded(ffi::ThreadPool* pool, const float* x, const BFloat* stack, float* out,
+                      const std::vector<Block>& blocks, int64_t tokens, int64_t depth, int64_t width) {
 #ifdef __AVX512BF16__
   constexpr int64_t kMaxTokensOnOneThread = 64;
   std::unique_ptr<Pair[]> rounded(new Pair[tokens * depth / 2]);
@@ -111,9 +128,9 @@ void multiply_rounded(ffi::ThreadPool* pool, const float* x, const BFloat* weigh
   parallel_for(tokens > kMaxTokensOnOneThread ? pool : nullptr, tokens, [&](int64_t token) {
     for (int64_t i = token * depth; i < (token + 1) * depth; ++i) narrow(x[i], elements + i);
   });
-  multiply(pool, rounded.get(), weights, out, tokens, depth, width);
+  multiply(pool, rounded.get(), stack, out, blocks, depth, width);
 #else
-  multiply(pool, x, weights, out, tokens, depth, width);
+  multiply(pool, x, stack, out, blocks, depth, width);
 #endif
 }
 

@@ -29,10 +29,14 @@ class PackedMatrix(CustomMatrix):
 
     def multiply(self, x: Float[Array, "tokens in"], live: Array | None) -> Float[Array, "tokens out"]:
         kernel = jax.ffi.ffi_call(self.target, jax.ShapeDtypeStruct((len(x), self.shape[0]), jnp.float32))
-        x = jnp.pad(x, [(0, 0), (0, -x.shape[1] % self.panels.shape[-1])])
         layer = np.int32(0) if self.layer is None else self.layer
         tokens = np.int32(len(x)) if live is None else live
-        return kernel(x, self.panels, layer, tokens, type=cpu_type_code(self.dtype), may_round=self.may_round)
+        type_code = cpu_type_code(self.dtype)
+        return kernel(self.padded(x), self.panels, layer, tokens, type=type_code, may_round=self.may_round)
+
+    def padded(self, x: Float[Array, "tokens in"]) -> Array:
+        """To whole groups of inputs."""
+        return jnp.pad(x, [(0, 0), (0, -x.shape[1] % self.panels.shape[-1])])
 
     def take(self, ids: Int[Array, " tokens"]) -> Float[Array, "tokens in"]:
         panel, column = jnp.divmod(ids, self.panels.shape[-2])

@@ -44,6 +44,17 @@ class VectorFormat:
 
 
 @dataclass(frozen=True)
+class FilterFormat(VectorFormat):
+    """For a convolution's filters, which are stored as (channels, width) and used the other way round."""
+
+    def specs(self, shape: Shape) -> Sequence[Spec]:
+        return super().specs(shape[::-1])
+
+    def pack(self, block: np.ndarray) -> Sequence[np.ndarray]:
+        return super().pack(block.T)
+
+
+@dataclass(frozen=True)
 class FloatFormat:
     kernel: MatmulKernel
     dtype: np.dtype

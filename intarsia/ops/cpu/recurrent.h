@@ -1,0 +1,101 @@
+// The gated recurrence of ops/recurrent/contract.py.
+//
+// The columns of a head's state are independent, so a strip of them stays in L1 while a sequence's tokens pass. Memory
+// then sees the state once a step. On a CPU that takes fewer operations than the matmuls of ops/recurrent/tile.py, and
+// it gives the same bits wherever a chunk is cut.
+
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+#include "threads.h"
+#include "vectors.h"
+
+namespace {
+
+// One layer of one step.
+struct Recurrence {
+  const float *q, *k, *v, *log_decay;
+  const float* beta;  // null without the delta rule
+  const int32_t *query_starts, *reads, *writes;
+  float* pool;
+  float* out;
+  int64_t seqs, heads, key_heads, key_dim, value_dim;
+
+  float* state_of(int64_t entry, int64_t head) const { return pool + (entry * heads + head) * key_dim * value_dim; }
+
+  // Advances `Vecs` vectors of columns by one token. `from` and `to` may be the same.
+  template <int Vecs>
+  INLINE void advance(int64_t token, int64_t head, int64_t column, const float* from, int64_t from_stride, float* to,
+                      int64_t to_stride) const {
+    int64_t of_head = token * heads + head;
+    int64_t of_key_head = token * key_heads + head / (heads / key_heads);
+    const float* query = q + of_key_head * key_dim;
+    const float* key = k + of_key_head * key_dim;
+    float decay = std::exp(log_decay[of_head]);
+
+    Vec update[Vecs];
+    UNROLL for (int i = 0; i < Vecs; ++i) update[i] = load<Vec>(v + of_head * value_dim + column + i * kLanes);
+    if (beta) {
+      Vec recalled[1][Vecs] = {};
+      accumulate(recalled, key, 0, key_dim, [=](int64_t d, int i) { return load<Vec>(from + d * from_stride + i * kLanes); });
+      UNROLL for (int i = 0; i < Vecs; ++i) update[i] = beta[of_head] * (update[i] - decay * recalled[0][i]);
+    }
+
+    Vec sums[Vecs] = {};
+    for (int64_t d = 0; d < key_dim; ++d) {
+      Vec key_element = splat(key[d]);
+      Vec query_element = splat(query[d]);
+      UNROLL for (int i = 0; i < Vecs; ++i) {
+        Vec state = decay * load<Vec>(from + d * from_stride + i * kLanes) + key_element * update[i];
+        store(to + d * to_stride + i * kLanes, state);
+        sums[i] += query_element * state;
+      }
+    }
+    UNROLL for (int i = 0; i < Vecs; ++i) store(out + of_head * value_dim + column + i * kLanes, sums[i]);
+  }
+
+  // `strip` holds the columns between tokens, unless they are in an entry of the pool.
+  template <int Vecs> __attribute__((noinline))
+  void run_strip(int64_t seq, int64_t head, int64_t column, float* strip) const {
+    constexpr int64_t kWidth = Vecs * kLanes;
+    const float* from = strip;
+    int64_t from_stride = kWidth;
+    if (reads[seq] >= 0) {
+      from = state_of(reads[seq], head) + column;
+      from_stride = value_dim;
+    } else {
+      std::fill_n(strip, key_dim * kWidth, 0.f);
+    }
+    for (int64_t token = query_starts[seq]; token < query_starts[seq + 1]; ++token) {
+      bool is_written = writes[token] >= 0;
+      float* to = is_written ? state_of(writes[token], head) + column : strip;
+      int64_t to_stride = is_written ? value_dim : kWidth;
+      advance<Vecs>(token, head, column, from, from_stride, to, to_stride);
+      from = to;
+      from_stride = to_stride;
+    }
+  }
+
+  void run_head(int64_t seq, int64_t head) const {
+    if (query_starts[seq] == query_starts[seq + 1]) return;
+    if (reads[seq] >= 0) {
+      // The strips read with a stride, which the processor does not foresee.
+      const char* state = reinterpret_cast<const char*>(state_of(reads[seq], head));
+      for (size_t at = 0; at < key_dim * value_dim * sizeof(float); at += kCacheLineBytes) prefetch_to_l2(state + at);
+    }
+    std::vector<Vec> strip(key_dim * kTileVecs);
+    float* scratch = reinterpret_cast<float*>(strip.data());
+    int64_t column = 0;
+    for (; column + kPanel <= value_dim; column += kPanel) run_strip<kTileVecs>(seq, head, column, scratch);
+    for (; column < value_dim; column += kLanes) run_strip<1>(seq, head, column, scratch);
+  }
+
+  void run(ffi::ThreadPool* threads) const {
+    parallel_for(threads, heads * seqs, [&](int64_t task) { run_head(task % seqs, task / seqs); });
+  }
+};
+
+}  // namespace

@@ -1,0 +1,86 @@
+"""The contract of the grouped matmul, and the sorting around it.
+
+A pair is one token with one of its chosen experts. Pairs are sorted by expert, so that each expert's form a group.
+"""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Bool, Float, Int
+
+from intarsia.ops.attention.contract import ceil_div, ragged_index
+from intarsia.ops.matmul.formats import Int8Matrix
+from intarsia.ops.matmul.linear import Matrix
+
+
+class Routing(NamedTuple):
+    experts: Int[Array, "tokens top_k"]
+    weights: Float[Array, "tokens top_k"]
+
+
+class Pairs(NamedTuple):
+    """In sorted order. Padding tokens come last, and are in no group."""
+
+    token: Int[Array, " pairs"]
+    expert: Int[Array, " pairs"]
+    group_sizes: Int[Array, " experts"]
+    place: Int[Array, "tokens top_k"]  # where each token's pairs went
+    is_live: Bool[Array, " tokens"]
+
+    @classmethod
+    def of(cls, routing: Routing, experts: int, live: Int[Array, ""] | None) -> "Pairs":
+        tokens, top_k = routing.experts.shape
+        is_live = jnp.arange(tokens) < (tokens if live is None else live)
+        chosen = jnp.where(is_live[:, None], routing.experts, experts).ravel()
+        order = jnp.argsort(chosen).astype(jnp.int32)
+        place = jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=jnp.int32), unique_indices=True)
+        group_sizes = (chosen == jnp.arange(experts)[:, None]).sum(1, dtype=jnp.int32)
+        expert = jnp.minimum(chosen[order], experts - 1)
+        return cls(order // top_k, expert, group_sizes, place.reshape(tokens, top_k), is_live)
+
+    def combine(self, y: Float[Array, "pairs out"], weights: Float[Array, "tokens top_k"]) -> Array:
+        """Each token's weighted sum. What is in no group may be NaN, so padding is removed by selection."""
+        total = sum(y[self.place[:, choice]] * weights[:, choice, None] for choice in range(weights.shape[1]))
+        return jnp.where(self.is_live[:, None], total, 0)
+
+
+class Tiles(NamedTuple):
+    """Each tile is pairs `start:end` of one expert. The live tiles come first, and the others are empty."""
+
+    expert: Int[Array, " tiles"]
+    start: Int[Array, " tiles"]
+    end: Int[Array, " tiles"]
+
+    @classmethod
+    def of(cls, group_sizes: Int[Array, " experts"], pairs: int, tile_size: int) -> "Tiles":
+        max_tiles = min(len(group_sizes) + pairs // tile_size, pairs)  # a group has at most one that is not full
+        expert, offset, is_live = ragged_index(ceil_div(group_sizes, tile_size), max_tiles)
+        group_ends = jnp.cumsum(group_sizes)
+        start = jnp.where(is_live, (group_ends - group_sizes)[expert] + offset * tile_size, 0)
+        end = jnp.where(is_live, jnp.minimum(start + tile_size, group_ends[expert]), 0)
+        return cls(expert, start, end)
+
+
+class ExpertKernel(ABC):
+    name: ClassVar[str]
+
+    @abstractmethod
+    def multiply(
+        self, x: Float[Array, "pairs in"], stack: Matrix, first: Int[Array, ""], group_sizes: Int[Array, " experts"]
+    ) -> Float[Array, "pairs out"]:
+        """Multiplies group g by matrix `first + g` of the stack, and gives float32.
+
+        The stack has the experts of all layers, since slicing one layer's out would copy them. What is in no group
+        may be NaN, in `x` and in the result.
+        """
+
+
+def grouped_linear(
+    kernel: ExpertKernel, x: Float[Array, "pairs in"], stack: Matrix, first: Int[Array, ""], pairs: Pairs
+) -> Float[Array, "pairs out"]:
+    """For weights of any format."""
+    if isinstance(stack, Int8Matrix):
+        return kernel.multiply(x, stack.integers, first, pairs.group_sizes) * stack.scales[first + pairs.expert]
+    return kernel.multiply(x, stack, first, pairs.group_sizes)

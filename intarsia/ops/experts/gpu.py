@@ -1,0 +1,75 @@
+"""The grouped matmul on Pallas's Triton back end. Each program multiplies one tile of pairs by one block of outputs."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as pltriton
+
+from intarsia.ops.attention.contract import ceil_div, clamp
+from intarsia.ops.dtypes import precision_for
+from intarsia.ops.experts.contract import ExpertKernel, Tiles
+from intarsia.ops.matmul.kernel import BitsMatrix
+from intarsia.ops.matmul.linear import Matrix
+
+_MIN_TILE_PAIRS = 16  # Triton multiplies no matrix with a shorter side
+_MAX_TILE_PAIRS = 64
+_BLOCK_OUTPUTS = 64
+_BLOCK_INPUTS = 64
+
+
+@dataclass(frozen=True)
+class GpuExperts(ExpertKernel):
+    on_cpu: bool
+
+    name = "pallas-gpu"
+
+    def multiply(self, x: Array, stack: Matrix, first: Array, group_sizes: Array) -> Array:
+        if isinstance(stack, BitsMatrix):  # only when interpreted
+            stack = stack.bits.view(stack.dtype)
+        assert isinstance(stack, Array)
+        pairs = len(x)
+        outputs = stack.shape[1]
+        average_group = ceil_div(pairs, len(group_sizes))
+        tile_size = clamp(pl.next_power_of_2(average_group), _MIN_TILE_PAIRS, _MAX_TILE_PAIRS)
+        tiles = Tiles.of(group_sizes, pairs, tile_size)
+        kernel = pl.pallas_call(
+            partial(_kernel, tile_size),
+            jax.ShapeDtypeStruct((pairs, outputs), jnp.float32),
+            grid=(len(tiles.start), ceil_div(outputs, _BLOCK_OUTPUTS)),
+            compiler_params=pltriton.CompilerParams(num_warps=4, num_stages=3),
+            interpret=self.on_cpu,
+            name="grouped_matmul",
+        )
+        return kernel(tiles._replace(expert=first + tiles.expert), x, stack)
+
+
+def _kernel(tile_size: int, tiles: Tiles, x: Any, stack: Any, out: Any) -> None:
+    outputs, inputs = stack.shape[1:]
+    tile = pl.program_id(0)
+    output = pl.program_id(1) * _BLOCK_OUTPUTS + jnp.arange(_BLOCK_OUTPUTS)
+    expert = tiles.expert[tile]
+    start = tiles.start[tile]
+    end = tiles.end[tile]
+    pair = start + jnp.arange(tile_size)[:, None]
+
+    def add_block(block: Array, sums: Array) -> Array:
+        column = block * _BLOCK_INPUTS + jnp.arange(_BLOCK_INPUTS)[None]
+        is_input = column < inputs
+        a = pltriton.load(x.at[pair, column], mask=(pair < end) & is_input, other=0)
+        b = pltriton.load(
+            stack.at[expert, output[:, None], column], mask=(output[:, None] < outputs) & is_input, other=0
+        )
+        return sums + jnp.dot(
+            a, b.astype(a.dtype).T, precision=precision_for(a.dtype), preferred_element_type=jnp.float32
+        )
+
+    @pl.when(start < end)
+    def _() -> None:
+        zeros = jnp.zeros((tile_size, _BLOCK_OUTPUTS), jnp.float32)
+        sums = lax.fori_loop(0, ceil_div(inputs, _BLOCK_INPUTS), add_block, zeros)
+        pltriton.store(out.at[pair, output[None]], sums, mask=(pair < end) & (output[None] < outputs))

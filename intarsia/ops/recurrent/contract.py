@@ -1,0 +1,77 @@
+"""The contract of the gated recurrence, which every back end keeps.
+
+Each head has a matrix S of (key_dim, value_dim) in float32. For each token:
+
+    S = exp(log_decay) * S
+    S += outer(k, beta * (v - k @ S))    with the delta rule, and outer(k, v) without
+    out = q @ S
+
+The states live in a pool of entries. A sequence starts from one entry, and any of its tokens may leave the state in
+another. So a snapshot for the prefix cache, or a hit on one, costs no copy and no extra step.
+"""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+import jax.numpy as jnp
+from flax import struct
+from jax import Array, lax
+from jaxtyping import Float, Int
+
+from intarsia.ops.attention.contract import RaggedIndex, ragged_index
+
+
+@struct.dataclass
+class StateRoutes:
+    """Where a step's states come from and go to. No sequence writes an entry that another reads or writes."""
+
+    query_starts: Int[Array, " seqs+1"]  # as in `RaggedBatch`
+    reads: Int[Array, " seqs"]  # the entry to start from, or below 0 to start from zeros
+    writes: Int[Array, " tokens"]  # the entry that gets the state after this token, or below 0 for none
+
+    @property
+    def counts(self) -> Int[Array, " seqs"]:
+        return jnp.diff(self.query_starts)
+
+    @property
+    def tokens(self) -> RaggedIndex:
+        return ragged_index(self.counts, len(self.writes))
+
+    @property
+    def segment_ends(self) -> Int[Array, " tokens"]:
+        """How far a tile that starts at each token may go: through the next write, or to its sequence's end."""
+        tokens = len(self.writes)
+        after_write = jnp.where(self.writes >= 0, jnp.arange(1, tokens + 1, dtype=jnp.int32), tokens)
+        return jnp.minimum(lax.cummin(after_write, reverse=True), self.query_starts[self.tokens.seq + 1])
+
+
+@struct.dataclass
+class RecurrentInputs:
+    """In float32. Each key head serves several neighbouring heads."""
+
+    q: Float[Array, "tokens key_heads key_dim"]
+    k: Float[Array, "tokens key_heads key_dim"]
+    v: Float[Array, "tokens heads value_dim"]
+    log_decay: Float[Array, "tokens heads"]
+    beta: Float[Array, "tokens heads"] | None  # None without the delta rule
+
+    @property
+    def group_size(self) -> int:
+        return self.v.shape[1] // self.k.shape[1]
+
+
+class RecurrentKernel(ABC):
+    name: ClassVar[str]
+
+    @abstractmethod
+    def recur(
+        self,
+        inputs: RecurrentInputs,
+        routes: StateRoutes,
+        layer: Int[Array, ""],
+        pool: Float[Array, "layers entries heads key_dim value_dim"],
+    ) -> tuple[Float[Array, "tokens heads value_dim"], Array]:
+        """The output, with zeros for padding, and the pool, updated in place.
+
+        An entry that is not read may hold NaN. The last entry is spare: a kernel may write anything there.
+        """

@@ -1,0 +1,69 @@
+"""Each back end's grouped matmul against float64, with NaN wherever it must not look."""
+
+import jax
+import numpy as np
+import pytest
+
+from intarsia.ops import registry
+from intarsia.ops.experts import check
+from intarsia.ops.experts.contract import Pairs, Routing, grouped_linear
+from intarsia.ops.experts.xla import XlaExperts
+from intarsia.ops.matmul.formats import FloatFormat, Int8Format, quantize_int8
+from tests.support.backends import AVX2, make_attention, make_matmul
+
+EXPERTS, OUTPUTS, INPUTS = 6, 75, 133
+
+
+def stack_of(weights, name, dtype):
+    """The leaf, and the values that it stands for."""
+    matmul = make_matmul(name if name in ("cpu", AVX2) else "xla")
+    if dtype == "int8":
+        weight_format = Int8Format(matmul)
+        values = np.stack([integers * scales[:, None] for integers, scales in map(quantize_int8, weights)])
+    else:
+        weight_format = FloatFormat(matmul, np.dtype(dtype))
+        values = weights.astype(dtype)
+    arrays = [np.stack(one) for one in zip(*map(weight_format.pack, weights), strict=True)]
+    return weight_format.leaf(arrays, weights.shape[1:]), values.astype(np.float64)
+
+
+@pytest.mark.parametrize(("tokens", "dtype"), [(1, "float32"), (130, "float32"), (9, "int8")])
+@pytest.mark.parametrize("name", ["xla", "cpu", "pallas-gpu", "pallas-tpu"])
+def test_each_token_gets_its_own_experts_and_no_others_nan(name, tokens, dtype):
+    random = np.random.default_rng(tokens)
+    weights = random.normal(0, 0.1, (2 * EXPERTS, OUTPUTS, INPUTS)).astype(np.float32)
+    if dtype != "int8":
+        weights[[*range(EXPERTS), EXPERTS + 2]] = np.nan  # the other layer's, and one that no live token chooses
+    stack, values = stack_of(weights, name, dtype)
+    kernel = registry.choose_experts(make_attention(name))
+    assert kernel.name == name
+
+    @jax.jit
+    def run(x, stack, routing, live):
+        pairs = Pairs.of(routing, EXPERTS, live)
+        return pairs.combine(grouped_linear(kernel, x[pairs.token], stack, np.int32(EXPERTS), pairs), routing.weights)
+
+    for live in {tokens, max(tokens - 4, 1), 1}:
+        x = random.normal(size=(tokens, INPUTS)).astype(np.float32)
+        x[live:] = x[3:4] = np.nan  # padding, and one request that has overflowed
+        # Expert 0 gets a group of several tiles.
+        chosen = np.stack([np.zeros(tokens, int), random.choice([1, 3, 4, 5], tokens)], 1).astype(np.int32)
+        chosen[live:] = 2
+        routing = Routing(chosen, random.random((tokens, 2)).astype(np.float32))
+        expected = np.einsum("tk,tkoi,ti->to", routing.weights, values[EXPERTS + chosen], x)
+        expected[live:] = 0
+        np.testing.assert_allclose(run(x, stack, routing, np.int32(live)), expected, 0, 2e-5, equal_nan=True)
+
+
+class WrongLayer(XlaExperts):
+    def multiply(self, x, stack, first, group_sizes):
+        return super().multiply(x, stack, 0 * first, group_sizes)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_start_up_check_tells_a_right_kernel_from_a_wrong_one(dtype):
+    kernels = [registry.choose_experts(make_attention(name)) for name in ("pallas-gpu", "pallas-tpu")]
+    errors = [
+        jax.jit(check.largest_error, static_argnums=(0, 1))(one, np.dtype(dtype)) for one in (*kernels, WrongLayer())
+    ]
+    assert [error <= check.TOLERANCE for error in errors] == [True, True, False]
