@@ -14,12 +14,11 @@ import numpy as np
 from intarsia.client import json_body
 from intarsia.model.loading.checkpoint import Checkpoint
 from intarsia.model.loading.hf_config import read_config
-from intarsia.model.params import params_in
 from intarsia.ops.roofline import Roofline
 from intarsia.serving.api.llm import LLM
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.device.served_model import ServedModel
-from intarsia.serving.device.sizing import size_in_bytes
+from intarsia.serving.device.step_cost import StepCost, step_cost
 from intarsia.serving.sampling_params import RequestOutputKind, SamplingParams
 
 
@@ -145,27 +144,13 @@ def _report(timelines: list[Timeline], input_len: int) -> float:
 
 def _least_seconds(model: ServedModel, roofline: Roofline, batch: int, input_len: int, output_len: int) -> float:
     """For one batch: each step takes as long as its bytes or its FLOPs do, whichever is longer."""
-    spec = model.spec
-    layer_weights = sum(param.size() for param in params_in(spec.layers.params()))
-    head_weights = spec.vocab_size * spec.hidden_size
-    specs = model.weight_specs()
-    # An embedding that is not the head is not read whole.
-    read_specs = specs if spec.head.is_tied else specs | {"embedding": None}
-    weight_bytes = size_in_bytes(read_specs) * model.shards
 
-    def step_seconds(tokens: int, context: float, reads_cache: bool) -> float:
-        flops_per_token = 2.0 * layer_weights
-        cache_bytes = 0.0
-        for kv in filter(None, spec.states()):
-            keys = min(context, kv.window or context)
-            flops_per_token += 4 * keys * kv.heads * kv.head_dim
-            cache_bytes += 2 * keys * kv.kv_heads * kv.head_dim * model.attention.cache_dtype.itemsize
-        flops = batch * (tokens * flops_per_token + 2 * head_weights)
-        read = weight_bytes + (batch * cache_bytes if reads_cache else 0)
-        return max(flops / roofline.rate, read / roofline.bandwidth)
+    def seconds(cost: StepCost) -> float:
+        return max(cost.flops / roofline.rate, cost.bytes / roofline.bandwidth)
 
-    prefill = step_seconds(input_len, input_len / 2, reads_cache=False)
-    return prefill + (output_len - 1) * step_seconds(1, input_len + output_len / 2, reads_cache=True)
+    prefill = step_cost(model, batch, input_len, context=input_len / 2)
+    decode = step_cost(model, batch, 1, context=input_len + output_len / 2)
+    return seconds(prefill) + (output_len - 1) * seconds(decode)
 
 
 def _torch_has_a_gpu() -> bool:

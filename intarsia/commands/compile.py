@@ -11,7 +11,7 @@ from intarsia.serving.config import EngineConfig
 from intarsia.serving.device.programs.buffers import buffer_specs
 from intarsia.serving.device.programs.catalog import describe
 from intarsia.serving.device.served_model import ServedModel
-from intarsia.serving.device.sizing import size_in_bytes, weight_bytes
+from intarsia.serving.device.sizing import size_in_bytes, state_bytes, weight_bytes
 from intarsia.serving.device.startup import Setup, set_up
 from intarsia.serving.engine.limits import Limits
 
@@ -40,6 +40,11 @@ def describe_cache(model: ServedModel, limits: Limits) -> str:
     tokens = limits.pages * limits.page_size // limits.kv_groups
     pages_per_request = limits.pages_to_hold(longest, chunk=1)
     text = f"The KV cache holds {tokens:,} tokens: {limits.pages / pages_per_request:.1f} requests of {longest:,}."
+    if limits.has_state:
+        text += (
+            f"\nRecurrent state takes {state_bytes(model) / 2**20:.1f} MiB a request on each device. There is room for "
+            f"{limits.slots} running requests, and for {limits.state_snapshots} snapshots in the prefix cache."
+        )
     if not any(limits.kv_windows):
         return text
     caches = buffer_specs(model, limits).backbone.caches
@@ -47,7 +52,9 @@ def describe_cache(model: ServedModel, limits: Limits) -> str:
     needed = pages_per_request * page_bytes
     # A KV group may have unused places, which a cache without groups would not.
     layer_bytes = {shape: size_in_bytes(cache) / cache.shape[0] / limits.pages for shape, cache in caches.items()}
-    unfreed = limits.pages_for(longest) * sum(layer_bytes[shape] for shape in model.cache_layout.shape_of.values())
+    layout = model.cache_layout
+    places = {(shape, layout.group_of[index], layout.place_of[index]) for index, shape in layout.shape_of.items()}
+    unfreed = limits.pages_for(longest) * sum(layer_bytes[shape] for shape, _, _ in places)
     return (
         f"{text}\nSliding windows free their old pages: such a request holds {needed / GIB:.2f} GiB on each device, "
         f"where keeping all would take {unfreed / GIB:.2f} GiB ({unfreed / needed:.1f} times as much)."
@@ -72,10 +79,12 @@ def _compile_and_report(setup: Setup, target: Target) -> int:
 def _report_memory(setup: Setup, target: Target, temporaries: int) -> None:
     buffers = buffer_specs(setup.model, setup.limits)
     cache = size_in_bytes(buffers.backbone.caches)
+    recurrent = size_in_bytes(buffers.backbone.recurrent)
     sizes = {
         "weights": weight_bytes(setup.model),
         "KV cache": cache,
-        "other state": size_in_bytes(buffers) - cache,
+        "recurrent state": recurrent,
+        "other state": size_in_bytes(buffers) - cache - recurrent,
         "temporaries": temporaries,
     }
     total = sum(sizes.values())

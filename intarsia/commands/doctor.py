@@ -20,10 +20,12 @@ from intarsia.ops.attention.check import AttentionShape, causal_batch
 from intarsia.ops.attention.contract import NO_WINDOW
 from intarsia.ops.attention.cpu import CpuAttention
 from intarsia.ops.attention.kernel import AttentionKernel
+from intarsia.ops.experts import check as experts_check
 from intarsia.ops.matmul import check as matmul_check
 from intarsia.ops.matmul.kernel import MatmulKernel
 from intarsia.ops.matmul.linear import linear
-from intarsia.ops.registry import choose_attention, choose_matmul
+from intarsia.ops.recurrent import check as recurrent_check
+from intarsia.ops.registry import choose_attention, choose_experts, choose_matmul, choose_recurrent
 from intarsia.ops.roofline import Roofline, best_seconds
 from intarsia.serving.device.cpu_fallback import warn_of_cpu_fallback
 
@@ -37,6 +39,8 @@ class _Sizes(NamedTuple):
 _PACKAGES = ("jax", "jaxlib", "libtpu", "jax-cuda13-plugin", "jax-cuda12-plugin", "flax", "numpy", "transformers")
 # Query heads, KV heads, head size and soft cap: of SmolLM2, a head size of 96, Llama 3 and Gemma 2.
 _SHAPES = ((9, 3, 64, None), (4, 4, 96, None), (8, 2, 128, None), (4, 2, 256, 50.0))
+# Key size, value size and whether it has the delta rule: of Qwen3.5 and of Nemotron 3.
+_RECURRENCES = {"Gated DeltaNet": (128, 128, True), "Mamba-2": (128, 64, False)}
 _CPU_SIZES = _Sizes(2048, 16, 2048)
 _ACCELERATOR_SIZES = _Sizes(8192, 64, 4096)
 _BFLOAT16 = np.dtype(jnp.bfloat16)
@@ -64,6 +68,7 @@ def run() -> None:
             name = f"attention, {attention.name}, {heads}/{kv_heads} x {head_dim}, {cache_dtype}"
             error = jax.jit(partial(attention_check.largest_error, kernel, shape))
             is_attention_right &= _report(name, error, shape.tolerance)
+    are_others_right = _check_experts_and_recurrence(attention, dtype)
 
     sizes = _CPU_SIZES if on_cpu else _ACCELERATOR_SIZES
     roofline = Roofline.measure(sizes.matrix, dtype)
@@ -76,7 +81,7 @@ def run() -> None:
     if is_matmul_right and matmul.name != "xla":
         _time_matmul(matmul, outputs, sizes.matrix, dtype, roofline)
     _time_matmul(choose_matmul("xla", device_platform), outputs, sizes.matrix, dtype, roofline)
-    if not (is_matmul_right and is_attention_right):
+    if not (is_matmul_right and is_attention_right and are_others_right):
         sys.exit("\nA kernel FAILED. Please report this output.")
 
 
@@ -92,6 +97,19 @@ def _describe_machine() -> str:
         print(f"NVIDIA driver {driver}")
     warn_of_cpu_fallback(devices[0].platform)
     return devices[0].platform
+
+
+def _check_experts_and_recurrence(attention: AttentionKernel, dtype: np.dtype) -> bool:
+    is_right = True
+    experts = choose_experts(attention)
+    if experts.name != "cpu":  # that one is the matmul kernel
+        error = jax.jit(partial(experts_check.largest_error, experts, dtype))
+        is_right &= _report(f"grouped matmul, {experts.name}", error, experts_check.TOLERANCE)
+    recurrent = choose_recurrent(attention, is_exact=dtype == _FLOAT32)
+    for name, shape in _RECURRENCES.items() if recurrent.name != "xla" else ():
+        error = jax.jit(partial(recurrent_check.largest_error, recurrent, *shape))
+        is_right &= _report(f"{name}, {recurrent.name}", error, recurrent_check.tolerance(dtype))
+    return is_right
 
 
 def _report(name: str, error_of: Callable[[], Any], tolerance: float) -> bool:

@@ -3,11 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from jax import Array
 
-from intarsia.model.context import LayerContext, PagedKV
+from intarsia.model.context import LayerContext, State
 from intarsia.model.params import Tree
 
 Kind = TypeVar("Kind", bound="Block")
@@ -18,14 +18,14 @@ class Block(ABC):
     """A frozen dataclass whose fields are sizes and sub-blocks. Layers that are equal run as one loop."""
 
     @abstractmethod
-    def __call__(self, weights: Tree, x: Array, context: LayerContext) -> Array:
+    def __call__(self, weights: Tree, x: Array, context: LayerContext) -> Any:
         """`weights` has the structure of `params()`, and holds one shard of one layer."""
 
     def params(self) -> Tree:
         """By default those of the sub-blocks, under their fields' names."""
         return {name: block.params() for name, block in self.sub_blocks()}
 
-    def state(self) -> PagedKV | None:
+    def state(self) -> State | None:
         """What the block keeps between steps. By default that of a sub-block; a layer has at most one."""
         states = [state for _, block in self.sub_blocks() if (state := block.state())]
         if len(states) > 1:

@@ -1,4 +1,4 @@
-"""Where each layer keeps its keys and values.
+"""Where each layer keeps its keys and values, or its recurrent state.
 
 Layers are put into KV groups of about equal size, each with one window. A group has a page table of its own, so that a
 sliding window's old pages can be freed while full attention keeps its own. All groups draw on one pool of pages: a page
@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from intarsia.model.context import PagedKV
+from intarsia.model.context import PagedKV, SlotState, State
 
 KVShape = tuple[int, int]  # KV heads on one shard, and their size
 _MAX_GROUPS = 8  # each costs the host a page table, and a step one number per token
@@ -19,14 +19,17 @@ _MAX_GROUPS = 8  # each costs the host a page table, and a step one number per t
 class CacheLayout:
     windows: tuple[int | None, ...]  # by group
     depths: dict[KVShape, int]  # the length of each cache array's layer axis
-    # By the index of a layer that attends: its cache array, its group, and its place on that array's layer axis.
+    recurrent_depths: dict[SlotState, int]  # the same for each pool of recurrent state
+    # By a layer's index: its cache array and its group if it attends, and its place on the layer axis.
     shape_of: dict[int, KVShape]
     group_of: dict[int, int]
     place_of: dict[int, int]
 
     @classmethod
-    def of(cls, states: Sequence[PagedKV | None], shards: int) -> "CacheLayout":
-        attending = {index: state for index, state in enumerate(states) if state}
+    def of(cls, states: Sequence[State | None], shards: int) -> "CacheLayout":
+        attending = {index: kv for index, kv in enumerate(states) if isinstance(kv, PagedKV) and not kv.is_shared}
+        if not attending:
+            raise ValueError("A model in which no layer attends is not supported.")
         layer_counts = Counter(state.window for state in attending.values())
         group_size = _choose_group_size(layer_counts)
         windows = [window for window, count in layer_counts.items() for _ in range(-(-count // group_size))]
@@ -44,7 +47,18 @@ class CacheLayout:
             group_of[index] = windows.index(state.window) + group
             place_of[index] = place
             depths[shape] = max(depths.get(shape, 0), place + 1)
-        return cls(tuple(windows), depths, shape_of, group_of, place_of)
+
+        recurrent_depths: Counter[SlotState] = Counter()
+        for index, other in enumerate(states):
+            if isinstance(other, SlotState):
+                place_of[index] = recurrent_depths[other]
+                recurrent_depths[other] += 1
+            elif other and other.is_shared:
+                owner = max(one for one, kv in attending.items() if one < index and kv.window == other.window)
+                shape_of[index] = shape_of[owner]
+                group_of[index] = group_of[owner]
+                place_of[index] = place_of[owner]
+        return cls(tuple(windows), depths, dict(recurrent_depths), shape_of, group_of, place_of)
 
 
 def _choose_group_size(layer_counts: Counter[int | None]) -> int:

@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
 from flax import struct
@@ -13,7 +13,10 @@ from jaxtyping import Float, Int
 
 from intarsia.model.lora import LoraBatch
 from intarsia.model.sharding import sum_shards
-from intarsia.ops.matmul.linear import linear
+from intarsia.ops.experts.contract import ExpertKernel, Pairs, grouped_linear
+from intarsia.ops.experts.xla import XlaExperts
+from intarsia.ops.matmul.linear import Stacked, linear
+from intarsia.ops.recurrent.contract import RecurrentInputs
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class PagedKV:
     scale: float
     window: int | None = None
     soft_cap: float | None = None
+    has_sinks: bool = False
+    is_shared: bool = False  # it uses the cache of the last layer with this window that has one of its own
 
     def shard_heads(self, shards: int) -> int:
         return self.heads // shards
@@ -33,6 +38,22 @@ class PagedKV:
     def shard_kv_heads(self, shards: int) -> int:
         """With more shards than KV heads, several shards each hold a copy of one."""
         return max(self.kv_heads // shards, 1)
+
+
+@dataclass(frozen=True, order=True)
+class SlotState:
+    """The state of a recurrent layer, whose size does not grow with the context. The counts are over all shards."""
+
+    conv_channels: int
+    conv_width: int
+    # Of the recurrence, if it has one.
+    heads: int = 0
+    key_dim: int = 0
+    value_dim: int = 0
+    has_delta_rule: bool = False
+
+
+State = PagedKV | SlotState
 
 
 @struct.dataclass
@@ -46,13 +67,26 @@ class Projection:
     is_row_parallel: bool = struct.field(pytree_node=False, default=False)
 
 
+@struct.dataclass
+class ExpertProjection(Stacked):
+    """The weights of one linear layer in every expert of every layer."""
+
+    weight: Any
+    bias: Any = None
+    is_row_parallel: bool = struct.field(pytree_node=False, default=False)
+    layer: Int[Array, ""] | None = None
+
+    def at_layer(self, layer: Int[Array, ""]) -> Self:
+        return replace(self, layer=layer)
+
+
 @dataclass(frozen=True)
 class CurrentLayer:
     """The layer that is running: `indices[turn]`, since one traced body serves several equal layers."""
 
     indices: tuple[int, ...]
     turn: Int[Array, ""]
-    state: PagedKV | None
+    state: State | None
 
     @property
     def index(self) -> Int[Array, ""]:
@@ -71,13 +105,17 @@ class CurrentLayer:
 
 @dataclass(kw_only=True)
 class LayerContext(ABC):
+    ids: Int[Array, " tokens"] | None = None  # for a model that reads them beside its rows
     positions: Int[Array, "tokens axes"] | None = None
     # By `Rope` block. They are computed once a step, outside the loop over layers.
     rotary_tables: Mapping[Any, Array] = field(default_factory=dict)
     live: Int[Array, ""] | None = None  # tokens from here on are padding
     shards: int = 1
+    expert_kernel: ExpertKernel = field(default_factory=XlaExperts)
     # The arrays that layers update, such as the KV cache. The stack carries them through its loops.
     state: Any = None
+    # What blocks leave for later layers of the same step. Its names and shapes are set before the first layer.
+    carried: dict[str, Any] = field(default_factory=dict)
     layer: CurrentLayer | None = None  # set by the stack
 
     def linear(self, projection: Projection, x: Float[Array, "tokens in"]) -> Float[Array, "tokens out"]:
@@ -90,14 +128,35 @@ class LayerContext(ABC):
             y = (y + projection.bias).astype(y.dtype)
         return y
 
+    def expert_linear(
+        self, projection: ExpertProjection, x: Float[Array, "pairs in"], pairs: Pairs
+    ) -> Float[Array, "pairs out"]:
+        """In float32. If it is row-parallel, the caller sums the shards, once it has summed each token's pairs."""
+        assert projection.layer is not None
+        first = projection.layer * len(pairs.group_sizes)
+        y = grouped_linear(self.expert_kernel, x, projection.weight, first, pairs)
+        if projection.bias is not None:
+            copies = self.shards if projection.is_row_parallel else 1
+            y += projection.bias[first + pairs.expert] / copies
+        return y
+
     @abstractmethod
     def attend(
         self,
         q: Float[Array, "tokens heads head_dim"],
         k: Float[Array, "tokens kv_heads head_dim"],
         v: Float[Array, "tokens kv_heads head_dim"],
+        sinks: Float[Array, " heads"] | None = None,
     ) -> Float[Array, "tokens heads head_dim"]:
         """As the current layer's `PagedKV` says."""
+
+    def convolve(self, x: Float[Array, "tokens channels"], filters: Float[Array, "width channels"]) -> Array:
+        """A causal convolution of each channel, in float32. The current layer must declare a `SlotState`."""
+        raise TypeError(f"{type(self).__name__} keeps no recurrent state.")
+
+    def recur(self, inputs: RecurrentInputs) -> Float[Array, "tokens heads value_dim"]:
+        """The gated recurrence. The current layer must declare a `SlotState`."""
+        raise TypeError(f"{type(self).__name__} keeps no recurrent state.")
 
     def enter_layer(self, x: Array) -> Array:
         """Sees what each layer is about to get, and may record or change it."""
@@ -105,5 +164,5 @@ class LayerContext(ABC):
 
     @property
     def kv(self) -> PagedKV:
-        assert self.layer and self.layer.state, "a block that attends must declare a PagedKV"
+        assert self.layer and isinstance(self.layer.state, PagedKV), "a block that attends must declare a PagedKV"
         return self.layer.state

@@ -4,9 +4,10 @@ Shapes, sharding, int8, LoRA, `convert` and dummy weights all follow from these 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from itertools import accumulate
 from typing import Any, Literal
 
 import jax
@@ -18,6 +19,8 @@ Tree = Any
 class Role(Enum):
     MATRIX = auto()  # may be quantized
     TABLE = auto()  # a matrix that never is, such as learned positions
+    ROUTER = auto()  # a matrix that stays in float32
+    FILTERS = auto()  # of a convolution of each channel by itself
     NORM = auto()  # a norm's scale
     VECTOR = auto()  # such as a bias
 
@@ -87,6 +90,9 @@ class Param:
     role: Role
     # Set by the stack: what goes before the names in each layer. The weight then has a leading layer axis.
     layer_prefixes: tuple[str, ...] = ()
+    # Each layer has this many, of which a token uses `top_k`. They lie end to end on the layer axis.
+    experts: int = 1
+    top_k: int = 1
 
     @classmethod
     def of(cls, name: str, shape: tuple[int, ...], role: Role, **how: Any) -> "Param":
@@ -102,14 +108,25 @@ class Param:
         return outputs, math.prod(shapes[0][1:])
 
     def size(self, shards: int = 1) -> int:
-        """The elements on one shard, over all layers."""
-        return math.prod(self.shape(shards)) * max(len(self.layer_prefixes), 1)
+        """The elements on one shard, over all layers and experts."""
+        return math.prod(self.shape(shards)) * max(len(self.layer_prefixes), 1) * self.experts
+
+    def names(self) -> Iterator[list[str]]:
+        """The tensors' full names, for each place on the layer axis."""
+        for prefix in self.layer_prefixes or ("",):
+            for expert in range(self.experts):
+                yield [prefix + tensor.name.format(expert) for tensor in self.tensors]
 
     def named_tensors(self) -> Iterator[tuple[str, CheckpointTensor]]:
-        """Each tensor of each layer, with its full name."""
-        for prefix in self.layer_prefixes or ("",):
-            for tensor in self.tensors:
-                yield prefix + tensor.name, tensor
+        for names in self.names():
+            yield from zip(names, self.tensors, strict=True)
+
+
+def sections(name: str, splits: Sequence[Split], other_axes: tuple[int, ...] = ()) -> tuple[CheckpointTensor, ...]:
+    """Of a stored tensor that holds several things end to end on its first axis, each of which is sharded alone."""
+    shape = sum(split.length for split in splits), *other_axes
+    offsets = accumulate((split.length for split in splits), initial=0)
+    return tuple(CheckpointTensor(name, shape, split, offset=at) for split, at in zip(splits, offsets, strict=False))
 
 
 def params_in(tree: Tree) -> list[Param]:
@@ -125,7 +142,7 @@ def valid_shard_counts(tree: Tree) -> list[int]:
 
 def activation_width(tree: Tree, shards: int = 1) -> int:
     """A generous bound on the elements that are live for each token while these weights are applied."""
-    shapes = [param.shape(shards) for param in params_in(tree) if param.role is Role.MATRIX]
-    widest_output = max((outputs for outputs, _ in shapes), default=0)
-    residual_width = max((min(shape) for shape in shapes), default=0)
+    matrices = [param for param in params_in(tree) if param.role is Role.MATRIX]
+    widest_output = max((param.top_k * param.shape(shards)[0] for param in matrices), default=0)
+    residual_width = max((min(param.shape(shards)) for param in matrices), default=0)
     return 2 * widest_output + 12 * residual_width

@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from intarsia.model.block import Block
 from intarsia.model.blocks.rope import Rope
 from intarsia.model.blocks.vocabulary import Embedding, Head
-from intarsia.model.context import LayerContext, PagedKV
+from intarsia.model.context import LayerContext, State
 from intarsia.model.params import Tree
 from intarsia.model.stack import Stack
 from intarsia.model.towers.vision import Vision
@@ -25,6 +25,7 @@ class ModelSpec:
     head: Head
     max_positions: int
     before_layers: Block | None = None  # such as learned positions
+    pad_id: int | None = None  # set if the model reads ids beside its rows: the id of a row that came without one
     vision: Vision | None = None
 
     @classmethod
@@ -34,7 +35,7 @@ class ModelSpec:
         lengths = [rope.context_length(hf.max_position_embeddings) for rope in stack.find(Rope)]
         return cls(embedding, stack, head, max(lengths, default=hf.max_position_embeddings))
 
-    def with_vision(self, vision: Vision, is_tied: bool | None) -> "ModelSpec":
+    def with_vision(self, vision: Vision | None, is_tied: bool | None) -> "ModelSpec":
         """In a model with images, the outer config says whether the head is tied."""
         return replace(self, vision=vision, head=replace(self.head, is_tied=bool(is_tied)))
 
@@ -56,7 +57,7 @@ class ModelSpec:
             "head": self.head.params(self.embedding),
         }
 
-    def states(self) -> list[PagedKV | None]:
+    def states(self) -> list[State | None]:
         """By layer."""
         return [layer.state() for layer in self.layers.layers]
 

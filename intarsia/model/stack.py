@@ -19,6 +19,8 @@ from intarsia.model.context import CurrentLayer, LayerContext
 from intarsia.model.params import Tree
 from intarsia.ops.matmul.linear import at_layer
 
+_Carry = tuple[Array, Any, dict[str, Any]]  # the residual, and the context's `state` and `carried`
+
 
 class Body(NamedTuple):
     """One place in the program, and the equal layers that run there, in order."""
@@ -57,23 +59,24 @@ class Stack(Block):
         return params
 
     def __call__(self, weights: Tree, x: Array, context: LayerContext) -> Array:
-        def run(steps: list[Body | Loop], turn: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
+        def run(steps: list[Body | Loop], turn: Array, carry: _Carry) -> _Carry:
             """`turn` counts how often these steps have run before."""
             for step in steps:
                 carry = run_loop(step, turn, carry) if isinstance(step, Loop) else run_body(step, turn, carry)
             return carry
 
-        def run_loop(loop: Loop, turn: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
+        def run_loop(loop: Loop, turn: Array, carry: _Carry) -> _Carry:
             turns = jnp.arange(loop.repeats, dtype=jnp.int32) + turn * loop.repeats
             return lax.scan(lambda carry, turn: (run(loop.steps, turn, carry), None), carry, turns)[0]
 
-        def run_body(body: Body, turn: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
-            x, state = carry
-            own = replace(context, state=state, layer=CurrentLayer(body.indices, turn, body.block.state()))
+        def run_body(body: Body, turn: Array, carry: _Carry) -> _Carry:
+            x, state, carried = carry
+            layer = CurrentLayer(body.indices, turn, body.block.state())
+            own = replace(context, state=state, carried=carried, layer=layer)
             x = body.block(at_layer(weights[body.indices[0]], turn), own.enter_layer(x), own)
-            return x, own.state
+            return x, own.state, own.carried
 
-        x, context.state = run(self.plan, jnp.int32(0), (x, context.state))
+        x, context.state, _ = run(self.plan, jnp.int32(0), (x, context.state, context.carried))
         return x
 
 

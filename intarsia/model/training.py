@@ -21,7 +21,11 @@ from intarsia.model.sharding import make_mesh
 from intarsia.model.spec import ModelSpec
 from intarsia.ops.attention.contract import NO_WINDOW
 from intarsia.ops.attention.xla import dense_attention
+from intarsia.ops.experts.xla import XlaExperts
 from intarsia.ops.matmul.kernel import XlaMatmul
+from intarsia.ops.recurrent.contract import RecurrentInputs
+from intarsia.ops.recurrent.convolution import dense_convolution
+from intarsia.ops.recurrent.xla import dense_recurrence
 
 
 def load_differentiable(
@@ -38,6 +42,7 @@ def load_differentiable(
         The function `logits(weights, ids, embeds, is_token)`, and the weights: a tree of plain arrays on one device.
         `ids` and `is_token` are (..., T), `embeds` is (..., T, hidden), and the result is (..., T, vocab) in float32.
         Where `is_token` is true the id is looked up, and elsewhere the row is fed. Attention is causal: pad at the end.
+        A model that reads ids beside its rows reads all of `ids`, so give the pad id where serving would.
 
     Raises:
         ValueError: If the model's files are missing or damaged, or it is of no family that we have.
@@ -57,8 +62,14 @@ def load_differentiable(
 class DenseContext(LayerContext):
     """One whole sequence, with no cache."""
 
-    def attend(self, q: Array, k: Array, v: Array) -> Array:
-        return dense_attention(q, k, v, self.kv.window or NO_WINDOW, self.kv.scale, self.kv.soft_cap)
+    def attend(self, q: Array, k: Array, v: Array, sinks: Array | None = None) -> Array:
+        return dense_attention(q, k, v, self.kv.window or NO_WINDOW, self.kv.scale, self.kv.soft_cap, sinks)
+
+    def convolve(self, x: Array, filters: Array) -> Array:
+        return dense_convolution(x, filters)
+
+    def recur(self, inputs: RecurrentInputs) -> Array:
+        return dense_recurrence(inputs)
 
 
 def _logits(
@@ -75,7 +86,12 @@ def _logits(
     def of_sequence(ids: Array, embeds: Array, is_token: Array) -> Array:
         x = jnp.where(is_token[:, None], spec.embed(weights, ids).astype(dtype), embeds.astype(dtype))
         positions = jnp.broadcast_to(jnp.arange(len(ids))[:, None], (len(ids), 3))
-        context = DenseContext(positions=positions, rotary_tables=spec.rotary_tables(positions))
+        context = DenseContext(
+            ids=ids,
+            positions=positions,
+            rotary_tables=spec.rotary_tables(positions),
+            expert_kernel=XlaExperts(is_differentiable=True),
+        )
         return spec.logits(weights, spec.hidden_states(weights, x, context))
 
     return jnp.vectorize(of_sequence, signature="(t),(t,h),(t)->(t,v)")(ids, embeds, is_token)

@@ -52,6 +52,7 @@ class EngineConfig:
     block_size: int | None = option(None, "Positions per KV-cache page. Default: 64 on TPU, else 16.", least=1)
     num_gpu_blocks_override: int | None = option(None, "The number of KV-cache pages, on any device.", least=1)
     kv_cache_memory_bytes: int | None = option(None, "The size of the KV cache on each device.", least=1)
+    state_cache_bytes: int | None = option(None, "Memory on each device for snapshots of recurrent state.", least=1)
     gpu_memory_utilization: float = option(0.92, "The share of an accelerator's memory to use.")
     enable_prefix_caching: bool = option(True, "Share KV pages between prompts that begin alike.")
     enable_prompt_embeds: bool = option(True, "Accept rows in prompts.")

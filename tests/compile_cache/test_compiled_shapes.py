@@ -80,6 +80,19 @@ def test_an_irregular_pattern_at_real_sizes_copies_no_weights_and_no_cache(monke
     assert memory.temp_size_in_bytes < smallest_matrix
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["cpu", "xla"])
+@pytest.mark.parametrize("shape", ["qwen3.5-35b-a3b", "nemotron-3-nano-30b-a3b", "gemma-4-26b-a4b"])
+def test_real_sizes_copy_no_experts_and_no_recurrent_state(shape, backend):
+    options = {"max_model_len": 4096, "max_num_seqs": 4, "state_cache_bytes": 8 * 2**30, "attention_backend": backend}
+    programs, specs = programs_of(SHAPES / shape, **options)
+    [backbone] = (program for program in programs if program.name == "backbone_4")
+    memory = backbone.compile(cpu_mesh()).memory_analysis()
+    assert memory.alias_size_in_bytes == sizing.size_in_bytes(specs.backbone)
+    # A layer's smaller stack of experts has over 480 MiB in all three, and a layer's states over 250.
+    assert memory.temp_size_in_bytes < 200 * 2**20
+
+
 def test_the_report_shows_what_sliding_windows_save():
     options = EngineConfig("model", max_model_len=131072)
     model = choose_model(options, read_config(SHAPES / "gemma-3-27b", {})[1], None, "tpu")

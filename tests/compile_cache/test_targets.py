@@ -27,6 +27,8 @@ from tests.support.irregular import irregular
 SHAPES = Path(__file__).parents[2] / "configs/shapes"
 SLICES = {"smollm2-135m": 1, "qwen3-0.6b": 1, "llama-3.1-8b": 4, "gemma-2-9b": 4, "llama-3.1-70b": 16}
 GPUS = {"smollm2-135m": 1, "qwen3-0.6b": 1, "llama-3.1-8b": 1, "gemma-2-9b": 2, "llama-3.1-70b": 4}
+# Experts with Gated DeltaNet, with Mamba-2, with sinks, and with heads of 512.
+WITH_OTHER_KERNELS = ["qwen3.5-35b-a3b", "nemotron-3-nano-30b-a3b", "gpt-oss-20b", "gemma-4-26b-a4b"]
 COLLECTIVE = re.compile(r"= (.*?) (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-start)?\(")
 
 
@@ -48,7 +50,7 @@ def check_programs(model, target, only=None, **options):
     setup = set_up(EngineConfig(str(SHAPES / model), **options), target)
     spec, shards = setup.model.spec, setup.model.shards
     buffers = buffer_specs(setup.model, setup.limits)
-    cache = sizing.size_in_bytes(buffers.backbone.caches)
+    cache = sizing.size_in_bytes((buffers.backbone.caches, buffers.backbone.recurrent))
     programs = {program.name: program for program in describe(setup.model, setup.limits)}
     memories = []
     for name in only or programs:
@@ -113,6 +115,8 @@ def test_a_target_that_does_not_exist_is_refused(name, message):
         ("TPU v5 lite", "smollm2-135m", 1, 16),
         ("TPU v6 lite", "gemma-2-9b", 4, 2048),
         ("TPU7x", "llama-3.1-8b", 4, 256),
+        *(pytest.param("NVIDIA A100", model, 1, 16, marks=pytest.mark.slow) for model in WITH_OTHER_KERNELS),
+        *(pytest.param("TPU v6 lite", model, 1, 256, marks=pytest.mark.slow) for model in WITH_OTHER_KERNELS),
     ],
 )
 def test_backbones_lower_without_the_chips_compiler(chip, model, shards, bucket):
@@ -121,7 +125,7 @@ def test_backbones_lower_without_the_chips_compiler(chip, model, shards, bucket)
     spec = read_config(SHAPES / model, {})[1]
     chosen = choose_model(options, spec, None, platform)
     programs = {
-        program.name: program for program in describe(chosen, sizing.choose_limits(options, chosen, 70 * 2**30))
+        program.name: program for program in describe(chosen, sizing.choose_limits(options, chosen, 90 * 2**30))
     }
     mesh = AbstractMesh((shards,), (AXIS,), abstract_device=AbstractDevice(chip, 1, platform))
     with jax.sharding.use_abstract_mesh(mesh):
@@ -152,6 +156,15 @@ def test_an_irregular_pattern_of_layers_copies_no_weights(chip, monkeypatch):
     [memory] = check_programs("llama-3.1-8b", chip, only=["backbone_16"])
     largest_matrix = 2 * 14336 * 4096 * 2
     assert memory.temp_size_in_bytes < 1.1 * largest_matrix  # the compiler may slice out one at a time
+
+
+@pytest.mark.every_target
+@pytest.mark.parametrize("model", WITH_OTHER_KERNELS)
+@pytest.mark.parametrize("chip", ["tpu7x", "H100"])
+def test_experts_and_recurrent_state_are_not_copied(chip, model):
+    decode, prefill = check_programs(model, chip, only=["backbone_16", "backbone_2048"])
+    assert decode.temp_size_in_bytes < 200 * 2**20  # a layer's smaller stack of experts has over 480 MiB
+    assert prefill.temp_size_in_bytes < 2**30
 
 
 @pytest.mark.every_target

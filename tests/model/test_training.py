@@ -4,10 +4,12 @@ import pytest
 import torch
 
 from intarsia import load_differentiable
-from tests.support.tiny import HIDDEN
+from tests.support.tiny import HIDDEN, quick_and_slow
+
+SLOW = ["qwen3", "qwen3.5-moe", "nemotron-h", "lfm2", "gpt-oss", "gemma4-shared", "gemma4-moe"]
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3", "gpt2"])
+@pytest.mark.parametrize("family", quick_and_slow(["llama", "gemma2", "gpt2"], SLOW))
 def test_logits_and_the_gradient_of_the_rows_match_torch(folder_of, reference_of, family):
     (logits, weights), model, random = (
         load_differentiable(folder_of(family)),
@@ -23,9 +25,14 @@ def test_logits_and_the_gradient_of_the_rows_match_torch(folder_of, reference_of
     value, (gradient, of_weights) = jax.jit(jax.value_and_grad(loss, (0, 1)))(embeds, weights)
     rows = torch.tensor(embeds, requires_grad=True)
     fed = torch.where(torch.tensor(is_token)[..., None], model.get_input_embeddings()(torch.tensor(ids)), rows)
-    expected = -model(inputs_embeds=fed).logits.log_softmax(-1)[:, -1, 7].sum()
+    beside = {}
+    if family == "gemma4-shared":
+        beside["per_layer_inputs"] = model.get_decoder().get_per_layer_inputs(torch.tensor(ids), None)
+    expected = -model(inputs_embeds=fed, **beside).logits.log_softmax(-1)[:, -1, 7].sum()
     expected.backward()
     assert value == pytest.approx(expected.item(), abs=1e-4)
     np.testing.assert_allclose(gradient, rows.grad, 0, 1e-4 * float(rows.grad.abs().max()))
     assert np.abs(gradient[~is_token]).max(1).min() > 0
-    assert all(np.abs(one).max() > 0 for one in jax.tree.leaves(of_weights))
+    for path, one in jax.tree.leaves_with_path(of_weights):
+        # A router's correction only chooses, and a choice has no gradient.
+        assert (np.abs(one).max() > 0) == ("correction" not in jax.tree_util.keystr(path)), path

@@ -1,7 +1,8 @@
 """A device whose "model" is checksums: each KV group is a layer that sums up what its window sees in its pages.
+With recurrent state, one more layer folds each position into a running checksum.
 
-Reading a wrong, stale or unwritten page changes the tokens, as does a wrong adapter, encoded row or latent row.
-So comparing with `Solo`, which has no pages, slots or steps, checks the host.
+Reading a wrong, stale or unwritten page or state changes the tokens, as does a wrong adapter, encoded row or latent
+row. So comparing with `Solo`, which has no pages, slots or steps, checks the host.
 """
 
 import zlib
@@ -10,8 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from intarsia.compile_cache.buckets import Ladder
-from intarsia.serving.engine.limits import Limits
-from intarsia.serving.engine.step import DRAW, LATENT, LOOKED_UP, SAMPLED, UPLOADED, SetAdapter, SetPages
+from intarsia.serving.engine.limits import SNAPSHOTS_PER_STEP, Limits
+from intarsia.serving.engine.step import DRAW, LATENT, LOOKED_UP, NO_STATE, SAMPLED, UPLOADED, SetAdapter, SetPages
 
 VOCAB = 7
 ROW = 1000  # a row [x, x] is fed as the value ROW + x
@@ -60,7 +61,8 @@ def encoded_rows(example, count):
 class Solo:
     """One sequence, alone."""
 
-    def __init__(self, windows=(None,), adapter_number=0):
+    def __init__(self, windows=(None,), adapter_number=0, has_state=False):
+        self.state = 0 if has_state else None
         self.windows = windows
         self.adapter_number = adapter_number
         self.inputs_by_layer = [[] for _ in windows]
@@ -73,7 +75,10 @@ class Solo:
         for window, inputs in zip(self.windows, self.inputs_by_layer, strict=True):
             inputs += values
             values = [attend(inputs, at, end - 1 if is_bidirectional else at, window) for at in range(start, end)]
-        self.hidden += values
+        for value in values:
+            if self.state is not None:
+                value = self.state = checksum([self.state, value])
+            self.hidden.append(value)
 
     def latent_step(self):
         self.feed([ROW + as_row(self.hidden[-1])])
@@ -116,6 +121,7 @@ class FakeDevice:
         self.cache = np.full((limits.pages, limits.page_size), UNWRITTEN)
         self.page_table = np.zeros((limits.slots, limits.kv_groups, limits.page_table_width), int)
         self.encoded = np.full(limits.encoder_rows + 1, UNWRITTEN)  # the last takes what is dropped
+        self.states = np.full(limits.state_entries, UNWRITTEN)
         self.adapter_numbers = {-1: 0}  # by adapter slot
         self.last_token = np.zeros(limits.slots, int)
         self.last_hidden = np.zeros(limits.slots, int)
@@ -147,9 +153,11 @@ class FakeDevice:
         values = adapted(values, np.array([self.adapter_numbers[slot] for slot in tokens["adapter"].tolist()]))
         for group, window in enumerate(self.limits.kv_windows):
             values = self._layer(tokens, np.where(is_spoilt, POISON, values), group, window)
+        sequences = step.sequences[step.sequences["tokens"] > 0]
+        if self.limits.has_state:
+            values = self._recurrent_layer(step.tokens, sequences, values)
         self.hidden = values
 
-        sequences = step.sequences[step.sequences["tokens"] > 0]
         last = np.cumsum(sequences["tokens"]) - 1
         assert (tokens["position"][last, 0] + 1 == sequences["kv_len"]).all()
         self.last_hidden[sequences["slot"]] = values[last]
@@ -180,3 +188,21 @@ class FakeDevice:
         contexts = {slot: self.cache[self.page_table[slot, group]].ravel() for slot in set(tokens["slot"].tolist())}
         queries = zip(tokens["slot"].tolist(), positions.tolist(), tokens["last_visible"].tolist(), strict=True)
         return np.array([attend(contexts[slot], at, last_visible, window) for slot, at, last_visible in queries])
+
+    def _recurrent_layer(self, tokens, sequences, values):
+        assert (tokens["state_write"][len(values) :] == NO_STATE).all()
+        writes = tokens["state_write"][tokens["state_write"] != NO_STATE].tolist()
+        assert len(set(writes)) == len(writes) <= len(sequences) + SNAPSHOTS_PER_STEP
+        starts = np.cumsum(sequences["tokens"]) - sequences["tokens"]
+        out = []
+        # A real device runs the sequences side by side, so none may write what another reads.
+        for start, count, read in zip(starts, sequences["tokens"], sequences["state_read"], strict=True):
+            own_writes = tokens["state_write"][start : start + count].tolist()
+            assert read not in set(writes) - set(own_writes)
+            state = 0 if read == NO_STATE else self.states[read]
+            for value, write in zip(values[start : start + count], own_writes, strict=True):
+                state = checksum([state, value])
+                out.append(state)
+                if write != NO_STATE:
+                    self.states[write] = state
+        return np.array(out)

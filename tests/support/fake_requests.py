@@ -68,8 +68,8 @@ def make_request(limits, parts, max_tokens=4, stop_ids=(), cached=True, salt=Non
     return Request(prompt, params, constraints, max_tokens, page_keys=keys, adapter=adapter, proposer=proposer)
 
 
-def prefilled(parts, windows=(None,), adapter_number=0, latent_steps=0):
-    solo = Solo(windows, adapter_number)
+def prefilled(parts, windows=(None,), adapter_number=0, latent_steps=0, has_state=False):
+    solo = Solo(windows, adapter_number, has_state)
     for part in parts:
         solo.feed(values_of(part), isinstance(part, Bidirectional))
     for _ in range(latent_steps):

@@ -32,15 +32,23 @@ class Reference:
         table = self.embed(range(100))
         return np.random.default_rng(seed).normal(0, table.std(), (count, table.shape[1])).astype(np.float32)
 
+    def forward(self, rows, ids=None, **options):
+        """A model that reads ids beside its rows gets `ids`, or else the pad id wherever a row is no token's."""
+        rows = torch.tensor(rows)[None].to(self.model.dtype)
+        if getattr(self.model.config, "hidden_size_per_layer_input", 0):
+            ids = self.ids_of(rows[0]) if ids is None else torch.tensor(ids)
+            options["per_layer_inputs"] = self.model.get_decoder().get_per_layer_inputs(ids[None], None)
+        return self.model(inputs_embeds=rows, use_cache=False, **options)
+
+    def ids_of(self, rows):
+        is_equal = (rows[:, None] == torch.tensor(self.embed(range(self.model.config.vocab_size)))).all(2)
+        return torch.where(is_equal.any(1), is_equal.int().argmax(1), self.model.config.pad_token_id)
+
     def logits(self, rows):
-        return self.model(inputs_embeds=torch.tensor(rows)[None].to(self.model.dtype)).logits[0].float()
+        return self.forward(rows).logits[0].float()
 
     def states(self, rows, layer=-1):
-        return (
-            self.model(inputs_embeds=torch.tensor(rows)[None], output_hidden_states=True)
-            .hidden_states[layer][0]
-            .numpy()
-        )
+        return self.forward(rows, output_hidden_states=True).hidden_states[layer][0].numpy()
 
     def with_latent_steps(self, rows, count):
         for _ in range(count):

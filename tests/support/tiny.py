@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 import safetensors.numpy
 import torch
 import transformers
@@ -9,6 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 VOCAB, HIDDEN = 300, 48
 BOS, EOS = 256, 257
+PAD = 11
 SHAPE = {
     "vocab_size": VOCAB,
     "hidden_size": HIDDEN,
@@ -27,6 +29,18 @@ TEMPLATE = (
 LLAMA3_ROPE = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32, "rope_theta": 100.0}
 _MIXED = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
+_EXPERTS = {"moe_intermediate_size": 20, "num_experts_per_tok": 2}
+_GROUPED = {"n_routed_experts": 9, "n_group": 3, "topk_group": 2, "routed_scaling_factor": 1.5}
+_DELTA_NET = {
+    "layer_types": ["linear_attention", "linear_attention", "full_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
+_INTERLEAVED = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1]}
+_GEMMA4 = {"head_dim": 16, "global_head_dim": 32, "sliding_window": 7, "final_logit_softcapping": 8.0}
 CONFIGS = {
     "llama": lambda: transformers.LlamaConfig(
         **SHAPE, rope_parameters={"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3_ROPE}
@@ -64,7 +78,86 @@ CONFIGS = {
     "gpt2": lambda: transformers.GPT2Config(
         vocab_size=VOCAB, n_embd=HIDDEN, n_layer=3, n_head=4, n_positions=128, bos_token_id=BOS, eos_token_id=EOS
     ),
+    "ministral3": lambda: transformers.Ministral3Config(
+        **SHAPE,
+        head_dim=16,
+        rope_parameters=_YARN | {"llama_4_scaling_beta": 0.4, "mscale": 1.0, "mscale_all_dim": 1.0},
+    ),
+    "mixtral": lambda: transformers.MixtralConfig(**SHAPE, num_local_experts=4, sliding_window=9),
+    "qwen3-moe": lambda: transformers.Qwen3MoeConfig(**SHAPE, **_EXPERTS, num_experts=6, mlp_only_layers=[0]),
+    "glm4-moe": lambda: transformers.Glm4MoeConfig(
+        **SHAPE, **_EXPERTS, **_GROUPED, head_dim=16, use_qk_norm=True, attention_bias=True, n_shared_experts=2
+    ),
+    "gpt-oss": lambda: transformers.GptOssConfig(
+        **SHAPE | {"num_hidden_layers": 2},
+        head_dim=16,
+        sliding_window=7,
+        num_local_experts=6,
+        num_experts_per_tok=2,
+        swiglu_limit=1.5,
+        rope_parameters=_YARN | {"truncate": False},
+    ),
+    "qwen3.5": lambda: transformers.Qwen3_5TextConfig(**SHAPE, **_DELTA_NET, rope_parameters=dict(_INTERLEAVED)),
+    "qwen3.5-moe": lambda: transformers.Qwen3_5MoeTextConfig(
+        **{name: value for name, value in SHAPE.items() if name != "intermediate_size"},
+        **_DELTA_NET,
+        **_EXPERTS,
+        num_experts=6,
+        shared_expert_intermediate_size=40,
+        rope_parameters=dict(_INTERLEAVED),
+    ),
+    "qwen3-next": lambda: transformers.Qwen3NextConfig(
+        **SHAPE, **_DELTA_NET, **_EXPERTS, num_experts=6, shared_expert_intermediate_size=40, norm_topk_prob=False
+    ),
+    "nemotron-h": lambda: transformers.NemotronHConfig(
+        **{name: value for name, value in SHAPE.items() if name != "num_hidden_layers"},
+        **_EXPERTS,
+        **_GROUPED,
+        hybrid_override_pattern="MEME*-",
+        head_dim=16,
+        mamba_num_heads=4,
+        mamba_head_dim=16,
+        n_groups=2,
+        ssm_state_size=32,
+        chunk_size=16,
+        time_step_limit=(0.2, 2.0),
+        use_bias=True,
+        mlp_bias=True,
+        moe_latent_size=28,
+        moe_shared_expert_intermediate_size=40,
+    ),
+    "lfm2": lambda: transformers.Lfm2Config(
+        **SHAPE, layer_types=["conv", "conv", "full_attention"], conv_bias=True, block_multiple_of=16
+    ),
+    # Like the small sizes, E2B and E4B.
+    "gemma4-shared": lambda: transformers.Gemma4TextConfig(
+        **SHAPE | {"num_hidden_layers": 5, "pad_token_id": PAD},
+        **_GEMMA4,
+        layer_types=["sliding_attention", "sliding_attention", "full_attention", "sliding_attention", "full_attention"],
+        num_kv_shared_layers=2,
+        use_double_wide_mlp=True,
+        hidden_size_per_layer_input=8,
+        vocab_size_per_layer_input=VOCAB,
+    ),
+    # Like 26B, and without the experts like 12B and 31B.
+    "gemma4-moe": lambda: transformers.Gemma4TextConfig(
+        **SHAPE,
+        **_GEMMA4,
+        layer_types=["sliding_attention", "sliding_attention", "full_attention"],
+        hidden_size_per_layer_input=0,
+        attention_k_eq_v=True,
+        num_global_key_value_heads=1,
+        enable_moe_block=True,
+        num_experts=6,
+        top_k_experts=2,
+        moe_intermediate_size=20,
+    ),
 }
+
+
+def quick_and_slow(quick, slow):
+    """Parameters of a test, of which `make test` takes only the first list."""
+    return [*quick, *(pytest.param(one, marks=pytest.mark.slow) for one in slow)]
 
 
 def save_model(family, folder, **how):
@@ -84,12 +177,21 @@ def make_fragile(folder, factor):
 
 
 def randomised(model):
-    gemma_norms = {f"{name}.weight" for name, module in model.named_modules() if "Gemma" in type(module).__name__}
-    for name, parameter in model.named_parameters():
-        centre = 1.0 if re.search(r"(no?rm\d?|ln_\w)\.weight", name) and name not in gemma_norms else 0.0
-        spread = 1.5 / parameter[0].numel() ** 0.5 if parameter.ndim > 1 else 0.3
+    """Every weight and stored buffer, since a neutral value would hide that it is not used."""
+    modules = dict(model.named_modules())
+    stored = model.state_dict()
+    buffers = [(name, buffer) for name, buffer in model.named_buffers() if name in stored]
+    for name, tensor in [*model.named_parameters(), *buffers]:
+        owner = type(modules[name.rpartition(".")[0]]).__name__
+        adds_one = re.fullmatch(r"(Gemma[23]?|Qwen3_5(Moe)?|Qwen3Next)RMSNorm", owner)
+        is_scale = re.search(r"(no?rm(\d|_\w)?|ln_\w)\.weight|scalar$|scale$", name) and not adds_one
+        centre = 1.0 if is_scale else 0.0
+        if name.endswith("A_log"):
+            centre = -2.5  # so that a recurrent state remembers dozens of positions
+        inputs = tensor.shape[-1] if tensor.ndim == 3 else tensor[0].numel()
+        spread = 1.5 / inputs**0.5 if tensor.ndim > 1 else 0.3
         # Exact in bfloat16, as a real checkpoint's are.
-        parameter.data = torch.normal(centre, spread, parameter.shape).bfloat16().float()
+        tensor.data = torch.normal(centre, spread, tensor.shape).bfloat16().float()
     return model
 
 

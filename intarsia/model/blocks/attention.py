@@ -1,10 +1,9 @@
 """Multi-head and grouped-query attention."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
-import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float
 
 from intarsia.model.block import Block
@@ -38,8 +37,13 @@ class Attention(Block):
             raise ValueError(f"num_attention_heads ({self.heads}) is no multiple of num_key_value_heads.")
 
     @classmethod
-    def of(cls, hf: Any, layer_type: str = FULL, qkv_bias: bool = False, out_bias: bool = False) -> "Attention":
-        """With Llama's names and a rope. `layer_type` is an entry of the config's `layer_types`."""
+    def of(
+        cls, hf: Any, layer_type: str = FULL, qkv_bias: bool = False, out_bias: bool = False, partial_rope: bool = False
+    ) -> Self:
+        """With Llama's names and a rope. `layer_type` is an entry of the config's `layer_types`.
+
+        `partial_rope` is for the families that obey the config's `partial_rotary_factor`.
+        """
         if layer_type not in (FULL, SLIDING):
             raise ValueError(f"The layer type {layer_type!r} in layer_types is not supported.")
         head_dim = getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
@@ -50,16 +54,18 @@ class Attention(Block):
             head_dim=head_dim,
             qkv=Linear.of("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", bias=qkv_bias),
             out=Linear.of("self_attn.o_proj", bias=out_bias),
-            rope=Rope.of(hf, head_dim, layer_type),
+            rope=Rope.of(hf, head_dim, layer_type, partial_rope),
             window=hf.sliding_window if layer_type == SLIDING else None,
         )
 
-    def params(self) -> Tree:
-        queries = Split(self.heads, self.head_dim)
+    def qkv_outputs(self) -> tuple[Split, ...]:
         keys = Split(self.kv_heads, self.head_dim, uneven="copy")
+        return Split(self.heads, self.head_dim), keys, keys
+
+    def params(self) -> Tree:
         return super().params() | {
-            "qkv": self.qkv.column_parallel(self.hidden_size, queries, keys, keys),
-            "out": self.out.row_parallel(queries, self.hidden_size),
+            "qkv": self.qkv.column_parallel(self.hidden_size, *self.qkv_outputs()),
+            "out": self.out.row_parallel(Split(self.heads, self.head_dim), self.hidden_size),
         }
 
     def state(self) -> PagedKV:
@@ -67,15 +73,26 @@ class Attention(Block):
         return PagedKV(self.heads, self.kv_heads, self.head_dim, scale, self.window, self.soft_cap)
 
     def __call__(self, weights: Tree, x: Float[Array, "tokens hidden"], context: LayerContext) -> Array:
-        heads = self.state().shard_heads(context.shards)
-        kv_heads = self.state().shard_kv_heads(context.shards)
-        qkv = context.linear(weights["qkv"], x).reshape(len(x), -1, self.head_dim)
-        q, k, v = jnp.split(qkv, [heads, heads + kv_heads], axis=1)
+        q, k, v = self.project(weights, x, context)
+        y = context.attend(self.queries(weights, q, context), self.keys(weights, k, context), v)
+        return self.output(weights, y, context)
+
+    def project(self, weights: Tree, x: Array, context: LayerContext) -> list[Float[Array, "tokens heads width"]]:
+        """One array for each of `qkv_outputs`."""
+        outputs = self.qkv_outputs()
+        sizes = [len(output.share(0, context.shards)) for output in outputs]
+        parts = lax.split(context.linear(weights["qkv"], x), sizes, axis=1)
+        return [part.reshape(len(x), -1, output.width) for part, output in zip(parts, outputs, strict=True)]
+
+    def queries(self, weights: Tree, q: Float[Array, "tokens heads head_dim"], context: LayerContext) -> Array:
         if self.q_norm:
             q = self.q_norm(weights["q_norm"], q, context)
+        return self.rope(weights["rope"], q, context) if self.rope else q
+
+    def keys(self, weights: Tree, k: Float[Array, "tokens kv_heads head_dim"], context: LayerContext) -> Array:
         if self.k_norm:
             k = self.k_norm(weights["k_norm"], k, context)
-        if self.rope:
-            q = self.rope(weights["rope"], q, context)
-            k = self.rope(weights["rope"], k, context)
-        return context.linear(weights["out"], context.attend(q, k, v).reshape(len(x), -1))
+        return self.rope(weights["rope"], k, context) if self.rope else k
+
+    def output(self, weights: Tree, y: Float[Array, "tokens heads head_dim"], context: LayerContext) -> Array:
+        return context.linear(weights["out"], y.reshape(len(y), -1))

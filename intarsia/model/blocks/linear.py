@@ -4,9 +4,10 @@ Of two in a row, the first is split by its outputs and the second by its inputs,
 """
 
 from dataclasses import dataclass, replace
+from itertools import groupby
 
-from intarsia.model.context import Projection
-from intarsia.model.params import CheckpointTensor, Param, Role, Split
+from intarsia.model.context import ExpertProjection, Projection
+from intarsia.model.params import CheckpointTensor, Param, Role, Split, sections
 
 
 @dataclass(frozen=True)
@@ -22,18 +23,13 @@ class Linear:
         return cls(modules, bias, transposed)
 
     def column_parallel(self, inputs: int, *outputs: Split) -> Projection:
-        """Each output has a module of its own, or else one module holds them all, end to end."""
-        tensors = []
-        if len(self.modules) == len(outputs):
-            for module, output in zip(self.modules, outputs, strict=True):
-                tensors.append(CheckpointTensor(module, (output.length, inputs), output))
-        else:
-            [module] = self.modules
-            shape = sum(output.length for output in outputs), inputs
-            offset = 0
-            for output in outputs:
-                tensors.append(CheckpointTensor(module, shape, output, offset=offset))
-                offset += output.length
+        """Each output has a module, and neighbours that name the same one lie end to end in it. So do all, if there
+        is just one module.
+        """
+        modules = self.modules * len(outputs) if len(self.modules) == 1 else self.modules
+        tensors: list[CheckpointTensor] = []
+        for module, own in groupby(zip(modules, outputs, strict=True), key=lambda pair: pair[0]):
+            tensors += sections(module, [output for _, output in own], (inputs,))
         return self._projection(tensors)
 
     def row_parallel(self, inputs: Split, outputs: int) -> Projection:
@@ -46,10 +42,22 @@ class Linear:
         [module] = self.modules
         return self._projection([CheckpointTensor(module, shape)])
 
-    def _projection(self, modules: list[CheckpointTensor]) -> Projection:
+    def exact(self, outputs: int, inputs: int) -> Projection:
+        """Replicated, and kept in float32 whatever the other matrices' type."""
+        [module] = self.modules
+        return self._projection([CheckpointTensor(module, (outputs, inputs))], Role.ROUTER)
+
+    def _projection(self, modules: list[CheckpointTensor], role: Role = Role.MATRIX) -> Projection:
         weights = tuple(replace(one, name=f"{one.name}.weight", transposed=self.transposed) for one in modules)
         bias = Param(tuple(map(_bias_of, modules)), Role.VECTOR) if self.bias else None
-        return Projection(Param(weights, Role.MATRIX), bias)
+        return Projection(Param(weights, role), bias)
+
+
+def per_expert(projection: Projection, experts: int, top_k: int) -> ExpertProjection:
+    """Declares one such projection for each expert."""
+    weight = replace(projection.weight, experts=experts, top_k=top_k)
+    bias = projection.bias and replace(projection.bias, experts=experts)
+    return ExpertProjection(weight, bias, projection.is_row_parallel)
 
 
 def _bias_of(module: CheckpointTensor) -> CheckpointTensor:

@@ -52,9 +52,12 @@ class GatedMLP(Block):
     @classmethod
     def of(cls, hf: Any, bias: bool = False, activation: str | None = None) -> "GatedMLP":
         """With Llama's names."""
-        gate_up = Linear.of("mlp.gate_proj", "mlp.up_proj", bias=bias)
-        down = Linear.of("mlp.down_proj", bias=bias)
-        return cls(hf.hidden_size, hf.intermediate_size, activation or hf.hidden_act, gate_up, down)
+        return cls.named("mlp", hf.hidden_size, hf.intermediate_size, activation or hf.hidden_act, bias)
+
+    @classmethod
+    def named(cls, module: str, hidden_size: int, size: int, activation: str, bias: bool = False) -> "GatedMLP":
+        gate_up = Linear.of(f"{module}.gate_proj", f"{module}.up_proj", bias=bias)
+        return cls(hidden_size, size, activation, gate_up, Linear.of(f"{module}.down_proj", bias=bias))
 
     def params(self) -> Tree:
         inner = Split(self.intermediate_size)

@@ -31,6 +31,16 @@ class RMSNorm(Block):
 
 
 @dataclass(frozen=True)
+class UnitNorm(Block):
+    """An RMS norm with no scale."""
+
+    eps: float
+
+    def __call__(self, weights: Tree, x: Float[Array, "*tokens size"], context: LayerContext) -> Array:
+        return _normalized(x.astype(jnp.float32), self.eps).astype(x.dtype)
+
+
+@dataclass(frozen=True)
 class LayerNorm(Block):
     module: str
     size: int

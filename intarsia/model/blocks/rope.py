@@ -15,14 +15,14 @@ from intarsia.model.context import LayerContext
 from intarsia.model.params import Tree
 
 # Up to max_position_embeddings, which is as far as we go, transformers' "dynamic" is "default".
-_TYPES = ("default", "dynamic", "linear", "llama3", "yarn")
+_TYPES = ("default", "dynamic", "linear", "llama3", "proportional", "yarn")
 
 
 @dataclass(frozen=True)
 class Rope(Block):
     """But for the first, the fields are named as in transformers' `rope_parameters`."""
 
-    head_dim: int
+    head_dim: int  # how much of each head is rotated
     rope_theta: float
     rope_type: str = "default"
     factor: float = 1.0
@@ -33,18 +33,22 @@ class Rope(Block):
     beta_fast: float = 32.0
     truncate: bool = True
     attention_factor: float = 1.0
+    partial_rotary_factor: float = 1.0  # for "proportional": the share of the frequencies that are not zero
     # How many frequencies follow each axis of the positions. If empty, all follow the first.
     mrope_section: tuple[int, ...] = ()
 
     @classmethod
-    def of(cls, hf: Any, head_dim: int, layer_type: str) -> "Rope":
+    def of(cls, hf: Any, head_dim: int, layer_type: str, is_partial: bool = False) -> "Rope":
         """Keys that transformers ignores are ignored here too. It warns of them as it reads the config."""
         parameters = hf.rope_parameters.get(layer_type, hf.rope_parameters)
         given = {name: value for name, value in parameters.items() if value is not None}
         rope_type = given.get("rope_type", "default")
         if rope_type not in _TYPES:
             raise ValueError(f"The rope_type {rope_type!r} is not supported; these are: {', '.join(_TYPES)}.")
-        if rope_type != "default" and given.get("partial_rotary_factor", 1) != 1:
+        rotated_share = 1 if rope_type == "proportional" else given.pop("partial_rotary_factor", 1)
+        if is_partial:
+            head_dim = int(head_dim * rotated_share)
+        elif rope_type != "default" and rotated_share != 1:
             raise ValueError(f"partial_rotary_factor is not supported with the rope_type {rope_type!r}.")
         if rope_type == "yarn":
             given.setdefault("factor", hf.max_position_embeddings / given["original_max_position_embeddings"])
@@ -55,8 +59,8 @@ class Rope(Block):
 
     def __call__(self, weights: Tree, x: Float[Array, "tokens heads head_dim"], context: LayerContext) -> Array:
         cos, sin = context.rotary_tables[self][:, :, None]
-        first, second = jnp.split(x, 2, -1)
-        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)
+        first, second, rest = jnp.split(x, [self.head_dim // 2, self.head_dim], -1)
+        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1).astype(x.dtype)
 
     def context_length(self, max_position_embeddings: int) -> int:
         """As in vLLM: scaling is often switched on in a config whose max_position_embeddings stays as it was."""
@@ -77,6 +81,7 @@ class Rope(Block):
 
     def frequencies(self) -> Float[np.ndarray, " head_dim/2"]:
         plain = self.rope_theta ** (-2 * np.arange(self.head_dim // 2) / self.head_dim)
+        plain[int(self.partial_rotary_factor * self.head_dim // 2) :] = 0
         scaled_share = self._scaled_share(plain)
         return (plain * (1 - scaled_share + scaled_share / self.factor)).astype(np.float32)
 
@@ -93,7 +98,7 @@ class Rope(Block):
                 low = math.floor(low)
                 high = math.ceil(high)
             return np.interp(np.arange(len(plain)), [max(low, 0), min(high, self.head_dim - 1)], [0, 1])
-        return np.full(len(plain), float(self.rope_type == "linear"))
+        return np.full(len(plain), float(self.rope_type in ("linear", "proportional")))
 
 
 def _yarn_attention_factor(parameters: Mapping[str, Any]) -> float:

@@ -1,8 +1,8 @@
-"""Llama, and Mistral, which adds a sliding window."""
+"""Llama."""
 
 from typing import Any
 
-from intarsia.model.blocks.attention import SLIDING, Attention
+from intarsia.model.blocks.attention import Attention
 from intarsia.model.blocks.layer import PreNormLayer
 from intarsia.model.blocks.mlp import GatedMLP
 from intarsia.model.blocks.vocabulary import Embedding, Head
@@ -13,10 +13,3 @@ def llama(hf: Any) -> ModelSpec:
     attention = Attention.of(hf, qkv_bias=hf.attention_bias, out_bias=hf.attention_bias)
     layer = PreNormLayer.of(hf, attention, GatedMLP.of(hf, bias=hf.mlp_bias))
     return ModelSpec.of(hf, Embedding.of(hf), [layer] * hf.num_hidden_layers, Head.of(hf))
-
-
-def mistral(hf: Any) -> ModelSpec:
-    # Ministral lists which of its layers slide. In Mistral all do, if it has a window.
-    layer_types = getattr(hf, "layer_types", None) or [SLIDING] * hf.num_hidden_layers
-    layers = [PreNormLayer.of(hf, Attention.of(hf, kind), GatedMLP.of(hf)) for kind in layer_types]
-    return ModelSpec.of(hf, Embedding.of(hf), layers, Head.of(hf))

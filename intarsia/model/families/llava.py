@@ -11,7 +11,8 @@ from jax import Array
 from intarsia.model.blocks.linear import Linear
 from intarsia.model.blocks.mlp import MLP
 from intarsia.model.context import LayerContext
-from intarsia.model.families.llama import llama, mistral
+from intarsia.model.families.llama import llama
+from intarsia.model.families.mistral import mistral
 from intarsia.model.families.qwen import qwen2, qwen3
 from intarsia.model.params import Param, Role, Tree
 from intarsia.model.spec import ModelSpec

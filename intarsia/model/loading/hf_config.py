@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from intarsia.formats.json_file import read_json
-from intarsia.model.families import FAMILIES
+from intarsia.model.families import FAMILIES, WITH_PER_LAYER_CONFIG
 from intarsia.model.loading.tensor_reader import TensorReader
 from intarsia.model.spec import ModelSpec
 
@@ -50,8 +50,8 @@ def as_stored(spec: ModelSpec, tensors: TensorReader) -> ModelSpec:
 
 
 def _check_supported(hf: Any) -> None:
-    """Keys that transformers obeys in every family, and we in none."""
-    if hf.to_dict().get("per_layer_config"):
+    """Keys that transformers obeys in every family."""
+    if hf.to_dict().get("per_layer_config") and hf.model_type not in WITH_PER_LAYER_CONFIG:
         raise ValueError("The model's config sets per_layer_config, which is not supported.")
     if not getattr(hf, "is_causal", True):
         raise ValueError("The model's config sets is_causal to false, which is not supported.")

@@ -16,7 +16,7 @@ from tqdm.auto import tqdm
 from intarsia.model.loading.tensor_reader import ReadTensor
 from intarsia.model.params import CheckpointTensor, Param, Role, Tree, params_in
 from intarsia.model.sharding import SHARDED, whole_spec
-from intarsia.ops.matmul.formats import FloatFormat, Int8Format, VectorFormat, WeightFormat
+from intarsia.ops.matmul.formats import FilterFormat, FloatFormat, Int8Format, VectorFormat, WeightFormat
 from intarsia.ops.matmul.kernel import MatmulKernel
 
 _OUTPUTS_PER_BLOCK = 8192
@@ -29,14 +29,20 @@ class Formats:
 
     matrices: WeightFormat
     tables: WeightFormat
+    routers: WeightFormat
 
     @classmethod
     def of(cls, kernel: MatmulKernel, dtype: np.dtype, may_round: bool = False, int8: bool = False) -> "Formats":
         floats = FloatFormat(kernel, dtype, may_round)
-        return cls(Int8Format(kernel) if int8 else floats, floats)
+        return cls(Int8Format(kernel) if int8 else floats, floats, FloatFormat(kernel, np.dtype(np.float32)))
 
     def for_param(self, param: Param) -> WeightFormat:
-        by_role = {Role.MATRIX: self.matrices, Role.TABLE: self.tables}
+        by_role: dict[Role, WeightFormat] = {
+            Role.MATRIX: self.matrices,
+            Role.TABLE: self.tables,
+            Role.ROUTER: self.routers,
+            Role.FILTERS: FilterFormat(),
+        }
         return by_role.get(param.role, VectorFormat())
 
 
@@ -120,7 +126,7 @@ _insert = jax.jit(lambda whole, block, at: lax.dynamic_update_slice_in_dim(whole
 
 
 def _array_specs(param: Param, formats: Formats, shards: int) -> list[Spec]:
-    layer_axis = (len(param.layer_prefixes),) if param.layer_prefixes else ()
+    layer_axis = (len(param.layer_prefixes) * param.experts,) if param.layer_prefixes else ()
     specs = formats.for_param(param).specs(param.shape(shards))
     return [Spec(layer_axis + spec.shape, spec.dtype) for spec in specs]
 
@@ -133,8 +139,9 @@ def _read_blocks(param: Param, shard: int, shards: int, read: ReadTensor) -> Ite
         for start in range(0, len(share), _OUTPUTS_PER_BLOCK):
             yield _read_share(first.name, first, share[start : start + _OUTPUTS_PER_BLOCK], read)
         return
-    for prefix in param.layer_prefixes or ("",):
-        shares = [_read_share(prefix + one.name, one, one.share(shard, shards), read) for one in param.tensors]
+    for names in param.names():
+        tensors = zip(names, param.tensors, strict=True)
+        shares = [_read_share(name, tensor, tensor.share(shard, shards), read) for name, tensor in tensors]
         yield np.concatenate(shares) if others else shares[0]
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Container, Mapping
 
 import numpy as np
 
+from intarsia.model.loading.fused_experts import find_in_fused
 from intarsia.model.loading.weight_files import Index, OpenTensor, StoredTensor
 
 _RENAMINGS = (
@@ -13,6 +14,12 @@ _RENAMINGS = (
     (r"^(model\.)?(language_model|text_model)\.(model\.)?", "model."),
     (r"^(model\.)?(vision_tower\.vision_model|vision_tower|vision_model|visual)\.", "vision."),
     (r"^model\.(multi_modal_projector|connector|image_newline)", r"\1"),
+    # Nemotron's and Mixtral's names on the hub, which transformers changes as it loads them.
+    (r"^backbone\.", "model."),
+    (r"\.block_sparse_moe\.", ".mlp."),
+    (r"(\.experts\.\d+)\.w1\.", r"\1.gate_proj."),
+    (r"(\.experts\.\d+)\.w2\.", r"\1.down_proj."),
+    (r"(\.experts\.\d+)\.w3\.", r"\1.up_proj."),
 )
 _ROWS_COMPARED_AT_ONCE = 4096
 
@@ -55,10 +62,14 @@ class TensorReader:
         return True
 
     def _open(self, name: str) -> StoredTensor:
-        found = find_name(name, self._tensors)
-        if found is None:
+        tensor = self._find(name) or find_in_fused(name, self._find)
+        if tensor is None:
             raise ValueError(f"The weights of {self._place} lack the tensor {name}.")
-        return self._tensors[found]()
+        return tensor
+
+    def _find(self, name: str) -> StoredTensor | None:
+        found = find_name(name, self._tensors)
+        return self._tensors[found]() if found else None
 
 
 def find_name(name: str, stored: Container[str]) -> str | None:

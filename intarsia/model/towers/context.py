@@ -27,7 +27,7 @@ class TowerContext(LayerContext):
     kernel: AttentionKernel
     groups: Mapping[int | None, Groups]  # by a layer's window; None is for the layers that have none
 
-    def attend(self, q: Array, k: Array, v: Array) -> Array:
+    def attend(self, q: Array, k: Array, v: Array, sinks: Array | None = None) -> Array:
         lengths, longest = self.groups[self.kv.window]
         pages = -(-longest // self.kernel.page_size)
         page_table = jnp.arange(len(lengths) * pages).reshape(len(lengths), pages)

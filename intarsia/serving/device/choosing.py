@@ -11,7 +11,7 @@ from intarsia.model.towers.context import for_towers
 from intarsia.model.towers.tower import Tower
 from intarsia.model.towers.user_tower import UserTower
 from intarsia.model.towers.vision_tower import VisionTower
-from intarsia.ops.registry import choose_attention, choose_matmul
+from intarsia.ops.registry import choose_attention, choose_experts, choose_matmul, choose_recurrent
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.device.served_model import ServedModel
 from intarsia.serving.device.sizing import encoder_cache_rows
@@ -47,6 +47,8 @@ def choose_model(options: EngineConfig, spec: ModelSpec, stored_dtype: object, p
         options.tensor_parallel_size,
         attention,
         choose_matmul(options.attention_backend, platform),
+        choose_experts(attention),
+        choose_recurrent(attention, is_exact=weight_dtype == "float32"),
         np.dtype(weight_dtype),
         may_round=dtype == "bfloat16",
         is_int8=options.quantization == "int8",

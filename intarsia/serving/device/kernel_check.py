@@ -1,23 +1,32 @@
-"""Compares each attention kernel with the reference at start-up, at the model's own shapes.
+"""Compares each kernel with its reference at start-up, at the model's own head sizes.
 
-One that fails is replaced by XLA's, and the others stay. Matmuls on an accelerator are XLA's own, and need no check.
+One that fails is replaced by XLA's, and the others stay. Dense matmuls on an accelerator are XLA's own.
 """
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
 from intarsia.compile_cache.programs import Program, load_or_compile
-from intarsia.model.context import PagedKV
+from intarsia.model.context import PagedKV, State
+from intarsia.model.params import params_in
 from intarsia.model.towers.tower import Tower
 from intarsia.model.towers.vision_tower import VisionTower
-from intarsia.ops.attention.check import AttentionShape, largest_error
+from intarsia.ops.attention import check as attention_check
+from intarsia.ops.attention.check import AttentionShape
 from intarsia.ops.attention.kernel import AttentionKernel
 from intarsia.ops.attention.xla import XlaAttention
+from intarsia.ops.experts import check as experts_check
+from intarsia.ops.experts.contract import ExpertKernel
+from intarsia.ops.experts.xla import XlaExperts
+from intarsia.ops.recurrent import check as recurrent_check
+from intarsia.ops.recurrent.contract import RecurrentKernel
+from intarsia.ops.recurrent.xla import XlaRecurrent
 from intarsia.serving.device.served_model import ServedModel
 
 logger = logging.getLogger(__name__)
@@ -29,45 +38,77 @@ def with_checked_kernels(model: ServedModel, mesh: Mesh) -> ServedModel:
             return tower
         states = (layer.state() for layer in tower.vision.layers.layers)
         shapes = _shapes(states, 1, model.activation_dtype)
-        return replace(tower, attention=_checked(tower.attention, shapes, mesh, "the vision tower"))
+        return replace(tower, attention=_checked_attention(tower.attention, shapes, mesh, "the vision tower"))
 
     shapes = _shapes(model.spec.states(), model.shards, model.activation_dtype)
-    attention = _checked(model.attention, shapes, mesh, "the language model")
-    return replace(model, attention=attention, towers=tuple(map(checked_tower, model.towers)))
+    return replace(
+        model,
+        attention=_checked_attention(model.attention, shapes, mesh, "the language model"),
+        experts=_checked_experts(model, mesh),
+        recurrent=_checked_recurrent(model, mesh),
+        towers=tuple(map(checked_tower, model.towers)),
+    )
 
 
-def _shapes(states: Iterable[PagedKV | None], shards: int, dtype: np.dtype) -> list[AttentionShape]:
+def _shapes(states: Iterable[State | None], shards: int, dtype: np.dtype) -> list[AttentionShape]:
     shapes = (
-        AttentionShape(kv.shard_heads(shards), kv.shard_kv_heads(shards), kv.head_dim, dtype, kv.soft_cap)
+        AttentionShape(kv.shard_heads(shards), kv.shard_kv_heads(shards), kv.head_dim, dtype, kv.soft_cap, kv.has_sinks)
         for kv in states
-        if kv
+        if isinstance(kv, PagedKV)
     )
     return list(dict.fromkeys(shapes))
 
 
-def _checked(kernel: AttentionKernel, shapes: list[AttentionShape], mesh: Mesh, user: str) -> AttentionKernel:
-    if isinstance(kernel, XlaAttention) or not shapes:
+def _checked_attention(kernel: AttentionKernel, shapes: list[AttentionShape], mesh: Mesh, user: str) -> AttentionKernel:
+    cases = [(kernel, shape) for shape in shapes]
+    if not cases or _passes(attention_check.largest_error, cases, shapes[0].tolerance, mesh, "attention", user):
         return kernel
-    checks = [Program(f"check_{number}", largest_error, (kernel, shape), ()) for number, shape in enumerate(shapes)]
+    return XlaAttention(kernel.page_size, kernel.cache_dtype, kernel.on_cpu, kernel.block_queries, kernel.block_keys)
+
+
+def _checked_experts(model: ServedModel, mesh: Mesh) -> ExpertKernel:
+    has_experts = any(param.experts > 1 for param in params_in(model.spec.layers.params()))
+    takes_plain_arrays = model.experts.name != "cpu"
+    cases = [(model.experts, model.activation_dtype)] if has_experts and takes_plain_arrays else []
+    passes = _passes(experts_check.largest_error, cases, experts_check.TOLERANCE, mesh, "grouped matmul", "the experts")
+    return model.experts if passes else XlaExperts()
+
+
+def _checked_recurrent(model: ServedModel, mesh: Mesh) -> RecurrentKernel:
+    states = [state for state in model.cache_layout.recurrent_depths if state.heads]
+    cases = [(model.recurrent, state.key_dim, state.value_dim, state.has_delta_rule) for state in states]
+    tolerance = recurrent_check.tolerance(model.activation_dtype)
+    passes = _passes(recurrent_check.largest_error, cases, tolerance, mesh, "recurrent", "the recurrent layers")
+    return model.recurrent if passes else XlaRecurrent()
+
+
+def _passes(
+    largest_error: Callable[..., Any], cases: Sequence[tuple[Any, ...]], limit: float, mesh: Mesh, kind: str, user: str
+) -> bool:
+    """Logs why if not. Each case has the arguments of `largest_error`, of which the first is the kernel."""
+    if not cases or cases[0][0].name == "xla":
+        return True
+    backend = cases[0][0].name
+    checks = [Program(f"check_{number}", largest_error, case, ()) for number, case in enumerate(cases)]
     refusal = None
     try:
         error = max(float(check()) for check in load_or_compile(checks, mesh, progress=False).values())
     except Exception as failure:
         if not _is_compilers_refusal(failure):
-            failure.add_note(f"This is a bug in the {kernel.name} back end; attention_backend xla avoids it.")
+            failure.add_note(f"This is a bug in the {backend} back end; attention_backend xla avoids it.")
             raise
         refusal = failure
         fault = f"does not compile or run ({type(failure).__name__}: {str(failure)[:500]})"
     else:
-        if error <= shapes[0].tolerance:
-            return kernel
-        fault = f"differs from the reference by {error:.3g}, where {shapes[0].tolerance:.3g} is allowed"
+        if error <= limit:
+            return True
+        fault = f"differs from the reference by {error:.3g}, where {limit:.3g} is allowed"
     logger.error(
-        f"\n{'!' * 80}\nThe {kernel.name} attention kernel {fault}.\nServing {user} with the SLOWER xla back end. "
+        f"\n{'!' * 80}\nThe {backend} {kind} kernel {fault}.\nServing {user} with the SLOWER xla back end. "
         f"Please report this, with the output of `intarsia doctor`.\n{'!' * 80}",
         exc_info=refusal,
     )
-    return XlaAttention(kernel.page_size, kernel.cache_dtype, kernel.on_cpu, kernel.block_queries, kernel.block_keys)
+    return False
 
 
 def _is_compilers_refusal(error: Exception) -> bool:

@@ -11,7 +11,9 @@ from intarsia.model.params import Tree
 from intarsia.model.spec import ModelSpec
 from intarsia.model.towers.tower import Tower
 from intarsia.ops.attention.kernel import AttentionKernel
+from intarsia.ops.experts.contract import ExpertKernel
 from intarsia.ops.matmul.kernel import MatmulKernel
+from intarsia.ops.recurrent.contract import RecurrentKernel
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,8 @@ class ServedModel:
     shards: int  # the tensor-parallel size
     attention: AttentionKernel
     matmul: MatmulKernel
+    experts: ExpertKernel
+    recurrent: RecurrentKernel
     weight_dtype: np.dtype
     may_round: bool = False  # on a CPU, the inputs of the language model's matmuls
     is_int8: bool = False  # the language model's matrices

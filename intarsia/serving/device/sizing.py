@@ -13,7 +13,7 @@ from intarsia.model.params import activation_width, params_in
 from intarsia.model.towers.bucket import VISION_TOWER
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.device.host_memory import host_memory_bytes
-from intarsia.serving.device.programs.buffers import buffer_specs
+from intarsia.serving.device.programs.buffers import buffer_specs, recurrent_specs
 from intarsia.serving.device.served_model import ServedModel
 from intarsia.serving.engine.limits import Limits
 from intarsia.serving.engine.speculation.config import SpeculativeConfig
@@ -22,6 +22,11 @@ logger = logging.getLogger(__name__)
 
 _CPU_CACHE_BYTES = 2 * GIB
 _ENCODER_ROWS = 16384
+_CPU_SNAPSHOT_BYTES = GIB
+_SNAPSHOTS_PER_SLOT = 8  # more are of little use, however small they are
+# Of the memory that the weights leave: the most that running requests' recurrent state, and its snapshots, each take.
+_STATE_SHARE = 0.3
+_SNAPSHOT_SHARE = 0.2
 
 
 def choose_limits(options: EngineConfig, model: ServedModel, device_bytes: int | None) -> Limits:
@@ -32,7 +37,8 @@ def choose_limits(options: EngineConfig, model: ServedModel, device_bytes: int |
             f"max_model_len ({options.max_model_len}) is above the {max_positions} positions that the model "
             "was made for. To go further anyway, raise max_position_embeddings with hf_overrides."
         )
-    limits = _with_encoders(options, model, _limits_for_one_page(options, model))
+    slots, snapshots = _choose_slots_and_snapshots(options, model, device_bytes)
+    limits = _with_encoders(options, model, _limits_for_one_page(options, model, slots, snapshots))
     pages = _choose_pages(options, model, limits, device_bytes)
     longest = limits.longest_that_fits(pages)
     if longest < (options.max_model_len or 2):
@@ -63,10 +69,46 @@ def _row_bytes(model: ServedModel) -> int:
     return model.spec.hidden_size * model.activation_dtype.itemsize
 
 
-def _limits_for_one_page(options: EngineConfig, model: ServedModel) -> Limits:
+def state_bytes(model: ServedModel) -> int:
+    """Of one request's recurrent state, on one device."""
+    return size_in_bytes(recurrent_specs(model, entries=1))
+
+
+def _token_budget(options: EngineConfig, model: ServedModel) -> int:
+    return options.max_num_batched_tokens or (512 if model.on_cpu else 2048)
+
+
+def _choose_slots_and_snapshots(options: EngineConfig, model: ServedModel, device_bytes: int | None) -> tuple[int, int]:
+    slots = min(options.max_num_seqs or (64 if model.on_cpu else 256), _token_budget(options, model))
+    each = state_bytes(model)
+    if not each:
+        return slots, 0
+    memory = device_bytes or host_memory_bytes() // model.shards
+    left = max(memory - weight_bytes(model), 0)
+    if not options.max_num_seqs and slots * each > _STATE_SHARE * left:
+        slots = max(int(_STATE_SHARE * left) // each, 1)
+        logger.warning("max_num_seqs is %d, since each request's recurrent state takes %.0f MiB.", slots, each / 2**20)
+    if not options.enable_prefix_caching:
+        snapshots = 0
+    elif options.state_cache_bytes:
+        snapshots = options.state_cache_bytes // each
+        if not snapshots:
+            raise ValueError(f"state_cache_bytes must be at least {each}, to hold one snapshot of recurrent state.")
+    else:
+        share = int(_SNAPSHOT_SHARE * left)
+        budget = share if device_bytes else min(share, _CPU_SNAPSHOT_BYTES)
+        snapshots = min(budget // each, _SNAPSHOTS_PER_SLOT * slots)
+    if left and (slots + snapshots) * each > left:
+        raise ValueError(
+            f"Recurrent state would take {(slots + snapshots) * each / GIB:.1f} GiB of the {left / GIB:.1f} GiB that "
+            "the weights leave on each device. Lower max_num_seqs or state_cache_bytes."
+        )
+    return slots, snapshots
+
+
+def _limits_for_one_page(options: EngineConfig, model: ServedModel, slots: int, snapshots: int) -> Limits:
     spec = model.spec
-    budget = options.max_num_batched_tokens or (512 if model.on_cpu else 2048)
-    slots = min(options.max_num_seqs or (64 if model.on_cpu else 256), budget)
+    budget = _token_budget(options, model)
     # At least 16 entries, or prompt logprobs would read the head once for every few positions.
     most_entries = min(max(slots, 16), budget)
     # An accelerator takes as long over 16 entries as over one.
@@ -83,6 +125,9 @@ def _limits_for_one_page(options: EngineConfig, model: ServedModel) -> Limits:
         token_buckets=Ladder.for_tokens(budget, model.on_cpu),
         sampler_buckets=Ladder.up_to(most_entries, small_buckets),
         kv_windows=model.cache_layout.windows,
+        has_state=bool(model.cache_layout.recurrent_depths),
+        state_snapshots=snapshots,
+        pad_id=spec.pad_id,
         adapter_slots=options.max_loras if options.enable_lora else 0,
         adapter_rank=options.max_lora_rank,
         layers=len(spec.layers.layers),
@@ -154,8 +199,11 @@ def _temporary_bytes(model: ServedModel, limits: Limits) -> int:
     layers = model.spec.layers
     activations = limits.token_budget * activation_width(layers.params(), model.shards)
     logits = 8 * limits.sampler_buckets.top * limits.vocab_size
-    # The compiler may copy one layer's weights out of their stack.
-    one_layer = max(sum(param.size(model.shards) for param in params_in(body.block.params())) for body in layers.bodies)
+    # The compiler may copy one layer's weights out of their stack, though never all its experts.
+    one_layer = max(
+        sum(param.size(model.shards) // param.experts for param in params_in(body.block.params()))
+        for body in layers.bodies
+    )
     towers = [0, *(tower.activation_elements() for tower in model.towers)]
     elements = max(activations + logits + one_layer, *towers)
     return 4 * elements + GIB // 4

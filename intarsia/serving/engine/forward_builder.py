@@ -12,6 +12,7 @@ from intarsia.serving.engine.scheduler import Scheduler
 from intarsia.serving.engine.step import (
     LATENT,
     LOOKED_UP,
+    NO_STATE,
     SEQUENCE,
     UPLOADED,
     Forward,
@@ -39,6 +40,9 @@ class ForwardBuilder:
         used["slot"] = plan.slots
         used["kv_len"] = plan.ends
         used["tokens"] = plan.ends - plan.starts
+        if self._limits.has_state:
+            tokens["state_write"] = NO_STATE
+            used["state_read"], tokens["state_write"][: plan.token_count] = self._cache.route_states(plan)
 
         setups: list[Setup] = []
         embeds = None
@@ -97,6 +101,8 @@ class ForwardBuilder:
         for span, first, last in prompt.overlaps(chunk.start, chunk.end):
             covered = tokens[first - chunk.start : last - chunk.start]
             in_span = slice(first - span.start, last - span.start)
+            if self._limits.pad_id is not None:
+                covered["id"][~prompt.has_id[first:last]] = self._limits.pad_id
             if span.placement.is_bidirectional:
                 covered["last_visible"] = span.end - 1
             if isinstance(span.rows, Encoding):

@@ -8,6 +8,9 @@ import numpy as np
 from intarsia.compile_cache.buckets import Ladder
 from intarsia.serving.engine.speculation.config import SpeculativeConfig
 
+# Of recurrent state, from the middle of a chunk. Any more are skipped, which costs only a later hit.
+SNAPSHOTS_PER_STEP = 32
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -22,6 +25,9 @@ class Limits:
     token_buckets: Ladder
     sampler_buckets: Ladder
     kv_windows: tuple[int | None, ...] = (None,)  # by KV group: its sliding window, if any
+    has_state: bool = False  # True if some layers are recurrent
+    state_snapshots: int = 0  # how many copies of that state the prefix cache can hold
+    pad_id: int | None = None  # as in `ModelSpec`
     vision_buckets: tuple[int, ...] = ()  # rows per call of the vision tower, if one is loaded
     encoder_rows: int = 0  # in the encoder cache
     encoder_budget: int = 0  # patches per step
@@ -41,6 +47,11 @@ class Limits:
     @property
     def page_table_width(self) -> int:
         return self.pages_for(self.max_model_len)
+
+    @property
+    def state_entries(self) -> int:
+        """One for each slot and each snapshot, and a spare for the kernels."""
+        return self.slots + self.state_snapshots + 1
 
     @property
     def mask_words(self) -> int:

@@ -10,7 +10,7 @@ from intarsia.serving.engine.latent import LatentRows
 from intarsia.serving.engine.prompt import Prompt, Span
 from intarsia.serving.threads import in_shares
 
-# Ids under rows do not reach the model. In a key, a negative marker takes their place and says what kind of row it is.
+# Most models never see the ids under rows. In a key, a negative marker takes their place and tells the row's kind.
 _ENCODED_MARKER = -1
 _LATENT_MARKER = -2
 _PLAIN_MARKERS = {"bfloat16": -3, "float16": -4, "float32": -5}
@@ -26,8 +26,11 @@ class PageKeys:
     _prompt_length: int
 
     @classmethod
-    def of(cls, prompt: Prompt, page_size: int, adapter_key: bytes = b"") -> "PageKeys":
-        """Reads every row, so it runs before the engine's thread gets the request."""
+    def of(cls, prompt: Prompt, page_size: int, adapter_key: bytes = b"", reads_ids: bool = False) -> "PageKeys":
+        """Reads every row, so it runs before the engine's thread gets the request.
+
+        `reads_ids` is for a model that reads ids beside its rows.
+        """
         ids = prompt.ids.astype(np.int32)
         for span in prompt.spans:
             ids[span.start : span.end] = _marker(span)
@@ -36,6 +39,8 @@ class PageKeys:
         def digest_of_rows(start: int) -> bytes:
             digest = hashlib.sha256()
             for span, first, last in prompt.overlaps(start, start + page_size):
+                if reads_ids:
+                    digest.update(np.where(prompt.has_id[first:last], prompt.ids[first:last], -1).astype(np.int32).data)
                 first -= span.start
                 last -= span.start
                 if span in span_keys:

@@ -47,7 +47,8 @@ class Scheduler:
         decodes = self._make_room_for_span(self._schedule_decodes())
         # A request that was just preempted may still have a token in flight, and memory is short anyway.
         may_admit = self.preemptions == preemptions_before
-        chunks = self._schedule_chunks(self.limits.token_budget - len(decodes), may_admit)
+        budget = self.limits.token_budget - len(decodes) - int(self.slots.to_replay[decodes].sum())
+        chunks = self._schedule_chunks(budget, may_admit)
         if not chunks and not len(decodes):
             return None
         plan = Plan.of(self.slots, decodes, self.slots.computed[decodes], chunks)
@@ -157,7 +158,7 @@ class Scheduler:
 
         del self.waiting[request]
         slot = self.slots.occupy(request, hit.length, adapter_slot)
-        self.cache.attach(slot, hit)
+        self.cache.attach(slot, request, hit)
         self.running[request] = slot
         self._prefilling[request] = slot
         return slot

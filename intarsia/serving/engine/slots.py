@@ -22,6 +22,7 @@ class SlotTable:
         self.prompt_len = np.zeros(limits.slots, np.int64)
         self.prefill_len = np.zeros(limits.slots, np.int64)  # what the host could feed at admission
         self.max_len = np.zeros(limits.slots, np.int64)  # what is computed by the time of the last token
+        self.to_replay = np.zeros(limits.slots, np.int64)  # accepted draft tokens that the recurrent state lacks
 
         self.needs_setup = np.zeros(limits.slots, bool)  # until its first chunk is planned
         self.adapter = np.full(limits.slots, -1, np.int32)  # the adapter's own slot, or -1
@@ -42,6 +43,7 @@ class SlotTable:
         self.prompt_len[slot] = len(request.prompt)
         self.prefill_len[slot] = request.length
         self.max_len[slot] = len(request.prompt) + request.max_tokens - 1
+        self.to_replay[slot] = 0
         self.needs_setup[slot] = True
         self.adapter[slot] = adapter_slot
         offsets = request.prompt.rotary_offsets

@@ -15,6 +15,8 @@ from intarsia.model.towers.bucket import Bucket
 
 # A token's `id`: the slot's last sampled token, which the host may not have seen yet.
 SAMPLED = -1
+# In place of an entry of recurrent state: start from zeros, or write nothing.
+NO_STATE = -1
 # A token's `source`, unless it is a place in the encoder cache.
 LOOKED_UP = -1
 UPLOADED = -2
@@ -38,6 +40,7 @@ def token_record(kv_groups: int) -> np.dtype:
             ("tap", "i4"),  # the layer whose input to keep
             ("position", "i4", 3),  # for the rotary embedding, which may have three axes
             ("last_visible", "i4"),
+            ("state_write", "i4"),  # the entry that gets the recurrent state after this token
             ("slot", "i4"),  # past the last slot in padding
             ("page_index", "i4"),  # these two keep the device's page tables up to date
             ("pages", "i4", (kv_groups,)),
@@ -45,7 +48,7 @@ def token_record(kv_groups: int) -> np.dtype:
     )
 
 
-SEQUENCE = np.dtype([("slot", "i4"), ("kv_len", "i4"), ("tokens", "i4")])
+SEQUENCE = np.dtype([("slot", "i4"), ("kv_len", "i4"), ("tokens", "i4"), ("state_read", "i4")])
 SAMPLER_ENTRY = np.dtype(
     [
         ("is_live", "i4"),

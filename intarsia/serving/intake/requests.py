@@ -137,7 +137,8 @@ class Intake:
     def _page_keys(self, prompt: Prompt, adapter: Adapter | None) -> PageKeys | None:
         if not self._caches_prefixes:
             return None
-        return PageKeys.of(prompt, self._limits.page_size, adapter.key if adapter else b"")
+        reads_ids = self._limits.pad_id is not None
+        return PageKeys.of(prompt, self._limits.page_size, adapter.key if adapter else b"", reads_ids)
 
     def _start_grammar(self, prompt: Prompt, compiled: _CompiledParams) -> Grammar | None:
         if self._grammars is None or not compiled.matchers:

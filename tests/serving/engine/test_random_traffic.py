@@ -32,9 +32,11 @@ def draw_limits(draw):
         page_size=draw.choice([1, 3, 4, 16]),
         max_model_len=draw.choice([32, 48, 64]),
         kv_windows=draw.choice(WINDOWS),
-        speculation=draw.choice([None, None, NGRAM]),
+        speculation=draw.choice([None, NGRAM]),
         encoder_rows=draw.choice([9, 30]),
         encoder_budget=draw.choice([1, 8]),
+        has_state=draw.random() < 0.5,
+        state_snapshots=draw.choice([0, 1, 4, 40, 40]),
         adapter_slots=draw.choice([1, 2]),
     )
     # Often the smallest pool that start-up would accept.
@@ -45,7 +47,7 @@ def draw_stem(draw, limits):
     """Prompts are beginnings of a few stems, so that they share pages."""
     tiles = [Tiles([20]), Tiles([30, 20]), Tiles([40, 50, 60])]
     bidirectional = Bidirectional([ROW + 2, ROW + 3, ROW + 4][: limits.token_budget])
-    weights = [8, 8, 8, 6, 6, 1, 1, 1, 2]
+    weights = [8, 8, 8, 6, 6, 1, 1, 1, 0 if limits.has_state else 2]
     return draw.choices([0, 1, 2, ROW, ROW + 1, *tiles, bidirectional], weights, k=limits.max_model_len)
 
 
@@ -103,14 +105,17 @@ def assert_pages_conserved(scheduler):
     assert sorted([*held, *pool._free, *pool._idle]) == list(range(pool.size))
     assert pool._ref_counts == [held[page] for page in range(pool.size)]
     assert {page: key for key, page in pool._page_of.items()} == pool._key_of
+    if states := scheduler.cache.states:
+        held = Counter(snapshot for slot in scheduler.running.values() for snapshot in states.held_by(slot))
+        assert states.pool._ref_counts == [held[snapshot] for snapshot in range(states.pool.size)]
 
 
-def assert_as_alone(sent, windows):
+def assert_as_alone(sent, limits):
     request = sent.request
     if POISON in sent.parts:
         assert request.finish_reason in ("error", "abort") and request.output_ids == []
         return
-    solo = prefilled(sent.parts, windows, sent.adapter_number, request.params.latent_steps)
+    solo = prefilled(sent.parts, limits.kv_windows, sent.adapter_number, request.params.latent_steps, limits.has_state)
     expected = solo.generate(request.max_tokens, request.constraints.stop_ids)
     if request.finish_reason == "abort":
         assert request.output_ids == expected[: len(request.output_ids)]
@@ -127,23 +132,23 @@ def assert_as_alone(sent, windows):
 
 
 @pytest.mark.parametrize(
-    "first_seed", [0, 30, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(60, 300, 30))]
+    "first_seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(60, 300, 60))]
 )
 def test_random_traffic_gives_each_request_its_solo_result(first_seed):
     happened = Counter()
-    for seed in range(first_seed, first_seed + 30):
+    for seed in range(first_seed, first_seed + 60):
         engine, sent, rows = random_traffic(seed)
-        windows = engine.scheduler.limits.kv_windows
+        limits = engine.scheduler.limits
         for one in sent:
-            assert_as_alone(one, windows)
+            assert_as_alone(one, limits)
         assert engine.scheduler.cache.usage == 0
         assert engine.counters.row_bytes == 0
         assert not any(held() is not None for held in rows)
 
         counters = engine.counters
         happened["preemptions"] += engine.scheduler.preemptions
-        happened["hits with windows" if any(windows) else "hits"] += counters.cached_tokens
+        happened["hits", any(limits.kv_windows), limits.has_state] += counters.cached_tokens
         happened["encoder calls"] += counters.encoder_calls
-        happened["accepted drafts"] += counters.accepted_draft_tokens
+        happened["accepted drafts", limits.has_state] += counters.accepted_draft_tokens
         happened["rejected drafts"] += counters.draft_tokens - counters.accepted_draft_tokens
-    assert len(+happened) == 6, happened
+    assert len(+happened) == 9, happened

@@ -9,11 +9,13 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from intarsia.model.cache_layout import KVShape
+from intarsia.model.context import SlotState
 from intarsia.model.loading.lora import Factors, with_adapters
 from intarsia.model.params import Tree
 from intarsia.model.towers.tower import Tower
 from intarsia.ops.attention.contract import RaggedBatch
-from intarsia.serving.device.programs.paged_context import PagedContext, PagedState
+from intarsia.ops.recurrent.contract import StateRoutes
+from intarsia.serving.device.programs.paged_context import PagedContext, PagedState, RecurrentPools
 from intarsia.serving.device.programs.records import unpack
 from intarsia.serving.device.served_model import ServedModel
 from intarsia.serving.engine.step import LATENT, LOOKED_UP, SAMPLED, SEQUENCE, token_record
@@ -22,6 +24,7 @@ from intarsia.serving.engine.step import LATENT, LOOKED_UP, SAMPLED, SEQUENCE, t
 @struct.dataclass
 class BackboneState:
     caches: dict[KVShape, Array]
+    recurrent: dict[SlotState, RecurrentPools]
     page_table: Int[Array, "kv_groups slots max_pages"]
     # Of one size for every bucket, so that samplers need not be compiled for each.
     hidden: Float[Array, "budget hidden"]
@@ -44,18 +47,25 @@ def backbone(
     sequences = unpack(sequence_words, SEQUENCE)
     page_table = state.page_table.at[:, tokens["slot"], tokens["page_index"]].set(tokens["pages"].T, mode="drop")
     starts = jnp.cumulative_sum(sequences["tokens"], include_initial=True)
-    x = _input_rows(model, weights, state, last_token, tokens, uploaded)
+    ids = jnp.where(tokens["id"] == SAMPLED, last_token[tokens["slot"]], tokens["id"])
+    if model.spec.pad_id is not None:
+        ids = jnp.where(tokens["source"] == LATENT, model.spec.pad_id, ids)
+    x = _input_rows(model, weights, state, ids, tokens, uploaded)
     if state.adapters:
         weights = with_adapters(weights, state.adapters, tokens["adapter"])
     context = PagedContext(
+        ids=ids,
         positions=tokens["position"],
         rotary_tables=model.spec.rotary_tables(tokens["position"]),
         live=starts[-1],
         shards=model.shards,
-        state=PagedState(state.caches, tapped=x),
+        state=PagedState(state.caches, state.recurrent, tapped=x),
         kernel=model.attention,
+        expert_kernel=model.experts,
+        recurrent_kernel=model.recurrent,
         layout=model.cache_layout,
         batch=RaggedBatch(page_table[:, sequences["slot"]], sequences["kv_len"], starts, tokens["last_visible"]),
+        routes=StateRoutes(starts, sequences["state_read"], tokens["state_write"]),
         taps=tokens["tap"],
     )
     hidden = model.spec.hidden_states(weights, x, context)
@@ -64,6 +74,7 @@ def backbone(
     state = replace(
         state,
         caches=context.state.caches,
+        recurrent=context.state.recurrent,
         page_table=page_table,
         hidden=lax.dynamic_update_slice_in_dim(state.hidden, hidden, 0, 0),
         last_hidden=state.last_hidden.at[slots].set(hidden[starts[1:] - 1], mode="drop"),
@@ -75,13 +86,12 @@ def _input_rows(
     model: ServedModel,
     weights: Tree,
     state: BackboneState,
-    last_token: Int[Array, " slots"],
+    ids: Int[Array, " tokens"],
     tokens: dict[str, Array],
     uploaded: Float[Array, "tokens hidden"],
 ) -> Float[Array, "tokens hidden"]:
     """The one place where tokens and rows meet: each position's `source` says where its row comes from."""
     source = tokens["source"][:, None]
-    ids = jnp.where(tokens["id"] == SAMPLED, last_token[tokens["slot"]], tokens["id"])
     x = jnp.where(source == LOOKED_UP, look_up(model, weights, ids), uploaded)
     x = jnp.where(source == LATENT, state.last_hidden[tokens["slot"]], x)
     if state.encoded is not None:

@@ -7,9 +7,11 @@ import jax
 import numpy as np
 from jax import ShapeDtypeStruct as Spec
 
+from intarsia.model.context import SlotState
 from intarsia.model.loading.lora import factor_specs
 from intarsia.ops.attention.kernel import AttentionKernel
 from intarsia.serving.device.programs.backbone import BackboneState
+from intarsia.serving.device.programs.paged_context import RecurrentPools
 from intarsia.serving.device.programs.records import ints, zeros
 from intarsia.serving.device.programs.sampler import SamplerState
 from intarsia.serving.device.served_model import ServedModel
@@ -26,7 +28,7 @@ class Buffers(NamedTuple):
 
 
 def buffer_specs(model: ServedModel, limits: Limits) -> Buffers:
-    """On one shard. Only the caches and the adapters are split; all shards keep the rest, and sample alike."""
+    """On one shard. Only caches, states and adapters are split; all shards keep the rest, and sample alike."""
 
     def rows(count: int) -> Any:
         return Spec((count, limits.hidden_size), limits.activation_dtype)
@@ -41,6 +43,7 @@ def buffer_specs(model: ServedModel, limits: Limits) -> Buffers:
         adapters = jax.tree.map(lambda spec: Spec((limits.adapter_slots, *spec.shape), spec.dtype), one)
     backbone = BackboneState(
         caches=caches,
+        recurrent=recurrent_specs(model, limits.state_entries),
         page_table=ints(limits.kv_groups, limits.slots, limits.page_table_width),
         hidden=rows(limits.token_budget),
         last_hidden=rows(limits.slots),
@@ -59,6 +62,20 @@ def buffer_specs(model: ServedModel, limits: Limits) -> Buffers:
     return Buffers(backbone, sampler, no_embeds, no_masks)
 
 
+def recurrent_specs(model: ServedModel, entries: int) -> dict[SlotState, RecurrentPools]:
+    """In float32, since a state that is rounded at each step drifts."""
+
+    def pool(layers: int, *shape: int) -> Any:
+        return Spec((layers, entries, *shape), np.float32)
+
+    pools = {}
+    for state, layers in model.cache_layout.recurrent_depths.items():
+        conv_inputs = pool(layers, state.conv_width - 1, state.conv_channels // model.shards)
+        matrices = pool(layers, state.heads // model.shards, state.key_dim, state.value_dim) if state.heads else None
+        pools[state] = RecurrentPools(conv_inputs, matrices)
+    return pools
+
+
 def adapter_specs(model: ServedModel, limits: Limits) -> Any:
     return factor_specs(model.spec, model.shards, limits.adapter_rank, limits.activation_dtype)
 
@@ -66,5 +83,5 @@ def adapter_specs(model: ServedModel, limits: Limits) -> Any:
 def allocate(kernel: AttentionKernel, specs: Buffers) -> Buffers:
     """The large tables come from the kernel, which on a CPU leaves them unwritten and so unbacked."""
     buffers = zeros(specs)
-    caches, encoded = jax.tree.map(kernel.new_cache, (specs.backbone.caches, specs.backbone.encoded))
-    return buffers._replace(backbone=replace(buffers.backbone, caches=caches, encoded=encoded))
+    large = {name: getattr(specs.backbone, name) for name in ("caches", "recurrent", "encoded")}
+    return buffers._replace(backbone=replace(buffers.backbone, **jax.tree.map(kernel.new_cache, large)))

@@ -24,7 +24,9 @@ from intarsia.serving.sampling_params import MAX_LISTED_IDS
 # Typed loosely, since they stand in the place of arrays.
 _SAME: Any = REPLICATED
 _SPLIT: Any = SHARDED
-_STATE = BackboneState(caches=_SPLIT, page_table=_SAME, hidden=_SAME, last_hidden=_SAME, encoded=_SAME, adapters=_SPLIT)
+_STATE = BackboneState(
+    caches=_SPLIT, recurrent=_SPLIT, page_table=_SAME, hidden=_SAME, last_hidden=_SAME, encoded=_SAME, adapters=_SPLIT
+)
 
 
 def describe(model: ServedModel, limits: Limits) -> list[Program]:

@@ -1,4 +1,4 @@
-"""The context in which layers run while serving: a ragged batch over the paged KV cache."""
+"""The context in which layers run while serving: a ragged batch over the paged KV cache and the recurrent state."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -8,13 +8,22 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from intarsia.model.cache_layout import CacheLayout, KVShape
-from intarsia.model.context import LayerContext
+from intarsia.model.context import LayerContext, SlotState
 from intarsia.ops.attention.contract import NO_WINDOW, AttentionCall, RaggedBatch
 from intarsia.ops.attention.kernel import AttentionKernel
+from intarsia.ops.recurrent.contract import RecurrentInputs, RecurrentKernel, StateRoutes
+from intarsia.ops.recurrent.convolution import convolve
+from intarsia.serving.engine.limits import SNAPSHOTS_PER_STEP
+
+
+class RecurrentPools(NamedTuple):
+    conv_inputs: Float[Array, "layers entries width-1 channels"]
+    matrices: Float[Array, "layers entries heads key_dim value_dim"] | None
 
 
 class PagedState(NamedTuple):
     caches: dict[KVShape, Array]
+    recurrent: dict[SlotState, RecurrentPools]
     tapped: Float[Array, "tokens hidden"]  # what entered the layer that each token taps
 
 
@@ -22,8 +31,10 @@ class PagedState(NamedTuple):
 class PagedContext(LayerContext):
     state: PagedState
     kernel: AttentionKernel
+    recurrent_kernel: RecurrentKernel
     layout: CacheLayout
     batch: RaggedBatch  # its page table has a leading axis of KV groups
+    routes: StateRoutes
     taps: Int[Array, " tokens"]
 
     def enter_layer(self, x: Array) -> Array:
@@ -32,13 +43,44 @@ class PagedContext(LayerContext):
         self.state = self.state._replace(tapped=jnp.where(is_tapped, x, self.state.tapped))
         return x
 
-    def attend(self, q: Array, k: Array, v: Array) -> Array:
+    def attend(self, q: Array, k: Array, v: Array, sinks: Array | None = None) -> Array:
         assert self.layer
         kv = self.kv
         batch = replace(self.batch, page_table=self.batch.page_table[self.layer.pick(self.layout.group_of)])
-        place = jnp.asarray(self.layer.pick(self.layout.place_of), jnp.int32)
-        call = AttentionCall(batch, kv.scale, kv.soft_cap, q, k, v, place, jnp.int32(kv.window or NO_WINDOW))
+        window = jnp.int32(kv.window or NO_WINDOW)
+        # A layer that shares its cache writes the same keys and values once more, which spares every kernel a mode.
+        call = AttentionCall(batch, kv.scale, kv.soft_cap, q, k, v, self._place, window, sinks)
         shape = self.layout.shape_of[self.layer.indices[0]]
         out, cache = self.kernel.attend(call, self.state.caches[shape])
         self.state = self.state._replace(caches=self.state.caches | {shape: cache})
         return out
+
+    def convolve(self, x: Array, filters: Array) -> Array:
+        max_writes = min(len(x), len(self.routes.reads) + SNAPSHOTS_PER_STEP)
+        out, pool = convolve(x, filters, self.routes, max_writes, self._place, self._pools.conv_inputs)
+        self._set_pools(self._pools._replace(conv_inputs=pool))
+        return out
+
+    def recur(self, inputs: RecurrentInputs) -> Array:
+        assert self._pools.matrices is not None
+        out, pool = self.recurrent_kernel.recur(inputs, self.routes, self._place, self._pools.matrices)
+        self._set_pools(self._pools._replace(matrices=pool))
+        return out
+
+    @property
+    def _place(self) -> Int[Array, ""]:
+        """The current layer's, on the layer axis of its cache or its pools."""
+        assert self.layer
+        return jnp.asarray(self.layer.pick(self.layout.place_of), jnp.int32)
+
+    @property
+    def _pools(self) -> RecurrentPools:
+        return self.state.recurrent[self._slot_state]
+
+    def _set_pools(self, pools: RecurrentPools) -> None:
+        self.state = self.state._replace(recurrent=self.state.recurrent | {self._slot_state: pools})
+
+    @property
+    def _slot_state(self) -> SlotState:
+        assert self.layer and isinstance(self.layer.state, SlotState), "a recurrent block must declare a SlotState"
+        return self.layer.state

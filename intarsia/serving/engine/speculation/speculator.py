@@ -26,13 +26,18 @@ class Speculator:
     def add_drafts(self, plan: Plan) -> Plan:
         """Turns decodes into chunks of the last token and its draft, with the budget and pages that are left over."""
         decodes = plan.slots[: plan.decode_count]
+        budget = self._token_budget - plan.token_count - int(self._slots.to_replay[decodes].sum())
+        if len(decodes) > self._config.disable_by_batch_size:
+            budget = 0
         drafted: list[Chunk] = []
-        if len(decodes) <= self._config.disable_by_batch_size:
-            budget = self._token_budget - plan.token_count
-            for slot, start in zip(decodes.tolist(), plan.starts.tolist(), strict=False):
-                if chunk := self._draft(slot, start, budget):
-                    drafted.append(chunk)
-                    budget -= len(chunk.draft_tokens)
+        for slot, position in zip(decodes.tolist(), plan.starts.tolist(), strict=False):
+            draft = self._draft(slot, position, budget) if budget else ()
+            start = position - int(self._slots.to_replay[slot])
+            self._slots.to_replay[slot] = 0
+            if draft or start < position:
+                end = position + 1 + len(draft)
+                drafted.append(Chunk(self._slots.request[slot], slot, start, end, draft_tokens=draft))
+                budget -= len(draft)
         is_kept = ~np.isin(decodes, [chunk.slot for chunk in drafted])
         plan = Plan.of(self._slots, decodes[is_kept], plan.starts[: len(decodes)][is_kept], drafted + plan.chunks)
         # The device's last token may have been drawn after a wrong draft, so the host names the right one.
@@ -64,17 +69,23 @@ class Speculator:
             if chunk.draft_tokens and self._slots.request[chunk.slot] is chunk.request:
                 end = chunk.request.length - 1
                 self._slots.computed[chunk.slot] = end
-                self._cache.commit(chunk.slot, chunk.request, chunk.start + 1, end)
+                first_draft = chunk.end - len(chunk.draft_tokens)
+                if self._cache.states:
+                    # The recurrent state stopped before the draft, so the next step feeds the accepted tokens again.
+                    self._slots.to_replay[chunk.slot] = end - first_draft
+                else:
+                    self._cache.commit(chunk.slot, chunk.request, first_draft, end)
 
-    def _draft(self, slot: int, start: int, budget: int) -> Chunk | None:
+    def _draft(self, slot: int, position: int, budget: int) -> tuple[int, ...]:
+        """Also makes room for it, after the request's last token at `position`."""
         request: Request = self._slots.request[slot]
         if request.proposer is None or not request.output_ids:
-            return None
-        room = min(self._cache.reachable_length(slot), int(self._slots.max_len[slot])) - start - 1
+            return ()
+        room = min(self._cache.reachable_length(slot), int(self._slots.max_len[slot])) - position - 1
         draft = request.proposer.propose(request.output_ids, min(budget, room))
-        end = start + 1 + len(draft)
+        end = position + 1 + len(draft)
         if not draft or not self._cache.allocate(slot, end):
-            return None
+            return ()
         self._slots.computed[slot] = end
         self._counters.draft_tokens += len(draft)
-        return Chunk(request, slot, start, end, draft_tokens=tuple(draft))
+        return tuple(draft)

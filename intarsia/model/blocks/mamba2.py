@@ -1,0 +1,83 @@
+"""Mamba-2. It is the gated recurrence without the delta rule: C is the query, B the key, and dt times x the value."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+from intarsia.model.block import Block
+from intarsia.model.blocks.activations import ACTIVATIONS, check_activation
+from intarsia.model.blocks.convolution import Convolution
+from intarsia.model.blocks.linear import Linear
+from intarsia.model.blocks.norm import UnitNorm
+from intarsia.model.context import LayerContext, SlotState
+from intarsia.model.params import Param, Role, Split, Tree
+from intarsia.ops.recurrent.contract import RecurrentInputs
+
+
+@dataclass(frozen=True)
+class Mamba2(Block):
+    module: str
+    hidden_size: int
+    heads: int
+    head_dim: int
+    groups: int  # of heads that share B and C, and are normed together
+    state_size: int
+    activation: str
+    time_step_limits: tuple[float, float]
+    bias: bool
+    convolution: Convolution  # over x, B and C
+    norm: UnitNorm
+
+    def __post_init__(self) -> None:
+        check_activation(self.activation)
+        if self.heads % self.groups:
+            raise ValueError(f"mamba_num_heads ({self.heads}) is no multiple of n_groups.")
+
+    def params(self) -> Tree:
+        inner = Split(self.heads, self.head_dim)
+        by_head = Split(self.heads)
+        inputs = Linear.of(f"{self.module}.in_proj", bias=self.bias)
+        out = Linear.of(f"{self.module}.out_proj", bias=self.bias)
+
+        def of_each_head(name: str) -> Param:
+            return Param.of(f"{self.module}.{name}", (self.heads,), Role.VECTOR, split=by_head)
+
+        return super().params() | {
+            "inputs": inputs.column_parallel(self.hidden_size, inner, *self.convolution.inputs, by_head),
+            "log_rate": of_each_head("A_log"),
+            "time_bias": of_each_head("dt_bias"),
+            "skip": of_each_head("D"),
+            "scale": Param.of(f"{self.module}.norm.weight", (inner.length,), Role.NORM, split=inner),
+            "out": out.row_parallel(inner, self.hidden_size),
+        }
+
+    def state(self) -> SlotState:
+        return SlotState(self.convolution.channels, self.convolution.width, self.heads, self.state_size, self.head_dim)
+
+    def __call__(self, weights: Tree, x: Float[Array, "tokens hidden"], context: LayerContext) -> Array:
+        tokens = len(x)
+        heads = self.heads // context.shards
+        groups = self.groups // context.shards
+        inner = heads * self.head_dim
+        keys = groups * self.state_size
+
+        projected = context.linear(weights["inputs"], x).astype(jnp.float32)
+        gate, mixed, time_step = lax.split(projected, (inner, inner + 2 * keys, heads), axis=1)
+        mixed = ACTIVATIONS[self.activation](self.convolution(weights["convolution"], mixed, context))
+        values, b, c = lax.split(mixed, (inner, keys, keys), axis=1)
+        values = values.reshape(tokens, heads, self.head_dim)
+        time_step = jnp.clip(jax.nn.softplus(time_step + weights["time_bias"]), *self.time_step_limits)
+        inputs = RecurrentInputs(
+            q=c.reshape(tokens, groups, self.state_size),
+            k=b.reshape(tokens, groups, self.state_size),
+            v=values * time_step[:, :, None],
+            log_decay=-jnp.exp(weights["log_rate"]) * time_step,
+            beta=None,
+        )
+        y = context.recur(inputs) + weights["skip"][:, None] * values
+        y = y.reshape(tokens, inner) * jax.nn.silu(gate)
+        y = self.norm(weights["norm"], y.reshape(tokens, groups, -1), context).reshape(tokens, inner)
+        return context.linear(weights["out"], (y * weights["scale"]).astype(x.dtype))
