@@ -1,14 +1,17 @@
 """The choices of POST /v1/chat/completions."""
 
-from functools import cached_property
 from typing import Any
 
 from intarsia.server.chat_request import ChatRequest
-from intarsia.server.tool_formats import TOOL_FORMATS
-from intarsia.server.tool_parser import ToolCallDelta, ToolParser
+from intarsia.server.message_parser import MessageParser, ToolParser
+from intarsia.server.settings import Settings
+from intarsia.server.tools.formats import TOOL_FORMATS
+from intarsia.server.tools.json_parser import JsonToolParser
+from intarsia.server.tools.template_parser import TemplateToolParser
 from intarsia.server.writers import ChoiceWriter, clamp_logprob
+from intarsia.serving.generation import Generation
 from intarsia.serving.outputs import CompletionOutput, Logprob, RequestOutput
-from intarsia.serving.reasoning import ReasoningSplitter
+from intarsia.serving.service import Service
 
 
 class ChatWriter(ChoiceWriter[ChatRequest]):
@@ -16,6 +19,20 @@ class ChatWriter(ChoiceWriter[ChatRequest]):
     id_prefix = "chatcmpl"
     response_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
+
+    def __init__(
+        self, body: ChatRequest, generation: Generation, prompt_index: int, service: Service, settings: Settings
+    ) -> None:
+        super().__init__(body, generation, prompt_index, service, settings)
+        self._tool_format = None
+        if settings.tool_call_parser and body.may_call_tools:
+            self._tool_format = TOOL_FORMATS[settings.tool_call_parser]
+
+        # The parsers need their markers, even those that the client does not want to see.
+        special_markers = self._special_markers()
+        generation.show_special_tokens(frozenset(special_markers.values()))
+        hidden_markers = [] if body.skip_special_tokens is False else list(special_markers)
+        self._parsers = [self._new_parser(hidden_markers) for _ in range(body.n)]
 
     def opening_chunk(self, output: RequestOutput, completion: CompletionOutput) -> dict[str, Any] | None:
         """Has only the role: the openai client's `stream` helper counts anything else in a first delta twice."""
@@ -45,11 +62,7 @@ class ChatWriter(ChoiceWriter[ChatRequest]):
 
     def _message(self, completion: CompletionOutput, is_first: bool) -> dict[str, Any]:
         """Splits the new text into reasoning, content and tool calls."""
-        is_last = completion.finished()
-        reasoning, content = self._reasoning_splitters[completion.index].feed(completion.text, is_last)
-        tool_calls: list[ToolCallDelta] = []
-        if tool_parser := self._tool_parsers[completion.index]:
-            content, tool_calls = tool_parser.feed(content, is_last)
+        reasoning, content, tool_calls = self._parsers[completion.index].feed(completion.text, completion.finished())
         if is_first:
             content = self._echo_text() + content
 
@@ -68,29 +81,42 @@ class ChatWriter(ChoiceWriter[ChatRequest]):
         return message
 
     def _ends_with_tool_calls(self, completion: CompletionOutput) -> bool:
-        tool_parser = self._tool_parsers[completion.index]
-        if tool_parser is None or tool_parser.call_count == 0:
+        if not self._parsers[completion.index].has_tool_calls:
             return False
         # As at OpenAI, a call to a function that `tool_choice` named finishes with "stop".
         return isinstance(self._body.tool_choice, str)
 
-    @cached_property
-    def _reasoning_splitters(self) -> list[ReasoningSplitter]:
-        """One for each choice."""
-        state = self._thinking.state_after(self._generation.prompt_ids) if self._thinking else "answering"
-        return [ReasoningSplitter(state) for _ in range(self._body.n)]
+    def _special_markers(self) -> dict[str, int]:
+        """The ids of the markers that detokenization would skip."""
+        if self._tokenizer is None:
+            return {}
+        markers = list(self._thinking.markers) if self._thinking else []
+        if self._tool_format and self._tool_format.template:
+            markers += self._tool_format.markers
+        ids = {marker: self._tokenizer.backend.token_to_id(marker) for marker in markers}
+        added = self._tokenizer.added
+        return {marker: token for marker, token in ids.items() if token in added and added[token].special}
 
-    @cached_property
-    def _tool_parsers(self) -> list[ToolParser | None]:
-        """One for each choice. They are None if the request allows no tool calls."""
+    def _new_parser(self, hidden_markers: list[str]) -> MessageParser:
+        thinking = self._thinking
+        if thinking is None:
+            return MessageParser(None, self._new_tool_parser(), hidden_markers)
+        call_tag = ""
+        # No grammar binds the reasoning, so a call that was forced is never taken from there.
+        if self._tool_format and self._tool_format.template and self._body.tool_choice == "auto":
+            call_tag = self._tool_format.start_tag
+        splitter = thinking.splitter(thinking.state_after(self._generation.prompt_ids), call_tag)
+        needs_content = thinking.format.may_stand_in_for_content and self._body.demands_content
+        return MessageParser(splitter, self._new_tool_parser(), hidden_markers, needs_content)
+
+    def _new_tool_parser(self) -> ToolParser | None:
         body = self._body
-        parser_name = self._settings.tool_call_parser
-        if not (parser_name and body.may_call_tools):
-            return [None] * body.n
-        tool_format = TOOL_FORMATS[parser_name]
-        names = {tool.function.name for tool in body.tools}
+        if self._tool_format is None:
+            return None
+        if self._tool_format.template:
+            return TemplateToolParser(self._tool_format, body.function_schemas, body.parallel_tool_calls)
         is_forced = body.tool_choice != "auto"
-        return [ToolParser(tool_format, names, body.parallel_tool_calls, is_forced) for _ in range(body.n)]
+        return JsonToolParser(self._tool_format, body.function_schemas, body.parallel_tool_calls, is_forced)
 
     def _echo_text(self) -> str:
         """With `echo`, the assistant's message that is being continued."""

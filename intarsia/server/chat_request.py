@@ -1,5 +1,6 @@
 """The body of POST /v1/chat/completions."""
 
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, field_validator
@@ -7,8 +8,12 @@ from pydantic import BaseModel, Field, field_validator
 from intarsia.server.generation_request import GenerationRequest
 from intarsia.server.protocol import MAX_PARTS, MAX_TOOLS, Message, RequestBody
 from intarsia.server.settings import Settings
-from intarsia.server.tool_formats import TOOL_FORMATS, FunctionSchema, FunctionSchemas, ToolFormat
+from intarsia.server.tools.formats import TOOL_FORMATS
+from intarsia.server.tools.grammar import calls_only_grammar, text_and_calls_grammar
+from intarsia.server.tools.schemas import FunctionSchema, FunctionSchemas
+from intarsia.server.tools.tool_format import ToolFormat
 from intarsia.serving.errors import InputError
+from intarsia.serving.harmony import Harmony
 from intarsia.serving.intake.chat import Conversation
 from intarsia.serving.sampling_params import AnswerOrCalls, StructuredOutputsParams, as_structure
 from intarsia.serving.service import Service
@@ -115,6 +120,17 @@ class ChatRequest(ChatFields, GenerationRequest):
     def may_call_tools(self) -> bool:
         return bool(self.tools) and self.tool_choice != "none"
 
+    @cached_property
+    def function_schemas(self) -> FunctionSchemas:
+        functions = [tool.function for tool in self.tools]
+        return {function.name: FunctionSchema(function.parameters, bool(function.strict)) for function in functions}
+
+    @property
+    def demands_content(self) -> bool:
+        """True if the variables for Nemotron's template ask for an answer, even where the model has only reasoned."""
+        kwargs = self._template_kwargs()
+        return kwargs.get("force_nonempty_content") is True or kwargs.get("enable_thinking") is False
+
     def take_prompts(self, settings: Settings) -> list[Any]:
         return [self.take_conversation(settings)]
 
@@ -133,25 +149,25 @@ class ChatRequest(ChatFields, GenerationRequest):
             raise InputError("Calling tools needs --tool-call-parser.", "tool_choice")
         if self.tool_choice == "auto" and not settings.enable_auto_tool_choice:
             raise InputError('The tool_choice "auto" needs --enable-auto-tool-choice.', "tool_choice")
+        if settings.tool_call_parser == "openai" and not isinstance(service.thinking, Harmony):
+            raise InputError("--tool-call-parser openai needs --reasoning-parser openai_gptoss.", "tool_choice")
         tool_format = TOOL_FORMATS[settings.tool_call_parser]
         schemas = self._callable_functions()
 
         overrides: dict[str, Any] = {}
-        if tool_format.start_tag:
+        if tool_format.start_tag and tool_format.template is None:
             overrides["skip_special_tokens"] = False  # the tags may be special tokens, and the parser needs them
         if self.tool_choice == "auto":
             overrides["structured_outputs"] = self._auto_structured_outputs(tool_format, schemas, service.tokenizer)
         else:
             allow_parallel = self.tool_choice == "required" and self.parallel_tool_calls
-            grammar = tool_format.calls_only_grammar(schemas, allow_parallel, service.tokenizer)
+            grammar = calls_only_grammar(tool_format, schemas, allow_parallel, service.tokenizer)
             overrides["structured_outputs"] = {"grammar": grammar}
         return overrides
 
     def _callable_functions(self) -> FunctionSchemas:
         """All the tools, or only the one that `tool_choice` names."""
-        schemas = {}
-        for tool in self.tools:
-            schemas[tool.function.name] = FunctionSchema(tool.function.parameters, bool(tool.function.strict))
+        schemas = self.function_schemas
         if not isinstance(self.tool_choice, Tool):
             return schemas
         name = self.tool_choice.function.name
@@ -167,11 +183,11 @@ class ChatRequest(ChatFields, GenerationRequest):
             answer = as_structure(requested)
             if answer.grammar:  # the client's own grammar can allow calls itself
                 return answer
-            calls = tool_format.calls_only_grammar(schemas, self.parallel_tool_calls, tokenizer)
+            calls = calls_only_grammar(tool_format, schemas, self.parallel_tool_calls, tokenizer)
             return AnswerOrCalls(**vars(answer), calls=calls)
         if not any(tool.function.strict for tool in self.tools):
             return None
-        if grammar := tool_format.text_and_calls_grammar(schemas, tokenizer):
+        if grammar := text_and_calls_grammar(tool_format, schemas, tokenizer):
             return StructuredOutputsParams(grammar=grammar)
         self._ignored_fields.append("tools.function.strict")
         return None

@@ -51,7 +51,6 @@ UNSUPPORTED: Refused = {
     # vLLM's.
     **_CONNECTORS,
     "use_beam_search": (False,),
-    "thinking_token_budget": (-1,),
     "repetition_detection": ({},),
     "watermarking": (False,),
     "logits_processors": ([],),
@@ -147,6 +146,7 @@ GENERATION_ONLY = {
     "max_tokens",
     "max_completion_tokens",
     "min_tokens",
+    "thinking_token_budget",
     "do_sample",
     "temperature",
     "top_p",

@@ -69,6 +69,7 @@ class GenerationRequest(EngineRequest):
     return_hidden_states: Literal["all", "last", "mean"] | None = Field(None, description="As a base64 .npy file.")
     hidden_states_layer: int | None = None
     latent_steps: int | None = Field(None, description="How often to feed the last hidden state back before sampling.")
+    thinking_token_budget: int | None = Field(None, description="The most tokens of reasoning; -1 for no limit.")
     response_format: ResponseFormat | None = None
     structured_outputs: dict[str, Any] | None = Field(None, description="One of json, regex, choice and grammar.")
 

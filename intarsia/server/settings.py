@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from intarsia.server.tools.formats import TOOL_FORMATS
 from intarsia.serving.option_fields import check_options, option
 
 
@@ -20,7 +21,7 @@ class Settings:
     trust_request_chat_template: bool = option(False, "Let a request bring its own chat template.")
     trust_request_mm_kwargs: bool = option(False, "Let a request set mm_processor_kwargs.")
     enable_auto_tool_choice: bool = option(False, "Let the model decide whether to call a tool.")
-    tool_call_parser: str | None = option(None, "The format of the model's tool calls.", ("hermes", "llama3_json"))
+    tool_call_parser: str | None = option(None, "The format of the model's tool calls.", tuple(TOOL_FORMATS))
     # Off by default: each of these two lets a client work out some of the model's weights.
     enable_embed_tokens: bool = option(False, "Offer POST /v1/embed_tokens.")
     enable_hidden_states_layer: bool = option(False, "Let a request set hidden_states_layer.")

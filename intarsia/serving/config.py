@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from intarsia.serving.option_fields import check_options, is_integer_from, option
+from intarsia.serving.reasoning_parsers import REASONING_FORMATS
 from intarsia.serving.vllm_options import IGNORED, LACKING, check_lacking
 
 logger = logging.getLogger(__name__)
@@ -70,7 +71,7 @@ class EngineConfig:
     lora_modules: dict[str, Any] | None = option(None, "NAME=PATH of adapters that requests may name.")
     max_loras: int = option(4, "Different adapters in one step.", least=1)
     max_lora_rank: int = option(16, "The highest rank of an adapter.", least=1)
-    reasoning_parser: str | None = option(None, "For a model that thinks before it answers.", ("qwen3",))
+    reasoning_parser: str | None = option(None, "For a model that thinks before it answers.", tuple(REASONING_FORMATS))
     async_scheduling: bool = option(True, "Launch each step before reading the one before it.")
     max_logprobs: int = option(20, "The most logprobs per position; -1 for the whole vocabulary.", least=-1)
     generation_config: str = option("auto", "Sampling defaults: auto (the model's), vllm (neutral) or a folder.")

@@ -75,6 +75,11 @@ class Generation:
         """Where each token so far starts in the sample's text. Empty unless logprobs were asked for."""
         return self._samples[sample].text_offsets
 
+    def show_special_tokens(self, ids: frozenset[int]) -> None:
+        """Keeps these in the text in spite of `skip_special_tokens`. Call it before the first `poll`."""
+        for sample in self._samples:
+            sample.shown_special_ids = ids
+
     def draw_seeds(self, seeds: random.Random) -> None:
         """Replaces the seeds that were assigned by order of arrival. Call it before the requests are submitted."""
         if self.params.seed is not None:
@@ -143,6 +148,7 @@ class _Sample:
         self.request = request
         self.finish_reason: str | None = None
         self.text_offsets: list[int] = []
+        self.shown_special_ids: frozenset[int] = frozenset()
         self._params = request.params
         self._tokenizer = tokenizer
         self._stop_strings = sorted(request.params.stop or ())
@@ -204,7 +210,13 @@ class _Sample:
         prompt = self.request.prompt
         context = prompt.ids[prompt.has_id].tolist() if prompt.has_id[-1] else []
         params = self._params
-        return TextStream(self._tokenizer, context, params.skip_special_tokens, params.spaces_between_special_tokens)
+        return TextStream(
+            self._tokenizer,
+            context,
+            params.skip_special_tokens,
+            params.spaces_between_special_tokens,
+            self.shown_special_ids,
+        )
 
     def _add_token(self, token: int) -> None:
         if self.request.wants_logprobs:

@@ -56,6 +56,7 @@ _NUMBER_RULES = {
     "latent_steps": _NumberRule(Integral, lambda x: x >= 0, "an integer from 0 up"),
     "hidden_states_layer": _NumberRule(Integral, lambda x: True, "an integer", may_be_none=True),
     "min_tokens": _NumberRule(Integral, lambda x: x >= 0, "an integer from 0 up"),
+    "thinking_token_budget": _NumberRule(Integral, lambda x: x >= -1, "an integer from 0 up, or -1", may_be_none=True),
     "logprobs": _LOGPROBS_RULE,
     "prompt_logprobs": _LOGPROBS_RULE,
 }
@@ -142,6 +143,8 @@ class SamplingParams:
         ignore_eos: If True, generation goes on past the model's end-of-text tokens.
         max_tokens: The most tokens per sample, cut to what the context leaves. None is the rest of the context.
         min_tokens: Until this many have been generated, no end of text, stop token or stop string ends the output.
+        thinking_token_budget: After this many tokens of reasoning, the tag that ends it is forced. None or -1 is no
+            limit. Needs the engine's `reasoning_parser`.
         logprobs: Returns the logprobs of each chosen token and of this many of the likeliest, up to the engine's
             `max_logprobs`. -1 is the whole vocabulary.
         prompt_logprobs: The same, for each position of the prompt.
@@ -184,6 +187,7 @@ class SamplingParams:
     ignore_eos: bool = False
     max_tokens: int | None = 16
     min_tokens: int = 0
+    thinking_token_budget: int | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     logprob_token_ids: list[int] | None = None
@@ -233,6 +237,8 @@ class SamplingParams:
             self.temperature = _MIN_TEMPERATURE
         if self.seed == -1:
             self.seed = None
+        if self.thinking_token_budget == -1:
+            self.thinking_token_budget = None
 
     def _normalise_switches(self) -> None:
         for name in _SWITCHES:

@@ -37,8 +37,9 @@ from intarsia.serving.intake.reader import PromptReader
 from intarsia.serving.intake.requests import Intake
 from intarsia.serving.intake.soft_prompts import load_soft_prompt
 from intarsia.serving.intake.tokenization import Tokenization
-from intarsia.serving.reasoning import Thinking
+from intarsia.serving.reasoning_parsers import load_thinking
 from intarsia.serving.sampling_params import SamplingParams
+from intarsia.serving.thinking_budget import ThinkingBudget, check_thinking_budget
 from intarsia.serving.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -80,7 +81,7 @@ class Service:
         # These come before the device, so that a bad option fails before the weights are loaded.
         self.tokenizer = _load_tokenizer(options, setup.checkpoint, setup.folder)
         self.defaults = _read_generation_defaults(options, setup, self.tokenizer)
-        self.thinking = Thinking.of(self.tokenizer) if options.reasoning_parser else None
+        self.thinking = load_thinking(options.reasoning_parser, setup.hf_config.model_type, self.tokenizer)
         self._images = _make_image_reader(options, setup)
         reader = self._make_prompt_reader(options, setup)
         self.adapters = Adapters(options, setup.checkpoint, self.model.spec, self.limits)
@@ -131,8 +132,12 @@ class Service:
         """
         self.thread.check()
         adapter = self.adapters.find(lora)
+        check_thinking_budget(params, self.thinking)
         generations = []
         for requests in self._intake.requests(prompts, params, tokenization, admit, adapter):
+            if params.thinking_token_budget is not None and self.thinking and self.tokenizer:
+                for request in requests:
+                    request.grammar = ThinkingBudget(request, self.thinking, self.limits.mask_words, self.tokenizer)
             generations.append(Generation(self.new_id(), requests, self.tokenizer, self.thread.abort, lora))
         return generations
 

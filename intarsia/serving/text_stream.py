@@ -1,5 +1,7 @@
 """Incremental detokenization: turns ids into text as they are generated."""
 
+from collections.abc import Set
+
 from tokenizers.decoders import DecodeStream
 
 from intarsia.serving.tokenizer import REPLACEMENT_CHARACTER, Tokenizer
@@ -19,10 +21,22 @@ class TextStream:
     _context: list[int]  # the last ids whose text has been given out
     _held: list[int]  # the ids since then
 
-    def __init__(self, tokenizer: Tokenizer, before: list[int], skip_special: bool, space_special: bool = True) -> None:
-        """`before` holds the prompt's ids. The switches are those of `SamplingParams` for special tokens."""
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        before: list[int],
+        skip_special: bool,
+        space_special: bool = True,
+        shown: Set[int] = frozenset(),
+    ) -> None:
+        """`before` holds the prompt's ids. The switches are those of `SamplingParams` for special tokens.
+
+        The special tokens in `shown` are never skipped.
+        """
         self._tokenizer = tokenizer
         self._skip_special = skip_special
+        self._shown = shown
+        self._decoder_skips_special = skip_special and not shown  # it can skip only all of them or none
         self._joins_added_tokens = not (skip_special or space_special)
         self._last_was_added_token = False
         # Whole characters among the held ids that belong to the prompt. They must not come out as generated text.
@@ -42,7 +56,7 @@ class TextStream:
     def add(self, token: int) -> str:
         """Returns the text that this token completes, which may be none."""
         added_token = self._tokenizer.added.get(token)
-        if added_token and added_token.special and self._skip_special:
+        if added_token and added_token.special and self._skip_special and token not in self._shown:
             return ""
 
         self._held.append(token)
@@ -104,7 +118,7 @@ class TextStream:
             context = self._tokenizer.anchor
         self._context = context
         self._held = []
-        self._stream = DecodeStream(ids=context, skip_special_tokens=self._skip_special)
+        self._stream = DecodeStream(ids=context, skip_special_tokens=self._decoder_skips_special)
 
     def _decode(self, ids: list[int]) -> str:
-        return self._tokenizer.backend.decode(ids, self._skip_special)
+        return self._tokenizer.backend.decode(ids, self._decoder_skips_special)

@@ -110,7 +110,7 @@ def test_the_manual_lists_what_is_refused_everywhere_and_what_is_renamed():
         ("v1/completions", "messages", HELLO, []),
         ("v1/completions", "top_logprobs", 2, 0),
         ("v1/completions", "reasoning_effort", "low", None),
-        ("v1/chat/completions", "thinking_token_budget", 0, -1),
+        ("v1/chat/completions", "thinking_token_budget", 0, -1),  # this server has no reasoning parser
         ("v1/chat/completions", "prompt_embeds", "AAAA", None),
         ("v1/chat/completions", "modalities", ["text", "audio"], ["text"]),
         ("v1/chat/completions", "web_search_options", {}, None),

@@ -6,9 +6,10 @@ import pydantic
 import pytest
 
 from intarsia.server.settings import Settings
-from intarsia.server.tool_formats import TOOL_FORMATS
-from intarsia.server.tool_parser import ToolParser
+from intarsia.server.tools.formats import TOOL_FORMATS
+from intarsia.server.tools.json_parser import JsonToolParser
 from intarsia.serving.reasoning import ReasoningSplitter
+from tests.support.model_outputs import cuts
 from tests.support.payloads import encoded
 from tests.support.serving import serve_in_thread
 from tests.support.tiny import EOS
@@ -18,11 +19,6 @@ TRICKY = '{"q": "} </tool_call> \\" {", "deep": {"a": [1]}}'
 
 def hermes(name, arguments):
     return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
-
-
-def cuts(text):
-    """Whole, by character, and in two at every place."""
-    return [[text], list(text), *([text[:at], text[at:]] for at in range(len(text) + 1))]
 
 
 @pytest.mark.parametrize(
@@ -53,7 +49,7 @@ def cuts(text):
 )
 def test_calls_are_found_however_the_text_is_cut(form, text, content, calls):
     for pieces in cuts(text):
-        splitter = ToolParser(TOOL_FORMATS[form], {"f", "g"}, allow_parallel=True)
+        splitter = JsonToolParser(TOOL_FORMATS[form], {"f", "g"}, allow_parallel=True)
         fed = [splitter.feed(piece, at + 1 == len(pieces)) for at, piece in enumerate(pieces)]
         by_call = itertools.groupby((piece for _, found in fed for piece in found), lambda piece: piece["index"])
         functions = [[piece["function"] for piece in own] for _, own in by_call]
@@ -93,7 +89,7 @@ def thinker(start):
     )
 
 
-@pytest.fixture(scope="module", params=TOOL_FORMATS)
+@pytest.fixture(scope="module", params=["hermes", "llama3_json"])
 def chat(request, thinker):
     settings = Settings(["tiny"], enable_auto_tool_choice=True, tool_call_parser=request.param)
     with serve_in_thread(thinker._service, settings) as url, openai.OpenAI(base_url=f"{url}/v1", api_key="-") as client:

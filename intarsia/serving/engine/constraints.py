@@ -28,7 +28,8 @@ class LogitConstraints:
         self._stop_array = _array(stop_ids)
 
         # A mask is made on the host at every step. Penalties and the bias are sent once, and applied on the device.
-        self.has_mask = bool(bad_words or params.min_tokens or self._has_grammar)
+        has_thinking_budget = params.thinking_token_budget is not None
+        self.has_mask = bool(bad_words or params.min_tokens or self._has_grammar or has_thinking_budget)
         self.has_penalties = bool(params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty)
         self.adjusts_logits = self.has_penalties or bool(params.logit_bias or params.allowed_token_ids)
 

@@ -13,6 +13,7 @@ from jaxtyping import Int, UInt32
 
 from intarsia.serving.engine.constraints import LogitConstraints
 from intarsia.serving.errors import InputError
+from intarsia.serving.harmony import Harmony, HarmonyMatcher
 from intarsia.serving.intake.grammar import FIELD, to_lark
 from intarsia.serving.reasoning import State, Thinking
 from intarsia.serving.sampling_params import AnswerOrCalls, StructuredOutputsParams
@@ -130,6 +131,9 @@ class GrammarCompiler:
         state = self._thinking.state_after(prompt_ids) if self._thinking else "answering"
         copies = [matcher.deep_copy() for matcher in matchers]
         mask_words = math.ceil(self._vocab_size / 32)
+        if isinstance(self._thinking, Harmony) and state != "answering":
+            copies = [HarmonyMatcher(copy, self._thinking, state, mask_words) for copy in copies]
+            state = "answering"  # these matchers follow the reasoning themselves
         return Grammar(copies, constraints, mask_words, self._thinking, state)
 
     def _make_matcher(self, lark: str) -> Any:

@@ -1,22 +1,17 @@
-"""Finds the tool calls in a model's text while it streams."""
+"""Finds the calls of a format in which each is one JSON object, and streams their arguments."""
 
 import json
 import re
-import uuid
 from collections.abc import Collection
-from typing import Any
 
-from intarsia.server.tool_formats import ToolFormat
+from intarsia.server.tools.tool_format import ToolCallDelta, ToolFormat
 from intarsia.serving.reasoning import without_beginning_of
 
 # A call up to the opening brace of its arguments, if it begins with its name. Only such a call can be streamed.
 _CALL_PREFIX = re.compile(r'\{\s*"name"\s*:\s*"([\w.\-]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
 
-# An entry of `delta.tool_calls` in OpenAI's stream.
-ToolCallDelta = dict[str, Any]
 
-
-class ToolParser:
+class JsonToolParser:
     """Splits one choice's text into content and tool calls.
 
     The result is the same however the text is cut into deltas. What looked like a call and was none is content.
@@ -131,7 +126,7 @@ class ToolParser:
             self.call_count += 1
             self._has_content = False
             function = {"name": call.name, "arguments": arguments}
-            delta = {"id": f"call_{uuid.uuid4().hex}", "type": "function", "function": function}
+            delta = {"id": self._format.new_call_id(), "type": "function", "function": function}
         elif arguments:
             delta = {"function": {"arguments": arguments}}
         else:
