@@ -24,7 +24,7 @@ def recorded(llm):
     encode, forward = device.encode, device.forward
 
     def record_forward(step):
-        calls.append([(end - count, end) for end, count in step.sequences[:, 1:3].tolist() if count])
+        calls.append([(end - count, end) for end, count in step.sequences[["kv_len", "tokens"]].tolist() if count])
         return forward(step)
 
     device.encode, device.forward = lambda step: calls.append("encode") or encode(step), record_forward
