@@ -1,4 +1,4 @@
-"""The engine's features on models with recurrent state, experts, sinks or shared KV, against transformers."""
+"""The engine's features on models with blocks or state that Llama lacks, against transformers."""
 
 import functools
 import re
@@ -19,7 +19,7 @@ from tests.support.tiny import quick_and_slow
 
 IDS = np.random.default_rng(1).integers(0, 256, 60).tolist()
 RECURRENT = quick_and_slow(["qwen3.5-moe"], ["qwen3-next", "nemotron-h", "lfm2"])
-FAMILIES = [*RECURRENT, *quick_and_slow([], ["gemma4-shared", "gemma4-moe", "gpt-oss", "glm4-moe"])]
+FAMILIES = [*RECURRENT, *quick_and_slow([], ["gemma4-shared", "gemma4-moe", "gpt-oss", "glm4-moe", "granite"])]
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
 
 

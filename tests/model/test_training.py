@@ -6,7 +6,7 @@ import torch
 from intarsia import load_differentiable
 from tests.support.tiny import HIDDEN, quick_and_slow
 
-SLOW = ["qwen3", "qwen3.5-moe", "nemotron-h", "lfm2", "gpt-oss", "gemma4-shared", "gemma4-moe"]
+SLOW = ["qwen3", "qwen3.5-moe", "nemotron-h", "lfm2", "gpt-oss", "gemma4-shared", "gemma4-moe", "granite"]
 
 
 @pytest.mark.parametrize("family", quick_and_slow(["llama", "gemma2", "gpt2"], SLOW))

@@ -78,6 +78,16 @@ CONFIGS = {
     "gpt2": lambda: transformers.GPT2Config(
         vocab_size=VOCAB, n_embd=HIDDEN, n_layer=3, n_head=4, n_positions=128, bos_token_id=BOS, eos_token_id=EOS
     ),
+    "granite": lambda: transformers.GraniteConfig(
+        **SHAPE,
+        embedding_multiplier=3.0,
+        residual_multiplier=0.6,
+        attention_multiplier=0.17,
+        logits_scaling=1.4,
+        attention_bias=True,
+        mlp_bias=True,
+        tie_word_embeddings=True,
+    ),
     "ministral3": lambda: transformers.Ministral3Config(
         **SHAPE,
         head_dim=16,
