@@ -14,6 +14,7 @@ from intarsia.model.context import LayerContext, State
 from intarsia.model.params import Tree
 from intarsia.model.stack import Stack
 from intarsia.model.towers.vision import Vision
+from intarsia.ops.matmul.linear import Matrix
 
 
 @dataclass(frozen=True)
@@ -76,8 +77,9 @@ class ModelSpec:
         x = self.layers(weights["layers"], x, context)
         return self.head.norm(weights["head"]["norm"], x, context)
 
-    def logits(
-        self, weights: Tree, hidden: Float[Array, "tokens hidden"], shards: int = 1, live: Array | None = None
-    ) -> Float[Array, "tokens vocab"]:
-        matrix = weights["embedding"] if self.head.is_tied else weights["head"]["weight"]
-        return self.head(matrix, hidden, shards, live)[:, : self.vocab_size]
+    def logits(self, weights: Tree, hidden: Float[Array, "tokens hidden"]) -> Float[Array, "tokens vocab"]:
+        """On one shard."""
+        return self.head(self.head_matrix(weights), hidden, shards=1, live=None)[:, : self.vocab_size]
+
+    def head_matrix(self, weights: Tree) -> Matrix:
+        return weights["embedding"] if self.head.is_tied else weights["head"]["weight"]

@@ -10,6 +10,7 @@ from jax.stages import Compiled
 from jaxtyping import Bool, Float, Int, Shaped
 
 from intarsia.model.params import Tree
+from intarsia.model.spec import ModelSpec
 from intarsia.serving.engine.step import Encode, Forward, Sample, SetAdapter, SetOptions, SetPages, Setup
 
 
@@ -41,8 +42,11 @@ class _Sampled:
 
 
 class JaxDevice:
-    def __init__(self, weights: Tree, tower_weights: Mapping[str, Tree], programs: Mapping[str, Compiled]) -> None:
+    def __init__(
+        self, spec: ModelSpec, weights: Tree, tower_weights: Mapping[str, Tree], programs: Mapping[str, Compiled]
+    ) -> None:
         self._weights = weights
+        self._head_matrix = spec.head_matrix(weights)
         self._tower_weights = tower_weights
         self._programs = programs
         self.backbone, self.sampler, self._no_embeds, self._no_masks = programs["allocate"]()
@@ -70,7 +74,7 @@ class JaxDevice:
         size = len(step.entries)
         masks = self._no_masks[size] if step.token_masks is None else step.token_masks
         self.sampler, results = self._programs[f"sampler_{size}"](
-            self._weights, self.sampler, self.backbone.hidden, _words(step.entries), masks
+            self._head_matrix, self.sampler, self.backbone.hidden, _words(step.entries), masks
         )
         sampled = _Sampled(*results)
         sampled.chosen.copy_to_host_async()

@@ -15,7 +15,7 @@ from intarsia.model.towers.tower import batched
 from intarsia.serving.device.programs.backbone import BackboneState, backbone, encode, look_up, set_adapter, set_pages
 from intarsia.serving.device.programs.buffers import Buffers, adapter_specs, allocate, buffer_specs
 from intarsia.serving.device.programs.records import ints, words_of
-from intarsia.serving.device.programs.sampler import sampler, set_options
+from intarsia.serving.device.programs.sampler import SamplerSpec, sampler, set_options
 from intarsia.serving.device.served_model import ServedModel
 from intarsia.serving.engine.limits import Limits
 from intarsia.serving.engine.step import LOOK_UP_IDS, SAMPLER_ENTRY, SEQUENCE, token_record
@@ -88,12 +88,14 @@ def _backbones(model: ServedModel, limits: Limits, weights: Any, specs: Buffers)
 
 
 def _samplers(model: ServedModel, limits: Limits, weights: Any, specs: Buffers) -> Iterator[Program]:
+    spec = SamplerSpec(model.spec.head, model.spec.vocab_size, model.shards, model.on_cpu, limits.max_logprobs)
+    head_matrix = model.spec.head_matrix(weights)
     for size, masks in specs.no_masks.items():
         yield Program(
             f"sampler_{size}",
             sampler,
-            static=(model, limits.max_logprobs),
-            arguments=(weights, specs.sampler, specs.backbone.hidden, words_of(size, SAMPLER_ENTRY), masks),
+            static=(spec,),
+            arguments=(head_matrix, specs.sampler, specs.backbone.hidden, words_of(size, SAMPLER_ENTRY), masks),
             donated=(1,),
             inputs=(_SPLIT, _SAME, _SAME, _SAME, _SAME),
         )

@@ -1,7 +1,7 @@
 """From hidden states to tokens and logprobs."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import jax
@@ -10,10 +10,10 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Float, Int, UInt32
 
-from intarsia.model.params import Tree
+from intarsia.model.blocks.vocabulary import Head
 from intarsia.ops import sampling
+from intarsia.ops.matmul.linear import Matrix
 from intarsia.serving.device.programs.records import unpack, zeros
-from intarsia.serving.device.served_model import ServedModel
 from intarsia.serving.engine.step import DRAW, NONE_ALLOWED, NOT_FINITE, SAMPLER_ENTRY
 
 
@@ -27,10 +27,20 @@ class SamplerState:
     listed_ids: Int[Array, "slots listed"]
 
 
+@dataclass(frozen=True)
+class SamplerSpec:
+    """All that the sampler knows of the model, so that models with the same head share its compiled programs."""
+
+    head: Head
+    vocab_size: int
+    shards: int
+    on_cpu: bool
+    max_logprobs: int
+
+
 def sampler(
-    model: ServedModel,
-    max_logprobs: int,
-    weights: Tree,
+    spec: SamplerSpec,
+    head_matrix: Matrix,
     state: SamplerState,
     hidden: Float[Array, "budget hidden"],
     entry_words: Int[Array, "entries fields"],
@@ -39,9 +49,9 @@ def sampler(
     """The new state, and what `Sampled` reads."""
     entries = unpack(entry_words, SAMPLER_ENTRY)
     live = entries["is_live"].sum()
-    logits = model.spec.logits(weights, hidden[entries["token"]], model.shards, live)
-    choose = partial(_choose, state, max_logprobs)
-    if model.on_cpu and len(entry_words) > 1:
+    logits = spec.head(head_matrix, hidden[entries["token"]], spec.shards, live)[:, : spec.vocab_size]
+    choose = partial(_choose, state, spec.max_logprobs)
+    if spec.on_cpu and len(entry_words) > 1:
         # One entry's logits fit the processor's cache, and no entry pays for another's options.
         results = _one_by_one(choose, (logits, entry_words, token_masks), live)
     else:
