@@ -126,8 +126,8 @@ def speculation() -> None:
             lambda llm=llm, p=prompt, how=params: llm.generate(p, how, use_tqdm=False)[0].outputs[0].text
             for llm in engines
         ]
-        plain, guessing = medians(5, *calls)
-        print(f"Speculation on {name}: {plain / guessing:.2f} x the speed; same text: {calls[0]() == calls[1]()}")
+        plain, drafting = medians(5, *calls)
+        print(f"Speculation on {name}: {plain / drafting:.2f} x the speed; same text: {calls[0]() == calls[1]()}")
 
 
 if __name__ == "__main__":

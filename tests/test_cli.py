@@ -115,10 +115,10 @@ def test_after_compile_a_start_compiles_nothing(start, folder_of):
 @pytest.mark.slow
 def test_doctor_checks_and_times_each_kernel_and_fails_on_a_wrong_one(monkeypatch, capsys):
     monkeypatch.setattr(doctor, "_SHAPES", doctor._SHAPES[:1])
-    monkeypatch.setattr(doctor, "_CPU_SIZES", (256, 2, 64))
+    monkeypatch.setattr(doctor, "_CPU_SIZES", doctor._Sizes(256, 2, 64))
     main(["doctor"])
     report = capsys.readouterr().out
-    assert "jaxlib" in report and report.count(" ok\n") == 3 and "cpu: decode" in report and "xla: matmul" in report
+    assert "jaxlib" in report and report.count(" ok\n") == 5 and "cpu: decode" in report and "xla: matmul" in report
     monkeypatch.setattr(doctor, "largest_error", lambda *_: 1.0)
     monkeypatch.setattr(doctor, "_time_kernels", lambda *_: None)
     with pytest.raises(SystemExit, match="FAILED"):

@@ -44,7 +44,7 @@ def test_inputs_match_the_reviewed_snapshot(folder_of):
             where = jax.tree_util.keystr(path)
             lines.append(f"  {where} {leaf.dtype}{list(leaf.shape)}{' donated' * leaf.donated}")
         own = [line for line in lines[-len(inputs) :] if line.startswith("  [0]")]
-        if program.name.startswith(("backbone", "sampler")):
+        if program.name.startswith("backbone"):
             if own == weights:
                 lines[-len(inputs) : len(lines) - len(inputs) + len(own)] = ["  [0] the same weights"]
             weights = own
@@ -80,17 +80,28 @@ def test_an_irregular_pattern_at_real_sizes_copies_no_weights_and_no_cache(monke
     assert memory.temp_size_in_bytes < smallest_matrix
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("backend", ["cpu", "xla"])
-@pytest.mark.parametrize("shape", ["qwen3.5-35b-a3b", "nemotron-3-nano-30b-a3b", "gemma-4-26b-a4b"])
-def test_real_sizes_copy_no_experts_and_no_recurrent_state(shape, backend):
-    options = {"max_model_len": 4096, "max_num_seqs": 4, "state_cache_bytes": 8 * 2**30, "attention_backend": backend}
-    programs, specs = programs_of(SHAPES / shape, **options)
+def decode_temporaries(shape, overrides=None, state_gib=8, **options):
+    options |= {"max_model_len": 4096, "max_num_seqs": 4, "state_cache_bytes": state_gib * 2**30}
+    programs, specs = programs_of(SHAPES / shape, overrides=overrides, **options)
     [backbone] = (program for program in programs if program.name == "backbone_4")
     memory = backbone.compile(cpu_mesh()).memory_analysis()
     assert memory.alias_size_in_bytes == sizing.size_in_bytes(specs.backbone)
+    return memory.temp_size_in_bytes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", ["qwen3.5-35b-a3b", "nemotron-3-nano-30b-a3b", "gemma-4-26b-a4b"])
+def test_real_sizes_copy_no_experts_and_no_recurrent_state(shape):
     # A layer's smaller stack of experts has over 480 MiB in all three, and a layer's states over 250.
-    assert memory.temp_size_in_bytes < 200 * 2**20
+    assert decode_temporaries(shape, attention_backend="cpu") < 200 * 2**20
+
+
+@pytest.mark.slow
+def test_xlas_temporaries_do_not_grow_with_the_experts_or_the_recurrent_state():
+    """They are large anyway, since XLA on a CPU widens each dense matrix to float32."""
+    real = decode_temporaries("qwen3.5-35b-a3b", attention_backend="xla")
+    halved = decode_temporaries("qwen3.5-35b-a3b", {"num_experts": 128}, state_gib=4, attention_backend="xla")
+    assert real - halved < 4 * 2**20  # the router's own matrix
 
 
 def test_the_report_shows_what_sliding_windows_save():

@@ -29,7 +29,7 @@ def llm_of(start):
 
     @functools.cache
     def llm_of(family):
-        blocks = 14 if family.startswith("gemma4") else 20  # its windows give pages back
+        blocks = 12 if family.startswith("gemma4") else 20  # its windows give pages back
         cramped = {"max_model_len": 72, "num_gpu_blocks_override": blocks}
         return start(family, enable_lora=True, max_lora_rank=2, speculative_config=NGRAM, **cramped)
 
@@ -54,7 +54,7 @@ def test_chunks_preemption_hidden_states_and_latent_steps_in_one_batch(llm_of, r
         parts = [IDS[: 3 + index], reference.random_rows(20 + index, 10 + index), IDS[-2:]]
         mode = None if layer is None else "all"
         cases.append(
-            (parts, greedy(24, latent_steps=latent_steps, return_hidden_states=mode, hidden_states_layer=layer))
+            (parts, greedy(34, latent_steps=latent_steps, return_hidden_states=mode, hidden_states_layer=layer))
         )
     compilations, preemptions = events.compilations(), llm._service.statistics()["preemptions"]
     outputs = llm.generate([{"prompt_parts": parts} for parts, _ in cases], [params for _, params in cases])
@@ -62,7 +62,7 @@ def test_chunks_preemption_hidden_states_and_latent_steps_in_one_batch(llm_of, r
     assert llm._service.statistics()["preemptions"] > preemptions
     for (parts, params), output in zip(cases, outputs, strict=True):
         rows = reference.with_latent_steps(reference.rows(*parts), params.latent_steps)
-        reference.assert_same(output, rows, count=24)
+        reference.assert_same(output, rows, count=34)
         if params.return_hidden_states:
             [choice] = output.outputs
             expected = reference.states(reference.rows(rows, choice.token_ids[:-1]), params.hidden_states_layer)

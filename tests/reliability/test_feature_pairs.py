@@ -29,10 +29,13 @@ OF_REQUESTS = "rows", "images", "own encoders", "soft prompts", "LoRA", "latent 
 OF_REQUESTS += "prompt logprobs", "structured output", "n"
 FEATURES = *OF_REQUESTS, "prefix cache", "preemption", "speculation", "int8", "tensor parallelism"
 ROUNDS, AT_ONCE = 8, 16
-GUESSING = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}}
+DRAFTING = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}}
 INT8 = {"quantization": "int8", "tensor_parallel_size": 2}  # the plain engine too, since each shard has its own scales
 # Family, what the cramped engine has, and what the plain one has. Gemma's images attend both ways, Qwen's have 3 axes.
-ENGINES = [("gemma3", INT8 | GUESSING, INT8), ("qwen", {"tensor_parallel_size": 2}, {})]
+ENGINES = [
+    ("gemma3", INT8 | DRAFTING | {"num_gpu_blocks_override": 15}, INT8),  # its windows give pages back
+    ("qwen", {"tensor_parallel_size": 2, "num_gpu_blocks_override": 22}, {}),
+]
 
 
 def save_adapter(model_folder, folder, seed):
@@ -65,7 +68,7 @@ def draw_request(draw, openings):
         temperature=float("n" in has),
         seed=int(draw.integers(2**31)),
         logprobs=2,
-        allowed_token_ids=list(range(64, 68)),  # few, so that guesses are often right
+        allowed_token_ids=list(range(64, 68)),  # few, so that draft tokens are often right
         latent_steps=int(draw.integers(1, 4)) * ("latent steps" in has),
         prompt_logprobs=1 if "prompt logprobs" in has else None,
         return_hidden_states=str(draw.choice(["all", "last", "last", "mean"])) if "hidden states" in has else None,
@@ -149,7 +152,7 @@ def test_every_pair_of_features(start, vision_folder_of, happened, tmp_path):
             "max_model_len": 84,
             "encoder_cache_bytes": 16 * HIDDEN * 4,
         }
-        cramped = start(folder, all_buckets=True, num_gpu_blocks_override=22, **shared | of_cramped)
+        cramped = start(folder, all_buckets=True, **shared | of_cramped)
         plain = start(folder, enable_prefix_caching=False, async_scheduling=False, **shared | of_plain)
         always = {"tensor parallelism"} | ({"int8"} if "quantization" in of_cramped else set())
         compiled = events.compilations()
