@@ -19,9 +19,9 @@ std::vector<float> random_values(int64_t count) {
 double worse(double error, double difference) { return std::abs(difference) <= error || error != error ? error : std::abs(difference); }
 
 template <class T> double matmul_error(int rows) {
-  int depth = 38, width = 2 * kPanel + 3, group = std::is_same_v<T, BFloat> ? 2 : 1;
+  int depth = 38, width = 9 * kPanel + 3, group = std::is_same_v<T, BFloat> ? 2 : 1;
   std::vector<float> x = random_values(rows * depth), w = random_values(width * depth), out(rows * width);
-  std::vector<T> packed(3 * kPanel * depth);
+  std::vector<T> packed(10 * kPanel * depth);
   for (int n = 0; n < width; ++n)
     for (int k = 0; k < depth; ++k)
       narrow(w[n * depth + k], &packed[(n / kPanel * depth + k - k % group) * kPanel + n % kPanel * group + k % group]);

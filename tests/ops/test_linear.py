@@ -42,9 +42,11 @@ def test_a_product_that_may_round_is_exact_on_its_rounded_input():
         np.testing.assert_allclose(project(x, matrix, np.int32(live))[:live], expected[:live], 0, 3e-5)
 
 
-def test_a_rows_result_does_not_depend_on_its_batch():
+@pytest.mark.parametrize(("dtype", "may_round"), [("bfloat16", False), ("bfloat16", True), ("float16", False)])
+@pytest.mark.parametrize("outputs", [130, 4100, 4200])  # a single row takes the panels of a wide matrix in pairs
+def test_a_rows_result_does_not_depend_on_its_batch(outputs, dtype, may_round):
     random = np.random.default_rng(0)
-    matrix = stacked(make_matmul("cpu"), random.normal(size=(2, 130, 300)).astype("bfloat16"))
+    matrix = stacked(make_matmul("cpu"), random.normal(size=(2, outputs, 300)).astype(dtype), may_round)
     x = random.normal(size=(100, 300)).astype(np.float32)
     np.testing.assert_array_equal(project(x, matrix, np.int32(100))[57], project(x[57:58], matrix, np.int32(1))[0])
 

@@ -15,27 +15,33 @@ namespace {
 // float. The whole word is what the processor's dot product takes, together with a `Pair` of rounded inputs.
 struct Pair { BFloat first, second; };
 
-// Multiplies one tile of tokens with one panel. `columns` is how many outputs there are from the panel's first on.
-// For each depth, it also prefetches the next `prefetch_step` bytes from `prefetch_from`.
-template <int Lines, class X, class T> __attribute__((noinline))
-void multiply_tile(const X* x, const T* panel, float* out, int64_t depth, int64_t width, int64_t columns,
+// Multiplies one tile of tokens with neighbouring panels. `columns` is how many outputs there are from their first on.
+// For each depth and panel, it also prefetches the next `prefetch_step` bytes from `prefetch_from`.
+template <int Lines, int Panels, class X, class T> __attribute__((noinline))
+void multiply_tile(const X* x, const T* panels, float* out, int64_t depth, int64_t width, int64_t columns,
                    const char* prefetch_from, int64_t prefetch_step) {
-  Vec tile[Lines][kTileVecs] = {};
+  constexpr int kVecs = Panels * kTileVecs;
+  constexpr int kColumns = Panels * kPanel;
+  Vec tile[Lines][kVecs] = {};
+  auto panel_start = [=](int v) { return v / kTileVecs * depth * kPanel; };
   auto prefetch = [=](int64_t k, int v) {
     bool starts_cache_line = v * kLanes * sizeof(T) % kCacheLineBytes == 0;
-    if (starts_cache_line) prefetch_to_l2(prefetch_from + k * prefetch_step + v * prefetch_step / kTileVecs);
+    int64_t within_panel = k * prefetch_step + v % kTileVecs * prefetch_step / kTileVecs;
+    if (starts_cache_line) prefetch_to_l2(prefetch_from + panel_start(v) * sizeof(T) + within_panel);
   };
 
   if constexpr (!std::is_same_v<T, BFloat>) {
     accumulate(tile, x, depth, depth, [=](int64_t k, int v) {
       prefetch(k, v);
-      return widen(panel + k * kPanel + v * kLanes);
+      return widen(panels + panel_start(v) + k * kPanel + v % kTileVecs * kLanes);
     });
   } else {
     for (int64_t k = 0; k < depth; k += 2) {
-      auto load_pairs = [=](int v) { return load<Words>(panel + k * kPanel + 2 * v * kLanes); };
+      auto load_pairs = [=](int v) {
+        return load<Words>(panels + panel_start(v) + k * kPanel + v % kTileVecs * 2 * kLanes);
+      };
       if constexpr (std::is_same_v<X, Pair>) {
-        UNROLL for (int v = 0; v < kTileVecs; ++v) {
+        UNROLL for (int v = 0; v < kVecs; ++v) {
           prefetch(k, v);
           prefetch(k + 1, v);
           Words weight_pairs = load_pairs(v);
@@ -59,12 +65,12 @@ void multiply_tile(const X* x, const T* panel, float* out, int64_t depth, int64_
 
   // The last panel may reach past the end of the output, so it goes through a buffer.
   UNROLL for (int line = 0; line < Lines; ++line) {
-    float buffer[kPanel];
-    UNROLL for (int v = 0; v < kTileVecs; ++v) {
-      float* destination = columns >= kPanel ? out + line * width : buffer;
+    float buffer[kColumns];
+    UNROLL for (int v = 0; v < kVecs; ++v) {
+      float* destination = columns >= kColumns ? out + line * width : buffer;
       store(destination + v * kLanes, tile[line][v]);
     }
-    if (columns < kPanel) std::memcpy(out + line * width, buffer, columns * sizeof(float));
+    if (columns < kColumns) std::memcpy(out + line * width, buffer, columns * sizeof(float));
   }
 }
 
@@ -88,18 +94,25 @@ inline std::vector<Block> cut_into_blocks(int64_t first_matrix, const int32_t* g
   return blocks;
 }
 
-// One task multiplies one block of tokens with one panel.
+// One task multiplies one block of tokens with one panel, or a single token with two.
 template <class X, class T>
 void multiply(ffi::ThreadPool* pool, const X* x, const T* stack, float* out, const std::vector<Block>& blocks,
               int64_t depth, int64_t width) {
   constexpr int64_t kBytesPerDepth = kPanel * sizeof(T);
-  constexpr int64_t kStreamAheadBytes = 4096;
+  constexpr int64_t kStreamAheadBytes = 1024;
+  constexpr int64_t kMinPanelsPerThread = 8;  // with fewer, pairs would share out unevenly
   int64_t panels = ceil_div(width, kPanel);
   int64_t x_stride = std::is_same_v<X, Pair> ? depth / 2 : depth;
 
-  parallel_for(pool, blocks.size() * panels, [=, &blocks](int64_t task) {
-    const Block& block = blocks[task / panels];
-    int64_t column = task % panels * kPanel;
+  // Single tokens wait for memory, which is faster when a thread reads two stretches at once.
+  bool has_single_tokens = std::all_of(blocks.begin(), blocks.end(), [](const Block& one) { return one.tokens == 1; });
+  bool has_many_panels = panels * int64_t(blocks.size()) >= kMinPanelsPerThread * (pool ? pool->num_threads() : 1);
+  int64_t panels_per_task = has_single_tokens && has_many_panels ? 2 : 1;
+  int64_t tasks_per_block = ceil_div(panels, panels_per_task);
+
+  parallel_for(pool, blocks.size() * tasks_per_block, [=, &blocks](int64_t task) {
+    const Block& block = blocks[task / tasks_per_block];
+    int64_t column = task % tasks_per_block * panels_per_task * kPanel;
     int64_t tiles = ceil_div(block.tokens, kTileLines);
     int64_t prefetch_step = ceil_div(kBytesPerDepth, tiles);
     const T* panel = stack + (block.matrix * panels * kPanel + column) * depth;
@@ -107,12 +120,16 @@ void multiply(ffi::ThreadPool* pool, const X* x, const T* stack, float* out, con
     int64_t prefetch_distance = tiles == 1 ? kStreamAheadBytes : depth * kBytesPerDepth;
     const char* prefetch_from = reinterpret_cast<const char*>(panel) + prefetch_distance;
 
+    if (panels_per_task == 2 && width - column > kPanel) {
+      return multiply_tile<1, 2>(x + block.start * x_stride, panel, out + block.start * width + column, depth, width,
+                                 width - column, prefetch_from, prefetch_step);
+    }
     for (int64_t tile = 0; tile < tiles; ++tile) {
       int64_t start = block.start + block.tokens * tile / tiles;
       int64_t end = block.start + block.tokens * (tile + 1) / tiles;
       with_constant<kTileLines>(end - start, [&](auto lines) {
-        multiply_tile<lines.value>(x + start * x_stride, panel, out + start * width + column, depth, width,
-                                   width - column, prefetch_from + tile * depth * prefetch_step, prefetch_step);
+        multiply_tile<lines.value, 1>(x + start * x_stride, panel, out + start * width + column, depth, width,
+                                      width - column, prefetch_from + tile * depth * prefetch_step, prefetch_step);
       });
     }
   });
