@@ -15,14 +15,20 @@ namespace {
 // float. The whole word is what the processor's dot product takes, together with a `Pair` of rounded inputs.
 struct Pair { BFloat first, second; };
 
-// Multiplies one tile of tokens with neighbouring panels. `columns` is how many outputs there are from their first on.
+// Unpacking those words takes registers that AVX2 cannot spare, and a tile that spills runs at half the speed.
+// So there a tile of more than two tokens is half a panel wide, and has more lines instead.
+template <class T> constexpr bool kHalvesPanels = kLanes == 8 && std::is_same_v<T, BFloat>;
+template <class T> constexpr int kMaxLines = kHalvesPanels<T> ? 4 : kTileLines;
+template <class T> constexpr int parts_of_panel(int64_t lines) { return kHalvesPanels<T> && lines > 2 ? 2 : 1; }
+
+// Multiplies one tile of tokens with `Vecs` vectors of columns: a part of a panel, a panel, or two neighbours.
+// `columns` is how many outputs there are from the first of them on.
 // For each depth and panel, it also prefetches the next `prefetch_step` bytes from `prefetch_from`.
-template <int Lines, int Panels, class X, class T> __attribute__((noinline))
+template <int Lines, int Vecs, class X, class T> __attribute__((noinline))
 void multiply_tile(const X* x, const T* panels, float* out, int64_t depth, int64_t width, int64_t columns,
                    const char* prefetch_from, int64_t prefetch_step) {
-  constexpr int kVecs = Panels * kTileVecs;
-  constexpr int kColumns = Panels * kPanel;
-  Vec tile[Lines][kVecs] = {};
+  constexpr int kColumns = Vecs * kLanes;
+  Vec tile[Lines][Vecs] = {};
   auto panel_start = [=](int v) { return v / kTileVecs * depth * kPanel; };
   auto prefetch = [=](int64_t k, int v) {
     bool starts_cache_line = v * kLanes * sizeof(T) % kCacheLineBytes == 0;
@@ -41,7 +47,7 @@ void multiply_tile(const X* x, const T* panels, float* out, int64_t depth, int64
         return load<Words>(panels + panel_start(v) + k * kPanel + v % kTileVecs * 2 * kLanes);
       };
       if constexpr (std::is_same_v<X, Pair>) {
-        UNROLL for (int v = 0; v < kVecs; ++v) {
+        UNROLL for (int v = 0; v < Vecs; ++v) {
           prefetch(k, v);
           prefetch(k + 1, v);
           Words weight_pairs = load_pairs(v);
@@ -66,7 +72,7 @@ void multiply_tile(const X* x, const T* panels, float* out, int64_t depth, int64
   // The last panel may reach past the end of the output, so it goes through a buffer.
   UNROLL for (int line = 0; line < Lines; ++line) {
     float buffer[kColumns];
-    UNROLL for (int v = 0; v < kVecs; ++v) {
+    UNROLL for (int v = 0; v < Vecs; ++v) {
       float* destination = columns >= kColumns ? out + line * width : buffer;
       store(destination + v * kLanes, tile[line][v]);
     }
@@ -94,12 +100,43 @@ inline std::vector<Block> cut_into_blocks(int64_t first_matrix, const int32_t* g
   return blocks;
 }
 
+// How far ahead of its own reads a lone pass over a panel prefetches.
+constexpr int64_t kStreamAheadBytes = 1024;
+
+// Multiplies a block's tokens with one panel, in a pass for each tile and each part of the panel.
+template <class X, class T>
+void multiply_panel(const X* x, int64_t tokens, const T* panel, float* out, int64_t depth, int64_t width,
+                    int64_t columns) {
+  constexpr int64_t kBytesPerDepth = kPanel * sizeof(T);
+  constexpr int64_t kWeightsPerColumn = std::is_same_v<T, BFloat> ? 2 : 1;
+  int64_t x_stride = std::is_same_v<X, Pair> ? depth / 2 : depth;
+  int64_t tiles = ceil_div(tokens, kMaxLines<T>);
+  int64_t passes = tiles * parts_of_panel<T>(tokens);
+
+  // Several passes each prefetch a part of the next panel.
+  int64_t prefetch_step = ceil_div(kBytesPerDepth, passes);
+  int64_t prefetch_distance = passes == 1 ? kStreamAheadBytes : depth * kBytesPerDepth;
+  const char* prefetch_from = reinterpret_cast<const char*>(panel) + prefetch_distance;
+
+  for (int64_t tile = 0; tile < tiles; ++tile) {
+    int64_t start = tokens * tile / tiles;
+    int64_t end = tokens * (tile + 1) / tiles;
+    with_constant<kMaxLines<T>>(end - start, [&](auto lines) {
+      constexpr int kVecs = kTileVecs / parts_of_panel<T>(lines.value);
+      for (int64_t column = 0; column < std::min<int64_t>(kPanel, columns); column += kVecs * kLanes) {
+        multiply_tile<lines.value, kVecs>(x + start * x_stride, panel + column * kWeightsPerColumn,
+                                          out + start * width + column, depth, width, columns - column,
+                                          prefetch_from, prefetch_step);
+        prefetch_from += depth * prefetch_step;
+      }
+    });
+  }
+}
+
 // One task multiplies one block of tokens with one panel, or a single token with two.
 template <class X, class T>
 void multiply(ffi::ThreadPool* pool, const X* x, const T* stack, float* out, const std::vector<Block>& blocks,
               int64_t depth, int64_t width) {
-  constexpr int64_t kBytesPerDepth = kPanel * sizeof(T);
-  constexpr int64_t kStreamAheadBytes = 1024;
   constexpr int64_t kMinPanelsPerThread = 8;  // with fewer, pairs would share out unevenly
   int64_t panels = ceil_div(width, kPanel);
   int64_t x_stride = std::is_same_v<X, Pair> ? depth / 2 : depth;
@@ -113,24 +150,15 @@ void multiply(ffi::ThreadPool* pool, const X* x, const T* stack, float* out, con
   parallel_for(pool, blocks.size() * tasks_per_block, [=, &blocks](int64_t task) {
     const Block& block = blocks[task / tasks_per_block];
     int64_t column = task % tasks_per_block * panels_per_task * kPanel;
-    int64_t tiles = ceil_div(block.tokens, kTileLines);
-    int64_t prefetch_step = ceil_div(kBytesPerDepth, tiles);
+    int64_t columns = width - column;
     const T* panel = stack + (block.matrix * panels * kPanel + column) * depth;
-    // A single tile prefetches a little ahead of its own reads. Several tiles each prefetch a part of the next panel.
-    int64_t prefetch_distance = tiles == 1 ? kStreamAheadBytes : depth * kBytesPerDepth;
-    const char* prefetch_from = reinterpret_cast<const char*>(panel) + prefetch_distance;
-
-    if (panels_per_task == 2 && width - column > kPanel) {
-      return multiply_tile<1, 2>(x + block.start * x_stride, panel, out + block.start * width + column, depth, width,
-                                 width - column, prefetch_from, prefetch_step);
-    }
-    for (int64_t tile = 0; tile < tiles; ++tile) {
-      int64_t start = block.start + block.tokens * tile / tiles;
-      int64_t end = block.start + block.tokens * (tile + 1) / tiles;
-      with_constant<kTileLines>(end - start, [&](auto lines) {
-        multiply_tile<lines.value, 1>(x + start * x_stride, panel, out + start * width + column, depth, width,
-                                      width - column, prefetch_from + tile * depth * prefetch_step, prefetch_step);
-      });
+    const X* block_x = x + block.start * x_stride;
+    float* block_out = out + block.start * width + column;
+    if (panels_per_task == 2 && columns > kPanel) {
+      const char* ahead = reinterpret_cast<const char*>(panel) + kStreamAheadBytes;
+      multiply_tile<1, 2 * kTileVecs>(block_x, panel, block_out, depth, width, columns, ahead, kPanel * sizeof(T));
+    } else {
+      multiply_panel(block_x, block.tokens, panel, block_out, depth, width, columns);
     }
   });
 }
