@@ -119,8 +119,9 @@ def test_doctor_checks_and_times_each_kernel_and_fails_on_a_wrong_one(monkeypatc
     main(["doctor"])
     report = capsys.readouterr().out
     assert "jaxlib" in report and report.count(" ok\n") == 5 and "cpu: decode" in report and "xla: matmul" in report
-    monkeypatch.setattr(doctor, "largest_error", lambda *_: 1.0)
-    monkeypatch.setattr(doctor, "_time_kernels", lambda *_: None)
+    monkeypatch.setattr(doctor.attention_check, "largest_error", lambda *_: 1.0)
+    monkeypatch.setattr(doctor, "_time_attention", lambda *_: None)
+    monkeypatch.setattr(doctor, "_time_matmul", lambda *_: None)
     with pytest.raises(SystemExit, match="FAILED"):
         main(["doctor"])
 
