@@ -116,7 +116,7 @@ def test_sinks(name):
 
 
 def checked_tpu(dma):
-    """Its interpreter raises on a read out of bounds, and prints races and DMAs that nobody waited for."""
+    """Its interpreter raises on a read out of bounds, and reports races and DMAs that nobody waited for."""
     checks = pltpu.InterpretParams(detect_races=True, dma_execution_mode=dma)
     return make_attention("pallas-tpu", block_queries=32, block_keys=32, interpreter=checks)
 
@@ -137,9 +137,14 @@ def test_the_race_check_reports_a_kernel_that_does_not_wait_for_its_copies(capfd
 
     monkeypatch.setattr(pltpu, "make_async_copy", never_awaited)
     # An eager copy arrives at once, so the output is still right and only the check can tell.
-    check_steps(checked_tpu("eager"), 4, 1, 128, tokens=16, steps=1, capacity=80)
-    report = capfd.readouterr().out
-    assert "RACE DETECTED" in report and "non-zero count" in report
+    try:
+        check_steps(checked_tpu("eager"), 4, 1, 128, tokens=16, steps=1, capacity=80)
+    except jax.errors.JaxRuntimeError as error:  # newer versions of jax stop at the first race
+        pltpu.reset_tpu_interpret_mode_state()
+        assert "RACE DETECTED" in str(error)
+    else:
+        report = capfd.readouterr().out
+        assert "RACE DETECTED" in report and "non-zero count" in report
 
 
 @pytest.mark.parametrize(
