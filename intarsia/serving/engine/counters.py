@@ -27,6 +27,6 @@ class Durations:
     counts: list[int] = field(default_factory=lambda: [0] * (len(SECONDS) + 1))
     total: float = 0.0
 
-    def add(self, seconds: float) -> None:
-        self.counts[bisect_left(SECONDS, seconds)] += 1
-        self.total += seconds
+    def add(self, seconds: float, count: int = 1) -> None:
+        self.counts[bisect_left(SECONDS, seconds)] += count
+        self.total += seconds * count

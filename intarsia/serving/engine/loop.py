@@ -145,6 +145,7 @@ class Engine:
 
     def _append_tokens(self, result: SamplerResult) -> None:
         now = time.monotonic()
+        previous_token_times = []
         targets = result.entries["target"].tolist()
         for request, token, target in zip(result.owners, result.tokens, targets, strict=False):
             if request.finish_reason is not None or token == DISCARDED:
@@ -152,12 +153,15 @@ class Engine:
             if token < 0:
                 self._fail(request, token)
             elif target == DRAW:
+                if request.output_ids:
+                    previous_token_times.append(request.times.last_token_ts)
                 self._append(request, token, now)
+        # Most requests got their previous token in the same step, so their gaps are recorded together.
+        for previous, count in Counter(previous_token_times).items():
+            self.token_gaps.add(now - previous, count)
 
     def _append(self, request: Request, token: int, now: float) -> None:
-        if request.output_ids:
-            self.token_gaps.add(now - request.times.last_token_ts)
-        else:
+        if not request.output_ids:
             request.times.first_token_ts = now
         request.times.last_token_ts = now
         request.output_ids.append(token)
