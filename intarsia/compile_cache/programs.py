@@ -30,6 +30,8 @@ _GPU_OPTIONS: dict[str, Any] = {
     "xla_disable_hlo_passes": "rematerialization",
     # With sharded autotuning, a host that compiles would wait for hosts that found the program on disk.
     "xla_gpu_shard_autotuning": False,
+    # Our sorts are short. XLA's own are plain kernels, and unlike CUB's they compile with no GPU attached.
+    "xla_gpu_enable_cub_radix_sort": False,
 }
 # What JAX and pickle raise for a program that they cannot store.
 # The AttributeError is for a program that calls back into Python, since it holds a local function.

@@ -75,7 +75,16 @@ def _open_gpu(chip: str, count: int) -> tuple[list[Any], int]:
     description = _gpu_description(_GPUS[chip])
     memory_bytes = re.findall(r"device_memory_size: (\d+)", description)[0]
     topology = topologies.get_topology_desc(chip, "cuda", target_config=description, topology=f"1x1x{count}")
+    _tell_mosaic(topology.devices[0].compute_capability)
     return topology.devices, int(memory_bytes)
+
+
+def _tell_mosaic(compute_capability: str) -> None:
+    """Mosaic GPU asks the attached GPU what it is, and with none it assumes an H100. It has no setting for this."""
+    from jax.experimental.mosaic.gpu import utils
+
+    architecture = tuple(map(int, compute_capability.split(".")))
+    setattr(utils, "_infer_arch", lambda: architecture)  # noqa: B010
 
 
 def _gpu_description(name: str) -> str:

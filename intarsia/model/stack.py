@@ -3,6 +3,8 @@
 Gemma 3's 26 layers become 4 x (5 x sliding, full), then 2 x sliding: three traced bodies. Each body has its own
 weights, stacked over the layers that it runs. Loops index the weights and carry the state, since passing either as a
 scanned input would copy it.
+
+An unrolled stack has no loops, and each layer has arrays of its own.
 """
 
 from collections.abc import Iterator, Sequence
@@ -38,9 +40,12 @@ class Loop(NamedTuple):
 class Stack(Block):
     layers: tuple[Block, ...]
     prefix: str = "model.layers.{}."  # of the names of a layer's tensors, with a place for its index
+    is_unrolled: bool = False
 
     @cached_property
     def plan(self) -> list[Body | Loop]:
+        if self.is_unrolled:
+            return [Body(block, (index,)) for index, block in enumerate(self.layers)]
         return _plan(self.layers, starts=[0])
 
     @property
@@ -59,25 +64,44 @@ class Stack(Block):
         return params
 
     def __call__(self, weights: Tree, x: Array, context: LayerContext) -> Array:
+        run = self._run_unrolled if self.is_unrolled else self._run_plan
+        x, context.state, _ = run(weights, context, (x, context.state, context.carried))
+        return x
+
+    def _run_plan(self, weights: Tree, context: LayerContext, carry: _Carry) -> _Carry:
         def run(steps: list[Body | Loop], turn: Array, carry: _Carry) -> _Carry:
             """`turn` counts how often these steps have run before."""
             for step in steps:
-                carry = run_loop(step, turn, carry) if isinstance(step, Loop) else run_body(step, turn, carry)
+                if isinstance(step, Loop):
+                    carry = run_loop(step, turn, carry)
+                else:
+                    carry = _run_layer(step, context, at_layer(weights[step.indices[0]], turn), turn, carry)
             return carry
 
         def run_loop(loop: Loop, turn: Array, carry: _Carry) -> _Carry:
             turns = jnp.arange(loop.repeats, dtype=jnp.int32) + turn * loop.repeats
             return lax.scan(lambda carry, turn: (run(loop.steps, turn, carry), None), carry, turns)[0]
 
-        def run_body(body: Body, turn: Array, carry: _Carry) -> _Carry:
-            x, state, carried = carry
-            layer = CurrentLayer(body.indices, turn, body.block.state())
-            own = replace(context, state=state, carried=carried, layer=layer)
-            x = body.block(at_layer(weights[body.indices[0]], turn), own.enter_layer(x), own)
-            return x, own.state, own.carried
+        return run(self.plan, jnp.int32(0), carry)
 
-        x, context.state, _ = run(self.plan, jnp.int32(0), (x, context.state, context.carried))
-        return x
+    def _run_unrolled(self, weights: Tree, context: LayerContext, carry: _Carry) -> _Carry:
+        indices_of: dict[Block, tuple[int, ...]] = {}
+        for index, block in enumerate(self.layers):
+            indices_of[block] = (*indices_of.get(block, ()), index)
+        # Equal layers share a jitted function, so that they are traced and lowered once. XLA inlines the calls.
+        runs = {block: jax.jit(partial(_run_layer, Body(block, own), context)) for block, own in indices_of.items()}
+        for index, block in enumerate(self.layers):
+            turn = jnp.int32(indices_of[block].index(index))
+            carry = runs[block](at_layer(weights[index], jnp.int32(0)), turn, carry)
+        return carry
+
+
+def _run_layer(body: Body, context: LayerContext, weights: Tree, turn: Array, carry: _Carry) -> _Carry:
+    x, state, carried = carry
+    layer = CurrentLayer(body.indices, turn, body.block.state())
+    own = replace(context, state=state, carried=carried, layer=layer)
+    x = body.block(weights, own.enter_layer(x), own)
+    return x, own.state, own.carried
 
 
 def _plan(layers: Sequence[Block], starts: list[int]) -> list[Body | Loop]:

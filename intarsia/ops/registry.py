@@ -3,13 +3,17 @@
 import logging
 from typing import Any
 
+import jax
+
 from intarsia.ops.attention.cpu import CpuAttention
+from intarsia.ops.attention.gpu import GpuAttention
 from intarsia.ops.attention.kernel import AttentionKernel
 from intarsia.ops.attention.xla import XlaAttention
 from intarsia.ops.cpu.build import load_library
 from intarsia.ops.experts.contract import ExpertKernel
 from intarsia.ops.experts.cpu import CpuExperts
 from intarsia.ops.experts.xla import XlaExperts
+from intarsia.ops.gpu_chip import GpuChip
 from intarsia.ops.matmul.cpu import CpuMatmul
 from intarsia.ops.matmul.kernel import MatmulKernel, XlaMatmul
 from intarsia.ops.recurrent.contract import RecurrentKernel
@@ -18,7 +22,8 @@ from intarsia.ops.recurrent.xla import XlaRecurrent
 
 logger = logging.getLogger(__name__)
 
-_NATIVE = {"cpu": "cpu", "gpu": "pallas-gpu", "tpu": "pallas-tpu"}
+# The first of each is what `auto` means.
+_NATIVE = {"cpu": ("cpu",), "gpu": ("pallas-gpu", "pallas-triton", "pallas-mosaic"), "tpu": ("pallas-tpu",)}
 
 
 def choose_matmul(backend: str, platform: str) -> MatmulKernel:
@@ -28,39 +33,53 @@ def choose_matmul(backend: str, platform: str) -> MatmulKernel:
 
 
 def choose_attention(
-    backend: str, platform: str, max_model_len: int, page_size: int | None, **fields: Any
+    backend: str, platform: str, max_model_len: int, page_size: int | None, device: object = None, **fields: Any
 ) -> AttentionKernel:
-    """Where the kernel cannot be built or imported, XLA's takes its place."""
+    """For `device`, or JAX's first. If no kernel of the platform's can be built, XLA's takes its place."""
+
+    def make(kind: type[AttentionKernel], **own: Any) -> AttentionKernel:
+        return kind(page_size or kind.default_page_size(max_model_len), on_cpu=platform == "cpu", **fields, **own)
+
     backend = _resolve(backend, platform)
-    kind: type[AttentionKernel] = XlaAttention
     # Pallas is imported only when used: it takes a while, and its Triton part warns.
     if backend == "pallas-tpu":
         from intarsia.ops.attention.tpu import TpuAttention
 
-        kind = TpuAttention
-    elif backend == "pallas-gpu":
-        try:
-            from intarsia.ops.attention.gpu import GpuAttention
+        return make(TpuAttention)
+    if backend in ("pallas-gpu", "pallas-triton") and _has_triton():
+        from intarsia.ops.attention.triton import TritonAttention
 
-            kind = GpuAttention
-        except ImportError as error:
-            if (error.name or "").startswith("intarsia"):  # our bug, and not something that this jax lacks
+        return make(TritonAttention, chip=GpuChip.of(device))
+    if backend == "pallas-triton":
+        raise ValueError(f"pallas-triton needs a jax below 0.12.2, not {jax.__version__}.")
+    if backend in ("pallas-gpu", "pallas-mosaic"):
+        from intarsia.ops.attention.mosaic import MosaicAttention
+
+        try:
+            return make(MosaicAttention, chip=GpuChip.of(device))
+        except ValueError as refusal:
+            if backend == "pallas-mosaic":
                 raise
-            logger.error("Using the SLOWER xla back end: pallas-gpu needs a jax below 0.12.2 (%s).", error)
-    elif backend == "cpu" and (library := load_library()):
-        kind = CpuAttention
-        fields["library"] = library
-    return kind(page_size or kind.default_page_size(max_model_len), on_cpu=platform == "cpu", **fields)
+            # Triton took these options, so they must go on working.
+            logger.error("Using the SLOWER xla back end: this jax has no Triton, and %s", refusal)
+    if backend == "cpu" and (library := load_library()):
+        return make(CpuAttention, library=library)
+    return make(XlaAttention)
 
 
 def choose_experts(attention: AttentionKernel) -> ExpertKernel:
     """Of the back end that attention got, which shows that it can be built and imported."""
     if isinstance(attention, CpuAttention):
         return CpuExperts(attention.library)
-    if attention.name == "pallas-gpu":
-        from intarsia.ops.experts.gpu import GpuExperts
+    if attention.name == "pallas-triton":
+        from intarsia.ops.experts.triton import TritonExperts
 
-        return GpuExperts(attention.on_cpu)
+        return TritonExperts(attention.on_cpu)
+    if isinstance(attention, GpuAttention):
+        from intarsia.ops.experts.mosaic import MosaicExperts
+        from intarsia.ops.mosaic import Mosaic
+
+        return MosaicExperts(Mosaic(attention.chip, interpret=attention.on_cpu))
     if attention.name == "pallas-tpu":
         from intarsia.ops.experts.tpu import TpuExperts
 
@@ -72,10 +91,10 @@ def choose_recurrent(attention: AttentionKernel, is_exact: bool) -> RecurrentKer
     """Of the back end that attention got. `is_exact` asks for full float32 precision in matmuls."""
     if isinstance(attention, CpuAttention):
         return CpuRecurrent(attention.library)
-    if attention.name == "pallas-gpu":
-        from intarsia.ops.recurrent.gpu import GpuRecurrent
+    if isinstance(attention, GpuAttention) and _has_triton():  # there is none in Mosaic
+        from intarsia.ops.recurrent.triton import TritonRecurrent
 
-        return GpuRecurrent(attention.on_cpu, is_exact)
+        return TritonRecurrent(attention.on_cpu, is_exact)
     if attention.name == "pallas-tpu":
         from intarsia.ops.recurrent.tpu import TpuRecurrent
 
@@ -83,11 +102,15 @@ def choose_recurrent(attention: AttentionKernel, is_exact: bool) -> RecurrentKer
     return XlaRecurrent()
 
 
+def _has_triton() -> bool:
+    return jax.__version_info__ < (0, 12, 2)
+
+
 def _resolve(backend: str, platform: str) -> str:
-    native = _NATIVE.get(platform, "xla")
+    native = _NATIVE.get(platform, ("xla",))
     if backend == "auto":
-        return native
-    if platform != "cpu" and backend not in ("xla", native):
+        return native[0]
+    if platform != "cpu" and backend not in ("xla", *native):
         raise ValueError(
             f"attention_backend {backend!r} cannot run on a {platform}; JAX_PLATFORMS=cpu selects the CPU."
         )

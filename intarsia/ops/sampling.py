@@ -1,4 +1,4 @@
-"""From logits to tokens and logprobs, with no sort.
+"""From logits to tokens and logprobs, with no sort of the vocabulary.
 
 An entry is one position to sample or score. Optional work is skipped unless some entry asks for it.
 """
@@ -8,14 +8,18 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int, UInt32
 
 Tree = TypeVar("Tree")
-_DRAW_BLOCK = 256  # tokens per block of the vocabulary
+# Tokens per block of the vocabulary, for a draw and for the best ids.
+_DRAW_BLOCK = 256
+_TOP_BLOCK = 64
 _MASK_WORD_BITS = 32
 _MAGNITUDE_BITS = 31  # of a float32: all but the sign
+_BITS_PER_PASS = 4  # on an accelerator, where 15 comparisons take about as long as reading the score
 
 
 @struct.dataclass
@@ -33,7 +37,8 @@ class Randomness:
 
 def when(needed: Bool[Array, " entries"], work: Callable[[], Tree], otherwise: Tree) -> Tree:
     """Runs `work` for all entries if any of them needs it."""
-    return lax.cond(needed.any(), work, lambda: otherwise)
+    # Without the barrier, XLA takes work that is all sums and selections for cheap, and does it every time.
+    return lax.cond(needed.any(), lambda: lax.optimization_barrier(work()), lambda: otherwise)
 
 
 def argmax(scores: Float[Array, "entries n"]) -> Int[Array, " entries"]:
@@ -69,29 +74,29 @@ def apply_mask(
     return jnp.where(is_masked, -jnp.inf, logits)
 
 
-def sample(logits: Float[Array, "entries vocab"], params: Randomness) -> Int[Array, " entries"]:
+def sample(logits: Float[Array, "entries vocab"], params: Randomness, on_cpu: bool) -> Int[Array, " entries"]:
     """The best token at temperature 0; otherwise a draw after temperature, min-p, top-k and top-p."""
     is_random = params.temperature > 0
 
     def draw() -> Array:
         temperature = jnp.where(is_random, params.temperature, 1)
         scores = (logits - logits.max(1, keepdims=True)) / temperature[:, None]
-        drawn = _draw(truncate(scores, params), params)
+        drawn = _draw(truncate(scores, params, on_cpu), params)
         return jnp.where(is_random, drawn, argmax(logits))
 
     return lax.cond(is_random.any(), draw, lambda: argmax(logits))
 
 
-def truncate(scores: Float[Array, "entries vocab"], params: Randomness) -> Float[Array, "entries vocab"]:
+def truncate(scores: Float[Array, "entries vocab"], params: Randomness, on_cpu: bool) -> Float[Array, "entries vocab"]:
     """Applies min-p, top-k and top-p to scores whose maximum is 0. Tokens that tie at a threshold all stay."""
     is_random = params.temperature > 0
 
     def top_k_threshold(scores: Array) -> Array:
-        return _find_threshold(scores, jnp.ones_like(scores), params.top_k)
+        return _find_threshold(scores, jnp.ones_like(scores), params.top_k, on_cpu)
 
     def top_p_threshold(scores: Array) -> Array:
         mass = jnp.exp(scores)
-        return _find_threshold(scores, mass, params.top_p * mass.sum(1))
+        return _find_threshold(scores, mass, params.top_p * mass.sum(1), on_cpu)
 
     scores = _drop_below(scores, jnp.log(params.min_p))
     scores = _truncate_where(is_random & (params.top_k > 0), scores, top_k_threshold)
@@ -113,24 +118,41 @@ def _drop_below(
 
 
 def _find_threshold(
-    scores: Float[Array, "entries vocab"], mass: Float[Array, "entries vocab"], target: Float[Array, " entries"]
+    scores: Float[Array, "entries vocab"],
+    mass: Float[Array, "entries vocab"],
+    target: Float[Array, " entries"],
+    on_cpu: bool,
 ) -> Float[Array, " entries"]:
     """The highest threshold that has at least `target` mass on or above it.
 
-    No score is above 0, so the magnitudes of the scores sort as their bit patterns do. A binary search finds the
-    threshold's magnitude, from its highest bit to its lowest.
+    No score is above 0, so the magnitudes of the scores sort as their bit patterns do. Each pass over the scores
+    decides some bits of the threshold's magnitude, from the highest to the lowest.
     """
     magnitudes = jnp.abs(scores).view(jnp.int32)
 
-    def decide_bit(step: Array, bound: Array) -> Array:
-        trial = bound | (1 << (_MAGNITUDE_BITS - 1 - step))
-        mass_above = jnp.where(magnitudes < trial[:, None], mass, 0).sum(1)
-        keeps_too_little = (mass_above < target) | (mass_above == 0)
-        return jnp.where(keeps_too_little, trial, bound)
+    def decide_bits(bound: Array, shift: Array | int, bits: int) -> Array:
+        trials = [bound | (digit << shift) for digit in range(1, 2**bits)]
+        masses_above = _sums([jnp.where(magnitudes < trial[:, None], mass, 0) for trial in trials])
+        for trial, mass_above in zip(trials, masses_above, strict=True):
+            keeps_too_little = (mass_above < target) | (mass_above == 0)
+            bound = jnp.where(keeps_too_little, trial, bound)
+        return bound
 
-    bound = lax.fori_loop(0, _MAGNITUDE_BITS, decide_bit, jnp.zeros(len(scores), jnp.int32))
+    bound = jnp.zeros(len(scores), jnp.int32)
+    if on_cpu:  # the scores are in its cache, so the fewest comparisons win
+        last = _MAGNITUDE_BITS - 1
+        bound = lax.fori_loop(0, _MAGNITUDE_BITS, lambda step, bound: decide_bits(bound, last - step, 1), bound)
+    else:  # with no loop, which would keep the conditionals around it out of a CUDA graph
+        for shift in reversed(range(0, _MAGNITUDE_BITS, _BITS_PER_PASS)):
+            bound = decide_bits(bound, shift, min(_BITS_PER_PASS, _MAGNITUDE_BITS - shift))
     infinity_bits = jnp.float32(jnp.inf).view(jnp.int32)  # larger patterns are NaN
     return -jnp.minimum(bound, infinity_bits).view(jnp.float32)
+
+
+def _sums(arrays: list[Float[Array, "entries vocab"]]) -> list[Float[Array, " entries"]]:
+    """As one reduction, so that what they are made from is read once."""
+    zeros = [np.float32(0)] * len(arrays)
+    return lax.reduce(arrays, zeros, lambda left, right: list(map(lax.add, left, right)), (1,))
 
 
 def _draw(scores: Float[Array, "entries vocab"], params: Randomness) -> Int[Array, " entries"]:
@@ -139,10 +161,8 @@ def _draw(scores: Float[Array, "entries vocab"], params: Randomness) -> Int[Arra
     This needs hundreds of random numbers, not one per token. Unlike a walk along the cumulative sum, it rarely picks
     another token when rounding changes the logits a little.
     """
-    entries, vocab = scores.shape
-    padded = jnp.pad(scores, [(0, 0), (0, -vocab % _DRAW_BLOCK)], constant_values=-jnp.inf)
-    blocks = padded.reshape(entries, -1, _DRAW_BLOCK)
-    block_count = blocks.shape[1]
+    blocks = _in_blocks(scores, _DRAW_BLOCK)
+    entries, block_count, _ = blocks.shape
 
     def noise_for(seed: Array, index: Array) -> Array:
         request_key = jax.random.wrap_key_data(seed, impl="threefry2x32")
@@ -166,12 +186,28 @@ def logprobs(
     top: int,
 ) -> tuple[Int[Array, " entries"], Int[Array, "entries top"], Float[Array, "entries 1+top+listed"]]:
     """Returns the token's rank, the `top` best ids, and the logprobs of the token, the best ids and the listed ids."""
-    if top:
-        _, top_ids = lax.top_k(logits, top)
-    else:
-        top_ids = jnp.zeros((len(logits), 0), jnp.int32)
+    top_ids = _best_ids(logits, top)
     ids = jnp.concatenate([token[:, None], top_ids, listed], axis=1)
     picked_logits = jnp.take_along_axis(logits, ids, axis=1)
     token_logit = picked_logits[:, :1]
     rank = 1 + (logits > token_logit).sum(1, dtype=jnp.int32)
     return rank, top_ids, picked_logits - jax.nn.logsumexp(logits, axis=1, keepdims=True)
+
+
+def _best_ids(logits: Float[Array, "entries vocab"], top: int) -> Int[Array, "entries top"]:
+    """What `lax.top_k` gives, which on a GPU would sort all the logits. The best tokens lie in the best blocks."""
+    if not top:
+        return jnp.zeros((len(logits), 0), jnp.int32)
+    blocks = _in_blocks(logits, _TOP_BLOCK)
+    entries, block_count, _ = blocks.shape
+    if top >= block_count:
+        return lax.top_k(logits, top)[1]
+    best_blocks = lax.top_k(blocks.max(2), top)[1].sort(1)  # in order, so that a tie goes to the lower id
+    candidates = jnp.take_along_axis(blocks, best_blocks[:, :, None], axis=1)
+    block, offset = jnp.divmod(lax.top_k(candidates.reshape(entries, -1), top)[1], _TOP_BLOCK)
+    return jnp.take_along_axis(best_blocks, block, axis=1) * _TOP_BLOCK + offset
+
+
+def _in_blocks(scores: Float[Array, "entries vocab"], size: int) -> Float[Array, "entries blocks size"]:
+    padded = jnp.pad(scores, [(0, 0), (0, -scores.shape[1] % size)], constant_values=-jnp.inf)
+    return padded.reshape(len(scores), -1, size)

@@ -42,7 +42,7 @@ class EngineConfig:
     attention_backend: str = option(
         "auto",
         "auto is the device's own; Pallas is interpreted on a CPU.",
-        ("auto", "cpu", "pallas-gpu", "pallas-tpu", "xla"),
+        ("auto", "cpu", "pallas-gpu", "pallas-triton", "pallas-mosaic", "pallas-tpu", "xla"),
     )
     attention_block_queries: int | None = option(None, "Tokens per tile of the attention kernel.", least=1)
     attention_block_keys: int | None = option(None, "Keys per round of the attention kernel.", least=1)
@@ -77,6 +77,7 @@ class EngineConfig:
     generation_config: str = option("auto", "Sampling defaults: auto (the model's), vllm (neutral) or a folder.")
     override_generation_config: dict[str, Any] | None = option(None, "Sampling defaults to lay on top.")
     use_tqdm_on_load: bool = option(True, "Show progress while loading and compiling.")
+    unroll_layers: bool | None = option(None, "Compile each layer apart, not in a loop. Default: only on a GPU.")
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str):

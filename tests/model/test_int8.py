@@ -7,7 +7,12 @@ import torch
 from tests.support.reference import TOLERANCE, Reference, first_logprobs, greedy
 
 NEVER_QUANTIZED = re.compile(r"wpe|conv1d|conv\.conv|router|\.gate\.|shared_expert_gate|_bias")
-SLOW = [("qwen3.5-moe", "xla", 2), ("nemotron-h", "cpu", 1), ("gpt-oss", "pallas-gpu", 1), ("gemma4-shared", "cpu", 1)]
+SLOW = [
+    ("qwen3.5-moe", "xla", 2),
+    ("nemotron-h", "cpu", 1),
+    ("gpt-oss", "pallas-triton", 1),
+    ("gemma4-shared", "cpu", 1),
+]
 
 
 def rounded(weight):
@@ -17,7 +22,7 @@ def rounded(weight):
 
 @pytest.mark.parametrize(
     ("family", "backend", "shards"),
-    [("gemma3", "cpu", 1), ("llama-biased", "xla", 2), ("llama", "pallas-gpu", 1), ("gpt2", "cpu", 1)]
+    [("gemma3", "cpu", 1), ("llama-biased", "xla", 2), ("llama", "pallas-triton", 1), ("gpt2", "cpu", 1)]
     + [pytest.param(*case, marks=pytest.mark.slow) for case in SLOW],
 )
 def test_int8_is_transformers_with_each_row_of_weights_rounded(start, folder_of, family, backend, shards):

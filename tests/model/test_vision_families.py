@@ -76,7 +76,7 @@ def test_weights_load_under_any_of_their_names(vision_folder_of, tmp_path, famil
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "backend"), [("qwen", "pallas-gpu"), ("gemma3", "pallas-tpu")])
+@pytest.mark.parametrize(("family", "backend"), [("qwen", "pallas-triton"), ("gemma3", "pallas-tpu")])
 def test_towers_on_pallas_and_two_devices(start, vision_folder_of, vision_of, family, backend):
     options = {"attention_backend": backend, "tensor_parallel_size": 2, "block_size": 16, "max_model_len": 60}
     prompt = prompt_of(family, images := [picture(50, 33)])

@@ -1,6 +1,6 @@
 """Each back end against dense attention in float64, over seeded ragged steps, with NaN wherever it must not look."""
 
-import sys
+from functools import partial
 from types import SimpleNamespace
 
 import jax
@@ -10,7 +10,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from intarsia.ops import registry
 from intarsia.ops.attention.contract import NO_WINDOW, AttentionCall, RaggedBatch
-from tests.support.backends import BACKENDS, make_attention
+from tests.support.backends import BACKENDS, GPU_BACKENDS, HAS_TRITON, make_attention
 
 SEQS = 5
 
@@ -98,17 +98,17 @@ def test_cpu_and_xla(name, page, cache, shape):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("name", ["pallas-tpu", "pallas-gpu"])
+@pytest.mark.parametrize("name", ["pallas-tpu", *GPU_BACKENDS])
 def test_pallas_interpreted(name, page, dtype, shape, options):
     check_steps(make_attention(name, page, dtype, **options), *shape, dtype=dtype)
 
 
-@pytest.mark.parametrize("name", ["pallas-tpu", "pallas-gpu", "xla"])
+@pytest.mark.parametrize("name", ["pallas-tpu", *GPU_BACKENDS, "xla"])
 def test_a_step_of_one_token(name):
     check_steps(make_attention(name), 4, 2, 64, tokens=1, steps=40)
 
 
-@pytest.mark.parametrize("name", ["cpu", "xla", "pallas-gpu", "pallas-tpu"])
+@pytest.mark.parametrize("name", ["cpu", "xla", *GPU_BACKENDS, "pallas-tpu"])
 def test_sinks(name):
     sinks = np.array([-90, 0, 2, 5, 7, 200], np.float32)
     long_decodes = {"steps": 50, "capacity": 1200} if name == "cpu" else {"steps": 4, "tokens": 40}
@@ -152,7 +152,8 @@ def test_the_race_check_reports_a_kernel_that_does_not_wait_for_its_copies(capfd
     [
         ("pallas-tpu", {"page_size": 8}, "block_size"),
         ("pallas-tpu", {"block_keys": 24}, "attention_block_keys"),
-        ("pallas-gpu", {"block_keys": 48}, "attention_block_keys"),
+        ("pallas-triton", {"block_keys": 48}, "attention_block_keys"),
+        ("pallas-mosaic", {"block_keys": 48}, "attention_block_keys"),
         ("cpu", {"block_queries": 8}, "attention_block_queries"),
         ("pallas-tpu", {"platform": "gpu"}, "cannot run on a gpu"),
     ],
@@ -162,13 +163,47 @@ def test_sizes_that_cannot_work_are_refused(name, options, named):
         make_attention(name, **options)
 
 
-def test_a_jax_without_triton_costs_only_speed(monkeypatch, caplog):
-    for name in ("intarsia.ops.attention.gpu", "intarsia.ops.attention.triton", "jax.experimental.pallas.triton"):
-        monkeypatch.delitem(sys.modules, name, raising=False)
-        monkeypatch.delattr(name, raising=False)
-    monkeypatch.setitem(sys.modules, "jax.experimental.pallas.triton", None)
-    assert registry.choose_attention("auto", "gpu", 8192, None, cache_dtype=np.dtype("float32")).name == "xla"
-    assert "needs a jax below 0.12.2" in caplog.text
+@pytest.mark.parametrize(
+    ("version", "asked", "page", "chosen"),
+    [
+        ((0, 12, 2), "auto", 16, "pallas-mosaic"),
+        ((0, 12, 2), "pallas-gpu", 16, "pallas-mosaic"),
+        ((0, 12, 2), "pallas-gpu", 4, "xla"),  # Triton took pages of any size
+        ((0, 12, 2), "pallas-mosaic", 4, "block_size to be a multiple of 8"),
+        ((0, 12, 2), "pallas-triton", 16, "needs a jax below 0.12.2"),
+        ((0, 10, 2), "pallas-mosaic", 16, "needs jax 0.11.2 or newer"),
+        pytest.param(
+            (0, 12, 1), "pallas-gpu", 16, "pallas-triton", marks=pytest.mark.skipif(not HAS_TRITON, reason="no Triton")
+        ),
+    ],
+    ids=str,
+)
+def test_a_gpu_gets_triton_where_jax_has_it_and_else_mosaic(monkeypatch, caplog, version, asked, page, chosen):
+    choose = partial(registry.choose_attention, asked, "gpu", 8192, page, cache_dtype=np.dtype("float32"))
+    monkeypatch.setattr(jax, "__version_info__", version)
+    if " " in chosen:
+        with pytest.raises(ValueError, match=chosen):
+            choose()
+    else:
+        assert choose().name == chosen
+    assert ("SLOWER" in caplog.text) == (chosen == "xla")
+
+
+@pytest.mark.parametrize("name", GPU_BACKENDS)
+def test_a_decode_of_many_splits_beside_a_short_one(name):
+    backend, random = make_attention(name, page_size=64), np.random.default_rng(0)
+    lengths = np.int32([2400, 3])  # 19 splits, which is more than merge at once, and one
+    keys, values = random.normal(size=(2, 2, 38 * 64, 1, 64)).astype(np.float32)
+    q = random.normal(size=(2, 2, 64)).astype(np.float32)
+    spec = backend.cache_spec(1, 2 * 38, 1, 64)
+    cache = np.stack([keys, values], 2).reshape(spec.shape)
+    batch = RaggedBatch(np.arange(2 * 38, dtype=np.int32).reshape(2, 38), lengths, np.int32([0, 1, 2]), lengths - 1)
+    new = keys[[0, 1], lengths - 1], values[[0, 1], lengths - 1]
+    out, _ = jax.jit(backend.attend)(AttentionCall(batch, 0.5, None, q, *new, np.int32(0), np.int32(NO_WINDOW)), cache)
+    for seq, length in enumerate(lengths):
+        context = keys[seq, :length], values[seq, :length]
+        expected = dense(q[seq, None], *context, lengths[seq, None] - 1, NO_WINDOW, 0.5, None, None)
+        np.testing.assert_allclose(out[seq, None], expected, 0, 2e-5)
 
 
 @pytest.mark.parametrize("page", [16, 5])

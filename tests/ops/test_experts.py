@@ -9,9 +9,9 @@ from intarsia.ops.experts import check
 from intarsia.ops.experts.contract import Pairs, Routing, grouped_linear
 from intarsia.ops.experts.xla import XlaExperts
 from intarsia.ops.matmul.formats import FloatFormat, Int8Format, quantize_int8
-from tests.support.backends import AVX2, make_attention, make_matmul
+from tests.support.backends import AVX2, GPU_BACKENDS, make_attention, make_matmul
 
-EXPERTS, OUTPUTS, INPUTS = 6, 75, 133
+EXPERTS = 6
 
 
 def stack_of(weights, name, dtype):
@@ -28,10 +28,11 @@ def stack_of(weights, name, dtype):
 
 
 @pytest.mark.parametrize(("tokens", "dtype"), [(1, "float32"), (130, "float32"), (9, "int8")])
-@pytest.mark.parametrize("name", ["xla", "cpu", "pallas-gpu", "pallas-tpu"])
+@pytest.mark.parametrize("name", ["xla", "cpu", *GPU_BACKENDS, "pallas-tpu"])
 def test_each_token_gets_its_own_experts_and_no_others_nan(name, tokens, dtype):
     random = np.random.default_rng(tokens)
-    weights = random.normal(0, 0.1, (2 * EXPERTS, OUTPUTS, INPUTS)).astype(np.float32)
+    outputs, inputs = (96, 160) if name == "pallas-mosaic" else (75, 133)  # Mosaic leaves odd sizes to XLA
+    weights = random.normal(0, 0.1, (2 * EXPERTS, outputs, inputs)).astype(np.float32)
     if dtype != "int8":
         weights[[*range(EXPERTS), EXPERTS + 2]] = np.nan  # the other layer's, and one that no live token chooses
     stack, values = stack_of(weights, name, dtype)
@@ -44,7 +45,7 @@ def test_each_token_gets_its_own_experts_and_no_others_nan(name, tokens, dtype):
         return pairs.combine(grouped_linear(kernel, x[pairs.token], stack, np.int32(EXPERTS), pairs), routing.weights)
 
     for live in {tokens, max(tokens - 4, 1), 1}:
-        x = random.normal(size=(tokens, INPUTS)).astype(np.float32)
+        x = random.normal(size=(tokens, inputs)).astype(np.float32)
         x[live:] = x[3:4] = np.nan  # padding, and one request that has overflowed
         # Expert 0 gets a group of several tiles.
         chosen = np.stack([np.zeros(tokens, int), random.choice([1, 3, 4, 5], tokens)], 1).astype(np.int32)
@@ -60,10 +61,14 @@ class WrongLayer(XlaExperts):
         return super().multiply(x, stack, 0 * first, group_sizes)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_the_start_up_check_tells_a_right_kernel_from_a_wrong_one(dtype):
-    kernels = [registry.choose_experts(make_attention(name)) for name in ("pallas-gpu", "pallas-tpu")]
-    errors = [
-        jax.jit(check.largest_error, static_argnums=(0, 1))(one, np.dtype(dtype)) for one in (*kernels, WrongLayer())
-    ]
-    assert [error <= check.TOLERANCE for error in errors] == [True, True, False]
+largest_error = jax.jit(check.largest_error, static_argnums=(0, 1, 2))
+
+
+@pytest.mark.parametrize(("dtype", "is_int8"), [("float32", False), ("bfloat16", False), ("bfloat16", True)])
+@pytest.mark.parametrize("name", [*GPU_BACKENDS, "pallas-tpu"])
+def test_the_start_up_check_passes_a_right_kernel(name, dtype, is_int8):
+    assert largest_error(registry.choose_experts(make_attention(name)), np.dtype(dtype), is_int8) <= check.TOLERANCE
+
+
+def test_the_start_up_check_fails_a_wrong_kernel():
+    assert largest_error(WrongLayer(), np.dtype("bfloat16"), False) > 1

@@ -71,7 +71,7 @@ def recurrence_step(inputs, token, state):
 
 
 @pytest.mark.parametrize(("tokens", "has_delta_rule"), [(TOKENS, True), (TOKENS, False), (1, True)])
-@pytest.mark.parametrize("name", ["xla", "cpu", "pallas-gpu", "pallas-tpu"])
+@pytest.mark.parametrize("name", ["xla", "cpu", "pallas-triton", "pallas-tpu"])
 def test_the_recurrence(name, tokens, has_delta_rule):
     random = np.random.default_rng(0)
     kernel = registry.choose_recurrent(make_attention(name), is_exact=True)

@@ -81,7 +81,7 @@ def test_auto_is_the_platforms_own_back_end_and_xla_the_fallback(monkeypatch):
     def chosen(platform):
         return choose_model(EngineConfig("m"), SPEC, None, platform).attention.name
 
-    assert [chosen(platform) for platform in ("cpu", "gpu", "tpu")] == ["cpu", "pallas-gpu", "pallas-tpu"]
+    assert [chosen(platform) for platform in ("cpu", "gpu", "tpu")] == ["cpu", "pallas-triton", "pallas-tpu"]
     monkeypatch.setattr(registry, "load_library", lambda: None)
     assert chosen("cpu") == "xla"
 

@@ -10,14 +10,25 @@ from intarsia.ops.matmul.cpu import CpuMatmul
 
 AVX2 = "cpu built for AVX2"
 BACKENDS = ["xla", "cpu", AVX2]
+GPU_BACKENDS = ["pallas-triton", "pallas-mosaic"]
+HAS_TRITON = jax.__version_info__ < (0, 12, 2)
+HAS_MOSAIC = jax.__version_info__ >= (0, 11, 2)
 
 
 def make_attention(name, page_size=16, dtype="float32", platform="cpu", **fields):
     if name == AVX2:
         return CpuAttention(page_size, np.dtype(dtype), on_cpu=True, library=avx2_library())
+    skip_if_this_jax_lacks(name)
     kernel = registry.choose_attention(name, platform, 8192, page_size, cache_dtype=np.dtype(dtype), **fields)
     assert kernel.name == name
     return kernel
+
+
+def skip_if_this_jax_lacks(name):
+    if name == "pallas-triton" and not HAS_TRITON:
+        pytest.skip("this jax has no Triton")
+    if name == "pallas-mosaic" and not HAS_MOSAIC:
+        pytest.skip("this jax has too old a Mosaic GPU; `make test-newest` runs this")
 
 
 def make_matmul(name):

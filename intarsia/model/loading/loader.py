@@ -13,6 +13,7 @@ from jax import ShapeDtypeStruct as Spec
 from jax.sharding import Mesh, PartitionSpec
 from tqdm.auto import tqdm
 
+from intarsia.model.loading.dummy import DummyReader, random_matrix
 from intarsia.model.loading.tensor_reader import ReadTensor
 from intarsia.model.params import CheckpointTensor, Param, Role, Tree, params_in
 from intarsia.model.sharding import SHARDED, whole_spec
@@ -68,8 +69,14 @@ def load_weights(
     shard_of = {device: index % shards for index, device in enumerate(mesh.devices.flat)}
 
     def load_shard(param: Param, device: Any) -> list[Array]:
-        builder = HostArrayBuilder if device.platform == "cpu" else DeviceArrayBuilder
-        arrays = [builder(spec, device) for spec in _array_specs(param, formats, shards)]
+        specs = _array_specs(param, formats, shards)
+        if isinstance(read, DummyReader) and param.role is Role.MATRIX and _is_accelerator(device):
+            bar.update(param.size(shards))
+            # Shards that hold the same share get the same values.
+            shares = [tensor.share(shard_of[device], shards) for tensor in param.tensors]
+            return random_matrix(specs, f"{next(param.names())}{shares}", device)
+        builder = DeviceArrayBuilder if _is_accelerator(device) else HostArrayBuilder
+        arrays = [builder(spec, device) for spec in specs]
         for block in _read_blocks(param, shard_of[device], shards, read):
             for array, packed in zip(arrays, formats.for_param(param).pack(block), strict=True):
                 array.append(packed[None] if param.layer_prefixes else packed)
@@ -123,6 +130,10 @@ class DeviceArrayBuilder:
 
 
 _insert = jax.jit(lambda whole, block, at: lax.dynamic_update_slice_in_dim(whole, block, at, 0), donate_argnums=0)
+
+
+def _is_accelerator(device: Any) -> bool:
+    return device.platform != "cpu"
 
 
 def _array_specs(param: Param, formats: Formats, shards: int) -> list[Spec]:

@@ -33,7 +33,7 @@ class Factors(NamedTuple):
     """Of one projection. A fused one has its modules' As stacked, and their Bs along a diagonal."""
 
     a: Any  # (layers, rank x modules, inputs)
-    b: Any  # (layers, outputs, rank x modules)
+    b: Any  # (layers, rank x modules, outputs)
 
 
 def factor_specs(spec: ModelSpec, shards: int, rank: int, dtype: np.dtype) -> list[Factors]:
@@ -43,11 +43,13 @@ def factor_specs(spec: ModelSpec, shards: int, rank: int, dtype: np.dtype) -> li
         outputs, inputs = weight.shape(shards)
         layers = len(weight.layer_prefixes)
         inner = rank * len(weight.tensors)
-        specs.append(Factors(Spec((layers, inner, inputs), dtype), Spec((layers, outputs, inner), dtype)))
+        specs.append(Factors(Spec((layers, inner, inputs), dtype), Spec((layers, inner, outputs), dtype)))
     return specs
 
 
-def with_adapters(weights: Tree, slots: Sequence[Factors], slot_of_token: Int[Array, " tokens"]) -> Tree:
+def with_adapters(
+    weights: Tree, slots: Sequence[Factors], slot_of_token: Int[Array, " tokens"], may_loop: bool
+) -> Tree:
     """The model's weights, with each projection's factors beside it. Those have a leading axis of adapter slots."""
     remaining = iter(slots)
 
@@ -55,7 +57,7 @@ def with_adapters(weights: Tree, slots: Sequence[Factors], slot_of_token: Int[Ar
         if not _is_projection(node):
             return node
         factors = next(remaining)
-        return replace(node, lora=LoraBatch(factors.a, factors.b, slot_of_token))
+        return replace(node, lora=LoraBatch(factors.a, factors.b, slot_of_token, may_loop))
 
     return weights | {"layers": jax.tree.map(adapt, weights["layers"], is_leaf=_is_projection)}
 
@@ -99,7 +101,7 @@ class _StoredAdapter:
             raise ValueError(f"{names[0]} has the rank {rank}; max_lora_rank is {self._max_rank}.")
         if a.shape != (rank, shape[1]) or b.shape != (shape[0], rank):
             raise ValueError(f"{names[0]} and its B are {a.shape} and {b.shape}; this model's is {shape}.")
-        return Factors(a, b * self._scale(names[0].removeprefix(_PEFT_PREFIX).removesuffix(".lora_A.weight"), rank))
+        return Factors(a, b.T * self._scale(names[0].removeprefix(_PEFT_PREFIX).removesuffix(".lora_A.weight"), rank))
 
     def check_all_used(self) -> None:
         if self._unused or not self._tensors:
@@ -129,7 +131,7 @@ def _fill_layer(by_shard: Factors, layer: int, weight: Param, adapter: _StoredAd
             share = tensor.share(shard, shards)
             # A has the projection's inputs and B its outputs, so one of them is split as the weight is.
             by_shard.a[shard, layer, inner] = factors.a[:, share] if tensor.axis == 1 else factors.a
-            by_shard.b[shard, layer, outputs, inner] = factors.b[share] if tensor.axis == 0 else factors.b
+            by_shard.b[shard, layer, inner, outputs] = factors.b[:, share] if tensor.axis == 0 else factors.b
 
 
 def _adaptable_weights(spec: ModelSpec) -> list[Param]:

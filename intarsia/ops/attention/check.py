@@ -1,5 +1,8 @@
 """A small ragged case on which any attention kernel can be compared with the reference, wherever it runs."""
 
+import math
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,9 +16,12 @@ from intarsia.ops.attention.xla import XlaAttention
 
 _TOKENS = 256
 # New tokens, by step and sequence. The last steps mix decodes, a prefill chunk and an empty slot.
-# By then the first sequence spans several blocks of keys.
+# By then the first sequence spans several blocks of keys, which a kernel may split.
 _COUNTS = np.array([[250, 0, 5, 1], [200, 0, 1, 37], [130, 0, 1, 1], [1, 0, 70, 1], [1, 0, 1, 1]], np.int32)
 _WINDOWS = np.array([NO_WINDOW, 100, NO_WINDOW, 9, NO_WINDOW], np.int32)  # by step
+# An accelerator has time to begin with this many more chunks, so that a decode has more splits than merge at once.
+_LONG_STEPS = 8
+_LAYERS = 2  # of which the last is used
 
 
 @struct.dataclass
@@ -56,35 +62,41 @@ def causal_batch(table: Array, kv_lens: Array, counts: Array, tokens: int) -> Ra
     return RaggedBatch(table, kv_lens, query_starts, last_visible=positions)
 
 
-def largest_error(kernel: AttentionKernel, shape: AttentionShape) -> Float[Array, ""]:
+def largest_error(kernel: AttentionKernel, shape: AttentionShape, cache_bytes: int = 0) -> Float[Array, ""]:
     """Compares the kernel with the reference, over shuffled pages that start out as NaN.
 
+    The pages are the last of a cache of about `cache_bytes`, since past 4 GiB a kernel needs wider offsets.
     Run it under `jit`. The error is infinite if the kernel gave NaN.
     """
     reference = XlaAttention(kernel.page_size, kernel.cache_dtype, kernel.on_cpu)
-    steps, seqs = _COUNTS.shape
-    kv_lens_by_step = _COUNTS.cumsum(0)
+    long_steps = 0 if kernel.on_cpu else _LONG_STEPS
+    counts_by_step = np.concatenate([np.tile(_COUNTS[0], (long_steps, 1)), _COUNTS])
+    windows = np.concatenate([np.tile(_WINDOWS[0], long_steps), _WINDOWS])
+    steps, seqs = counts_by_step.shape
+    kv_lens_by_step = counts_by_step.cumsum(0, np.int32)
     pages_per_seq = ceil_div(int(kv_lens_by_step.max()), kernel.page_size)
     pages = seqs * pages_per_seq
     shuffled_pages = np.random.default_rng(0).permutation(pages)
     table = jnp.asarray(shuffled_pages.reshape(seqs, pages_per_seq), jnp.int32)
 
-    def nan_cache(owner: AttentionKernel) -> Array:
-        spec = owner.cache_spec(1, pages, shape.kv_heads, shape.head_dim)
+    one_page = kernel.cache_spec(_LAYERS, 1, shape.kv_heads, shape.head_dim)
+    unused_pages = max(cache_bytes // (math.prod(one_page.shape) * one_page.dtype.itemsize) - pages, 0)
+
+    def nan_cache(owner: AttentionKernel, pages: int) -> Array:
+        spec = owner.cache_spec(_LAYERS, pages, shape.kv_heads, shape.head_dim)
         return jnp.full(spec.shape, jnp.nan, owner.cache_dtype).view(spec.dtype)
 
     def compare_step(caches: tuple[Array, Array], step: tuple[Array, ...]) -> tuple[tuple[Array, Array], Array]:
         cache, reference_cache = caches
         seed, counts, kv_lens, window = step
         batch = causal_batch(table, kv_lens, counts, _TOKENS)
-        call = shape.random_call(batch, seed, window)
-        actual, cache = kernel.attend(call, cache)
+        call = replace(shape.random_call(batch, seed, window), layer=jnp.int32(_LAYERS - 1))
+        actual, cache = kernel.attend(replace(call, batch=replace(batch, page_table=table + unused_pages)), cache)
         expected, reference_cache = reference.attend(call, reference_cache)
         errors = jnp.abs(actual.astype(jnp.float32) - expected)
         errors = jnp.where(jnp.isnan(errors), jnp.inf, errors)
         return (cache, reference_cache), errors.max()
 
-    seeds = np.arange(steps)
-    inputs = tuple(jnp.asarray(x) for x in (seeds, _COUNTS, kv_lens_by_step, _WINDOWS))
-    _, errors = lax.scan(compare_step, (nan_cache(kernel), nan_cache(reference)), inputs)
+    inputs = tuple(jnp.asarray(x) for x in (np.arange(steps), counts_by_step, kv_lens_by_step, windows))
+    _, errors = lax.scan(compare_step, (nan_cache(kernel, unused_pages + pages), nan_cache(reference, pages)), inputs)
     return errors.max()

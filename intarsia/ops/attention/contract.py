@@ -1,8 +1,9 @@
 """The attention contract that every back end keeps, and the index arithmetic that they share."""
 
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array
 from jaxtyping import Bool, Float, Int
@@ -45,6 +46,20 @@ class RaggedBatch:
         return cached_lens[tokens.seq] + tokens.offset
 
 
+class HeadShape(NamedTuple):
+    """Of a layer's attention on one shard."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    dtype: np.dtype  # of the queries
+
+    @property
+    def group_size(self) -> int:
+        """The number of query heads that share each KV head."""
+        return self.heads // self.kv_heads
+
+
 @struct.dataclass
 class AttentionCall:
     """One layer's attention for one step.
@@ -64,11 +79,15 @@ class AttentionCall:
     window: Int[Array, ""]
     # For each head, a score that joins the softmax's total and has no value.
     sinks: Float[Array, " heads"] | None = None
+    plan: Any = None  # what the kernel's `plan` gave for this batch, window and shape; if None, it is made again
+
+    @property
+    def head_shape(self) -> HeadShape:
+        return HeadShape(self.q.shape[1], self.k.shape[1], self.q.shape[2], self.q.dtype)
 
     @property
     def group_size(self) -> int:
-        """The number of query heads that share each KV head."""
-        return self.q.shape[1] // self.k.shape[1]
+        return self.head_shape.group_size
 
     @property
     def first_visible(self) -> Int[Array, " tokens"]:

@@ -1,96 +1,69 @@
-"""The `pallas-gpu` back end: its cache layout, block sizes and tiles. What is particular to Triton is in triton.py.
+"""Attention on a GPU: what the Triton and the Mosaic back end share.
 
-A tile is some tokens of one sequence, times the query heads that share a KV head. The kernel runs twice: once for the
-decodes, on tiles of one token, and once for the prefills, on large tiles. When the batch is small, each decode's keys
-are split between several programs.
+A layer writes its keys and values, and then launches three kernels: one for the decodes' splits, one that merges
+those, and one for the prefills' tiles.
 """
 
-from dataclasses import dataclass
+import math
+from abc import abstractmethod
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.experimental import pallas as pl
 from jaxtyping import Float, Int
 
-from intarsia.ops.attention import triton
-from intarsia.ops.attention.contract import AttentionCall, ceil_div, clamp, ragged_index
+from intarsia.ops.attention.contract import AttentionCall, HeadShape, RaggedBatch, scale_scores
+from intarsia.ops.attention.gpu_plan import BlockSizes, GpuPlan, plan_step
 from intarsia.ops.attention.kernel import AttentionKernel
-from intarsia.ops.attention.xla import write_tokens
+from intarsia.ops.gpu_chip import GpuChip
 
-# One block of keys and values. Two pipeline stages of this size leave room in any GPU's shared memory.
-_KEY_BLOCK_BYTES = 2**15
-_MIN_BLOCK_KEYS = 16
-_MAX_BLOCK_KEYS = 128
-# A prefill tile has half as many queries if one head of one token is larger than this.
-_NARROW_HEAD_BYTES = 256
-_PREFILL_TILE_QUERIES = 64
-# Enough to give each multiprocessor a few programs, even when most of a bucket is padding.
-_TARGET_PROGRAMS = 2048
-_MAX_SPLITS = 16
+LOG2_E = math.log2(math.e)
+
+
+class Attended(NamedTuple):
+    """Undefined for a token or a sequence that the kernel had no work for."""
+
+    out: Float[Array, "n heads head_dim"]
+    log_total: Float[Array, "n heads"]  # of the softmax, in base 2
 
 
 @dataclass(frozen=True)
 class GpuAttention(AttentionKernel):
-    name = "pallas-gpu"
+    chip: GpuChip = field(default_factory=GpuChip.of)
 
-    def __post_init__(self) -> None:
-        if self.block_keys and (self.block_keys < _MIN_BLOCK_KEYS or self.block_keys.bit_count() > 1):
-            raise ValueError("pallas-gpu needs attention_block_keys to be a power of two from 16 up.")
+    @abstractmethod
+    def block_sizes(self, shape: HeadShape) -> BlockSizes: ...
 
-    def cache_spec(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((layers, pages, self.page_size, 2, kv_heads, head_dim), self.cache_dtype)
+    @abstractmethod
+    def write(self, call: AttentionCall, cache: Array, plan: GpuPlan) -> Array: ...
 
-    def block_sizes(self, call: AttentionCall) -> tuple[int, int, int]:
-        """Returns the tokens per prefill tile, the keys per block, and the number of splits of a decode."""
-        tokens, kv_heads, head_dim = call.k.shape
-        head_bytes = pl.next_power_of_2(head_dim) * call.q.dtype.itemsize
+    @abstractmethod
+    def decode(self, call: AttentionCall, cache: Array, plan: GpuPlan) -> Attended:
+        """By sequence."""
 
-        tile_queries = _PREFILL_TILE_QUERIES
-        if head_bytes > _NARROW_HEAD_BYTES:
-            tile_queries //= 2
-        block_queries = self.block_queries or max(tile_queries // call.group_size, 1)
+    @abstractmethod
+    def prefill(self, call: AttentionCall, cache: Array, plan: GpuPlan) -> Attended:
+        """By token."""
 
-        keys_that_fit = _KEY_BLOCK_BYTES // (2 * head_bytes)
-        block_keys = self.block_keys or clamp(keys_that_fit, _MIN_BLOCK_KEYS, _MAX_BLOCK_KEYS)
-
-        splits = clamp(_TARGET_PROGRAMS // (tokens * kv_heads), 1, _MAX_SPLITS)
-        return block_queries, block_keys, splits
+    def plan(self, batch: RaggedBatch, window: Int[Array, ""], shape: HeadShape) -> GpuPlan:
+        return plan_step(batch, window, self.block_sizes(shape))
 
     def attend(self, call: AttentionCall, cache: Array) -> tuple[Float[Array, "tokens heads head_dim"], Array]:
-        cache = write_tokens(call, cache, self.cache_dtype)
-        batch = call.batch
-        block_queries, block_keys, decode_splits = self.block_sizes(call)
-
-        def run_kernel(counts: Int[Array, " seqs"], tile_tokens: int, max_tiles: int, splits: int) -> Array:
-            tiles = _cut_into_tiles(batch.query_starts, counts, tile_tokens, max_tiles)
-            partial_outs, log_totals = triton.attend(call, cache, tiles, tile_tokens, block_keys, splits, self.on_cpu)
-            if call.sinks is not None:  # a sink is one more split, whose output is zero
-                log_totals = jnp.concatenate([log_totals, jnp.broadcast_to(call.sinks, log_totals[:1].shape)])
-            elif splits == 1:
-                return partial_outs[0]
-            split_weights = jax.nn.softmax(log_totals, axis=0)[:splits]
-            return (partial_outs * split_weights[..., None]).sum(0).astype(call.q.dtype)
-
-        tokens = len(call.q)
-        seqs = len(batch.kv_lens)
-        is_decode = batch.counts == 1
-        out = run_kernel(is_decode.astype(jnp.int32), tile_tokens=1, max_tiles=seqs, splits=decode_splits)
-        if tokens > 1:
-            # A prefill has at least two tokens, and at most one tile that is not full.
-            max_prefills = min(seqs, tokens // 2)
-            max_tiles = max_prefills + tokens // block_queries
-            prefill_counts = jnp.where(is_decode, 0, batch.counts)
-            prefill_out = run_kernel(prefill_counts, tile_tokens=block_queries, max_tiles=max_tiles, splits=1)
-            out = jnp.where(is_decode[batch.tokens.seq, None, None], out, prefill_out)
-        return jnp.where(batch.tokens.is_live[:, None, None], out, 0), cache
+        plan = call.plan or self.plan(call.batch, call.window, call.head_shape)
+        cache = self.write(call, cache, plan)
+        out, log_total = (by_seq[plan.tokens.seq] for by_seq in self.decode(call, cache, plan))
+        if plan.tiles is not None:
+            prefill = self.prefill(call, cache, plan)
+            out = jnp.where(plan.is_decode[:, None, None], out, prefill.out)
+            log_total = jnp.where(plan.is_decode[:, None], log_total, prefill.log_total)
+        if call.sinks is not None:
+            share_of_keys = jax.nn.sigmoid(log_total / LOG2_E - call.sinks)
+            out = (out * share_of_keys[..., None]).astype(out.dtype)
+        return jnp.where(plan.tokens.is_live[:, None, None], out, 0), cache
 
 
-def _cut_into_tiles(
-    query_starts: Int[Array, " seqs+1"], counts: Int[Array, " seqs"], tile_tokens: int, max_tiles: int
-) -> triton.Tiles:
-    """A sequence whose count is 0 gets no tiles."""
-    seq, offset, is_live = ragged_index(ceil_div(counts, tile_tokens), max_tiles)
-    start = query_starts[seq] + offset * tile_tokens
-    end = jnp.minimum(start + tile_tokens, query_starts[seq + 1])
-    return triton.Tiles(seq, start, end=jnp.where(is_live, end, 0))
+def base_2_scores(products: Array, scale: float, soft_cap: float | None) -> Array:
+    """Scores for a softmax in powers of 2, which a GPU computes in one instruction."""
+    return scale_scores(products, scale * LOG2_E, soft_cap and soft_cap * LOG2_E)

@@ -2,15 +2,15 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
-from intarsia.ops.attention.contract import AttentionCall
+from intarsia.ops.attention.contract import AttentionCall, HeadShape, RaggedBatch
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,10 @@ class AttentionKernel(ABC):
     @abstractmethod
     def cache_spec(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> jax.ShapeDtypeStruct:
         """One array for several layers, with the layer and the page as its first two axes."""
+
+    def plan(self, batch: RaggedBatch, window: Int[Array, ""], shape: HeadShape) -> Any:
+        """What a step's layers can share, since it depends on neither their arrays nor their page table."""
+        return None
 
     @abstractmethod
     def attend(self, call: AttentionCall, cache: Array) -> tuple[Float[Array, "tokens heads head_dim"], Array]:

@@ -16,6 +16,7 @@ from intarsia.ops.attention.contract import (
     LOWEST_SCORE,
     NO_WINDOW,
     AttentionCall,
+    RaggedIndex,
     ceil_div,
     clamp,
     ragged_index,
@@ -30,13 +31,14 @@ _DEFAULT_BLOCK_QUERIES = 16
 _DEFAULT_BLOCK_KEYS = 128
 
 
-def write_tokens(call: AttentionCall, cache: Array, dtype: jnp.dtype) -> Array:
+def write_tokens(
+    call: AttentionCall, tokens: RaggedIndex, positions: Int[Array, " tokens"], cache: Array, dtype: jnp.dtype
+) -> Array:
     """Scatters into a cache of (layers, pages, page_size, ...) whose last axes hold a token's keys, then values."""
-    batch = call.batch
     _, pages, page_size, *kv_shape = cache.shape
-    page = batch.page_table[batch.tokens.seq, batch.positions // page_size]
-    page = jnp.where(batch.tokens.is_live, page, pages)  # out of bounds, so that padding is dropped
-    slot = batch.positions % page_size
+    page = call.batch.page_table[tokens.seq, positions // page_size]
+    page = jnp.where(tokens.is_live, page, pages)  # out of bounds, so that padding is dropped
+    slot = positions % page_size
     kv = jnp.stack([call.k, call.v], axis=1).reshape(-1, *kv_shape)
     kv = kv.astype(dtype).view(cache.dtype)
     return cache.at[call.layer, page, slot].set(kv, mode="drop")
@@ -79,8 +81,8 @@ class XlaAttention(AttentionKernel):
         return jax.ShapeDtypeStruct(shape, dtype)
 
     def attend(self, call: AttentionCall, cache: Array) -> tuple[Float[Array, "tokens heads head_dim"], Array]:
-        cache = write_tokens(call, cache, self.cache_dtype)
         batch = call.batch
+        cache = write_tokens(call, batch.tokens, batch.positions, cache, self.cache_dtype)
         tokens, heads, head_dim = call.q.shape
         kv_heads = call.k.shape[1]
         seqs = len(batch.kv_lens)

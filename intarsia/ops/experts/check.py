@@ -9,17 +9,25 @@ from jaxtyping import Float
 from intarsia.ops.experts.contract import ExpertKernel
 
 TOLERANCE = 1e-3  # products of 16-bit numbers are exact in float32, so only the order of the sums differs
-_GROUP_SIZES = (70, 0, 1, 130)
-_PAIRS = 256
+# Group sizes and the count of pairs, as in a prefill and in a decode. A kernel may have other tiles for each.
+_CASES = (((70, 0, 1, 130), 256), ((3, 0, 1, 18), 32))
+_OUTPUTS = 192
+_INPUTS = 320
 
 
-def largest_error(kernel: ExpertKernel, dtype: np.dtype) -> Float[Array, ""]:
+def largest_error(kernel: ExpertKernel, dtype: np.dtype, is_int8: bool = False) -> Float[Array, ""]:
     """For a kernel that takes plain arrays. To be run under `jit`; infinite if the kernel gave NaN."""
-    experts = len(_GROUP_SIZES)
-    group_sizes = jnp.array(_GROUP_SIZES, jnp.int32)
-    live = sum(_GROUP_SIZES)
-    x = jax.random.normal(jax.random.key(0), (_PAIRS, 320), dtype).at[live:].set(jnp.nan)
-    stack = jax.random.normal(jax.random.key(1), (2 * experts, 192, 320), dtype) / 16
+    return jnp.stack([_error(kernel, dtype, is_int8, *case) for case in _CASES]).max()
+
+
+def _error(kernel: ExpertKernel, dtype: np.dtype, is_int8: bool, sizes: tuple[int, ...], pairs: int) -> Array:
+    experts = len(sizes)
+    group_sizes = jnp.array(sizes, jnp.int32)
+    live = sum(sizes)
+    x = jax.random.normal(jax.random.key(0), (pairs, _INPUTS), dtype).at[live:].set(jnp.nan) / 512
+    stack = jax.random.normal(jax.random.key(1), (2 * experts, _OUTPUTS, _INPUTS), dtype) * 32
+    if is_int8:
+        stack = stack.clip(-127, 127).astype(jnp.int8)
     ours = kernel.multiply(x, stack, jnp.int32(experts), group_sizes)[:live]
     second_layer = stack[experts:].swapaxes(1, 2).astype(jnp.float32)
     expected = lax.ragged_dot(x[:live].astype(jnp.float32), second_layer, group_sizes, lax.Precision.HIGHEST)

@@ -30,7 +30,12 @@ def check_shards(spec: ModelSpec, shards: int) -> list[int]:
     return valid
 
 
-def choose_model(options: EngineConfig, spec: ModelSpec, stored_dtype: object, platform: str) -> ServedModel:
+def choose_model(
+    options: EngineConfig, spec: ModelSpec, stored_dtype: object, platform: str, device: object = None
+) -> ServedModel:
+    # In a loop, XLA for GPUs may copy each layer's weights out of their stack, and a step is no single CUDA graph.
+    is_unrolled = platform == "gpu" if options.unroll_layers is None else options.unroll_layers
+    spec = replace(spec, layers=replace(spec.layers, is_unrolled=is_unrolled))
     dtype = _DTYPE_ALIASES.get(options.dtype, options.dtype)
     weight_dtype, cache_dtype = _choose_dtypes(dtype, stored_dtype, platform)
     attention = choose_attention(
@@ -38,12 +43,14 @@ def choose_model(options: EngineConfig, spec: ModelSpec, stored_dtype: object, p
         platform,
         options.max_model_len or spec.max_positions,
         options.block_size,
+        device,
         cache_dtype=np.dtype(cache_dtype),
         block_queries=options.attention_block_queries,
         block_keys=options.attention_block_keys,
     )
     model = ServedModel(
         spec,
+        platform,
         options.tensor_parallel_size,
         attention,
         choose_matmul(options.attention_backend, platform),

@@ -31,19 +31,25 @@ from intarsia.serving.device.served_model import ServedModel
 
 logger = logging.getLogger(__name__)
 
+# A GPU's kernels compute their own addresses. In a cache of this size, offsets in 16-bit elements outgrow 32 bits.
+_LARGE_CACHE_BYTES = 9 * 2**30
 
-def with_checked_kernels(model: ServedModel, mesh: Mesh) -> ServedModel:
+
+def with_checked_kernels(model: ServedModel, mesh: Mesh, memory: int | None = None) -> ServedModel:
+    """`memory` is what each device has free. The weights must not have been loaded yet."""
+
     def checked_tower(tower: Tower) -> Tower:
         if not isinstance(tower, VisionTower):
             return tower
         states = (layer.state() for layer in tower.vision.layers.layers)
         shapes = _shapes(states, 1, model.activation_dtype)
-        return replace(tower, attention=_checked_attention(tower.attention, shapes, mesh, "the vision tower"))
+        return replace(tower, attention=_checked_attention(tower.attention, shapes, 0, mesh, "the vision tower"))
 
+    cache_bytes = min(_LARGE_CACHE_BYTES, memory // 3) if model.on_gpu and memory else 0
     shapes = _shapes(model.spec.states(), model.shards, model.activation_dtype)
     return replace(
         model,
-        attention=_checked_attention(model.attention, shapes, mesh, "the language model"),
+        attention=_checked_attention(model.attention, shapes, cache_bytes, mesh, "the language model"),
         experts=_checked_experts(model, mesh),
         recurrent=_checked_recurrent(model, mesh),
         towers=tuple(map(checked_tower, model.towers)),
@@ -59,8 +65,10 @@ def _shapes(states: Iterable[State | None], shards: int, dtype: np.dtype) -> lis
     return list(dict.fromkeys(shapes))
 
 
-def _checked_attention(kernel: AttentionKernel, shapes: list[AttentionShape], mesh: Mesh, user: str) -> AttentionKernel:
-    cases = [(kernel, shape) for shape in shapes]
+def _checked_attention(
+    kernel: AttentionKernel, shapes: list[AttentionShape], cache_bytes: int, mesh: Mesh, user: str
+) -> AttentionKernel:
+    cases = [(kernel, shape, cache_bytes) for shape in shapes]
     if not cases or _passes(attention_check.largest_error, cases, shapes[0].tolerance, mesh, "attention", user):
         return kernel
     return XlaAttention(kernel.page_size, kernel.cache_dtype, kernel.on_cpu, kernel.block_queries, kernel.block_keys)
@@ -69,7 +77,7 @@ def _checked_attention(kernel: AttentionKernel, shapes: list[AttentionShape], me
 def _checked_experts(model: ServedModel, mesh: Mesh) -> ExpertKernel:
     has_experts = any(param.experts > 1 for param in params_in(model.spec.layers.params()))
     takes_plain_arrays = model.experts.name != "cpu"
-    cases = [(model.experts, model.activation_dtype)] if has_experts and takes_plain_arrays else []
+    cases = [(model.experts, model.activation_dtype, model.is_int8)] if has_experts and takes_plain_arrays else []
     passes = _passes(experts_check.largest_error, cases, experts_check.TOLERANCE, mesh, "grouped matmul", "the experts")
     return model.experts if passes else XlaExperts()
 

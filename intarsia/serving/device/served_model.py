@@ -19,6 +19,7 @@ from intarsia.ops.recurrent.contract import RecurrentKernel
 @dataclass(frozen=True)
 class ServedModel:
     spec: ModelSpec
+    platform: str  # as JAX names it
     shards: int  # the tensor-parallel size
     attention: AttentionKernel
     matmul: MatmulKernel
@@ -32,7 +33,11 @@ class ServedModel:
 
     @property
     def on_cpu(self) -> bool:
-        return self.attention.on_cpu
+        return self.platform == "cpu"
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.platform == "gpu"
 
     @property
     def activation_dtype(self) -> np.dtype:

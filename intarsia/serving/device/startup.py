@@ -18,7 +18,7 @@ from intarsia.compile_cache.source import source_digest
 from intarsia.compile_cache.targets import Target
 from intarsia.model.loading.checkpoint import Checkpoint
 from intarsia.model.loading.converted import read_manifest
-from intarsia.model.loading.dummy import dummy_reader
+from intarsia.model.loading.dummy import DummyReader
 from intarsia.model.loading.hf_config import as_stored, read_config
 from intarsia.model.loading.loader import load_weights
 from intarsia.model.loading.tensor_reader import ReadTensor
@@ -81,24 +81,24 @@ def set_up(options: EngineConfig, target: Target | None = None, with_weights: bo
     hosts.check_same(_facts_that_hosts_share(options, spec, device))
 
     mesh = make_mesh(hardware.pick_devices(devices_by_host, options.tensor_parallel_size, valid_shard_counts))
-    model = choose_model(options, spec, hf_config.dtype, device.platform)
+    model = choose_model(options, spec, hf_config.dtype, device.platform, device)
     memory = None
     if target:
         memory = int(target.memory_bytes * options.gpu_memory_utilization)
     elif device.platform != "cpu":
-        model = with_checked_kernels(model, mesh)
         reported = hosts.gather(hardware.usable_bytes(mesh, options.gpu_memory_utilization))
         memory = min((size for size in reported if size is not None), default=None)
+        model = with_checked_kernels(model, mesh, memory)
     limits = choose_limits(options, model, memory)
 
     if with_weights and options.load_format != "dummy":
         stored = checkpoint.tensor_reader(folder)
         read: ReadTensor = stored
-        if (corrected := as_stored(spec, stored)) != spec:
+        if (corrected := as_stored(model.spec, stored)) != model.spec:
             model = replace(model, spec=corrected)
             limits = choose_limits(options, model, memory)
     else:
-        read = dummy_reader([spec.params(), spec.vision and spec.vision.params()])
+        read = DummyReader([spec.params(), spec.vision and spec.vision.params()])
     hosts.check_same(vars(limits) | vars(model))
     return Setup(checkpoint, folder, hf_config, hosts, mesh, model, limits, read)
 

@@ -8,10 +8,10 @@ import pytest
 
 from intarsia.compile_cache import events
 from intarsia.model.loading import loader
-from intarsia.model.loading.dummy import dummy_reader
+from intarsia.model.loading.dummy import DummyReader
 from intarsia.model.loading.hf_config import read_config
 from intarsia.ops.attention.check import AttentionShape, causal_batch
-from intarsia.ops.attention.gpu import GpuAttention
+from intarsia.ops.attention.triton import TritonAttention
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.device.choosing import choose_model
 from intarsia.serving.device.kernel_check import with_checked_kernels
@@ -23,9 +23,9 @@ from tests.support.reference import TOLERANCE, first_logprobs, greedy
     ("family", "backend", "shards"),
     [
         ("gemma2", "pallas-tpu", 1),
-        ("gemma2", "pallas-gpu", 1),
+        ("gemma2", "pallas-triton", 1),
         pytest.param("qwen3", "pallas-tpu", 2, marks=pytest.mark.slow),
-        pytest.param("mistral", "pallas-gpu", 4, marks=pytest.mark.slow),
+        pytest.param("mistral", "pallas-triton", 4, marks=pytest.mark.slow),
         ("gemma3", "xla", 2),
         ("gpt2", "cpu", 2),  # one stored matrix holds q, k and v, and each is split
         ("llama-biased", "cpu", 4),  # more shards than KV heads, and a vocabulary that does not divide
@@ -53,7 +53,7 @@ def test_a_shard_reads_and_holds_only_its_share(folder_of):
     blocks = {}
 
     def read(name, shape, index):
-        block = dummy_reader(params)(name, shape, index)
+        block = DummyReader(params)(name, shape, index)
         blocks.setdefault(name, []).append(block)
         return block
 
@@ -78,23 +78,24 @@ def test_a_size_that_cannot_work_is_refused_with_those_that_can(start, size, ove
         start(tensor_parallel_size=size, hf_overrides=overrides)
 
 
-class OffByOne(GpuAttention):
+class OffByOne(TritonAttention):
     def attend(self, call, cache):
         return super().attend(replace(call, window=call.window + 1), cache)
 
 
-class Uncompilable(GpuAttention):
+class Uncompilable(TritonAttention):
     def attend(self, call, cache):
         raise NotImplementedError("no such instruction")
 
 
 @pytest.mark.parametrize(
-    ("kind", "complaint"), [(GpuAttention, None), (OffByOne, "differs from the"), (Uncompilable, "no such instruction")]
+    ("kind", "complaint"),
+    [(TritonAttention, None), (OffByOne, "differs from the"), (Uncompilable, "no such instruction")],
 )
 def test_a_kernel_that_fails_its_check_gives_way_to_xla(folder_of, caplog, kind, complaint):
     model = choose_model(EngineConfig("model"), read_config(folder_of("gemma2"), {})[1], None, "cpu")
     checked = with_checked_kernels(replace(model, attention=kind(16, np.dtype("f4"), True)), cpu_mesh())
-    assert checked.attention.name == ("xla" if complaint else "pallas-gpu")
+    assert checked.attention.name == ("xla" if complaint else "pallas-triton")
     errors = [record.message for record in caplog.records if record.levelname == "ERROR"]
     assert [complaint in message for message in errors] == [True] * bool(complaint)
 

@@ -1,6 +1,7 @@
 """From a step's tokens and rows to hidden states, and the small programs that prepare the state for that."""
 
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +10,11 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from intarsia.model.cache_layout import KVShape
-from intarsia.model.context import SlotState
+from intarsia.model.context import PagedKV, SlotState
 from intarsia.model.loading.lora import Factors, with_adapters
 from intarsia.model.params import Tree
 from intarsia.model.towers.tower import Tower
-from intarsia.ops.attention.contract import RaggedBatch
+from intarsia.ops.attention.contract import NO_WINDOW, HeadShape, RaggedBatch
 from intarsia.ops.recurrent.contract import StateRoutes
 from intarsia.serving.device.programs.paged_context import PagedContext, PagedState, RecurrentPools
 from intarsia.serving.device.programs.records import unpack
@@ -52,7 +53,8 @@ def backbone(
         ids = jnp.where(tokens["source"] == LATENT, model.spec.pad_id, ids)
     x = _input_rows(model, weights, state, ids, tokens, uploaded)
     if state.adapters:
-        weights = with_adapters(weights, state.adapters, tokens["adapter"])
+        weights = with_adapters(weights, state.adapters, tokens["adapter"], may_loop=not model.on_gpu)
+    batch = RaggedBatch(page_table[:, sequences["slot"]], sequences["kv_len"], starts, tokens["last_visible"])
     context = PagedContext(
         ids=ids,
         positions=tokens["position"],
@@ -64,7 +66,8 @@ def backbone(
         expert_kernel=model.experts,
         recurrent_kernel=model.recurrent,
         layout=model.cache_layout,
-        batch=RaggedBatch(page_table[:, sequences["slot"]], sequences["kv_len"], starts, tokens["last_visible"]),
+        batch=batch,
+        plans=_attention_plans(model, batch),
         routes=StateRoutes(starts, sequences["state_read"], tokens["state_write"]),
         taps=tokens["tap"],
     )
@@ -80,6 +83,17 @@ def backbone(
         last_hidden=state.last_hidden.at[slots].set(hidden[starts[1:] - 1], mode="drop"),
     )
     return state, (_is_finite_by_sequence(hidden, starts), hidden, context.state.tapped)
+
+
+def _attention_plans(model: ServedModel, batch: RaggedBatch) -> dict[PagedKV, Any]:
+    """One for each kind of attention layer, made before the first layer."""
+    plans = {}
+    for kv in model.spec.states():
+        if isinstance(kv, PagedKV) and kv not in plans:
+            heads = kv.shard_heads(model.shards), kv.shard_kv_heads(model.shards)
+            shape = HeadShape(*heads, kv.head_dim, model.activation_dtype)
+            plans[kv] = model.attention.plan(batch, jnp.int32(kv.window or NO_WINDOW), shape)
+    return plans
 
 
 def _input_rows(

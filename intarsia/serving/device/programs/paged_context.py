@@ -1,14 +1,14 @@
 """The context in which layers run while serving: a ragged batch over the paged KV cache and the recurrent state."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
 from intarsia.model.cache_layout import CacheLayout, KVShape
-from intarsia.model.context import LayerContext, SlotState
+from intarsia.model.context import LayerContext, PagedKV, SlotState
 from intarsia.ops.attention.contract import NO_WINDOW, AttentionCall, RaggedBatch
 from intarsia.ops.attention.kernel import AttentionKernel
 from intarsia.ops.recurrent.contract import RecurrentInputs, RecurrentKernel, StateRoutes
@@ -34,6 +34,7 @@ class PagedContext(LayerContext):
     recurrent_kernel: RecurrentKernel
     layout: CacheLayout
     batch: RaggedBatch  # its page table has a leading axis of KV groups
+    plans: dict[PagedKV, Any]  # the attention kernel's
     routes: StateRoutes
     taps: Int[Array, " tokens"]
 
@@ -49,7 +50,7 @@ class PagedContext(LayerContext):
         batch = replace(self.batch, page_table=self.batch.page_table[self.layer.pick(self.layout.group_of)])
         window = jnp.int32(kv.window or NO_WINDOW)
         # A layer that shares its cache writes the same keys and values once more, which spares every kernel a mode.
-        call = AttentionCall(batch, kv.scale, kv.soft_cap, q, k, v, self._place, window, sinks)
+        call = AttentionCall(batch, kv.scale, kv.soft_cap, q, k, v, self._place, window, sinks, self.plans[kv])
         shape = self.layout.shape_of[self.layer.indices[0]]
         out, cache = self.kernel.attend(call, self.state.caches[shape])
         self.state = self.state._replace(caches=self.state.caches | {shape: cache})

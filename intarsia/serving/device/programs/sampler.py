@@ -50,7 +50,7 @@ def sampler(
     entries = unpack(entry_words, SAMPLER_ENTRY)
     live = entries["is_live"].sum()
     logits = spec.head(head_matrix, hidden[entries["token"]], spec.shards, live)[:, : spec.vocab_size]
-    choose = partial(_choose, state, spec.max_logprobs)
+    choose = partial(_choose, spec, state)
     if spec.on_cpu and len(entry_words) > 1:
         # One entry's logits fit the processor's cache, and no entry pays for another's options.
         results = _one_by_one(choose, (logits, entry_words, token_masks), live)
@@ -65,8 +65,8 @@ def sampler(
 
 
 def _choose(
+    spec: SamplerSpec,
     state: SamplerState,
-    max_logprobs: int,
     logits: Float[Array, "entries vocab"],
     entry_words: Array,
     token_masks: Array,
@@ -97,8 +97,9 @@ def _choose(
         seed=jnp.stack([entries["seed_high"], entries["seed_low"]], 1),
         index=entries["index"],
     )
-    tokens = jnp.where(entries["target"] == DRAW, sampling.sample(scores, randomness), entries["target"])
-    score = partial(sampling.logprobs, logits, tokens, state.listed_ids[slots], max_logprobs)
+    drawn = sampling.sample(scores, randomness, spec.on_cpu)
+    tokens = jnp.where(entries["target"] == DRAW, drawn, entries["target"])
+    score = partial(sampling.logprobs, logits, tokens, state.listed_ids[slots], spec.max_logprobs)
     logprobs = sampling.when(entries["wants_logprobs"] == 1, score, zeros(jax.eval_shape(score)))
 
     chosen_scores = jnp.take_along_axis(scores, tokens[:, None], 1)[:, 0]

@@ -23,10 +23,10 @@ _BLOCK_INPUTS = 64
 
 
 @dataclass(frozen=True)
-class GpuExperts(ExpertKernel):
+class TritonExperts(ExpertKernel):
     on_cpu: bool
 
-    name = "pallas-gpu"
+    name = "pallas-triton"
 
     def multiply(self, x: Array, stack: Matrix, first: Array, group_sizes: Array) -> Array:
         if isinstance(stack, BitsMatrix):  # only when interpreted

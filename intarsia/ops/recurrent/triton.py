@@ -24,11 +24,11 @@ _BLOCK_COLUMNS = 32
 
 
 @dataclass(frozen=True)
-class GpuRecurrent(RecurrentKernel):
+class TritonRecurrent(RecurrentKernel):
     on_cpu: bool
     is_exact: bool  # if not, a tile's matmuls run on the tensor cores, in TensorFloat-32
 
-    name = "pallas-gpu"
+    name = "pallas-triton"
 
     def recur(self, inputs: RecurrentInputs, routes: StateRoutes, layer: Array, pool: Array) -> tuple[Array, Array]:
         _, _, heads, key_dim, value_dim = pool.shape

@@ -1,0 +1,208 @@
+"""The attention kernels in Mosaic GPU. A query is one head of one token."""
+
+import math
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jaxtyping import Float, Int
+
+from intarsia.ops.attention.contract import LOWEST_SCORE, AttentionCall
+from intarsia.ops.attention.gpu import base_2_scores
+from intarsia.ops.attention.gpu_plan import Work
+from intarsia.ops.mosaic import Copy, Mosaic, along_rows, iota
+
+_STAGES = 2
+_MERGE_SPLITS = 4  # at a time, so that their loads overlap
+
+_Softmax = tuple[Array, Array, Array]  # its peak, its total and its weighted sums so far
+
+
+class Inputs(NamedTuple):
+    layer: Int[Array, " 1"]
+    page_table: Int[Array, "seqs max_pages"]
+    first_visible: Int[Array, " queries"]
+    last_visible: Int[Array, " queries"]
+    q: Float[Array, "kv_heads queries head_dim"]
+    cache: Float[Array, "layers pages page_size 2*kv_heads*head_dim"]
+
+
+class Tiled(NamedTuple):
+    out: Float[Array, "items kv_heads tile_queries head_dim"]
+    log_total: Float[Array, "items kv_heads tile_queries"]  # in base 2
+
+
+class _Scratch(NamedTuple):
+    q: Any
+    keys: Any  # by stage, as are the values
+    values: Any
+    weights: Any
+    barriers: Any
+
+
+def attend(
+    mosaic: Mosaic, call: AttentionCall, inputs: Inputs, work: Work, tile_queries: int, block_keys: int, is_decode: bool
+) -> Tiled:
+    """The splits of decodes come in float32, for `merge`."""
+    kv_heads, _, head_dim = inputs.q.shape
+    dtype = inputs.q.dtype
+    cache_dtype = inputs.cache.dtype
+    stage_bytes = 2 * block_keys * head_dim * cache_dtype.itemsize
+    other_bytes = tile_queries * (head_dim + block_keys) * dtype.itemsize
+    if dtype == jnp.float32:
+        other_bytes += block_keys * head_dim * 2  # its values reach the matmul by way of 16 bits
+    stages = mosaic.stages_that_fit(_STAGES, stage_bytes, other_bytes)
+    copy_keys = math.gcd(inputs.cache.shape[2], block_keys)  # the most that always lie in one page
+    scratch = _Scratch(
+        q=mosaic.shared((tile_queries, head_dim), dtype),
+        keys=mosaic.shared((stages, block_keys, head_dim), cache_dtype, copy_keys),
+        values=mosaic.shared((stages, block_keys, head_dim), cache_dtype, copy_keys),
+        weights=mosaic.shared((tile_queries, block_keys), dtype),
+        barriers=mosaic.barriers(stages, copies=2 * block_keys // copy_keys),
+    )
+    results = _tiled_specs(len(work.seq), kv_heads, tile_queries, head_dim, jnp.float32 if is_decode else dtype)
+    scores_of = partial(base_2_scores, scale=call.scale, soft_cap=call.soft_cap)
+
+    def body(work: Any, refs: Any, out: Any, log_total: Any, *scratch: Any) -> None:
+        item, kv_head = _item_and_head(kv_heads)
+        own = Work(*(field[item] for field in work))
+
+        @pl.when(own.first_block < own.end_block)
+        def _() -> None:
+            program = _Program(mosaic, refs, _Scratch(*scratch), own, kv_head, call.group_size, copy_keys)
+            _store(mosaic, out.at[item, kv_head], log_total.at[item, kv_head], program.attend(scores_of))
+
+    name = "ragged_paged_attention_" + ("decode" if is_decode else "prefill")
+    return Tiled(*mosaic.kernel(body, results, tuple(scratch), len(work.seq) * kv_heads, name)(work, inputs))
+
+
+class _Program(NamedTuple):
+    """What one program works on: one item of work, for one KV head."""
+
+    mosaic: Mosaic
+    refs: Any  # to the `Inputs`
+    scratch: _Scratch
+    own: Work
+    kv_head: Array
+    group_size: int
+    copy_keys: int
+
+    def attend(self, scores_of: Any) -> _Softmax:
+        mosaic, refs, scratch, own, *_ = self
+        queries = pl.ds(own.start * self.group_size, scratch.q.shape[0])
+        mosaic.store(scratch.q, mosaic.load(refs.q.at[self.kv_head, queries]))
+        mosaic.fence()
+        visible = mosaic.load(refs.first_visible.at[queries]), mosaic.load(refs.last_visible.at[queries])
+
+        def add_block(step: Array, stage: Array, softmax: _Softmax) -> _Softmax:
+            block = own.first_block + step
+            scores = scores_of(mosaic.matmul(scratch.q, scratch.keys.at[stage], is_b_transposed=True))
+            is_unmasked = (block >= own.unmasked_start) & (block < own.unmasked_end)
+            scores = lax.cond(is_unmasked, lambda: scores, lambda: self._mask(block, stage, scores, *visible))
+
+            peak, total, sums = softmax
+            new_peak = jnp.maximum(peak, scores.max(1))
+            weights = jnp.exp2(scores - along_rows(new_peak, scores.shape))
+            rescale = jnp.exp2(peak - new_peak)
+            # A matmul's result cannot be cast to the layout of an operand, so it goes through shared memory.
+            mosaic.store(scratch.weights, weights)
+            mosaic.fence()
+            sums = sums * along_rows(rescale, sums.shape) + mosaic.matmul(scratch.weights, scratch.values.at[stage])
+            return new_peak, total * rescale + weights.sum(1), sums
+
+        stages = scratch.keys.shape[0]
+        steps = own.end_block - own.first_block
+        copies_of = partial(self._copies, refs.layer[0])
+        return mosaic.pipeline(scratch.barriers, stages, steps, copies_of, add_block, _empty(mosaic, scratch.q.shape))
+
+    def _copies(self, layer: Array, step: Any, stage: Any) -> list[Copy]:
+        _, refs, scratch, own, *_ = self
+        kv_heads, _, head_dim = refs.q.shape
+        page_size = refs.cache.shape[2]
+        block_keys = scratch.keys.shape[1]
+        copies = []
+        for offset in range(0, block_keys, self.copy_keys):
+            position = (own.first_block + step) * block_keys + offset
+            # A position that no query sees may have no page. Another page stands in, so that the count is fixed.
+            page = refs.page_table[own.seq, lax.div(jnp.clip(position, own.first_key, own.last_key), page_size)]
+            slots = pl.ds(pl.multiple_of(lax.rem(position, page_size), self.copy_keys), self.copy_keys)
+            for part, buffer in enumerate((scratch.keys, scratch.values)):
+                columns = pl.ds(pl.multiple_of((part * kv_heads + self.kv_head) * head_dim, head_dim), head_dim)
+                copies.append((refs.cache.at[layer, page, slots, columns], buffer.at[stage, pl.ds(offset, slots.size)]))
+        return copies
+
+    def _mask(self, block: Array, stage: Array, scores: Array, first_visible: Array, last_visible: Array) -> Array:
+        """Also clears the values that no query sees. They may be NaN, which a weight of zero would not cancel."""
+        values = self.scratch.values.at[stage]
+        start = block * values.shape[0]
+
+        @pl.when((start < self.own.first_key) | (start + values.shape[0] - 1 > self.own.last_key))
+        def _() -> None:
+            position = start + iota(values.shape, 0)
+            is_seen = (position >= self.own.first_key) & (position <= self.own.last_key)
+            self.mosaic.store(values, jnp.where(is_seen, self.mosaic.load(values), jnp.zeros((), values.dtype)))
+
+        position = start + iota(scores.shape, 1)
+        is_after_first = position >= along_rows(first_visible, scores.shape)
+        is_before_last = position <= along_rows(last_visible, scores.shape)
+        return jnp.where(is_after_first & is_before_last, scores, -jnp.inf)
+
+
+def merge(mosaic: Mosaic, splits: Tiled, split_starts: Int[Array, " seqs+1"], dtype: np.dtype) -> Tiled:
+    """Each sequence's splits, weighted by their totals. One program takes one KV head of one sequence."""
+    _, kv_heads, tile_queries, head_dim = splits.out.shape
+    seqs = len(split_starts) - 1
+
+    def body(split_starts: Any, splits: Any, out: Any, log_total: Any) -> None:
+        seq, kv_head = _item_and_head(kv_heads)
+        start = split_starts[seq]
+        end = split_starts[seq + 1]
+
+        def add_split(split: Array, softmax: _Softmax) -> _Softmax:
+            peak, total, sums = softmax
+            own_log_total = mosaic.load(splits.log_total.at[split, kv_head])
+            new_peak = jnp.maximum(peak, own_log_total)
+            weight = jnp.exp2(own_log_total - new_peak)
+            rescale = jnp.exp2(peak - new_peak)
+            weighted = along_rows(weight, sums.shape) * mosaic.load(splits.out.at[split, kv_head])
+            return new_peak, total * rescale + weight, sums * along_rows(rescale, sums.shape) + weighted
+
+        def add_several(turn: Array, softmax: _Softmax) -> _Softmax:
+            for offset in range(_MERGE_SPLITS):
+                softmax = add_split(start + turn * _MERGE_SPLITS + offset, softmax)
+            return softmax
+
+        @pl.when(start < end)
+        def _() -> None:
+            turns = lax.div(end - start, _MERGE_SPLITS)
+            softmax = lax.fori_loop(0, turns, add_several, _empty(mosaic, (tile_queries, head_dim)))
+            softmax = lax.fori_loop(start + turns * _MERGE_SPLITS, end, add_split, softmax)
+            _store(mosaic, out.at[seq, kv_head], log_total.at[seq, kv_head], softmax)
+
+    results = _tiled_specs(seqs, kv_heads, tile_queries, head_dim, dtype)
+    return Tiled(*mosaic.kernel(body, results, (), seqs * kv_heads, "merge_splits")(split_starts, splits))
+
+
+def _tiled_specs(items: int, kv_heads: int, tile_queries: int, head_dim: int, dtype: Any) -> tuple[Any, Any]:
+    shape = items, kv_heads, tile_queries
+    return jax.ShapeDtypeStruct((*shape, head_dim), dtype), jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def _item_and_head(kv_heads: int) -> tuple[Array, Array]:
+    """Neighbouring programs read neighbouring heads of the same pages."""
+    program = lax.axis_index("program")
+    return lax.div(program, kv_heads), lax.rem(program, kv_heads)
+
+
+def _empty(mosaic: Mosaic, shape: tuple[int, int]) -> _Softmax:
+    return mosaic.full(shape[:1], LOWEST_SCORE), mosaic.full(shape[:1], 0), mosaic.full(shape, 0)
+
+
+def _store(mosaic: Mosaic, out: Any, log_total: Any, softmax: _Softmax) -> None:
+    peak, total, sums = softmax
+    mosaic.store(out, sums / along_rows(total, sums.shape))
+    mosaic.store(log_total, peak + jnp.log2(total))
