@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             host.check_system()  # before these import modules that only POSIX has
         may_need_torch = command in ("bench", "doctor") or options.get("encoders")
         if is_own_process and not may_need_torch:
-            _hide_torch_from_transformers()
+            hide_torch_from_transformers()
         # Import only this command's module, so that `doctor` and `compile` run where FastAPI is missing.
         module = importlib.import_module(f"intarsia.commands.{command.replace('-', '_')}")
         module.run(**options)
@@ -125,7 +125,7 @@ def _switch_argument(name: str, text: str) -> str:
     return _flag(f"no_{name}")
 
 
-def _hide_torch_from_transformers() -> None:
+def hide_torch_from_transformers() -> None:
     """Wherever torch is installed, transformers imports it to read a config, which takes seconds and 200 MB.
 
     transformers looks for torch once and remembers the answer. So do this only in a process that is ours, and that

@@ -6,9 +6,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-import pybase64
 
-from intarsia.serving.intake.tensors import TENSOR_FIELDS, to_array, to_file
+from intarsia.serving.intake.tensors import TENSOR_FIELDS, encode_base64, to_array, to_file
 
 __all__ = ["decode_rows", "encode_rows", "json_body", "multipart_body"]
 
@@ -25,7 +24,7 @@ def encode_rows(rows: Any) -> str:
     Raises:
         InputError: If `rows` is not an array of numbers.
     """
-    return pybase64.b64encode_as_string(to_file(rows))
+    return encode_base64(to_file(rows))
 
 
 def decode_rows(text: str) -> np.ndarray:
@@ -56,7 +55,7 @@ def json_body(body: Mapping[str, Any]) -> dict[str, Any]:
     Raises:
         InputError: If an array under one of those keys does not hold numbers.
     """
-    return _replace_binary(body, pybase64.b64encode_as_string)
+    return _replace_binary(body, encode_base64)
 
 
 def multipart_body(body: Mapping[str, Any]) -> tuple[bytes, dict[str, str]]:

@@ -9,6 +9,7 @@ import pytest
 
 from intarsia import LLM, SamplingParams
 from intarsia.cli import main, parse_arguments, serving_options
+from intarsia.ops import host
 from intarsia.server.settings import Settings
 from intarsia.serving.config import EngineConfig
 
@@ -183,6 +184,24 @@ def test_the_commands_refuse_windows_in_one_line(monkeypatch, words):
     monkeypatch.setattr(platform, "system", lambda: "Windows")
     with pytest.raises(SystemExit, match="On Windows, install it in WSL 2"):
         main(words)
+
+
+@pytest.mark.parametrize(
+    ("system", "xdg_folder", "expected"),
+    [
+        ("Linux", "", "/home/me/.cache/intarsia"),
+        ("Linux", "relative", "/home/me/.cache/intarsia"),
+        ("Linux", "/fast", "/fast/intarsia"),
+        ("Darwin", "", "/home/me/Library/Caches/intarsia"),
+        ("Darwin", "/fast", "/fast/intarsia"),
+    ],
+)
+def test_the_default_cache_folder_is_the_users(monkeypatch, system, xdg_folder, expected):
+    monkeypatch.setattr(platform, "system", lambda: system)
+    monkeypatch.delenv("INTARSIA_CACHE_DIR")
+    monkeypatch.setenv("HOME", "/home/me")
+    monkeypatch.setenv("XDG_CACHE_HOME", xdg_folder)
+    assert str(host.cache_dir()) == expected
 
 
 def test_a_text_is_no_sampling_switch():

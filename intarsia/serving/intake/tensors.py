@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pybase64
 
 from intarsia.formats import torch_file
 from intarsia.formats.types import SAFETENSORS_TYPES, FormatError, element_type
@@ -66,11 +65,19 @@ def to_npy_text(array: np.ndarray) -> str:
     """Writes an array as the base64 of a .npy file."""
     file = io.BytesIO()
     np.save(file, array)
-    return pybase64.b64encode_as_string(file.getbuffer())
+    return encode_base64(file.getbuffer())
+
+
+def encode_base64(content: bytes | memoryview) -> str:
+    import pybase64  # here, so that an engine that is given only arrays runs without it
+
+    return pybase64.b64encode_as_string(content)
 
 
 def decode_base64(given: str | Base64, field: str, of: str = f"a {FORMAT_NAMES} file") -> bytes:
     """Decodes base64 in any common dialect. `of` names the expected content in the error."""
+    import pybase64
+
     text = given.text if isinstance(given, Base64) else given.encode("ascii", "replace")
     try:
         return pybase64.b64decode(text, validate=True)
