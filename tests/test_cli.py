@@ -126,6 +126,18 @@ def test_doctor_checks_and_times_each_kernel_and_fails_on_a_wrong_one(monkeypatc
         main(["doctor"])
 
 
+def test_doctor_fails_if_an_accelerator_gets_the_xla_back_end(monkeypatch, capsys):
+    choose = doctor.choose_attention
+    monkeypatch.setattr(doctor, "_describe_machine", lambda: "gpu")
+    monkeypatch.setattr(doctor, "choose_attention", lambda _, **options: choose("xla", **options))
+    monkeypatch.setattr(doctor, "_ACCELERATOR_SIZES", doctor._Sizes(16, 2, 16))
+    monkeypatch.setattr(doctor, "_time_attention", lambda *_: None)
+    monkeypatch.setattr(doctor, "_time_matmul", lambda *_: None)
+    with pytest.raises(SystemExit, match="this GPU got the slower xla back end"):
+        main(["doctor"])
+    assert "Back end: xla" in capsys.readouterr().out
+
+
 def test_named_paths_in_each_spelling(tmp_path):
     (tmp_path / "c.yaml").write_text("soft-prompts: {a: /x}\nlora-modules:\n- {name: b, path: /y}\n- c=/z=1")
     assert parse_arguments(["serve", "m", "--config", str(tmp_path / "c.yaml")])[1] == {

@@ -11,13 +11,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
 
 from intarsia import __version__
+from intarsia.commands.attention_timing import AttentionTimer, Workload
 from intarsia.ops.accelerators import gpu_driver
 from intarsia.ops.attention import check as attention_check
-from intarsia.ops.attention.check import AttentionShape, causal_batch
-from intarsia.ops.attention.contract import NO_WINDOW
+from intarsia.ops.attention.check import AttentionShape
 from intarsia.ops.attention.cpu import CpuAttention
 from intarsia.ops.attention.kernel import AttentionKernel
 from intarsia.ops.experts import check as experts_check
@@ -36,7 +35,7 @@ class _Sizes(NamedTuple):
     context: int
 
 
-_PACKAGES = ("jax", "jaxlib", "libtpu", "jax-cuda13-plugin", "jax-cuda12-plugin", "flax", "numpy", "transformers")
+PACKAGES = ("jax", "jaxlib", "libtpu", "jax-cuda13-plugin", "jax-cuda12-plugin", "flax", "numpy", "transformers")
 # Query heads, KV heads, head size and soft cap: of SmolLM2, a head size of 96, Llama 3 and Gemma 2.
 _SHAPES = ((9, 3, 64, None), (4, 4, 96, None), (8, 2, 128, None), (4, 2, 256, 50.0))
 # Key size, value size and whether it has the delta rule: of Qwen3.5 and of Nemotron 3.
@@ -83,6 +82,8 @@ def run() -> None:
     _time_matmul(choose_matmul("xla", device_platform), outputs, sizes.matrix, dtype, roofline)
     if not (is_matmul_right and is_attention_right and are_others_right):
         sys.exit("\nA kernel FAILED. Please report this output.")
+    if not on_cpu and attention.name == "xla":
+        sys.exit(f"\nFAILED: this {device_platform.upper()} got the slower xla back end, and no kernel of its own.")
 
 
 def _describe_machine() -> str:
@@ -90,7 +91,7 @@ def _describe_machine() -> str:
     devices = jax.devices()
     print(f"Intarsia {__version__}, Python {platform.python_version()}, {platform.platform()}")
     installed = {package.name: package.version for package in metadata.distributions()}
-    print(", ".join(f"{name} {installed[name]}" for name in _PACKAGES if name in installed))
+    print(", ".join(f"{name} {installed[name]}" for name in PACKAGES if name in installed))
     memory = (devices[0].memory_stats() or {}).get("bytes_limit")
     print(f"{len(devices)} x {devices[0].device_kind}" + (f", {memory / 2**30:.1f} GiB each for JAX" if memory else ""))
     if driver := gpu_driver():
@@ -131,14 +132,12 @@ def _show_speed(name: str, seconds: float, work: float, limit: float, unit: str)
 def _time_attention(kernel: AttentionKernel, sizes: _Sizes, dtype: np.dtype, roofline: Roofline) -> None:
     shape = AttentionShape(32, 8, 128, dtype)
     for sequences in (1, sizes.sequences):
-        seconds = _attention_seconds(kernel, shape, sequences, 1, sizes.context)
-        read = sequences * sizes.context * 2 * shape.kv_heads * shape.head_dim * kernel.cache_dtype.itemsize
+        decode = AttentionTimer(kernel, shape, Workload(sequences, 1, sizes.context))
         name = f"{kernel.name}: decode, {sequences} x {sizes.context} keys"
-        _show_speed(name, seconds, read, roofline.bandwidth, "GB/s")
+        _show_speed(name, decode.seconds(), decode.bytes, roofline.bandwidth, "GB/s")
     tokens = sizes.matrix // 4
-    seconds = _attention_seconds(kernel, shape, 1, tokens, tokens)
-    flops = 4 * shape.heads * shape.head_dim * tokens * (tokens + 1) / 2
-    _show_speed(f"{kernel.name}: prefill, {tokens} tokens", seconds, flops, roofline.rate, "GFLOP/s")
+    prefill = AttentionTimer(kernel, shape, Workload(1, tokens, tokens))
+    _show_speed(f"{kernel.name}: prefill, {tokens} tokens", prefill.seconds(), prefill.flops, roofline.rate, "GFLOP/s")
 
 
 def _time_matmul(kernel: MatmulKernel, outputs: int, inputs: int, dtype: np.dtype, roofline: Roofline) -> None:
@@ -152,27 +151,3 @@ def _time_matmul(kernel: MatmulKernel, outputs: int, inputs: int, dtype: np.dtyp
     _show_speed(f"{kernel.name}: matmul, 1 x {inputs} x {outputs}", seconds(1), 2 * weights, roofline.bandwidth, "GB/s")
     name = f"{kernel.name}: matmul, 512 x {inputs} x {outputs}"
     _show_speed(name, seconds(512), 2 * 512 * weights, roofline.rate, "GFLOP/s")
-
-
-def _attention_seconds(kernel: AttentionKernel, shape: AttentionShape, seqs: int, tokens: int, context: int) -> float:
-    """Per layer, over enough layers that neither dispatch nor a cache of the device flatters it."""
-    layers = 8
-    pages = -(-context // kernel.page_size)
-    table = jnp.asarray(np.random.default_rng(0).permutation(seqs * pages).reshape(seqs, pages), jnp.int32)
-    batch = causal_batch(table, jnp.full(seqs, context), jnp.full(seqs, tokens), seqs * tokens)
-    spec = kernel.cache_spec(layers, seqs * pages, shape.kv_heads, shape.head_dim)
-    cache = jnp.ones(spec.shape, kernel.cache_dtype).view(spec.dtype)
-
-    @partial(jax.jit, donate_argnums=1)
-    def attend_layers(call: Any, cache: Array) -> tuple[Array, Array]:
-        def attend(layer: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            return kernel.attend(call.replace(layer=layer, q=carry[0]), carry[1])
-
-        return lax.fori_loop(0, layers, attend, (call.q, cache))
-
-    def once(call: Any) -> Array:
-        nonlocal cache
-        out, cache = attend_layers(call, cache)
-        return out
-
-    return best_seconds(once, shape.random_call(batch, 0, NO_WINDOW)) / layers

@@ -9,7 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-_TIMED_CALLS = 4
+_TIMINGS = 4
+# Launching a call and waking from it take as long as a small kernel does on an accelerator, so calls are queued.
+_QUEUED_CALLS = 8
 _MAX_READ_WIDTH = 8192
 
 
@@ -21,7 +23,8 @@ class Roofline(NamedTuple):
     def measure(cls, size: int, dtype: np.dtype) -> "Roofline":
         """Multiplies square matrices of side `size`, and reads an array that is far larger than any cache."""
         large = jnp.ones((8 * size, min(4 * size, _MAX_READ_WIDTH)), jnp.float32)
-        square = jnp.ones((size, size), dtype)
+        # A GPU draws less power for constant operands, and so runs them at a higher clock than real ones.
+        square = jax.random.normal(jax.random.key(0), (size, size), dtype)
         read_seconds = best_seconds(jax.jit(lambda x: x.sum(1)), large)
         matmul_seconds = best_seconds(jax.jit(jnp.matmul), square, square)
         matmul_flop = 2 * size**3
@@ -34,11 +37,14 @@ class Roofline(NamedTuple):
 
 
 def best_seconds(function: Callable[..., Array], *arguments: Any) -> float:
-    """The time of the fastest of a few calls."""
+    """The time of one call, in the fastest of a few timings."""
     function(*arguments).block_until_ready()  # the first call compiles
+    calls = 1 if jax.default_backend() == "cpu" else _QUEUED_CALLS
     times = []
-    for _ in range(_TIMED_CALLS):
+    for _ in range(_TIMINGS):
         start = time.perf_counter()
-        function(*arguments).block_until_ready()
-        times.append(time.perf_counter() - start)
+        for _ in range(calls):
+            result = function(*arguments)
+        result.block_until_ready()
+        times.append((time.perf_counter() - start) / calls)
     return min(times)
