@@ -13,6 +13,9 @@ jax.config.update("jax_num_cpu_devices", 4)  # for tensor parallelism
 # torch's threads spin while they wait, which makes a tiny model ten times slower on busy cores.
 os.environ["OMP_NUM_THREADS"] = "1"
 
+# These run only if named, as `make gpu-report` does.
+collect_ignore = ["device"]
+
 SMALL = {
     "dtype": "float32",
     "max_num_batched_tokens": 16,

@@ -1,0 +1,54 @@
+"""Checks and times Intarsia on this machine's GPU, and writes a report. It downloads nothing."""
+
+import argparse
+import signal
+import sys
+from pathlib import Path
+
+from benchmarks.gpu_report.run import ROOT, Run
+from benchmarks.gpu_report.schedule import run_stages
+from benchmarks.gpu_report.stages import DEFAULT_SECONDS, MACHINE, STAGES
+
+
+def main() -> None:
+    options = _parse_arguments()
+    run = Run(options.out.resolve(), options.model.resolve(), options.small)
+    run.out.mkdir(parents=True, exist_ok=True)
+    stages = [MACHINE, *(stage for stage in STAGES if stage.name in options.stages)]
+
+    # So that a SIGTERM also ends the stages and completes the report, as Ctrl-C does.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        have_all_passed = run_stages(run, stages, options.seconds)
+    except KeyboardInterrupt:
+        have_all_passed = False
+    print(f"\n{(run.out / 'report.md').read_text()}\nThis report and the logs are in {run.out}.")
+    sys.exit(0 if have_all_passed else 1)
+
+
+def _parse_arguments() -> argparse.Namespace:
+    names = [stage.name for stage in STAGES]
+    parser = argparse.ArgumentParser("python -m benchmarks.gpu_report", description=__doc__)
+    parser.add_argument("--out", type=Path, default=ROOT / "build/gpu-report", help="Default: build/gpu-report.")
+    parser.add_argument("--stages", nargs="+", choices=names, default=names, help="Default: all.")
+    parser.add_argument(
+        "--model",
+        type=Path,
+        default=ROOT / "configs/shapes/llama-3.1-8b",
+        help="A folder with the config.json of a dense model. Default: configs/shapes/llama-3.1-8b.",
+    )
+    parser.add_argument(
+        "--seconds",
+        type=float,
+        default=DEFAULT_SECONDS,
+        help=f"The time limit. Each stage's own grows with it. Default: {DEFAULT_SECONDS}.",
+    )
+    parser.add_argument("--small", action="store_true", help="Run on the CPU at small sizes, to test the report.")
+    options = parser.parse_args()
+    if not (options.model / "config.json").is_file():
+        parser.error(f"{options.model} has no config.json")
+    return options
+
+
+if __name__ == "__main__":
+    main()
