@@ -19,8 +19,8 @@ def main() -> None:
     logging.getLogger("intarsia").setLevel(logging.INFO)
 
     run = Run(Path(out), Path(model), is_small=size == "small")
-    module_name, _, function_name = function.partition(".")
-    module = importlib.import_module(f"benchmarks.gpu_report.{module_name}")
+    module_name, _, function_name = function.partition(":")
+    module = importlib.import_module(module_name, __package__)
     getattr(module, function_name)(run, Results(run.results_path(stage)))
 
 
