@@ -3,7 +3,6 @@
 import os
 import platform
 import sys
-from importlib import metadata
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +12,7 @@ from benchmarks.gpu_report import tables
 from benchmarks.gpu_report.run import Results, Run
 from benchmarks.gpu_report.stages import MACHINE
 from intarsia import __version__
-from intarsia.commands.doctor import PACKAGES
+from intarsia.commands.doctor import PACKAGES, installed_versions
 from intarsia.compile_cache.source import source_digest
 from intarsia.ops.accelerators import gpu_driver
 from intarsia.ops.roofline import Roofline
@@ -22,14 +21,13 @@ from intarsia.serving.device.cpu_fallback import warn_of_cpu_fallback
 
 def describe(run: Run, results: Results) -> None:
     device = jax.devices()[0]
-    installed = {package.name: package.version for package in metadata.distributions()}
     facts = {
         "device": f"{device.device_kind} ({device.platform}), the first of {jax.device_count()}",
         "compute capability": getattr(device, "compute_capability", None),
         "NVIDIA driver": gpu_driver(),
         "host": f"{platform.platform()}, {os.cpu_count()} cores, Python {platform.python_version()}",
         "Intarsia": f"{__version__}, source {source_digest()[:12]}",
-        "packages": ", ".join(f"{name} {installed[name]}" for name in (*PACKAGES, "torch") if name in installed),
+        "packages": installed_versions([*PACKAGES, "torch"]),
         "XLA_FLAGS": os.environ.get("XLA_FLAGS"),
     }
     for fact, value in facts.items():

@@ -3,7 +3,8 @@
 import platform
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from importlib import metadata
 from typing import Any, NamedTuple
@@ -86,12 +87,19 @@ def run() -> None:
         sys.exit(f"\nFAILED: this {device_platform.upper()} got the slower xla back end, and no kernel of its own.")
 
 
+def installed_versions(packages: Iterable[str]) -> str:
+    versions = []
+    for package in packages:
+        with suppress(metadata.PackageNotFoundError):
+            versions.append(f"{package} {metadata.version(package)}")
+    return ", ".join(versions)
+
+
 def _describe_machine() -> str:
     """Returns JAX's platform."""
     devices = jax.devices()
     print(f"Intarsia {__version__}, Python {platform.python_version()}, {platform.platform()}")
-    installed = {package.name: package.version for package in metadata.distributions()}
-    print(", ".join(f"{name} {installed[name]}" for name in PACKAGES if name in installed))
+    print(installed_versions(PACKAGES))
     memory = (devices[0].memory_stats() or {}).get("bytes_limit")
     print(f"{len(devices)} x {devices[0].device_kind}" + (f", {memory / 2**30:.1f} GiB each for JAX" if memory else ""))
     if driver := gpu_driver():

@@ -90,5 +90,7 @@ def test_bfloat16_is_about_as_near_float32_as_transformers_is(
     allowed = 4 * distance(Reference(folder_of(family), "bfloat16").logprobs(rows))
     record_property("error", distance(ours))
     record_property("allowed", allowed)
-    without_a_page = np.delete(rows, slice(48, 64), axis=0)
-    assert distance(ours) < allowed < distance(reference.logprobs(without_a_page))
+    # A wrong key among every few must not pass for rounding.
+    spoiled = rows.copy()
+    spoiled[::8] *= -1
+    assert distance(ours) < allowed < distance(reference.logprobs(spoiled))

@@ -6,6 +6,7 @@ import pytest
 import safetensors.numpy
 import torch
 import transformers
+from packaging.version import Version
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 VOCAB, HIDDEN = 300, 48
@@ -41,6 +42,12 @@ _DELTA_NET = {
 }
 _INTERLEAVED = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1]}
 _GEMMA4 = {"head_dim": 16, "global_head_dim": 32, "sliding_window": 7, "final_logit_softcapping": 8.0}
+_SWIGLU_LIMIT = 1.5
+_TIME_STEPS = {"time_step_limit": (0.2, 2.0)}
+if Version(transformers.__version__) < Version("5.24"):
+    # The GPU report also runs on 5.17, whose models ignore those two keys. These values are what they use instead.
+    _SWIGLU_LIMIT = 7.0
+    _TIME_STEPS = {"time_step_limit": (0.2, 1e9), "time_step_min": 0.2, "time_step_max": 2.0}
 CONFIGS = {
     "llama": lambda: transformers.LlamaConfig(
         **SHAPE, rope_parameters={"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3_ROPE}
@@ -104,7 +111,7 @@ CONFIGS = {
         sliding_window=7,
         num_local_experts=6,
         num_experts_per_tok=2,
-        swiglu_limit=1.5,
+        swiglu_limit=_SWIGLU_LIMIT,
         rope_parameters=_YARN | {"truncate": False},
     ),
     "qwen3.5": lambda: transformers.Qwen3_5TextConfig(**SHAPE, **_DELTA_NET, rope_parameters=dict(_INTERLEAVED)),
@@ -123,6 +130,7 @@ CONFIGS = {
         **{name: value for name, value in SHAPE.items() if name != "num_hidden_layers"},
         **_EXPERTS,
         **_GROUPED,
+        **_TIME_STEPS,
         hybrid_override_pattern="MEME*-",
         head_dim=16,
         mamba_num_heads=4,
@@ -130,7 +138,6 @@ CONFIGS = {
         n_groups=2,
         ssm_state_size=32,
         chunk_size=16,
-        time_step_limit=(0.2, 2.0),
         use_bias=True,
         mlp_bias=True,
         moe_latent_size=28,
