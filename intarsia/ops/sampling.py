@@ -92,11 +92,10 @@ def truncate(scores: Float[Array, "entries vocab"], params: Randomness, on_cpu: 
     is_random = params.temperature > 0
 
     def top_k_threshold(scores: Array) -> Array:
-        return _find_threshold(scores, jnp.ones_like(scores), params.top_k, on_cpu)
+        return _find_threshold(scores, jnp.ones_like, params.top_k, on_cpu)
 
     def top_p_threshold(scores: Array) -> Array:
-        mass = jnp.exp(scores)
-        return _find_threshold(scores, mass, params.top_p * mass.sum(1), on_cpu)
+        return _find_threshold(scores, jnp.exp, params.top_p * jnp.exp(scores).sum(1), on_cpu)
 
     scores = _drop_below(scores, jnp.log(params.min_p))
     scores = _truncate_where(is_random & (params.top_k > 0), scores, top_k_threshold)
@@ -119,7 +118,7 @@ def _drop_below(
 
 def _find_threshold(
     scores: Float[Array, "entries vocab"],
-    mass: Float[Array, "entries vocab"],
+    mass_of: Callable[[Array], Array],
     target: Float[Array, " entries"],
     on_cpu: bool,
 ) -> Float[Array, " entries"]:
@@ -129,9 +128,12 @@ def _find_threshold(
     decides some bits of the threshold's magnitude, from the highest to the lowest.
     """
     magnitudes = jnp.abs(scores).view(jnp.int32)
+    all_mass = mass_of(scores)
 
     def decide_bits(bound: Array, shift: Array | int, bits: int) -> Array:
         trials = [bound | (digit << shift) for digit in range(1, 2**bits)]
+        # Masses that differ from pass to pass cannot be stored, which would make each pass read two arrays.
+        mass = all_mass if on_cpu else mass_of(jnp.where(magnitudes < trials[-1][:, None], scores, -jnp.inf))
         masses_above = _sums([jnp.where(magnitudes < trial[:, None], mass, 0) for trial in trials])
         for trial, mass_above in zip(trials, masses_above, strict=True):
             keeps_too_little = (mass_above < target) | (mass_above == 0)
