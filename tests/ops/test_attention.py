@@ -10,7 +10,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from intarsia.ops import registry
 from intarsia.ops.attention.contract import NO_WINDOW, AttentionCall, RaggedBatch
-from tests.support.backends import BACKENDS, GPU_BACKENDS, HAS_TRITON, make_attention
+from tests.support.backends import BACKENDS, GPU_BACKENDS, HAS_TRITON, checking_interpreter, make_attention
 
 SEQS = 5
 
@@ -116,15 +116,13 @@ def test_sinks(name):
 
 
 def checked_tpu(dma):
-    """Its interpreter raises on a read out of bounds, and reports races and DMAs that nobody waited for."""
-    checks = pltpu.InterpretParams(detect_races=True, dma_execution_mode=dma)
-    return make_attention("pallas-tpu", block_queries=32, block_keys=32, interpreter=checks)
+    return make_attention("pallas-tpu", block_queries=32, block_keys=32, interpreter=checking_interpreter(dma))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("dim", "dma"), [(64, "on_wait"), (128, "eager")])
-def test_the_tpu_kernels_have_no_race_and_stay_in_bounds(capfd, dim, dma):
-    check_steps(checked_tpu(dma), 4, 1, dim, tokens=70, steps=4, capacity=80)
+@pytest.mark.parametrize(("dim", "dma", "sinks"), [(64, "on_wait", np.float32([0, 1, 2, 3])), (128, "eager", None)])
+def test_the_tpu_kernels_have_no_race_and_stay_in_bounds(capfd, dim, dma, sinks):
+    check_steps(checked_tpu(dma), 4, 1, dim, tokens=70, steps=4, capacity=80, sinks=sinks)
     assert capfd.readouterr().out == ""
 
 

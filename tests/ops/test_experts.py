@@ -7,9 +7,10 @@ import pytest
 from intarsia.ops import registry
 from intarsia.ops.experts import check
 from intarsia.ops.experts.contract import Pairs, Routing, grouped_linear
+from intarsia.ops.experts.tpu import TpuExperts
 from intarsia.ops.experts.xla import XlaExperts
 from intarsia.ops.matmul.formats import FloatFormat, Int8Format, quantize_int8
-from tests.support.backends import AVX2, GPU_BACKENDS, make_attention, make_matmul
+from tests.support.backends import AVX2, GPU_BACKENDS, checking_interpreter, make_attention, make_matmul
 
 EXPERTS = 6
 
@@ -30,14 +31,26 @@ def stack_of(weights, name, dtype):
 @pytest.mark.parametrize(("tokens", "dtype"), [(1, "float32"), (130, "float32"), (9, "int8")])
 @pytest.mark.parametrize("name", ["xla", "cpu", *GPU_BACKENDS, "pallas-tpu"])
 def test_each_token_gets_its_own_experts_and_no_others_nan(name, tokens, dtype):
+    kernel = registry.choose_experts(make_attention(name))
+    assert kernel.name == name
+    check_steps(kernel, tokens, dtype)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("tokens", "dma"), [(1, "eager"), (130, "on_wait")])
+def test_the_tpu_kernel_has_no_race_and_stays_in_bounds(capfd, tokens, dma):
+    check_steps(TpuExperts(on_cpu=True, interpreter=checking_interpreter(dma)), tokens, "float32")
+    assert capfd.readouterr().out == ""
+
+
+def check_steps(kernel, tokens, dtype):
+    name = kernel.name
     random = np.random.default_rng(tokens)
     outputs, inputs = (96, 160) if name == "pallas-mosaic" else (75, 133)  # Mosaic leaves odd sizes to XLA
     weights = random.normal(0, 0.1, (2 * EXPERTS, outputs, inputs)).astype(np.float32)
     if dtype != "int8":
         weights[[*range(EXPERTS), EXPERTS + 2]] = np.nan  # the other layer's, and one that no live token chooses
     stack, values = stack_of(weights, name, dtype)
-    kernel = registry.choose_experts(make_attention(name))
-    assert kernel.name == name
 
     @jax.jit
     def run(x, stack, routing, live):

@@ -10,8 +10,9 @@ from intarsia.ops import registry
 from intarsia.ops.recurrent import check
 from intarsia.ops.recurrent.contract import RecurrentInputs, StateRoutes
 from intarsia.ops.recurrent.convolution import convolve
+from intarsia.ops.recurrent.tpu import TpuRecurrent
 from intarsia.ops.recurrent.xla import XlaRecurrent, dense_recurrence
-from tests.support.backends import make_attention
+from tests.support.backends import checking_interpreter, make_attention
 
 TOKENS, SEQS, ENTRIES = 160, 5, 16
 KEY_HEADS, HEADS, KEY_DIM, VALUE_DIM = 2, 4, 16, 64
@@ -73,9 +74,20 @@ def recurrence_step(inputs, token, state):
 @pytest.mark.parametrize(("tokens", "has_delta_rule"), [(TOKENS, True), (TOKENS, False), (1, True)])
 @pytest.mark.parametrize("name", ["xla", "cpu", "pallas-triton", "pallas-tpu"])
 def test_the_recurrence(name, tokens, has_delta_rule):
-    random = np.random.default_rng(0)
     kernel = registry.choose_recurrent(make_attention(name), is_exact=True)
     assert kernel.name == name
+    check_steps(kernel, tokens, has_delta_rule)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("has_delta_rule", "dma"), [(True, "on_wait"), (False, "eager")])
+def test_the_tpu_kernel_has_no_race_and_stays_in_bounds(capfd, has_delta_rule, dma):
+    check_steps(TpuRecurrent(on_cpu=True, interpreter=checking_interpreter(dma)), TOKENS, has_delta_rule)
+    assert capfd.readouterr().out == ""
+
+
+def check_steps(kernel, tokens, has_delta_rule):
+    random = np.random.default_rng(0)
     recur = jax.jit(kernel.recur)
     for _ in range(6):
         routes = random_routes(random, tokens)

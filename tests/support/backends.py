@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 import pytest
+from jax.experimental.pallas import tpu as pltpu
 
 from intarsia.model.sharding import make_mesh
 from intarsia.ops import host, registry
@@ -29,6 +30,11 @@ def skip_if_this_jax_lacks(name):
         pytest.skip("this jax has no Triton")
     if name == "pallas-mosaic" and not HAS_MOSAIC:
         pytest.skip("this jax has too old a Mosaic GPU; `make test-newest` runs this")
+
+
+def checking_interpreter(dma="on_wait"):
+    """For TPU kernels. It raises on a read out of bounds, and prints races and DMAs that nobody waited for."""
+    return pltpu.InterpretParams(detect_races=True, dma_execution_mode=dma)
 
 
 def make_matmul(name):

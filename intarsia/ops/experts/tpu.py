@@ -1,6 +1,7 @@
 """The grouped matmul on a TPU, by JAX's megablox."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -20,6 +21,7 @@ _MAX_BLOCK = 1024  # of inputs and of outputs: two such blocks of weights take 4
 @dataclass(frozen=True)
 class TpuExperts(ExpertKernel):
     on_cpu: bool
+    interpreter: Any = True  # as in `TpuAttention`
 
     name = "pallas-tpu"
 
@@ -35,7 +37,8 @@ class TpuExperts(ExpertKernel):
         all_sizes = lax.dynamic_update_slice_in_dim(jnp.zeros(matrices, jnp.int32), group_sizes, first, 0)
         x = jnp.pad(x, [(0, -pairs % _TILE_PAIRS), (0, 0)])
         tiling = _TILE_PAIRS, _block_size(inputs), _block_size(outputs)
-        return gmm(x, stack, all_sizes, jnp.float32, tiling, transpose_rhs=True, interpret=self.on_cpu)[:pairs]
+        interpret = self.interpreter if self.on_cpu else False
+        return gmm(x, stack, all_sizes, jnp.float32, tiling, transpose_rhs=True, interpret=interpret)[:pairs]
 
 
 def _block_size(size: int) -> int:

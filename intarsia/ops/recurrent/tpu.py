@@ -21,6 +21,7 @@ _BLOCK_HEADS = 8
 @dataclass(frozen=True)
 class TpuRecurrent(XlaRecurrent):
     on_cpu: bool
+    interpreter: Any = True  # as in `TpuAttention`
 
     name = "pallas-tpu"
 
@@ -63,7 +64,7 @@ class TpuRecurrent(XlaRecurrent):
                 out_specs=[pl.BlockSpec(state_shape, write_index), lines],
             ),
             input_output_aliases={3: 0},
-            interpret=self.on_cpu,
+            interpret=self.interpreter if self.on_cpu else False,
             name="recurrent_decode",
         )
         arrays = as_columns(inputs.q), as_columns(inputs.k), v, as_lines(inputs.log_decay), beta
