@@ -66,7 +66,7 @@ def padding_share(ladder: Ladder, slots: int) -> float:
 def host_seconds(requests: int = 64, length: int = 500, output: int = 50, spans: int = 0) -> float:
     times = []
     for _ in range(3):
-        engine = engine_with(Ladder.for_tokens(512, on_cpu=True), slots=64)
+        engine = engine_with(Ladder.for_tokens(512, "cpu"), slots=64)
         start = time.perf_counter()
         for _ in range(requests):
             engine.add(request_of(length, output, spans))
@@ -76,9 +76,9 @@ def host_seconds(requests: int = 64, length: int = 500, output: int = 50, spans:
     return min(times)
 
 
-def report_padding(budget: int, slots: int, on_cpu: bool) -> None:
-    ladders = [Ladder.for_tokens(budget, on_cpu)]
-    alternative = Ladder.up_to(budget, (1, 4, 16) if on_cpu else (16,))
+def report_padding(budget: int, slots: int, platform: str) -> None:
+    ladders = [Ladder.for_tokens(budget, platform)]
+    alternative = Ladder.up_to(budget, (1, 4, 16) if platform == "cpu" else (16,))
     if alternative not in ladders:
         ladders.append(alternative)
     for ladder in ladders:
@@ -92,8 +92,8 @@ def report_scaling(name: str, usual: int, **fixed: int) -> None:
 
 
 def main() -> None:
-    report_padding(budget=512, slots=64, on_cpu=True)
-    report_padding(budget=2048, slots=256, on_cpu=False)
+    report_padding(budget=512, slots=64, platform="cpu")
+    report_padding(budget=2048, slots=256, platform="tpu")
     report_scaling("length", 2000, output=1)
     report_scaling("spans", 50, output=1, length=1)
     report_scaling("output", 200, length=1)

@@ -3,8 +3,9 @@
 from bisect import bisect_left
 from dataclasses import dataclass
 
-_SMALL_CPU_BUCKETS = (1, 4, 16)
-_SMALL_ACCELERATOR_BUCKETS = (16,)
+# A GPU has a bucket for one stream, which then launches no prefill kernel and moves no padding.
+_SMALL_TOKEN_BUCKETS = {"cpu": (1, 4, 16), "gpu": (1, 16)}
+_DEFAULT_SMALL_TOKEN_BUCKETS = (16,)
 _FIRST_HALFWAY_BUCKET = 48
 
 
@@ -24,13 +25,13 @@ class Ladder:
         return cls((*below_limit, limit))
 
     @classmethod
-    def for_tokens(cls, budget: int, on_cpu: bool) -> "Ladder":
+    def for_tokens(cls, budget: int, platform: str) -> "Ladder":
         """The CPU kernels skip padding. An accelerator computes it, so it also gets sizes between the doublings."""
-        if on_cpu:
-            return cls.up_to(budget, _SMALL_CPU_BUCKETS)
-        doublings = cls.up_to(budget, _SMALL_ACCELERATOR_BUCKETS).sizes
-        sizes = set(doublings)
-        for size in doublings:
+        doublings = cls.up_to(budget, _SMALL_TOKEN_BUCKETS.get(platform, _DEFAULT_SMALL_TOKEN_BUCKETS))
+        if platform == "cpu":
+            return doublings
+        sizes = set(doublings.sizes)
+        for size in doublings.sizes:
             halfway = size * 3 // 2
             if _FIRST_HALFWAY_BUCKET <= halfway < budget:
                 sizes.add(halfway)

@@ -26,7 +26,7 @@ def test_an_accelerators_cache_takes_what_the_weights_leave():
     left = 72 * GIB - 2 * 8.03e9
     assert left - 4 * GIB < limits.pages * limits.page_size * KV_BYTES_PER_POSITION < left - GIB
     assert (limits.max_model_len, limits.slots, limits.token_budget) == (131072, 256, 2048)
-    assert len(limits.token_buckets.sizes) + len(limits.sampler_buckets.sizes) <= 20
+    assert len(limits.token_buckets.sizes) + len(limits.sampler_buckets.sizes) <= 21
 
 
 def test_a_model_that_does_not_fit_is_told_so():
