@@ -9,13 +9,20 @@ BIN := $(VENV)/bin
 # What pip installs for a .has-EXTRA stamp. A CPU needs no extra.
 PROJECT = '.$(if $(filter cpu,$*),,[$*])'
 NEWEST := $(VENV)-newest
+# From 0.12.2, jax cannot compile for a TPU that is not attached.
+TARGETS := $(VENV)-targets
+# Laid over that environment, since only jax 0.12's CUDA plugin describes GPUs.
+OLDER_JAX := $(TARGETS)/jax-0.11.2
 PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 # Tiny models spend their time compiling. The real ones' tests switch LLVM's optimiser back on.
 QUICK := JAX_DISABLE_MOST_OPTIMIZATIONS=1
-TORCH_FREE := tests/ops/test_attention.py tests/ops/test_linear.py tests/compile_cache/test_targets.py tests/serving/test_without_torch.py
+TORCH_FREE := $(addprefix tests/ops/test_,attention.py experts.py gpu_plan.py linear.py) \
+	$(addprefix tests/compile_cache/test_,lowering.py targets.py) tests/serving/test_without_torch.py
+FOR_TARGETS := .ci/offline $(TARGETS)/bin/pytest -m every_target
 
-.PHONY: serve test test-slow test-install test-isolated test-newest test-tpu test-targets test-limits soak fuzz lint bench
-.PRECIOUS: $(VENV)/.has-% $(NEWEST)/.has-%
+.PHONY: serve test test-slow test-install test-isolated test-newest test-tpu test-gpu-targets test-targets test-limits
+.PHONY: soak fuzz lint bench gpu-report
+.PRECIOUS: $(VENV)/.has-% $(NEWEST)/.has-% $(TARGETS)/.has-%
 
 serve: $(VENV)/.has-$(EXTRAS)
 	$(BIN)/intarsia serve $(MODEL) $(ARGS)
@@ -33,18 +40,20 @@ test-isolated: $(VENV)/.has-test
 	$(BIN)/python -m tests.support.fetch
 	$(QUICK) .ci/offline $(BIN)/pytest $(PARALLEL) -m isolated $(ARGS)
 
-# This environment may hold libtpu, which is loaded only where there is no network.
 test-newest: $(NEWEST)/.has-cpu
-	.ci/offline $(NEWEST)/bin/pytest $(PARALLEL) -m 'not (tpu or every_target)' $(TORCH_FREE) $(ARGS)
+	$(QUICK) $(NEWEST)/bin/pytest $(PARALLEL) -m 'not (tpu or every_target)' $(TORCH_FREE) $(ARGS)
 
-test-tpu: $(NEWEST)/.has-tpu
-	.ci/offline $(NEWEST)/bin/pytest -m tpu tests/compile_cache/test_targets.py $(ARGS)
+# libtpu is loaded only where there is no network.
+test-tpu: $(TARGETS)/.has-tpu
+	.ci/offline $(TARGETS)/bin/pytest -m tpu tests/compile_cache/test_targets.py $(ARGS)
 
 # One process per chip, since the GPU compiler keeps state.
-test-targets: $(NEWEST)/.has-tpu $(NEWEST)/.has-cuda
-	for chip in v5e v6e tpu7x A100 H100 B200; do \
-		.ci/offline $(NEWEST)/bin/pytest -m every_target -k $$chip tests/compile_cache/test_targets.py $(ARGS) || exit; \
-	done
+test-gpu-targets: $(TARGETS)/.has-cuda $(OLDER_JAX)
+	for chip in A100 H100 B200; do $(FOR_TARGETS) -k $$chip tests/compile_cache/test_gpu_programs.py $(ARGS) || exit; done
+	PYTHONPATH=$(OLDER_JAX) $(FOR_TARGETS) -k H100 tests/compile_cache/test_gpu_programs.py $(ARGS)
+
+test-targets: $(TARGETS)/.has-tpu test-gpu-targets
+	for chip in v5e v6e tpu7x A100 H100 B200; do $(FOR_TARGETS) -k $$chip tests/compile_cache/test_targets.py $(ARGS) || exit; done
 
 test-limits: $(VENV)/.has-test
 	$(BIN)/pytest -m limits tests/reliability $(ARGS)
@@ -67,6 +76,10 @@ lint: $(VENV)/.has-lint
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.peers --model $(MODEL) $(ARGS)
 
+# It installs nothing, since a GPU's host may have no network.
+gpu-report:
+	$(PYTHON) -m benchmarks.gpu_report $(ARGS)
+
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: set PYTHON=")'
 	$(PYTHON) -m venv $(VENV)
@@ -79,3 +92,11 @@ $(NEWEST)/.has-%: pyproject.toml
 	test -x $(NEWEST)/bin/pip || $(NEWEST_PYTHON) -m venv $(NEWEST)
 	$(NEWEST)/bin/pip install --quiet --editable $(PROJECT) pytest pytest-xdist scipy
 	@touch $@
+
+$(TARGETS)/.has-%: pyproject.toml
+	test -x $(TARGETS)/bin/pip || $(NEWEST_PYTHON) -m venv $(TARGETS)
+	$(TARGETS)/bin/pip install --quiet --editable $(PROJECT) 'jax<0.12.2' pytest pytest-xdist scipy
+	@touch $@
+
+$(OLDER_JAX): | $(TARGETS)/.has-cuda
+	$(TARGETS)/bin/pip install --quiet --no-deps --target $@ $(addsuffix ==0.11.2,jax jaxlib jax-cuda13-plugin jax-cuda13-pjrt)

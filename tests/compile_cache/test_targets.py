@@ -5,30 +5,22 @@
 
 import math
 import re
-from pathlib import Path
 
-import jax
 import pytest
-from jax.sharding import AbstractDevice, AbstractMesh
 
 from intarsia.cli import main
 from intarsia.compile_cache.targets import open_target
 from intarsia.model.families import FAMILIES
-from intarsia.model.loading.hf_config import read_config
-from intarsia.model.sharding import AXIS
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.device import sizing
-from intarsia.serving.device.choosing import choose_model
 from intarsia.serving.device.programs.buffers import buffer_specs
 from intarsia.serving.device.programs.catalog import describe
 from intarsia.serving.device.startup import set_up
 from tests.support.irregular import irregular
+from tests.support.shapes import SHAPES, WITH_OTHER_KERNELS, first_layers
 
-SHAPES = Path(__file__).parents[2] / "configs/shapes"
 SLICES = {"smollm2-135m": 1, "qwen3-0.6b": 1, "llama-3.1-8b": 4, "gemma-2-9b": 4, "llama-3.1-70b": 16}
 GPUS = {"smollm2-135m": 1, "qwen3-0.6b": 1, "llama-3.1-8b": 1, "gemma-2-9b": 2, "llama-3.1-70b": 4}
-# Experts with Gated DeltaNet, with Mamba-2, with sinks, and with heads of 512.
-WITH_OTHER_KERNELS = ["qwen3.5-35b-a3b", "nemotron-3-nano-30b-a3b", "gpt-oss-20b", "gemma-4-26b-a4b"]
 COLLECTIVE = re.compile(r"= (.*?) (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-start)?\(")
 
 
@@ -67,7 +59,7 @@ def check_programs(model, target, only=None, **options):
             held = memory.argument_size_in_bytes + sizing.size_in_bytes(buffers) - cache
             assert held + memory.temp_size_in_bytes < target.memory_bytes
             activations = int(size) * spec.hidden_size
-            layers = [("all-reduce", True, activations)] * 2 * len(spec.layers.bodies)
+            layers = [("all-reduce", not spec.layers.is_unrolled, activations)] * 2 * len(spec.layers.bodies)
             expected = [("all-reduce", False, activations), *layers] if shards > 1 else []
             assert sorted(collectives(compiled)) == expected
         elif kind == "sampler":
@@ -107,38 +99,15 @@ def test_a_target_that_does_not_exist_is_refused(name, message):
         main(["compile", str(SHAPES / "qwen3-0.6b"), "--target", name])
 
 
-@pytest.mark.parametrize(
-    ("chip", "model", "shards", "bucket"),
-    [
-        ("NVIDIA A100", "smollm2-135m", 1, 16),
-        ("NVIDIA A100", "gemma-2-9b", 2, 2048),
-        ("TPU v5 lite", "smollm2-135m", 1, 16),
-        ("TPU v6 lite", "gemma-2-9b", 4, 2048),
-        ("TPU7x", "llama-3.1-8b", 4, 256),
-        *(pytest.param("NVIDIA A100", model, 1, 16, marks=pytest.mark.slow) for model in WITH_OTHER_KERNELS),
-        *(pytest.param("TPU v6 lite", model, 1, 256, marks=pytest.mark.slow) for model in WITH_OTHER_KERNELS),
-    ],
-)
-def test_backbones_lower_without_the_chips_compiler(chip, model, shards, bucket):
-    platform, dialect, kernel = ("tpu", "tpu", "tpu_custom_call") if "TPU" in chip else ("gpu", "cuda", "triton")
-    options = EngineConfig("model", max_model_len=8192, tensor_parallel_size=shards)
-    spec = read_config(SHAPES / model, {})[1]
-    chosen = choose_model(options, spec, None, platform)
-    programs = {
-        program.name: program for program in describe(chosen, sizing.choose_limits(options, chosen, 90 * 2**30))
-    }
-    mesh = AbstractMesh((shards,), (AXIS,), abstract_device=AbstractDevice(chip, 1, platform))
-    with jax.sharding.use_abstract_mesh(mesh):
-        text = programs[f"backbone_{bucket}"].lower(mesh, dialect).as_text()
-    all_reduces = 1 + 2 * len(spec.layers.bodies) if shards > 1 else 0  # the embedding's, and two in each layer
-    assert kernel in text and text.count("stablehlo.all_reduce") == all_reduces
-
-
 @pytest.mark.every_target
 @pytest.mark.parametrize("model", SLICES)
 @pytest.mark.parametrize("chip", ["v5e", "v6e", "A100", "H100", "B200"])
 def test_every_program(chip, model):
-    check_programs(model, f"{chip}-{(SLICES if chip.startswith('v') else GPUS)[model]}")
+    if chip.startswith("v"):
+        check_programs(model, f"{chip}-{SLICES[model]}")
+    else:  # its layers are unrolled, so all buckets at full depth would take hours
+        check_programs(model, f"{chip}-{GPUS[model]}", hf_overrides=first_layers(model, 2))
+        check_programs(model, f"{chip}-{GPUS[model]}", only=["backbone_16"])
 
 
 @pytest.mark.every_target
@@ -146,7 +115,8 @@ def test_every_program(chip, model):
 @pytest.mark.parametrize("head_dim", [64, 96, 128, 256])
 @pytest.mark.parametrize("chip", ["v5e", "v6e", "tpu7x", "A100", "H100", "B200"])
 def test_every_head_size_and_type(chip, head_dim, dtype):
-    check_programs("smollm2-135m", chip, only=["backbone_512"], dtype=dtype, hf_overrides={"head_dim": head_dim})
+    overrides = {"head_dim": head_dim, "num_hidden_layers": 2}
+    check_programs("smollm2-135m", chip, only=["backbone_512"], dtype=dtype, hf_overrides=overrides)
 
 
 @pytest.mark.every_target

@@ -4,10 +4,10 @@ import jax
 import numpy as np
 import pytest
 
-from intarsia import LoRARequest, SamplingParams
+from intarsia import LoRARequest
 from tests.conftest import VISION
 from tests.support.device import attention_or_skip, slow
-from tests.support.reference import Reference, assert_complete, greedy
+from tests.support.reference import Reference, assert_complete, assert_draws_stay_within_top_k_and_top_p, greedy
 from tests.support.tiny import VOCAB
 from tests.support.tiny_vision import PLACEHOLDERS, VisionReference, picture
 
@@ -37,15 +37,7 @@ def test_a_picture_matches_transformers(start_checked, vision_folder_of, family)
 
 
 def test_draws_stay_within_top_k_and_top_p(start_checked, reference_of):
-    reference = reference_of("llama")
-    logprobs = reference.logprobs(reference.embed(IDS[:5]))[-1]
-    top_k = np.argsort(-logprobs)[:8]
-    chances = np.exp(logprobs[top_k]) / np.exp(logprobs[top_k]).sum()
-    kept = top_k[chances.cumsum() - chances < 0.7]
-    assert 1 < len(kept) < len(top_k)
-    params = SamplingParams(n=200, top_k=8, top_p=0.7, seed=0, max_tokens=1, ignore_eos=True)
-    [output] = start_checked("llama").generate(IDS[:5], params, use_tqdm=False)
-    assert {choice.token_ids[0] for choice in output.outputs} == set(kept.tolist())
+    assert_draws_stay_within_top_k_and_top_p(start_checked("llama"), reference_of("llama"), IDS[:5])
 
 
 @pytest.mark.slow

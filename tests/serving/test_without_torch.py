@@ -9,6 +9,7 @@ import safetensors.numpy
 
 from intarsia import SamplingParams
 from intarsia.compile_cache import events
+from tests.support.backends import skip_if_this_jax_lacks
 
 HIDDEN, HEADS, DIM, INNER, VOCAB = 32, 2, 16, 48, 100
 _LAYER = {
@@ -52,20 +53,33 @@ def save_model(folder):
     safetensors.numpy.save_file({f"model.{n}.weight": w for n, w in WEIGHTS.items()}, folder / "model.safetensors")
 
 
+def assert_plain_result(llm, count):
+    rows = np.random.default_rng(1).normal(0, 0.3, (10, HIDDEN))
+    params = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, logprobs=0)
+    [choice] = llm.generate({"prompt_embeds": rows}, params)[0].outputs
+    assert len(choice.token_ids) == count
+    for token, found in zip(choice.token_ids, choice.logprobs, strict=True):
+        expected = next_logprobs(rows)
+        assert (token, found[token].logprob) == (expected.argmax(), pytest.approx(expected.max(), abs=5e-3))
+        rows = np.concatenate([rows, WEIGHTS["embed_tokens"][[token]]])
+
+
 @pytest.mark.parametrize("shards", [1, 2])
 def test_rows_give_the_plain_result_also_from_the_disk_cache(start, tmp_path, shards):
     save_model(tmp_path)
     options = {"skip_tokenizer_init": True, "tensor_parallel_size": shards, "max_num_batched_tokens": 4}
     options["all_buckets"] = True  # no other test runs an engine on the newest jax
     start(tmp_path, **options)
-    before, rows = events.compilations(), np.random.default_rng(1).normal(0, 0.3, (10, HIDDEN))
-    params = SamplingParams(temperature=0, max_tokens=5, ignore_eos=True, logprobs=0)
-    [choice] = start(tmp_path, **options).generate({"prompt_embeds": rows}, params)[0].outputs
-    assert events.compilations() == before and len(choice.token_ids) == 5
-    for token, found in zip(choice.token_ids, choice.logprobs, strict=True):
-        expected = next_logprobs(rows)
-        assert (token, found[token].logprob) == (expected.argmax(), pytest.approx(expected.max(), abs=5e-3))
-        rows = np.concatenate([rows, WEIGHTS["embed_tokens"][[token]]])
+    before = events.compilations()
+    assert_plain_result(start(tmp_path, **options), count=5)
+    assert events.compilations() == before
+
+
+def test_the_engine_on_mosaic_interpreted(start, tmp_path):
+    skip_if_this_jax_lacks("pallas-mosaic")
+    save_model(tmp_path)
+    sizes = {"block_size": 16, "max_model_len": 32, "max_num_seqs": 1}
+    assert_plain_result(start(tmp_path, skip_tokenizer_init=True, attention_backend="pallas-mosaic", **sizes), count=2)
 
 
 def test_a_stored_checkpoint_of_format_1_still_opens(start):

@@ -93,3 +93,14 @@ def assert_logprobs(found, expected):
 
 def first_logprobs(output):
     return np.array([entry.logprob for entry in output.outputs[0].logprobs[0].values()])
+
+
+def assert_draws_stay_within_top_k_and_top_p(llm, reference, ids):
+    logprobs = reference.logprobs(reference.embed(ids))[-1]
+    top_k = np.argsort(-logprobs)[:8]
+    chances = np.exp(logprobs[top_k]) / np.exp(logprobs[top_k]).sum()
+    kept = top_k[chances.cumsum() - chances < 0.7]
+    assert 1 < len(kept) < len(top_k)
+    params = SamplingParams(n=200, top_k=8, top_p=0.7, seed=0, max_tokens=1, ignore_eos=True)
+    [output] = llm.generate(ids, params, use_tqdm=False)
+    assert {choice.token_ids[0] for choice in output.outputs} == set(kept.tolist())

@@ -1,0 +1,187 @@
+"""What a GPU would do in a step, read from the programs that XLA compiles for it. Nothing here runs on one.
+
+Without a GPU, XLA cannot time its matmuls, and so may choose other kernels for them than it would with one.
+"""
+
+import re
+
+import numpy as np
+import pytest
+
+from intarsia.compile_cache.programs import _GPU_OPTIONS, Program
+from intarsia.compile_cache.targets import open_target
+from intarsia.model.params import params_in
+from intarsia.ops import sampling
+from intarsia.ops.attention import check as attention_check
+from intarsia.ops.attention.check import AttentionShape
+from intarsia.ops.experts import check as experts_check
+from intarsia.serving.config import EngineConfig
+from intarsia.serving.device import sizing
+from intarsia.serving.device.programs.catalog import describe
+from intarsia.serving.device.startup import set_up
+from tests.support.backends import GPU_BACKENDS
+from tests.support.compiled import Hlo, bytes_moved, launches
+from tests.support.shapes import SHAPES, WITH_OTHER_KERNELS, first_layers
+
+pytestmark = pytest.mark.every_target
+
+LLAMA = "llama-3.1-8b"
+CHIPS = ["A100", "H100", "B200"]
+on_h100 = pytest.mark.parametrize("chip", ["H100"])  # as a parameter, since `-k` gives each chip a process
+
+
+def set_up_for(chip, model=LLAMA, layers=None, **options):
+    overrides = first_layers(model, layers) if layers else None
+    config = EngineConfig(str(SHAPES / model), max_model_len=8192, hf_overrides=overrides, **options)
+    return set_up(config, open_target(chip))
+
+
+@pytest.fixture
+def build(tmp_path_factory):
+    def build(setup, name):
+        """The compiled program, and what it launches."""
+        [program] = [one for one in describe(setup.model, setup.limits) if one.name == name]
+        dump = tmp_path_factory.mktemp(name)
+        compiled = program.lower(setup.mesh).compile(_GPU_OPTIONS | {"xla_dump_to": str(dump)})
+        return compiled, launches(dump)
+
+    return build
+
+
+def layer_bytes(setup):
+    return sizing.size_in_bytes(setup.model.weight_specs()["layers"])
+
+
+def assert_one_graph(launched):
+    assert [one.text for one in launched if not one.is_in_graph] == []
+    assert [one.kind for one in launched].count("kCommandBuffer") == 1
+
+
+@on_h100
+@pytest.mark.parametrize("quantization", [None, "int8"])
+@pytest.mark.parametrize("backend", GPU_BACKENDS)
+def test_one_streams_decode_moves_its_weights_and_little_else(build, chip, backend, quantization):
+    setup = set_up_for(chip, attention_backend=backend, quantization=quantization)
+    compiled, launched = build(setup, "backbone_1")
+    assert 1 <= bytes_moved(compiled) / layer_bytes(setup) <= 1.05
+    assert_one_graph(launched)
+    assert not any("attention_prefill" in one.text for one in launched)
+
+
+@on_h100
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_sixteen_streams_add_only_their_activations(build, chip, quantization):
+    """Activations do not shrink with the weights, so int8 is held to the same excess in bytes as 16 bits."""
+    setup = set_up_for(chip, quantization=quantization)
+    excess = bytes_moved(build(setup, "backbone_16")[0]) - layer_bytes(setup)
+    assert 0 <= excess <= 0.05 * layer_bytes(set_up_for(chip))
+
+
+@on_h100
+@pytest.mark.parametrize("quantization", [None, "int8"])
+@pytest.mark.parametrize("backend", GPU_BACKENDS)
+def test_only_the_grouped_matmul_reads_experts(build, chip, backend, quantization):
+    """That it reads only the chosen ones is shown in tests/ops/test_experts.py, where the others hold NaN."""
+    setup = set_up_for(chip, "qwen3-30b-a3b", layers=8, attention_backend=backend, quantization=quantization)
+    experts = [param for param in params_in(setup.model.spec.layers.params()) if param.experts > 1]
+    all_experts = sum(param.size(1) for param in experts) * (1 if quantization else 2)
+    chosen_experts = all_experts * 8 / 128
+    needed = layer_bytes(setup) - all_experts + chosen_experts
+    compiled, launched = build(setup, "backbone_1")
+    assert (bytes_moved(compiled) + chosen_experts) / needed <= 1.05
+    assert sum("grouped_matmul" in one.text for one in launched) == len(experts)
+
+
+@on_h100
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        (LLAMA, {"enable_lora": True, "max_loras": 4}),
+        (LLAMA, {"enable_lora": True, "attention_backend": "pallas-mosaic"}),
+        (LLAMA, {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}}),
+        *((model, {"enable_lora": True}) for model in WITH_OTHER_KERNELS),
+        ("gpt-oss-20b", {"attention_backend": "pallas-mosaic"}),
+    ],
+    ids=str,
+)
+def test_a_backbone_is_one_cuda_graph(build, chip, model, options):
+    assert_one_graph(build(set_up_for(chip, model, layers=6, **options), "backbone_256")[1])
+
+
+@on_h100
+@pytest.mark.parametrize("entries", [16, 256])
+def test_a_sampler_is_one_cuda_graph_and_truncates_in_twenty_passes(build, monkeypatch, chip, entries):
+    """Sampling options are its arguments, so this one program has them all."""
+    setup = set_up_for(chip)
+    compiled, launched = build(setup, f"sampler_{entries}")
+    assert_one_graph(launched)
+    monkeypatch.setattr(sampling, "_truncate_where", lambda wanted, scores, threshold_of: scores)
+    without_truncation, _ = build(setup, f"sampler_{entries}")
+    logit_bytes = entries * setup.limits.vocab_size * 4
+    assert 16 <= (bytes_moved(compiled) - bytes_moved(without_truncation)) / logit_bytes <= 20
+
+
+@on_h100
+@pytest.mark.parametrize("backend", GPU_BACKENDS)
+def test_attention_plans_once_and_splits_decodes_in_the_largest_bucket(build, chip, backend):
+    compiled, launched = build(set_up_for(chip, layers=4, attention_backend=backend), "backbone_2048")
+    hlo = Hlo(compiled)
+    instructions = hlo.computations[hlo.entry]
+
+    def integer_arrays(call):
+        """Its plan. The layer's index is an array of one number."""
+        operands = (instructions[name] for name in call.operands)
+        return frozenset(one.name for one in operands if " = s32[" in one.text and one.size > 4)
+
+    for kind in ("decode", "prefill"):
+        calls = [one for one in instructions.values() if one.is_pallas and f"attention_{kind}" in one.text]
+        [plan] = set(map(integer_arrays, calls))
+        assert len(calls) == 4 and len(plan) > 9
+        if kind == "decode":  # there is room for 64 splits, however many of the 256 sequences decode
+            assert any(instructions[name].size == 4 * (64 + 255) for name in plan)
+
+
+@on_h100
+def test_tritons_kernels_have_two_buffers_for_keys_and_values(build, chip):
+    _, launched = build(set_up_for(chip, layers=1, attention_backend="pallas-triton"), "backbone_256")
+    block_bytes = 64 * 2 * 128 * 2
+    for kind, queries in [("decode", 16), ("prefill", 128)]:
+        [kernel] = [one for one in launched if f"attention_{kind}" in one.text]
+        shared_bytes = int(re.search(r"shared_memory: (\d+)", kernel.text)[1])
+        assert shared_bytes >= 2 * block_bytes + queries * 128 * 2
+
+
+@pytest.mark.parametrize(
+    ("dtype", "heads", "kv_heads", "head_dim", "more"),
+    [
+        ("bfloat16", 32, 8, 128, {}),
+        ("bfloat16", 9, 3, 64, {"has_sinks": True}),
+        ("bfloat16", 16, 2, 512, {}),
+        ("float16", 4, 4, 96, {}),
+        ("bfloat16", 4, 2, 256, {"soft_cap": 50.0}),
+        ("float32", 4, 2, 256, {"soft_cap": 50.0}),
+        ("float32", 8, 2, 64, {}),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("backend", GPU_BACKENDS)
+@pytest.mark.parametrize("chip", CHIPS)
+def test_the_start_up_check_of_attention_compiles_with_one_large_cache(
+    chip, backend, dtype, heads, kv_heads, head_dim, more
+):
+    setup = set_up_for(chip, layers=1, attention_backend=backend, dtype=dtype)
+    shape = AttentionShape(heads, kv_heads, head_dim, np.dtype(dtype), **more)
+    cache_bytes = 9 * 2**30
+    check = Program("check", attention_check.largest_error, (setup.model.attention, shape, cache_bytes), ())
+    compiled = check.compile(setup.mesh)
+    assert backend.removeprefix("pallas-") in compiled.as_text()
+    assert 0.99 < compiled.memory_analysis().temp_size_in_bytes / cache_bytes < 1.1
+
+
+@pytest.mark.parametrize(("dtype", "is_int8"), [("bfloat16", False), ("bfloat16", True), ("float32", False)])
+@pytest.mark.parametrize("backend", GPU_BACKENDS)
+@pytest.mark.parametrize("chip", CHIPS)
+def test_the_grouped_matmul_compiles(chip, backend, dtype, is_int8):
+    setup = set_up_for(chip, layers=1, attention_backend=backend)
+    check = Program("check", experts_check.largest_error, (setup.model.experts, np.dtype(dtype), is_int8), ())
+    assert backend.removeprefix("pallas-") in check.compile(setup.mesh).as_text()

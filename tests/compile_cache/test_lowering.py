@@ -1,0 +1,75 @@
+"""The real serving programs, lowered for chips whose compilers are not installed."""
+
+import jax
+import pytest
+from jax.sharding import AbstractDevice, AbstractMesh
+
+from intarsia.model.loading.hf_config import read_config
+from intarsia.model.sharding import AXIS
+from intarsia.serving.config import EngineConfig
+from intarsia.serving.device import sizing
+from intarsia.serving.device.choosing import choose_model
+from intarsia.serving.device.programs.catalog import describe
+from tests.support.backends import HAS_TRITON
+from tests.support.shapes import SHAPES, WITH_OTHER_KERNELS, first_layers
+
+TPUS = ["TPU v5 lite", "TPU v6 lite", "TPU7x"]
+H100 = "NVIDIA H100 80GB HBM3"
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def lowered(name, chip, model, overrides=None, shards=1, **options):
+    """The program's StableHLO, and the model as it would be served."""
+    platform, dialect = ("tpu", "tpu") if chip in TPUS else ("gpu", "cuda")
+    options = EngineConfig("model", max_model_len=8192, tensor_parallel_size=shards, **options)
+    chosen = choose_model(options, read_config(SHAPES / model, overrides or {})[1], None, platform)
+    [program] = [one for one in describe(chosen, sizing.choose_limits(options, chosen, 90 * 2**30)) if one.name == name]
+    mesh = AbstractMesh((shards,), (AXIS,), abstract_device=AbstractDevice(chip, 1, platform))
+    with jax.sharding.use_abstract_mesh(mesh):
+        return program.lower(mesh, dialect).as_text(), chosen
+
+
+def assert_two_all_reduces_a_layer(text, chosen):
+    expected = 1 + 2 * len(chosen.spec.layers.bodies) if chosen.shards > 1 else 0  # with the embedding's
+    assert text.count("stablehlo.all_reduce") == expected
+
+
+@pytest.mark.parametrize(
+    ("chip", "model", "shards", "bucket"),
+    [
+        ("TPU v5 lite", "smollm2-135m", 1, 16),
+        ("TPU v6 lite", "gemma-2-9b", 4, 2048),
+        ("TPU7x", "llama-3.1-8b", 4, 256),
+        *(slow(chip, model, 1, 256) for chip in TPUS for model in [*WITH_OTHER_KERNELS, "lfm2-1.2b"]),
+    ],
+)
+def test_a_tpus_backbone(chip, model, shards, bucket):
+    text, chosen = lowered(f"backbone_{bucket}", chip, model, shards=shards)
+    assert "tpu_custom_call" in text
+    assert_two_all_reduces_a_layer(text, chosen)
+
+
+@pytest.mark.parametrize(
+    ("model", "layers", "bucket", "options"),
+    [
+        ("smollm2-135m", 2, 1, {"enable_lora": True}),
+        ("gemma-2-9b", 2, 2048, {"shards": 2, "quantization": "int8"}),
+        *(slow(model, 6, 16, {}) for model in WITH_OTHER_KERNELS),
+    ],
+    ids=str,
+)
+def test_a_gpus_backbone_has_no_loop_and_no_conditional(model, layers, bucket, options):
+    text, chosen = lowered(f"backbone_{bucket}", H100, model, first_layers(model, layers), **options)
+    assert ("triton" if HAS_TRITON else "mosaic_gpu") in text
+    assert_two_all_reduces_a_layer(text, chosen)
+    if chosen.recurrent.name != "xla" or not chosen.cache_layout.recurrent_depths:  # Mosaic has no recurrent kernel
+        assert "stablehlo.while" not in text and "stablehlo.case" not in text
+
+
+def test_a_gpus_sampler_has_no_loop():
+    """A loop would keep the conditionals around it out of a CUDA graph, and the host would wait at each."""
+    text, _ = lowered("sampler_16", H100, "smollm2-135m")
+    assert "stablehlo.case" in text and "stablehlo.while" not in text

@@ -1,0 +1,15 @@
+"""The configs of real models, in configs/shapes."""
+
+import json
+from pathlib import Path
+
+SHAPES = Path(__file__).parents[2] / "configs/shapes"
+# Experts with Gated DeltaNet, with Mamba-2, with sinks, and with heads of 512.
+WITH_OTHER_KERNELS = ["qwen3.5-35b-a3b", "nemotron-3-nano-30b-a3b", "gpt-oss-20b", "gemma-4-26b-a4b"]
+
+
+def first_layers(model, count):
+    """The `hf_overrides` that cut a model short. Unrolled layers take their time to compile."""
+    config = json.loads((SHAPES / model / "config.json").read_text())
+    patterns = ("layer_types", "hybrid_override_pattern")
+    return {"num_hidden_layers": count} | {key: config[key][:count] for key in patterns if key in config}
