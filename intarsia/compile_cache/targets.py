@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import jax
 from jax.experimental import topologies
 
+from intarsia.ops.gpu_chip import GpuChip
+
 GIB = 2**30
 NAMES = "v5e-N, v6e-N, tpu7x-N, A100-N, H100-N or B200-N, for N devices (1 if left out)"
 
@@ -75,7 +77,7 @@ def _open_gpu(chip: str, count: int) -> tuple[list[Any], int]:
     description = _gpu_description(_GPUS[chip])
     memory_bytes = re.findall(r"device_memory_size: (\d+)", description)[0]
     topology = topologies.get_topology_desc(chip, "cuda", target_config=description, topology=f"1x1x{count}")
-    _tell_mosaic(topology.devices[0].compute_capability)
+    _tell_mosaic(GpuChip.of(topology.devices[0]).compute_capability)
     return topology.devices, int(memory_bytes)
 
 

@@ -124,7 +124,7 @@ def test_a_sampler_is_one_cuda_graph_and_truncates_in_twenty_passes(build, monke
 @on_h100
 @pytest.mark.parametrize("backend", GPU_BACKENDS)
 def test_attention_plans_once_and_splits_decodes_in_the_largest_bucket(build, chip, backend):
-    compiled, launched = build(set_up_for(chip, layers=4, attention_backend=backend), "backbone_2048")
+    compiled, _ = build(set_up_for(chip, layers=4, attention_backend=backend), "backbone_2048")
     hlo = Hlo(compiled)
     instructions = hlo.computations[hlo.entry]
 

@@ -132,7 +132,8 @@ class _Program(NamedTuple):
             slots = pl.ds(pl.multiple_of(lax.rem(position, page_size), self.copy_keys), self.copy_keys)
             for part, buffer in enumerate((scratch.keys, scratch.values)):
                 columns = pl.ds(pl.multiple_of((part * kv_heads + self.kv_head) * head_dim, head_dim), head_dim)
-                copies.append((refs.cache.at[layer, page, slots, columns], buffer.at[stage, pl.ds(offset, slots.size)]))
+                destination = buffer.at[stage, pl.ds(offset, self.copy_keys)]
+                copies.append((refs.cache.at[layer, page, slots, columns], destination))
         return copies
 
     def _mask(self, block: Array, stage: Array, scores: Array, first_visible: Array, last_visible: Array) -> Array:

@@ -80,7 +80,7 @@ def _attend(launch: Launch, scores_of: Any, by_item: bool, work: Work, refs: _In
     layer = refs.layer[0]
 
     @pl.when(own.first_block < own.end_block)
-    def _() -> None:
+    def attend_item() -> None:
         query = jnp.arange(launch.tile_queries)
         token = own.start + lax.div(query, group_size)
         head = kv_head * group_size + lax.rem(query, group_size)
