@@ -30,6 +30,8 @@ _GPU_OPTIONS: dict[str, Any] = {
     "xla_disable_hlo_passes": "rematerialization",
     # With sharded autotuning, a host that compiles would wait for hosts that found the program on disk.
     "xla_gpu_shard_autotuning": False,
+    # The tuner times a fusion on copies of its operands, and one operand is the KV cache, which would not fit twice.
+    "xla_gpu_experimental_enable_fusion_autotuner": False,
     # Our sorts are short. XLA's own are plain kernels, and unlike CUB's they compile with no GPU attached.
     "xla_gpu_enable_cub_radix_sort": False,
 }

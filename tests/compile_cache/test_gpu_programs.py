@@ -52,6 +52,11 @@ def layer_bytes(setup):
     return sizing.size_in_bytes(setup.model.weight_specs()["layers"])
 
 
+def pallas_calls(compiled, name):
+    hlo = Hlo(compiled)
+    return [one for one in hlo.computations[hlo.entry].values() if one.is_pallas and name in one.text]
+
+
 def assert_one_graph(launched):
     assert [one.text for one in launched if not one.is_in_graph] == []
     assert [one.kind for one in launched].count("kCommandBuffer") == 1
@@ -65,7 +70,7 @@ def test_one_streams_decode_moves_its_weights_and_little_else(build, chip, backe
     compiled, launched = build(setup, "backbone_1")
     assert 1 <= bytes_moved(compiled) / layer_bytes(setup) <= 1.05
     assert_one_graph(launched)
-    assert not any("attention_prefill" in one.text for one in launched)
+    assert pallas_calls(compiled, "attention_decode") and not pallas_calls(compiled, "attention_prefill")
 
 
 @on_h100
@@ -87,9 +92,16 @@ def test_only_the_grouped_matmul_reads_experts(build, chip, backend, quantizatio
     all_experts = sum(param.size(1) for param in experts) * (1 if quantization else 2)
     chosen_experts = all_experts * 8 / 128
     needed = layer_bytes(setup) - all_experts + chosen_experts
-    compiled, launched = build(setup, "backbone_1")
+    compiled, _ = build(setup, "backbone_1")
     assert (bytes_moved(compiled) + chosen_experts) / needed <= 1.05
-    assert sum("grouped_matmul" in one.text for one in launched) == len(experts)
+    assert len(pallas_calls(compiled, "grouped_matmul")) == len(experts)
+
+
+@on_h100
+def test_no_fusion_is_tuned_on_a_copy_of_the_cache(build, capfd, chip):
+    """XLA compiles what it tunes as a program of its own, and logs this for each program that holds the cache."""
+    build(set_up_for(chip, layers=2), "backbone_1")
+    assert capfd.readouterr().err.count("exceeds the base limit") == 1
 
 
 @on_h100
@@ -134,7 +146,7 @@ def test_attention_plans_once_and_splits_decodes_in_the_largest_bucket(build, ch
         return frozenset(one.name for one in operands if " = s32[" in one.text and one.size > 4)
 
     for kind in ("decode", "prefill"):
-        calls = [one for one in instructions.values() if one.is_pallas and f"attention_{kind}" in one.text]
+        calls = pallas_calls(compiled, f"attention_{kind}")
         [plan] = set(map(integer_arrays, calls))
         assert len(calls) == 4 and len(plan) > 9
         if kind == "decode":  # there is room for 64 splits, however many of the 256 sequences decode
