@@ -18,7 +18,11 @@ Tree = TypeVar("Tree")
 _DRAW_BLOCK = 256
 _TOP_BLOCK = 64
 _MASK_WORD_BITS = 32
-_MAGNITUDE_BITS = 31  # of a float32: all but the sign
+_SCORE_BITS = range(31)  # of a float32: all but the sign
+_MASS_BITS = range(1, 29)  # no top-p below 1 reaches a mass of 2^-64
+_MASS_ULPS = 3  # masses this close tie, since two kernels may round one exponential differently
+_ONE_BITS = np.float32(1).view(np.int32)
+_INFINITY_BITS = np.float32(np.inf).view(np.int32)  # larger patterns are NaN
 _BITS_PER_PASS = 4  # on an accelerator, where 15 comparisons take about as long as reading the score
 
 
@@ -91,23 +95,25 @@ def truncate(scores: Float[Array, "entries vocab"], params: Randomness, on_cpu: 
     """Applies min-p, top-k and top-p to scores whose maximum is 0. Tokens that tie at a threshold all stay."""
     is_random = params.temperature > 0
 
-    def top_k_threshold(scores: Array) -> Array:
-        return _find_threshold(scores, jnp.ones_like, params.top_k, on_cpu)
+    def top_k_threshold() -> Array:
+        # No score is above 0, so the magnitudes of the scores sort as their bit patterns do.
+        ranks = jnp.abs(scores).view(jnp.int32)
+        last = _last_rank(ranks, jnp.ones_like(scores), params.top_k, _SCORE_BITS, on_cpu)
+        return -jnp.minimum(last, _INFINITY_BITS).view(jnp.float32)
 
-    def top_p_threshold(scores: Array) -> Array:
-        return _find_threshold(scores, jnp.exp, params.top_p * jnp.exp(scores).sum(1), on_cpu)
+    lowest_score = _threshold_where(is_random & (params.top_k > 0), top_k_threshold)
+    lowest_score = jnp.maximum(lowest_score, jnp.log(params.min_p))
 
-    scores = _drop_below(scores, jnp.log(params.min_p))
-    scores = _truncate_where(is_random & (params.top_k > 0), scores, top_k_threshold)
-    return _truncate_where(is_random & (params.top_p < 1), scores, top_p_threshold)
+    def top_p_threshold() -> Array:
+        # The masses give the ranks too, so that a pass reads one array.
+        masses = jnp.exp(_drop_below(scores, lowest_score))
+        ranks = _ONE_BITS - masses.view(jnp.int32)
+        last = _last_rank(ranks, masses, params.top_p * masses.sum(1), _MASS_BITS, on_cpu)
+        return (_ONE_BITS - last - _MASS_ULPS).view(jnp.float32)
 
-
-def _truncate_where(
-    wanted: Bool[Array, " entries"], scores: Float[Array, "entries vocab"], threshold_of: Callable[[Array], Array]
-) -> Float[Array, "entries vocab"]:
-    no_threshold = jnp.full(len(scores), -jnp.inf)
-    threshold = when(wanted, lambda: threshold_of(scores), no_threshold)
-    return _drop_below(scores, jnp.where(wanted, threshold, no_threshold))
+    lowest_mass = _threshold_where(is_random & (params.top_p < 1), top_p_threshold)
+    kept = _drop_below(scores, lowest_score)
+    return jnp.where(jnp.exp(kept) >= lowest_mass[:, None], kept, -jnp.inf)
 
 
 def _drop_below(
@@ -116,39 +122,35 @@ def _drop_below(
     return jnp.where(scores >= threshold[:, None], scores, -jnp.inf)
 
 
-def _find_threshold(
-    scores: Float[Array, "entries vocab"],
-    mass_of: Callable[[Array], Array],
-    target: Float[Array, " entries"],
-    on_cpu: bool,
-) -> Float[Array, " entries"]:
-    """The highest threshold that has at least `target` mass on or above it.
+def _threshold_where(wanted: Bool[Array, " entries"], find: Callable[[], Array]) -> Float[Array, " entries"]:
+    no_threshold = jnp.full(len(wanted), -jnp.inf)
+    return jnp.where(wanted, when(wanted, find, no_threshold), no_threshold)
 
-    No score is above 0, so the magnitudes of the scores sort as their bit patterns do. Each pass over the scores
-    decides some bits of the threshold's magnitude, from the highest to the lowest.
-    """
-    magnitudes = jnp.abs(scores).view(jnp.int32)
-    all_mass = mass_of(scores)
+
+def _last_rank(
+    ranks: Int[Array, "entries vocab"],
+    masses: Float[Array, "entries vocab"],
+    target: Float[Array, " entries"],
+    searched: range,
+    on_cpu: bool,
+) -> Int[Array, " entries"]:
+    """The first rank that has at least `target` mass up to it. Each pass decides some of the `searched` bits."""
 
     def decide_bits(bound: Array, shift: Array | int, bits: int) -> Array:
         trials = [bound | (digit << shift) for digit in range(1, 2**bits)]
-        # Masses that differ from pass to pass cannot be stored, which would make each pass read two arrays.
-        mass = all_mass if on_cpu else mass_of(jnp.where(magnitudes < trials[-1][:, None], scores, -jnp.inf))
-        masses_above = _sums([jnp.where(magnitudes < trial[:, None], mass, 0) for trial in trials])
-        for trial, mass_above in zip(trials, masses_above, strict=True):
-            keeps_too_little = (mass_above < target) | (mass_above == 0)
+        masses_before = _sums([jnp.where(ranks < trial[:, None], masses, 0) for trial in trials])
+        for trial, mass_before in zip(trials, masses_before, strict=True):
+            keeps_too_little = (mass_before < target) | (mass_before == 0)
             bound = jnp.where(keeps_too_little, trial, bound)
         return bound
 
-    bound = jnp.zeros(len(scores), jnp.int32)
+    bound = jnp.zeros(len(ranks), jnp.int32)
     if on_cpu:  # the scores are in its cache, so the fewest comparisons win
-        last = _MAGNITUDE_BITS - 1
-        bound = lax.fori_loop(0, _MAGNITUDE_BITS, lambda step, bound: decide_bits(bound, last - step, 1), bound)
-    else:  # with no loop, which would keep the conditionals around it out of a CUDA graph
-        for shift in reversed(range(0, _MAGNITUDE_BITS, _BITS_PER_PASS)):
-            bound = decide_bits(bound, shift, min(_BITS_PER_PASS, _MAGNITUDE_BITS - shift))
-    infinity_bits = jnp.float32(jnp.inf).view(jnp.int32)  # larger patterns are NaN
-    return -jnp.minimum(bound, infinity_bits).view(jnp.float32)
+        return lax.fori_loop(0, len(searched), lambda step, bound: decide_bits(bound, searched[-1] - step, 1), bound)
+    # With no loop, which would keep the conditionals around it out of a CUDA graph.
+    for shift in reversed(searched[::_BITS_PER_PASS]):
+        bound = decide_bits(bound, shift, min(_BITS_PER_PASS, searched.stop - shift))
+    return bound
 
 
 def _sums(arrays: list[Float[Array, "entries vocab"]]) -> list[Float[Array, " entries"]]:

@@ -127,7 +127,7 @@ def test_a_sampler_is_one_cuda_graph_and_truncates_in_twenty_passes(build, monke
     setup = set_up_for(chip)
     compiled, launched = build(setup, f"sampler_{entries}")
     assert_one_graph(launched)
-    monkeypatch.setattr(sampling, "_truncate_where", lambda wanted, scores, threshold_of: scores)
+    monkeypatch.setattr(sampling, "_threshold_where", lambda wanted, find: wanted - np.float32(9))
     without_truncation, _ = build(setup, f"sampler_{entries}")
     logit_bytes = entries * setup.limits.vocab_size * 4
     assert 16 <= (bytes_moved(compiled) - bytes_moved(without_truncation)) / logit_bytes <= 20
@@ -159,7 +159,7 @@ def test_tritons_kernels_have_two_buffers_for_keys_and_values(build, chip):
     block_bytes = 64 * 2 * 128 * 2
     for kind, queries in [("decode", 16), ("prefill", 128)]:
         [kernel] = [one for one in launched if f"attention_{kind}" in one.text]
-        shared_bytes = int(re.search(r"shared_memory: (\d+)", kernel.text)[1])
+        shared_bytes = int(re.search(r"(?:shared_memory: |shmem_bytes=)(\d+)", kernel.text)[1])
         assert shared_bytes >= 2 * block_bytes + queries * 128 * 2
 
 

@@ -60,13 +60,13 @@ def test_greedy_entries_take_the_first_of_equals_among_random_entries():
 
 
 def test_greedy_entries_never_reach_the_top_p_search(monkeypatch):
-    searches, search = [], sampling._find_threshold
+    searches, search = [], sampling._last_rank
 
     def counted(*arguments):
         jax.debug.callback(lambda: searches.append(1))
         return search(*arguments)
 
-    monkeypatch.setattr(sampling, "_find_threshold", counted)
+    monkeypatch.setattr(sampling, "_last_rank", counted)
     sample, logits = jax.jit(lambda *arguments: sampling.sample(*arguments, True)), np.ones((2, 10), np.float32)
     for temperatures, top_ps, expected in [([0, 0], [0.5, 0.5], 0), ([0, 1], [0.5, 1], 0), ([0, 1], [1, 0.5], 1)]:
         sample(logits, randomness(2, temperatures, top_p=top_ps)).block_until_ready()
