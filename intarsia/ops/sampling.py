@@ -18,7 +18,7 @@ Tree = TypeVar("Tree")
 _DRAW_BLOCK = 256
 _TOP_BLOCK = 64
 _MASK_WORD_BITS = 32
-_SCORE_BITS = range(31)  # of a float32: all but the sign
+_GAP_BITS = range(31)  # of a float32: all but the sign
 _MASS_BITS = range(1, 29)  # no top-p below 1 reaches a mass of 2^-64
 _MASS_ULPS = 3  # masses this close tie, since two kernels may round one exponential differently
 _ONE_BITS = np.float32(1).view(np.int32)
@@ -83,47 +83,47 @@ def sample(logits: Float[Array, "entries vocab"], params: Randomness, on_cpu: bo
     is_random = params.temperature > 0
 
     def draw() -> Array:
-        temperature = jnp.where(is_random, params.temperature, 1)
-        scores = (logits - logits.max(1, keepdims=True)) / temperature[:, None]
-        drawn = _draw(truncate(scores, params, on_cpu), params)
+        drawn = _draw(truncate(logits, params, on_cpu), params)
         return jnp.where(is_random, drawn, argmax(logits))
 
     return lax.cond(is_random.any(), draw, lambda: argmax(logits))
 
 
-def truncate(scores: Float[Array, "entries vocab"], params: Randomness, on_cpu: bool) -> Float[Array, "entries vocab"]:
-    """Applies min-p, top-k and top-p to scores whose maximum is 0. Tokens that tie at a threshold all stay."""
+def truncate(logits: Float[Array, "entries vocab"], params: Randomness, on_cpu: bool) -> Float[Array, "entries vocab"]:
+    """Applies temperature, min-p, top-k and top-p. The best score is 0, and tokens that tie at a threshold all stay."""
     is_random = params.temperature > 0
+    temperature = jnp.where(is_random, params.temperature, 1)
+    peak = logits.max(1, keepdims=True)
 
-    def top_k_threshold() -> Array:
-        # No score is above 0, so the magnitudes of the scores sort as their bit patterns do.
-        ranks = jnp.abs(scores).view(jnp.int32)
-        last = _last_rank(ranks, jnp.ones_like(scores), params.top_k, _SCORE_BITS, on_cpu)
-        return -jnp.minimum(last, _INFINITY_BITS).view(jnp.float32)
+    # Each use starts from the logits, since XLA would store an array that is passed into a conditional.
+    def scores_within(widest_gap: Float[Array, " entries"]) -> Array:
+        gaps = peak - logits
+        return jnp.where(gaps <= widest_gap[:, None], -gaps / temperature[:, None], -jnp.inf)
 
-    lowest_score = _threshold_where(is_random & (params.top_k > 0), top_k_threshold)
-    lowest_score = jnp.maximum(lowest_score, jnp.log(params.min_p))
+    def top_k_gap() -> Array:
+        ranks = jnp.abs(peak - logits).view(jnp.int32)  # floats that are not negative sort as their bits do
+        last = _last_rank(ranks, jnp.ones_like(logits), params.top_k, _GAP_BITS, on_cpu)
+        return jnp.minimum(last, _INFINITY_BITS).view(jnp.float32)
 
-    def top_p_threshold() -> Array:
+    widest_gap = _threshold_where(is_random & (params.top_k > 0), top_k_gap, jnp.inf)
+    widest_gap = jnp.minimum(widest_gap, -jnp.log(params.min_p) * temperature)
+
+    def top_p_mass() -> Array:
         # The masses give the ranks too, so that a pass reads one array.
-        masses = jnp.exp(_drop_below(scores, lowest_score))
+        masses = jnp.exp(scores_within(widest_gap))
         ranks = _ONE_BITS - masses.view(jnp.int32)
         last = _last_rank(ranks, masses, params.top_p * masses.sum(1), _MASS_BITS, on_cpu)
         return (_ONE_BITS - last - _MASS_ULPS).view(jnp.float32)
 
-    lowest_mass = _threshold_where(is_random & (params.top_p < 1), top_p_threshold)
-    kept = _drop_below(scores, lowest_score)
-    return jnp.where(jnp.exp(kept) >= lowest_mass[:, None], kept, -jnp.inf)
+    lowest_mass = _threshold_where(is_random & (params.top_p < 1), top_p_mass, 0)
+    scores = scores_within(widest_gap)
+    return jnp.where(jnp.exp(scores) >= lowest_mass[:, None], scores, -jnp.inf)
 
 
-def _drop_below(
-    scores: Float[Array, "entries vocab"], threshold: Float[Array, " entries"]
-) -> Float[Array, "entries vocab"]:
-    return jnp.where(scores >= threshold[:, None], scores, -jnp.inf)
-
-
-def _threshold_where(wanted: Bool[Array, " entries"], find: Callable[[], Array]) -> Float[Array, " entries"]:
-    no_threshold = jnp.full(len(wanted), -jnp.inf)
+def _threshold_where(
+    wanted: Bool[Array, " entries"], find: Callable[[], Array], keeps_all: float
+) -> Float[Array, " entries"]:
+    no_threshold = jnp.full(len(wanted), keeps_all, jnp.float32)
     return jnp.where(wanted, when(wanted, find, no_threshold), no_threshold)
 
 

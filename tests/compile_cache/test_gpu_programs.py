@@ -127,7 +127,7 @@ def test_a_sampler_is_one_cuda_graph_and_truncates_in_twenty_passes(build, monke
     setup = set_up_for(chip)
     compiled, launched = build(setup, f"sampler_{entries}")
     assert_one_graph(launched)
-    monkeypatch.setattr(sampling, "_threshold_where", lambda wanted, find: wanted - np.float32(9))
+    monkeypatch.setattr(sampling, "_threshold_where", lambda wanted, find, keeps_all: wanted / np.float32(9))
     without_truncation, _ = build(setup, f"sampler_{entries}")
     logit_bytes = entries * setup.limits.vocab_size * 4
     assert 16 <= (bytes_moved(compiled) - bytes_moved(without_truncation)) / logit_bytes <= 20
