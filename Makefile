@@ -13,6 +13,8 @@ NEWEST := $(VENV)-newest
 TARGETS := $(VENV)-targets
 # Laid over that environment, since only jax 0.12's CUDA plugin describes GPUs.
 OLDER_JAX := $(TARGETS)/jax-0.11.2
+# A peer in the benchmarks, which pins an older transformers.
+OPENVINO := $(VENV)-openvino
 PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 # Tiny models spend their time compiling. The real ones' tests switch LLVM's optimiser back on.
 QUICK := JAX_DISABLE_MOST_OPTIMIZATIONS=1
@@ -21,7 +23,7 @@ TORCH_FREE := $(addprefix tests/ops/test_,attention.py experts.py gpu_plan.py li
 FOR_TARGETS := .ci/offline $(TARGETS)/bin/pytest -m every_target
 
 .PHONY: serve test test-slow test-install test-isolated test-newest test-tpu test-gpu-targets test-targets test-limits
-.PHONY: soak fuzz lint bench gpu-report
+.PHONY: soak fuzz lint bench accuracy gpu-report
 .PRECIOUS: $(VENV)/.has-% $(NEWEST)/.has-% $(TARGETS)/.has-%
 
 serve: $(VENV)/.has-$(EXTRAS)
@@ -73,8 +75,11 @@ lint: $(VENV)/.has-lint
 	PYTHONHASHSEED=0 $(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.has-bench
-	$(BIN)/python -m benchmarks.peers --model $(MODEL) $(ARGS)
+bench: $(VENV)/.has-bench $(OPENVINO)/.has-openvino
+	OPENVINO_VENV=$(OPENVINO) $(BIN)/python -m benchmarks.peers --model $(MODEL) $(ARGS)
+
+accuracy: $(VENV)/.has-bench $(OPENVINO)/.has-openvino
+	OPENVINO_VENV=$(OPENVINO) $(BIN)/python -m benchmarks.accuracy --model $(MODEL) $(ARGS)
 
 # It installs nothing, since a GPU's host may have no network.
 gpu-report:
@@ -96,6 +101,13 @@ $(NEWEST)/.has-%: pyproject.toml
 $(TARGETS)/.has-%: pyproject.toml
 	test -x $(TARGETS)/bin/pip || $(NEWEST_PYTHON) -m venv $(TARGETS)
 	$(TARGETS)/bin/pip install --quiet --editable $(PROJECT) 'jax<0.12.2' pytest pytest-xdist scipy
+	@touch $@
+
+# The torchvision that it brings may not be built for this torch, and only vision models need it.
+$(OPENVINO)/.has-openvino:
+	$(PYTHON) -m venv $(OPENVINO)
+	$(OPENVINO)/bin/pip install --quiet torch==2.13.0 optimum-intel openvino-genai
+	$(OPENVINO)/bin/pip uninstall --quiet --yes torchvision
 	@touch $@
 
 $(OLDER_JAX): | $(TARGETS)/.has-cuda

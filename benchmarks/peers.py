@@ -1,4 +1,4 @@
-"""Times Intarsia beside llama.cpp and transformers: `make bench`, or `python -m benchmarks.peers`.
+"""Times Intarsia beside llama.cpp, OpenVINO and transformers: `make bench`, or `python -m benchmarks.peers`.
 
 Each engine lives in a process of its own. They take turns, round by round, so that a noisy spell hits all alike.
 """
@@ -9,6 +9,7 @@ import re
 import statistics
 import tempfile
 import time
+from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from importlib.metadata import version
@@ -17,31 +18,44 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.engines import CORES, ENGINES, Generate
+from benchmarks.engines import CORES, ENGINES, Engine, Prompts, has_8_bit_weights
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LONG = 4096
 
 
 class Workload(NamedTuple):
-    prompts: np.ndarray
+    prompts: Prompts
     generated: int
-    counted: int  # the tokens that the rate is of
-    from_first_token: bool = False
+
+    @property
+    def is_long(self) -> bool:
+        return self.prompts.ids.shape[1] == LONG
+
+    def rates(self, name: str, to_first_token: float, after_it: float) -> dict[str, float]:
+        """In tokens per second."""
+        if self.is_long:
+            return {f"{name} prefill": LONG / to_first_token, f"{name} decode": (self.generated - 1) / after_it}
+        counted = self.prompts.ids.size if self.generated == 1 else len(self.prompts.ids) * self.generated
+        return {name: counted / (to_first_token + after_it)}
 
 
-_generate: Generate
+_engine: Engine
 
 
 def start_engine(name: str, model: str) -> None:
-    global _generate
-    _generate = ENGINES[name](model)
+    global _engine
+    _engine = ENGINES[name](model)
 
 
-def time_once(workload: Workload) -> tuple[float, list[list[int]]]:
+def time_once(name: str, workload: Workload) -> tuple[dict[str, float], list[list[int]]]:
     time.sleep(0.3)  # the last engine's threads spin for a while before they sleep
     start = time.monotonic()
-    tokens, first = _generate(workload.prompts, workload.generated)
-    return workload.counted / (time.monotonic() - (first if workload.from_first_token else start)), tokens
+    tokens, first = _engine.generate(workload.prompts, workload.generated)
+    rates = workload.rates(name, first - start, time.monotonic() - first)
+    if np.shape(tokens) != (len(workload.prompts.ids), workload.generated):
+        raise RuntimeError(f"An engine gave {np.shape(tokens)} tokens for {name}.")
+    return rates, tokens
 
 
 def random_model(shape: str, folder: str) -> str:
@@ -61,11 +75,15 @@ def make_workloads(model: str) -> dict[str, Workload]:
     text = " ".join((Path(__file__).parents[1] / "LICENSE").read_text().split())
     ids = np.array(transformers.AutoTokenizer.from_pretrained(model)(text * 3).input_ids)
     table = transformers.AutoModelForCausalLM.from_pretrained(model, dtype="float32").get_input_embeddings().weight
+
+    def as_rows(length: int) -> Prompts:
+        return Prompts(ids[None, :length], table.detach().numpy()[ids[None, :length]])
+
     return {
-        "decode": Workload(ids[None, :8], 64, 64),
-        "prefill": Workload(table.detach().numpy()[ids[None, :512]], 1, 512),
-        "batch": Workload(ids[: 16 * 128].reshape(16, 128), 64, 16 * 64),
-        "long decode": Workload(table.detach().numpy()[ids[None, :4096]], 65, 64, from_first_token=True),
+        "decode": Workload(Prompts(ids[None, :8]), 64),
+        "prefill": Workload(as_rows(512), 1),
+        "batch": Workload(Prompts(ids[: 16 * 128].reshape(16, 128)), 64),
+        "long": Workload(as_rows(LONG), 65),
     }
 
 
@@ -86,7 +104,8 @@ def ratios_of(rates: dict[str, dict[str, list[float]]]) -> dict[str, np.ndarray]
     medians = {name: np.array(list(map(statistics.median, of_engine.values()))) for name, of_engine in rates.items()}
     ratios = {}
     for ours in (name for name in medians if name.startswith("Intarsia")):
-        peers = [m for name, m in medians.items() if "Intarsia" not in name and ("Q8" in name) == ("int8" in ours)]
+        alike = (name for name in medians if has_8_bit_weights(name) == has_8_bit_weights(ours))
+        peers = [medians[name] for name in alike if not name.startswith("Intarsia")]
         ratios |= {ours: medians[ours] / np.max(peers, 0)} if peers else {}
     return ratios
 
@@ -95,7 +114,7 @@ def plot(rates: dict[str, dict[str, list[float]]], path: str) -> None:
     import matplotlib.pyplot as plt
 
     plt.rcParams["svg.fonttype"] = "none"
-    figure, axes = plt.subplots(1, len(rates["Intarsia"]), figsize=(11, 3.4), sharey=True, layout="constrained")
+    figure, axes = plt.subplots(1, len(rates["Intarsia"]), figsize=(12, 4), sharey=True, layout="constrained")
     for axis, work in zip(axes, rates["Intarsia"], strict=True):
         colours = ["#c8641e" if name.startswith("Intarsia") else "#999" for name in rates]
         axis.barh(list(rates), [statistics.median(of_engine[work]) for of_engine in rates.values()], color=colours)
@@ -119,22 +138,24 @@ def main() -> None:
             model = random_model(model, stack.enter_context(tempfile.TemporaryDirectory()))
         workloads = {name: work for name, work in make_workloads(model).items() if re.search(args.workloads, name)}
         names = [name for name in ENGINES if name == "Intarsia" or re.search(args.engines, name)]
-        rates = {name: {work: [] for work in workloads} for name in names}
+        rates = {name: defaultdict(list) for name in names}
         firsts = {name: [] for name in names}
         spawn = multiprocessing.get_context("spawn")
         workers = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in names}
         for name, worker in workers.items():
             print(f"Starting and warming up {name}", flush=True)
             worker.submit(start_engine, name, model).result()
-            for workload in (work for work in workloads.values() if not work.from_first_token):
-                firsts[name] += [tokens[0] for tokens in worker.submit(time_once, workload).result()[1]]
+            for work, workload in workloads.items():
+                if not workload.is_long:
+                    firsts[name] += [tokens[0] for tokens in worker.submit(time_once, work, workload).result()[1]]
         for number in range(args.rounds):
             print(f"Round {number + 1} of {args.rounds}", flush=True)
             for work, workload in workloads.items():
-                if workload.from_first_token and number % 3:  # its prefill takes minutes
+                if workload.is_long and number % 3:  # its prefill takes minutes
                     continue
                 for name, worker in workers.items():
-                    rates[name][work].append(worker.submit(time_once, workload).result()[0])
+                    for column, rate in worker.submit(time_once, work, workload).result()[0].items():
+                        rates[name][column].append(rate)
     packages = ", ".join(f"{name} {version(name)}" for name in ("jax", "llama-cpp-python", "transformers", "torch"))
     print(f"\n{args.model} on {CORES} cores; {packages}")
     report(rates, firsts)

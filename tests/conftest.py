@@ -48,6 +48,16 @@ def pytest_runtest_setup(item):
         pytest.fail("This needs namespaces of its own: run it with `make test-isolated`.")
 
 
+@pytest.fixture
+def fully_optimised(monkeypatch):
+    """As users' programs are. `make test` switches LLVM's optimiser off."""
+    monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS", raising=False)
+    before = jax.config.values["jax_disable_most_optimizations"]
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
 @pytest.fixture(scope="session")
 def folder_of(tmp_path_factory):
     @functools.cache

@@ -6,7 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import jax
 import numpy as np
 import openai
 import pytest
@@ -21,16 +20,7 @@ from tests.support.reference import FEW_BUCKETS, REAL_MODEL, TOLERANCE, Referenc
 from tests.support.serving import read_metrics, serve_in_process
 from tests.support.tiny_vision import VisionReference
 
-pytestmark = [pytest.mark.slow, pytest.mark.long]
-
-
-@pytest.fixture(autouse=True)
-def fully_optimised(monkeypatch):
-    monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS", raising=False)
-    before = jax.config.values["jax_disable_most_optimizations"]
-    jax.config.update("jax_disable_most_optimizations", False)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
+pytestmark = [pytest.mark.slow, pytest.mark.long, pytest.mark.usefixtures("fully_optimised")]
 
 
 @pytest.fixture(scope="module")

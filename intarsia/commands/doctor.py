@@ -5,6 +5,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from importlib import metadata
 from typing import Any, NamedTuple
@@ -67,7 +68,8 @@ def run() -> None:
             kernel = attention_of("auto", cache_dtype=cache_dtype)
             name = f"attention, {attention.name}, {heads}/{kv_heads} x {head_dim}, {cache_dtype}"
             error = jax.jit(partial(attention_check.largest_error, kernel, shape))
-            is_attention_right &= _report(name, error, shape.tolerance)
+            as_computed = replace(shape, dtype=_BFLOAT16) if kernel.rounds_float32 else shape
+            is_attention_right &= _report(name, error, as_computed.tolerance)
     are_others_right = _check_experts_and_recurrence(attention, dtype)
 
     sizes = _CPU_SIZES if on_cpu else _ACCELERATOR_SIZES
@@ -149,8 +151,9 @@ def _time_attention(kernel: AttentionKernel, sizes: _Sizes, dtype: np.dtype, roo
 
 
 def _time_matmul(kernel: MatmulKernel, outputs: int, inputs: int, dtype: np.dtype, roofline: Roofline) -> None:
-    spec = kernel.packed_spec(outputs, inputs, _BFLOAT16)
-    matrix = kernel.matrix(jnp.ones(spec.shape, _BFLOAT16).view(spec.dtype), (outputs, inputs), _BFLOAT16)
+    weight_format = kernel.format(_BFLOAT16)
+    packed = weight_format.pack(np.ones((outputs, inputs), _BFLOAT16))
+    matrix = weight_format.leaf(jax.device_put(packed), (outputs, inputs))
 
     def seconds(tokens: int) -> float:
         return best_seconds(jax.jit(linear), jnp.ones((tokens, inputs), dtype), matrix)

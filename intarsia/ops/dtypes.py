@@ -5,7 +5,7 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-# By their place here, as kernels.cc numbers them.
+# By their place here, as ops/cpu/vectors.h numbers them.
 _CPU_KERNEL_TYPES = ("float32", "float16", "bfloat16", "int8")
 
 

@@ -70,7 +70,7 @@ def choose_attention(
 def choose_experts(attention: AttentionKernel) -> ExpertKernel:
     """Of the back end that attention got, which shows that it can be built and imported."""
     if isinstance(attention, CpuAttention):
-        return CpuExperts(attention.library)
+        return CpuExperts()
     if attention.name == "pallas-triton":
         from intarsia.ops.experts.triton import TritonExperts
 

@@ -29,8 +29,8 @@ class EngineConfig:
     load_format: str = option("auto", "dummy makes up the weights.", ("auto", "safetensors", "dummy"))
     dtype: str = option(
         "auto",
-        "auto keeps weights and KV cache in 16 bits; float32 is exact throughout.",
-        ("auto", "bfloat16", "float16", "half", "float32", "float"),
+        "auto is 16-bit and fastest; mixed computes in float32 on a CPU; float32 is exact throughout.",
+        ("auto", "mixed", "bfloat16", "float16", "half", "float32", "float"),
     )
     quantization: str | None = option(None, "int8 rounds the weights as they load.", ("int8",))
     speculative_config: dict[str, Any] | None = option(None, 'As in {"method": "ngram", "num_speculative_tokens": 4}.')

@@ -10,7 +10,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from intarsia.ops import registry
 from intarsia.ops.attention.contract import NO_WINDOW, AttentionCall, RaggedBatch
-from tests.support.backends import BACKENDS, GPU_BACKENDS, HAS_TRITON, checking_interpreter, make_attention
+from tests.support.backends import AVX2, BACKENDS, GPU_BACKENDS, HAS_TRITON, checking_interpreter, make_attention
 
 SEQS = 5
 
@@ -34,8 +34,8 @@ def check_steps(
     table = 1 + random.permutation(SEQS * pages).reshape(SEQS, pages).astype(np.int32)
     keys, values = random.normal(size=(2, SEQS, capacity, kv_heads, dim)).astype(backend.cache_dtype)
     lengths, attend = np.zeros(SEQS, np.int32), jax.jit(backend.attend)
-    # In bfloat16 the weights and the output are each rounded, by up to 2^-8 of values that reach 4.
-    tolerance = 2e-5 if dtype == "float32" else 2 * 4 * 2**-8
+    # In bfloat16 the weights, and the output or the queries, are each rounded, by up to 2^-8 of values that reach 4.
+    tolerance = 2e-5 if dtype == "float32" and not backend.rounds_float32 else 2 * 4 * 2**-8
 
     for _ in range(steps):
         counts = np.minimum(random.choice([0, 1, 1, 3, 33, 90], SEQS), capacity - lengths)
@@ -84,6 +84,35 @@ def check_steps(
 @pytest.mark.parametrize("name", BACKENDS)
 def test_cpu_and_xla(name, page, cache, shape):
     check_steps(make_attention(name, page, cache), *shape)
+
+
+@pytest.mark.parametrize(("page", "dim"), [(16, 64), (5, 20), (48, 96)])
+def test_bfloat16_dot_products_over_several_blocks_of_keys(page, dim):
+    check_steps(make_attention("cpu", page, "bfloat16"), 6, 2, dim, steps=40, capacity=900)
+
+
+@pytest.mark.parametrize(("page", "cache", "window"), [(16, "bfloat16", NO_WINDOW), (7, "float16", 300)])
+@pytest.mark.parametrize("name", ["cpu", AVX2])
+def test_the_cpu_kernel_gives_the_same_bits_in_any_chunks(name, page, cache, window):
+    backend = make_attention(name, page, cache)
+    attend = jax.jit(backend.attend)
+    length = 700
+    table = np.arange(-(-length // page), dtype=np.int32)[None]
+    q, k, v = np.split(np.random.default_rng(0).normal(size=(length, 10, 40)).astype(np.float32), [6, 8], axis=1)
+
+    def in_chunks_of(size):
+        spec = backend.cache_spec(1, table.size, 2, 40)
+        pages = np.full(spec.shape, np.nan, backend.cache_dtype).view(spec.dtype)
+        for own in np.arange(length, dtype=np.int32).reshape(-1, size):
+            batch = RaggedBatch(table, own[-1:] + 1, np.int32([0, size]), own)
+            call = AttentionCall(batch, 0.3, None, q[own], k[own], v[own], np.int32(0), np.int32(window))
+            out, pages = attend(call, pages)
+            yield out
+
+    whole, *others = (np.concatenate(list(in_chunks_of(size))) for size in (length, 1, 5, 100))
+    assert np.isfinite(whole).all()
+    for other in others:
+        np.testing.assert_array_equal(other, whole)
 
 
 @pytest.mark.slow

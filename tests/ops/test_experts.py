@@ -9,23 +9,9 @@ from intarsia.ops.experts import check
 from intarsia.ops.experts.contract import Pairs, Routing, grouped_linear
 from intarsia.ops.experts.tpu import TpuExperts
 from intarsia.ops.experts.xla import XlaExperts
-from intarsia.ops.matmul.formats import FloatFormat, Int8Format, quantize_int8
-from tests.support.backends import AVX2, GPU_BACKENDS, checking_interpreter, make_attention, make_matmul
+from tests.support.backends import GPU_BACKENDS, checking_interpreter, make_attention, make_matmul, stacked
 
 EXPERTS = 6
-
-
-def stack_of(weights, name, dtype):
-    """The leaf, and the values that it stands for."""
-    matmul = make_matmul(name if name in ("cpu", AVX2) else "xla")
-    if dtype == "int8":
-        weight_format = Int8Format(matmul)
-        values = np.stack([integers * scales[:, None] for integers, scales in map(quantize_int8, weights)])
-    else:
-        weight_format = FloatFormat(matmul, np.dtype(dtype))
-        values = weights.astype(dtype)
-    arrays = [np.stack(one) for one in zip(*map(weight_format.pack, weights), strict=True)]
-    return weight_format.leaf(arrays, weights.shape[1:]), values.astype(np.float64)
 
 
 @pytest.mark.parametrize(("tokens", "dtype"), [(1, "float32"), (130, "float32"), (9, "int8")])
@@ -50,7 +36,7 @@ def check_steps(kernel, tokens, dtype):
     weights = random.normal(0, 0.1, (2 * EXPERTS, outputs, inputs)).astype(np.float32)
     if dtype != "int8":
         weights[[*range(EXPERTS), EXPERTS + 2]] = np.nan  # the other layer's, and one that no live token chooses
-    stack, values = stack_of(weights, name, dtype)
+    stack, values = stacked(make_matmul("cpu" if name == "cpu" else "xla"), weights, dtype)
 
     @jax.jit
     def run(x, stack, routing, live):

@@ -8,6 +8,7 @@ from intarsia.ops import host, registry
 from intarsia.ops.attention.cpu import CpuAttention
 from intarsia.ops.cpu.build import load_library
 from intarsia.ops.matmul.cpu import CpuMatmul
+from intarsia.ops.matmul.formats import quantize_int8
 
 AVX2 = "cpu built for AVX2"
 BACKENDS = ["xla", "cpu", AVX2]
@@ -43,6 +44,19 @@ def make_matmul(name):
     kernel = registry.choose_matmul(name, "cpu")
     assert kernel.name == name
     return kernel
+
+
+def stacked(kernel, weights, dtype, may_round=False):
+    """The leaf for a stack of matrices, and the values that it stands for."""
+    weight_format = kernel.format(np.dtype(dtype), may_round)
+    arrays = [np.stack(one) for one in zip(*map(weight_format.pack, weights), strict=True)]
+    specs = weight_format.specs(weights.shape[1:])
+    assert [(one.shape[1:], one.dtype) for one in arrays] == [(one.shape, one.dtype) for one in specs]
+    if dtype == "int8":
+        values = np.stack([integers * scales[:, None] for integers, scales in map(quantize_int8, weights)])
+    else:
+        values = weights.astype(dtype)
+    return weight_format.leaf(arrays, weights.shape[1:]), values.astype(np.float64)
 
 
 def avx2_library():

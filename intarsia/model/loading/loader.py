@@ -1,7 +1,9 @@
 """Streams weights to the devices a block at a time, fusing and packing them on the way."""
 
 import math
+import mmap
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,11 +19,11 @@ from intarsia.model.loading.dummy import DummyReader, random_matrix
 from intarsia.model.loading.tensor_reader import ReadTensor
 from intarsia.model.params import CheckpointTensor, Param, Role, Tree, params_in
 from intarsia.model.sharding import SHARDED, whole_spec
-from intarsia.ops.matmul.formats import FilterFormat, FloatFormat, Int8Format, VectorFormat, WeightFormat
+from intarsia.ops.matmul.formats import FilterFormat, VectorFormat, WeightFormat
 from intarsia.ops.matmul.kernel import MatmulKernel
 
 _OUTPUTS_PER_BLOCK = 8192
-_ALIGNMENT = 64
+_HUGE_PAGE_BYTES = 2**21
 
 
 @dataclass(frozen=True)
@@ -34,8 +36,8 @@ class Formats:
 
     @classmethod
     def of(cls, kernel: MatmulKernel, dtype: np.dtype, may_round: bool = False, int8: bool = False) -> "Formats":
-        floats = FloatFormat(kernel, dtype, may_round)
-        return cls(Int8Format(kernel) if int8 else floats, floats, FloatFormat(kernel, np.dtype(np.float32)))
+        matrices = kernel.format(np.dtype(np.int8) if int8 else dtype, may_round)
+        return cls(matrices, kernel.format(dtype, may_round), kernel.format(np.dtype(np.float32)))
 
     def for_param(self, param: Param) -> WeightFormat:
         by_role: dict[Role, WeightFormat] = {
@@ -97,18 +99,26 @@ def load_weights(
 
 
 class HostArrayBuilder:
-    """Joins blocks in a buffer that JAX's CPU client adopts without a copy, because it is aligned."""
+    """Joins blocks in fresh pages, which JAX's CPU client adopts without a copy."""
 
     def __init__(self, spec: Spec, device: Any) -> None:
-        size = math.prod(spec.shape) * spec.dtype.itemsize
-        raw = np.empty(size + _ALIGNMENT, np.uint8)
-        self._whole = raw[-raw.ctypes.data % _ALIGNMENT :][:size].view(spec.dtype).reshape(spec.shape)
+        self._pages = mmap.mmap(-1, math.prod(spec.shape) * spec.dtype.itemsize + 1, mmap.MAP_PRIVATE)
+        self._whole = np.ndarray(spec.shape, spec.dtype, self._pages)
         self._device = device
         self._filled = 0
 
     def append(self, block: np.ndarray) -> None:
-        self._whole[self._filled : self._filled + len(block)] = block
+        # Pages that are never written read as zeros, and take no physical memory.
+        if np.ascontiguousarray(block).view(np.uint8).any():
+            if self._filled == 0 and len(self._pages) > _HUGE_PAGE_BYTES:
+                self._ask_for_huge_pages()
+            self._whole[self._filled : self._filled + len(block)] = block
         self._filled += len(block)
+
+    def _ask_for_huge_pages(self) -> None:
+        """Reading weights then takes fewer walks of the page table."""
+        with suppress(AttributeError, OSError):  # not every system has them
+            self._pages.madvise(mmap.MADV_HUGEPAGE)
 
     def finish(self) -> Array:
         return jax.device_put(self._whole, self._device, may_alias=True)

@@ -23,6 +23,10 @@ class CpuAttention(AttentionKernel):
         if self.block_queries or self.block_keys:
             raise ValueError("The cpu back end takes no attention_block_queries or attention_block_keys.")
 
+    @property
+    def rounds_float32(self) -> bool:
+        return self.library.has_bfloat16_dots and self.cache_dtype.name == "bfloat16"
+
     def cache_spec(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> jax.ShapeDtypeStruct:
         padded_page = round_up(self.page_size, self.library.lanes)
         padded_dim = round_up(head_dim, self.library.lanes)

@@ -24,6 +24,11 @@ class AttentionKernel(ABC):
 
     name: ClassVar[str]
 
+    @property
+    def rounds_float32(self) -> bool:
+        """True if it computes in bfloat16 even on float32 queries."""
+        return False
+
     @staticmethod
     def default_page_size(max_model_len: int) -> int:
         return 16

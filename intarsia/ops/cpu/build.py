@@ -13,14 +13,16 @@ from pathlib import Path
 
 import jax
 import jaxlib.version
+import numpy as np
 
-from intarsia.ops import host
+from intarsia.ops import host, host_limits
+from intarsia.ops.dtypes import cpu_type_code
 
 logger = logging.getLogger(__name__)
 
 SOURCE = Path(__file__).with_name("kernels.cc")
-FLAGS = ("-std=c++17", "-O3", "-ffp-contract=fast", "-w")
-_KERNELS = ("matmul", "attention", "recurrence", "reserve")
+FLAGS = ("-std=c++17", "-O2", "-ffp-contract=off", "-fno-strict-aliasing", "-pthread", "-w")
+_KERNELS = ("matmul", "take", "attention", "recurrence", "reserve")
 _COMPILERS = ("c++", "g++", "clang++")
 _ERROR_TAIL_CHARS = 300
 
@@ -30,10 +32,27 @@ class Library:
     key: str  # a digest of the source, the flags, jaxlib and the processor
     lanes: int  # floats per vector
     panel_width: int  # outputs per panel of a packed matrix
+    has_bfloat16_dots: bool
 
     def target(self, kernel: str) -> str:
         """The name under which `jax.ffi` knows the kernel."""
         return f"intarsia_{kernel}_{self.key}"
+
+    def panel_bytes(self, dtype: np.dtype, inputs: int) -> tuple[int, int]:
+        """Of one panel, and of its side array."""
+        sizes = (ctypes.c_int64 * 2)()
+        _handles[self.key].intarsia_panel_bytes(int(cpu_type_code(dtype)), ctypes.c_int64(inputs), sizes)
+        return sizes[0], sizes[1]
+
+    def pack(self, matrix: np.ndarray, panels: np.ndarray, sides: np.ndarray) -> None:
+        """All three are contiguous."""
+        shape = map(ctypes.c_int64, matrix.shape)
+        type_code = int(cpu_type_code(matrix.dtype))
+        _handles[self.key].intarsia_pack(type_code, matrix.ctypes, *shape, panels.ctypes, sides.ctypes)
+
+
+# By key. A `Library` does not hold its own, since it is pickled with the programs that use it.
+_handles: dict[str, ctypes.CDLL] = {}
 
 
 @functools.cache
@@ -52,7 +71,10 @@ def load_library(architecture: str | None = None) -> Library | None:
     except OSError as error:
         logger.warning("The native CPU kernels are unavailable, so the slower XLA back end is used: %s", error)
         return None
-    library = Library(key, handle.intarsia_lanes(), handle.intarsia_panel_width())
+    _handles[key] = handle
+    handle.intarsia_start(host_limits.thread_count())
+    has_bfloat16_dots = bool(handle.intarsia_has_bfloat16_dots())
+    library = Library(key, handle.intarsia_lanes(), handle.intarsia_panel_width(), has_bfloat16_dots)
     for kernel in _KERNELS:
         capsule = jax.ffi.pycapsule(handle[f"intarsia_{kernel}"])
         jax.ffi.register_ffi_target(library.target(kernel), capsule, platform="cpu")

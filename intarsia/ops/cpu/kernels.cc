@@ -1,84 +1,75 @@
-// Matmul on packed weights, ragged paged attention and the gated recurrence, as XLA FFI handlers.
+// The kernels as XLA FFI handlers, and the few functions that Python calls directly.
 //
 // Each output is summed in an order that does not depend on the batch or the thread count.
 
-#include "attention.h"
-#include "matmul.h"
+#include "dispatch.h"
 #include "recurrent.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace ffi = xla::ffi;
 
 namespace {
 
 using Floats = ffi::Buffer<ffi::F32>;
 using Indices = ffi::Buffer<ffi::S32>;
+using Packed = ffi::Buffer<ffi::U8>;
 
 // An optional argument that is absent is empty.
 const float* data_or_null(const Floats& buffer) { return buffer.element_count() ? buffer.typed_data() : nullptr; }
 
-// `weights` has the matrices of all layers, and of all experts. Tokens that are in no group get zeros.
-ffi::Error matmul(ffi::ThreadPool pool, Floats x, ffi::AnyBuffer weights, Indices first_matrix, Indices group_sizes,
+// Padding is zeros, so that it is finite.
+void clear_from(ffi::Result<Floats>& out, int64_t first_token) {
+  int64_t tokens = out->dimensions()[0];
+  int64_t width = out->element_count() / std::max<int64_t>(tokens, 1);
+  for_each_line(tokens - first_token, width,
+                [&](int64_t i) { std::fill_n(out->typed_data() + (first_token + i) * width, width, 0.f); });
+}
+
+// The panels are those of all layers, and of all experts.
+ffi::Error matmul(Floats x, Packed panels, Packed sides, Indices first_matrix, Indices group_sizes,
                   ffi::Result<Floats> out, int32_t type, bool may_round) {
-  auto blocks = cut_into_blocks(*first_matrix.typed_data(), group_sizes.typed_data(), group_sizes.element_count());
-  int64_t tokens = blocks.empty() ? 0 : blocks.back().start + blocks.back().tokens;
-  int64_t depth = x.dimensions()[1];
-  int64_t width = out->dimensions()[1];
-  auto run = [&](auto element) {
-    using T = decltype(element);
-    const T* stack = static_cast<const T*>(weights.untyped_data());
-    if constexpr (std::is_same_v<T, BFloat>) {
-      if (may_round) {
-        return multiply_rounded(&pool, x.typed_data(), stack, out->typed_data(), blocks, tokens, depth, width);
-      }
-    }
-    multiply(&pool, x.typed_data(), stack, out->typed_data(), blocks, depth, width);
-  };
-  if (type == kInt8) {
-    run(int8_t{});
-  } else {
-    with_type(type, run);
-  }
-  float* padding = out->typed_data() + tokens * width;
-  std::fill(padding, out->typed_data() + out->element_count(), 0.f);
+  Weights weights{type, panels.typed_data(), sides.typed_data(), x.dimensions()[1], out->dimensions()[1]};
+  int64_t tokens = multiply(weights, may_round, x.typed_data(), *first_matrix.typed_data(), group_sizes.typed_data(),
+                            group_sizes.element_count(), out->typed_data());
+  clear_from(out, tokens);
+  return ffi::Error::Success();
+}
+
+ffi::Error take(Indices ids, Packed panels, Packed sides, ffi::Result<Floats> out, int32_t type, int32_t outputs) {
+  Weights weights{type, panels.typed_data(), sides.typed_data(), out->dimensions()[1], outputs};
+  take_rows(weights, ids.typed_data(), ids.element_count(), out->typed_data());
   return ffi::Error::Success();
 }
 
 // The unnamed argument is the cache, which is the same buffer as the result `cache`.
-ffi::Error attention(ffi::ThreadPool pool, Floats q, Floats k, Floats v, ffi::AnyBuffer, Indices page_table,
-                     Indices kv_lens, Indices query_starts, Indices last_visible, Indices layer, Indices window,
-                     Floats sinks, ffi::Result<Floats> out, ffi::Result<ffi::AnyBuffer> cache, int32_t type,
-                     int32_t page_size, float scale, float soft_cap) {
+ffi::Error attention(Floats q, Floats k, Floats v, ffi::AnyBuffer, Indices page_table, Indices kv_lens,
+                     Indices query_starts, Indices last_visible, Indices layer, Indices window, Floats sinks,
+                     ffi::Result<Floats> out, ffi::Result<ffi::AnyBuffer> cache, int32_t type, int32_t page_size,
+                     float scale, float soft_cap) {
   auto cache_shape = cache->dimensions();
   int64_t layers = cache_shape[0];
   int64_t kv_heads = cache_shape[2];
   int64_t page_slots = cache_shape[4];
   int64_t padded_dim = cache_shape[5];
-  int64_t layer_size = cache->element_count() / layers;
   int64_t seqs = kv_lens.element_count();
   int64_t max_pages = page_table.dimensions()[1];
   int64_t heads = q.dimensions()[1];
   int64_t dim = q.dimensions()[2];
-
-  with_type(type, [&](auto element) {
-    using T = decltype(element);
-    T* layer_cache = static_cast<T*>(cache->untyped_data()) + *layer.typed_data() * layer_size;
-    Attention<T> call{
-        q.typed_data(), k.typed_data(), v.typed_data(),
-        page_table.typed_data(), kv_lens.typed_data(), query_starts.typed_data(), last_visible.typed_data(),
-        layer_cache,
-        out->typed_data(),
-        seqs, max_pages, heads, kv_heads, dim, padded_dim, page_size, page_slots, *window.typed_data(),
-        scale, soft_cap, data_or_null(sinks),
-    };
-    call.run(&pool);
-  });
-
-  int64_t live_tokens = query_starts.typed_data()[seqs];
-  float* padding = out->typed_data() + live_tokens * heads * dim;
-  std::fill(padding, out->typed_data() + out->element_count(), 0.f);
+  AttentionCall call{
+      q.typed_data(), k.typed_data(), v.typed_data(),
+      page_table.typed_data(), kv_lens.typed_data(), query_starts.typed_data(), last_visible.typed_data(),
+      static_cast<char*>(cache->untyped_data()) + *layer.typed_data() * (cache->size_bytes() / layers),
+      out->typed_data(),
+      seqs, max_pages, heads, kv_heads, dim, padded_dim, page_size, page_slots, *window.typed_data(),
+      scale, soft_cap, data_or_null(sinks),
+  };
+  attend(type, call);
+  clear_from(out, query_starts.typed_data()[seqs]);
   return ffi::Error::Success();
 }
 
 // The unnamed argument is the pool of states, which is the same buffer as the result `states`.
-ffi::Error recurrence(ffi::ThreadPool pool, Floats q, Floats k, Floats v, Floats log_decay, Floats beta, Floats,
+ffi::Error recurrence(Floats q, Floats k, Floats v, Floats log_decay, Floats beta, Floats,
                       Indices query_starts, Indices reads, Indices writes, Indices layer, ffi::Result<Floats> out,
                       ffi::Result<Floats> states) {
   int64_t seqs = reads.element_count();
@@ -92,10 +83,8 @@ ffi::Error recurrence(ffi::ThreadPool pool, Floats q, Floats k, Floats v, Floats
       out->typed_data(),
       seqs, heads, k.dimensions()[1], k.dimensions()[2], value_dim,
   };
-  call.run(&pool);
-
-  float* padding = out->typed_data() + query_starts.typed_data()[seqs] * heads * value_dim;
-  std::fill(padding, out->typed_data() + out->element_count(), 0.f);
+  call.run();
+  clear_from(out, query_starts.typed_data()[seqs]);
   return ffi::Error::Success();
 }
 
@@ -104,23 +93,49 @@ ffi::Error reserve(ffi::Result<ffi::AnyBuffer>) { return ffi::Error::Success(); 
 
 }  // namespace
 
-extern "C" int intarsia_lanes() { return kLanes; }
-extern "C" int intarsia_panel_width() { return kPanel; }
+extern "C" {
+
+int intarsia_lanes() { return kLanes; }
+int intarsia_panel_width() { return kPanel; }
+int intarsia_has_bfloat16_dots() { return kHasBFloatDots; }
+void intarsia_start(int threads) { thread_pool = new ThreadPool(threads); }
+
+// Of one panel, and of its side array.
+void intarsia_panel_bytes(int32_t type, int64_t depth, int64_t* bytes) {
+  with_panel(type, [=](auto kind) {
+    bytes[0] = decltype(kind)::Type::bytes(ceil_div(depth, 2));
+    bytes[1] = decltype(kind)::Type::side_bytes(ceil_div(depth, 2));
+  });
+}
+
+void intarsia_pack(int32_t type, const void* matrix, int64_t width, int64_t depth, uint8_t* panels, uint8_t* sides) {
+  pack(type, matrix, width, depth, panels, sides);
+}
+
+}  // extern "C"
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(intarsia_matmul, matmul,
     ffi::Ffi::Bind()
-        .Ctx<ffi::ThreadPool>()
         .Arg<Floats>()          // x
-        .Arg<ffi::AnyBuffer>()  // weights
+        .Arg<Packed>()          // panels
+        .Arg<Packed>()          // sides
         .Arg<Indices>()         // first_matrix
         .Arg<Indices>()         // group_sizes
         .Ret<Floats>()          // out
         .Attr<int32_t>("type")
         .Attr<bool>("may_round"));
 
+XLA_FFI_DEFINE_HANDLER_SYMBOL(intarsia_take, take,
+    ffi::Ffi::Bind()
+        .Arg<Indices>()         // ids
+        .Arg<Packed>()          // panels
+        .Arg<Packed>()          // sides
+        .Ret<Floats>()          // out
+        .Attr<int32_t>("type")
+        .Attr<int32_t>("outputs"));
+
 XLA_FFI_DEFINE_HANDLER_SYMBOL(intarsia_attention, attention,
     ffi::Ffi::Bind()
-        .Ctx<ffi::ThreadPool>()
         .Arg<Floats>()          // q
         .Arg<Floats>()          // k
         .Arg<Floats>()          // v
@@ -141,7 +156,6 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(intarsia_attention, attention,
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(intarsia_recurrence, recurrence,
     ffi::Ffi::Bind()
-        .Ctx<ffi::ThreadPool>()
         .Arg<Floats>()          // q
         .Arg<Floats>()          // k
         .Arg<Floats>()          // v

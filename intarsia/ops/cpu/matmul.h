@@ -1,96 +1,49 @@
-// out[tokens, width] = x[tokens, depth] @ weights[panels, depth, kPanel]
+// out[tokens, width] = x[tokens, depth] @ weights[width, depth].T, on weights in panels.
 
 #pragma once
 
-#include <algorithm>
-#include <memory>
-#include <vector>
-
+#include "arithmetic.h"
+#include "panels.h"
 #include "threads.h"
-#include "vectors.h"
 
 namespace {
 
-// In a bfloat16 panel, each 32-bit word holds one column's weights at two depths. A shift or a mask makes either a
-// float. The whole word is what the processor's dot product takes, together with a `Pair` of rounded inputs.
-struct Pair { BFloat first, second; };
+// The matrices of all layers, and of all experts.
+template <class Panel> struct Stack {
+  const uint8_t *panels, *sides;
+  int64_t depth, width;
 
-// Unpacking those words takes registers that AVX2 cannot spare, and a tile that spills runs at half the speed.
-// So there a tile of more than two tokens is half a panel wide, and has more lines instead.
-template <class T> constexpr bool kHalvesPanels = kLanes == 8 && std::is_same_v<T, BFloat>;
-template <class T> constexpr int kMaxLines = kHalvesPanels<T> ? 4 : kTileLines;
-template <class T> constexpr int parts_of_panel(int64_t lines) { return kHalvesPanels<T> && lines > 2 ? 2 : 1; }
+  int64_t slices() const { return ceil_div(depth, 2); }
+  int64_t panels_per_matrix() const { return ceil_div(width, kPanel); }
 
-// Multiplies one tile of tokens with `Vecs` vectors of columns: a part of a panel, a panel, or two neighbours.
-// `columns` is how many outputs there are from the first of them on.
-// For each depth and panel, it also prefetches the next `prefetch_step` bytes from `prefetch_from`.
-template <int Lines, int Vecs, class X, class T> __attribute__((noinline))
-void multiply_tile(const X* x, const T* panels, float* out, int64_t depth, int64_t width, int64_t columns,
-                   const char* prefetch_from, int64_t prefetch_step) {
-  constexpr int kColumns = Vecs * kLanes;
-  Vec tile[Lines][Vecs] = {};
-  auto panel_start = [=](int v) { return v / kTileVecs * depth * kPanel; };
-  auto prefetch = [=](int64_t k, int v) {
-    bool starts_cache_line = v * kLanes * sizeof(T) % kCacheLineBytes == 0;
-    int64_t within_panel = k * prefetch_step + v % kTileVecs * prefetch_step / kTileVecs;
-    if (starts_cache_line) prefetch_to_l2(prefetch_from + panel_start(v) * sizeof(T) + within_panel);
-  };
+  INLINE Panel open(int64_t matrix, int64_t panel) const {
+    int64_t index = matrix * panels_per_matrix() + panel;
+    return Panel(panels + index * Panel::bytes(slices()), sides + index * Panel::side_bytes(slices()), slices());
+  }
 
-  if constexpr (!std::is_same_v<T, BFloat>) {
-    accumulate(tile, x, depth, depth, [=](int64_t k, int v) {
-      prefetch(k, v);
-      return widen(panels + panel_start(v) + k * kPanel + v % kTileVecs * kLanes);
-    });
-  } else {
+  // One output's weights, from the first matrix.
+  void take(int64_t output, float* row) const {
+    Panel panel = open(0, output / kPanel);
+    int v = output % kPanel / kLanes;
     for (int64_t k = 0; k < depth; k += 2) {
-      auto load_pairs = [=](int v) {
-        return load<Words>(panels + panel_start(v) + k * kPanel + v % kTileVecs * 2 * kLanes);
-      };
-      if constexpr (std::is_same_v<X, Pair>) {
-        UNROLL for (int v = 0; v < Vecs; ++v) {
-          prefetch(k, v);
-          prefetch(k + 1, v);
-          Words weight_pairs = load_pairs(v);
-          UNROLL for (int line = 0; line < Lines; ++line) {
-            Words input_pair = Words{} + load<uint32_t>(x + line * (depth / 2) + k / 2);  // in every lane
-            tile[line][v] = ADD_PAIR_PRODUCTS(tile[line][v], weight_pairs, input_pair);
-          }
-        }
-      } else {
-        accumulate(tile, x + k, depth, 1, [=](int64_t, int v) {
-          prefetch(k, v);
-          return (Vec)(load_pairs(v) << 16);
-        });
-        accumulate(tile, x + k + 1, depth, 1, [=](int64_t, int v) {
-          prefetch(k + 1, v);
-          return (Vec)(load_pairs(v) & 0xffff0000u);
-        });
-      }
+      auto slice = panel.next();
+      for (int64_t i = 0; i < std::min<int64_t>(2, depth - k); ++i)
+        row[k + i] = panel.scaled(slice.floats(i, v), v)[output % kLanes];
     }
   }
-
-  // The last panel may reach past the end of the output, so it goes through a buffer.
-  UNROLL for (int line = 0; line < Lines; ++line) {
-    float buffer[kColumns];
-    UNROLL for (int v = 0; v < Vecs; ++v) {
-      float* destination = columns >= kColumns ? out + line * width : buffer;
-      store(destination + v * kLanes, tile[line][v]);
-    }
-    if (columns < kColumns) std::memcpy(out + line * width, buffer, columns * sizeof(float));
-  }
-}
+};
 
 // Tokens that are all multiplied with one matrix of a stack.
 struct Block { int64_t matrix, start, tokens; };
 
 // Group g is the next `group_sizes[g]` tokens, and belongs to matrix `first_matrix + g`. A dense layer is one group.
-inline std::vector<Block> cut_into_blocks(int64_t first_matrix, const int32_t* group_sizes, int64_t groups) {
-  constexpr int64_t kBlockTokens = 96;  // a block of x stays in L2 while the panels pass
+inline std::vector<Block> cut_into_blocks(int64_t first_matrix, const int32_t* group_sizes, int64_t groups,
+                                          int64_t block_tokens) {
   std::vector<Block> blocks;
   int64_t group_start = 0;
   for (int64_t group = 0; group < groups; ++group) {
     int64_t size = group_sizes[group];
-    int64_t count = ceil_div(size, kBlockTokens);
+    int64_t count = ceil_div(size, block_tokens);
     for (int64_t block = 0; block < count; ++block) {
       int64_t start = size * block / count;
       blocks.push_back({first_matrix + group, group_start + start, size * (block + 1) / count - start});
@@ -100,83 +53,139 @@ inline std::vector<Block> cut_into_blocks(int64_t first_matrix, const int32_t* g
   return blocks;
 }
 
-// How far ahead of its own reads a lone pass over a panel prefetches.
-constexpr int64_t kStreamAheadBytes = 1024;
+// Adds `rows` unpacked rows to `Lines` lines of sums, kTileVecs vectors wide. It prefetches `step` bytes for each row.
+template <class Math, int Lines> NOINLINE
+void multiply_tile(const uint32_t* words, int64_t stride, const Words* unpacked, int64_t rows, bool is_first,
+                   typename Math::Sum* sums, const uint8_t* prefetch_from, int64_t step) {
+  using Sum = typename Math::Sum;
+  Sum tile[Lines][kTileVecs];
+  UNROLL for (int line = 0; line < Lines; ++line)
+    UNROLL for (int v = 0; v < kTileVecs; ++v) tile[line][v] = is_first ? Sum{} : sums[line * kPanelVecs + v];
+  int64_t row = 0;
+  do {
+    prefetch_to_l2(prefetch_from + row * step);
+    add_row<Math>(tile, words + row, stride, [&](int v) INLINED { return unpacked[row * kPanelVecs + v]; });
+  } while (++row < rows);
+  UNROLL for (int line = 0; line < Lines; ++line)
+    UNROLL for (int v = 0; v < kTileVecs; ++v) sums[line * kPanelVecs + v] = tile[line][v];
+}
 
-// Multiplies a block's tokens with one panel, in a pass for each tile and each part of the panel.
-template <class X, class T>
-void multiply_panel(const X* x, int64_t tokens, const T* panel, float* out, int64_t depth, int64_t width,
-                    int64_t columns) {
-  constexpr int64_t kBytesPerDepth = kPanel * sizeof(T);
-  constexpr int64_t kWeightsPerColumn = std::is_same_v<T, BFloat> ? 2 : 1;
-  int64_t x_stride = std::is_same_v<X, Pair> ? depth / 2 : depth;
-  int64_t tiles = ceil_div(tokens, kMaxLines<T>);
-  int64_t passes = tiles * parts_of_panel<T>(tokens);
+// One call. A task multiplies one block of tokens with one panel.
+template <class Panel, class Math> class Matmul {
+ public:
+  Matmul(Stack<Panel> stack, float* out) : stack_(stack), out_(out) {}
 
-  // Several passes each prefetch a part of the next panel.
-  int64_t prefetch_step = ceil_div(kBytesPerDepth, passes);
-  int64_t prefetch_distance = passes == 1 ? kStreamAheadBytes : depth * kBytesPerDepth;
-  const char* prefetch_from = reinterpret_cast<const char*>(panel) + prefetch_distance;
+  // Returns the number of tokens that are in a group.
+  int64_t run(const float* x, int64_t first_matrix, const int32_t* group_sizes, int64_t groups) {
+    int64_t tokens = 0;
+    for (int64_t group = 0; group < groups; ++group) tokens += group_sizes[group];
+    prepare(x, tokens);
 
-  for (int64_t tile = 0; tile < tiles; ++tile) {
-    int64_t start = tokens * tile / tiles;
-    int64_t end = tokens * (tile + 1) / tiles;
-    with_constant<kMaxLines<T>>(end - start, [&](auto lines) {
-      constexpr int kVecs = kTileVecs / parts_of_panel<T>(lines.value);
-      for (int64_t column = 0; column < std::min<int64_t>(kPanel, columns); column += kVecs * kLanes) {
-        multiply_tile<lines.value, kVecs>(x + start * x_stride, panel + column * kWeightsPerColumn,
-                                          out + start * width + column, depth, width, columns - column,
-                                          prefetch_from, prefetch_step);
-        prefetch_from += depth * prefetch_step;
-      }
+    int64_t panels = stack_.panels_per_matrix();
+    int64_t even_share = tokens * panels / (kMinTasksPerThread * thread_pool->threads());
+    auto blocks = cut_into_blocks(first_matrix, group_sizes, groups, std::clamp(even_share, kMinBlock, kMaxBlock));
+    parallel_for(blocks.size() * panels, [&](int64_t task) {
+      const Block& block = blocks[task / panels];
+      if (block.tokens > kMaxStreamed) return multiply_unpacked(block, task % panels);
+      with_constant<kMaxStreamed>(block.tokens, [&](auto lines) { stream<lines.value>(block, task % panels); });
+    });
+    return tokens;
+  }
+
+ private:
+  using Sum = typename Math::Sum;
+  static constexpr int kRowsPerSlice = 2 / Math::kDepths;  // a row is a word for each of a panel's outputs
+  static constexpr int kMaxStreamed = kTileVecs;           // tokens, for whose sums the registers have room
+  static constexpr int64_t kMinBlock = 24;
+  static constexpr int64_t kMaxBlock = 132;
+  static constexpr int64_t kMinTasksPerThread = 4;
+  static constexpr int64_t kChunkRows = 512;  // which stay in L2 while the tiles pass
+
+  void prepare(const float* x, int64_t tokens) {
+    thread_local Scratch words, scales;
+    // An odd number of cache lines, so that a tile's lines do not compete for the same sets.
+    constexpr int64_t kLineWords = kCacheLineBytes / sizeof(uint32_t);
+    stride_ = (ceil_div(stack_.slices() * kRowsPerSlice, kLineWords) | 1) * kLineWords;
+    words_ = words.take<uint32_t>(tokens * stride_);
+    scales_ = scales.take<float>(tokens);
+    for_each_line(tokens, stack_.depth, [&](int64_t token) {
+      scales_[token] = Math::prepare(x + token * stack_.depth, stack_.depth, words_ + token * stride_);
     });
   }
-}
 
-// One task multiplies one block of tokens with one panel, or a single token with two.
-template <class X, class T>
-void multiply(ffi::ThreadPool* pool, const X* x, const T* stack, float* out, const std::vector<Block>& blocks,
-              int64_t depth, int64_t width) {
-  constexpr int64_t kMinPanelsPerThread = 8;  // with fewer, pairs would share out unevenly
-  int64_t panels = ceil_div(width, kPanel);
-  int64_t x_stride = std::is_same_v<X, Pair> ? depth / 2 : depth;
-
-  // Single tokens wait for memory, which is faster when a thread reads two stretches at once.
-  bool has_single_tokens = std::all_of(blocks.begin(), blocks.end(), [](const Block& one) { return one.tokens == 1; });
-  bool has_many_panels = panels * int64_t(blocks.size()) >= kMinPanelsPerThread * (pool ? pool->num_threads() : 1);
-  int64_t panels_per_task = has_single_tokens && has_many_panels ? 2 : 1;
-  int64_t tasks_per_block = ceil_div(panels, panels_per_task);
-
-  parallel_for(pool, blocks.size() * tasks_per_block, [=, &blocks](int64_t task) {
-    const Block& block = blocks[task / tasks_per_block];
-    int64_t column = task % tasks_per_block * panels_per_task * kPanel;
-    int64_t columns = width - column;
-    const T* panel = stack + (block.matrix * panels * kPanel + column) * depth;
-    const X* block_x = x + block.start * x_stride;
-    float* block_out = out + block.start * width + column;
-    if (panels_per_task == 2 && columns > kPanel) {
-      const char* ahead = reinterpret_cast<const char*>(panel) + kStreamAheadBytes;
-      multiply_tile<1, 2 * kTileVecs>(block_x, panel, block_out, depth, width, columns, ahead, kPanel * sizeof(T));
+  // Calls `use` with each row of the panel's next slice.
+  template <class Use> static INLINE void read_slice(Panel& panel, Use use) {
+    auto slice = panel.next();
+    if constexpr (Math::kDepths == 2) {
+      use([&](int v) INLINED { return slice.pairs(v); });
     } else {
-      multiply_panel(block_x, block.tokens, panel, block_out, depth, width, columns);
+      use([&](int v) INLINED { return (Words)slice.floats(0, v); });
+      use([&](int v) INLINED { return (Words)slice.floats(1, v); });
     }
-  });
-}
+  }
 
-// Rounds x to bfloat16 if the processor has dot products for that type, which are twice as fast.
-void multiply_rounded(ffi::ThreadPool* pool, const float* x, const BFloat* stack, float* out,
-                      const std::vector<Block>& blocks, int64_t tokens, int64_t depth, int64_t width) {
-#ifdef __AVX512BF16__
-  constexpr int64_t kMaxTokensOnOneThread = 64;
-  std::unique_ptr<Pair[]> rounded(new Pair[tokens * depth / 2]);
-  BFloat* elements = &rounded[0].first;
-  parallel_for(tokens > kMaxTokensOnOneThread ? pool : nullptr, tokens, [&](int64_t token) {
-    for (int64_t i = token * depth; i < (token + 1) * depth; ++i) narrow(x[i], elements + i);
-  });
-  multiply(pool, rounded.get(), stack, out, blocks, depth, width);
-#else
-  multiply(pool, x, stack, out, blocks, depth, width);
-#endif
-}
+  // A few tokens wait for memory, so each slice is used as it arrives.
+  template <int Lines> NOINLINE void stream(const Block& block, int64_t index) const {
+    Panel panel = stack_.open(block.matrix, index);
+    const uint32_t* words = words_ + block.start * stride_;
+    Sum tile[Lines][kPanelVecs] = {};
+    for (int64_t left = stack_.slices(); left; --left)
+      read_slice(panel, [&](auto row) INLINED { add_row<Math>(tile, words++, stride_, row); });
+
+    Sum sums[Lines * kPanelVecs];
+    UNROLL for (int line = 0; line < Lines; ++line)
+      UNROLL for (int v = 0; v < kPanelVecs; ++v) sums[line * kPanelVecs + v] = tile[line][v];
+    write(block, index, sums);
+  }
+
+  // More tokens wait for arithmetic, so each chunk of the panel is unpacked once for all of their tiles.
+  NOINLINE void multiply_unpacked(const Block& block, int64_t index) const {
+    thread_local Scratch scratch;
+    Words* unpacked = scratch.take<Words>((kChunkRows + kMaxBlock) * kPanelVecs);
+    Sum* sums = reinterpret_cast<Sum*>(unpacked + kChunkRows * kPanelVecs);
+    Panel panel = stack_.open(block.matrix, index);
+    int64_t tiles = ceil_div(block.tokens, kTileLines);
+    int64_t passes = tiles * (kPanelVecs / kTileVecs);
+    // Between them, the passes over one chunk prefetch the next.
+    int64_t step = std::min<int64_t>(ceil_div(Panel::kSliceBytes, kRowsPerSlice * passes), kCacheLineBytes);
+    int64_t chunk_slices = ceil_div(stack_.slices(), ceil_div(stack_.slices() * kRowsPerSlice, kChunkRows));
+
+    for (int64_t first = 0; first < stack_.slices(); first += chunk_slices) {
+      int64_t slices = std::min(chunk_slices, stack_.slices() - first);
+      Words* end = unpacked;
+      for (int64_t left = slices; left; --left)
+        read_slice(panel, [&](auto row) INLINED { UNROLL for (int v = 0; v < kPanelVecs; ++v) *end++ = row(v); });
+
+      int64_t rows = slices * kRowsPerSlice;
+      const uint8_t* prefetch_from = panel.position + Panel::kAheadBytes;
+      for (int64_t tile = 0; tile < tiles; ++tile) {
+        int64_t start = block.tokens * tile / tiles;
+        const uint32_t* words = words_ + (block.start + start) * stride_ + first * kRowsPerSlice;
+        for (int v = 0; v < kPanelVecs; v += kTileVecs, prefetch_from += rows * step)
+          with_constant<kTileLines>(block.tokens * (tile + 1) / tiles - start, [&](auto lines) {
+            multiply_tile<Math, lines.value>(words, stride_, unpacked + v, rows, first == 0,
+                                             sums + start * kPanelVecs + v, prefetch_from, step);
+          });
+      }
+    }
+    write(block, index, sums);
+  }
+
+  NOINLINE void write(const Block& block, int64_t index, const Sum* sums) const {
+    Panel panel = stack_.open(block.matrix, index);
+    for (int64_t token = block.start; token < block.start + block.tokens; ++token, sums += kPanelVecs)
+      for (int64_t v = 0, column = index * kPanel; v < kPanelVecs && column < stack_.width; ++v, column += kLanes) {
+        Vec result = panel.scaled(Math::finish(sums[v]) * scales_[token], v);
+        store_up_to(out_ + token * stack_.width + column, stack_.width - column, result);
+      }
+  }
+
+  Stack<Panel> stack_;
+  float* out_;
+  // The prepared inputs: a line of words and a scale for each token.
+  uint32_t* words_;
+  int64_t stride_;
+  float* scales_;
+};
 
 }  // namespace

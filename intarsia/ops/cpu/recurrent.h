@@ -6,9 +6,7 @@
 
 #pragma once
 
-#include <algorithm>
 #include <cmath>
-#include <vector>
 
 #include "threads.h"
 #include "vectors.h"
@@ -17,6 +15,8 @@ namespace {
 
 // One layer of one step.
 struct Recurrence {
+  static constexpr int kStripVecs = 4;
+
   const float *q, *k, *v, *log_decay;
   const float* beta;  // null without the delta rule
   const int32_t *query_starts, *reads, *writes;
@@ -35,13 +35,15 @@ struct Recurrence {
     const float* query = q + of_key_head * key_dim;
     const float* key = k + of_key_head * key_dim;
     float decay = std::exp(log_decay[of_head]);
+    auto old_state = [=](int64_t d, int i) INLINED { return load<Vec>(from + d * from_stride + i * kLanes); };
 
     Vec update[Vecs];
     UNROLL for (int i = 0; i < Vecs; ++i) update[i] = load<Vec>(v + of_head * value_dim + column + i * kLanes);
     if (beta) {
-      Vec recalled[1][Vecs] = {};
-      accumulate(recalled, key, 0, key_dim, [=](int64_t d, int i) { return load<Vec>(from + d * from_stride + i * kLanes); });
-      UNROLL for (int i = 0; i < Vecs; ++i) update[i] = beta[of_head] * (update[i] - decay * recalled[0][i]);
+      Vec recalled[Vecs] = {};
+      for (int64_t d = 0; d < key_dim; ++d)
+        UNROLL for (int i = 0; i < Vecs; ++i) recalled[i] = multiply_add(splat(key[d]), old_state(d, i), recalled[i]);
+      UNROLL for (int i = 0; i < Vecs; ++i) update[i] = beta[of_head] * (update[i] - decay * recalled[i]);
     }
 
     Vec sums[Vecs] = {};
@@ -49,16 +51,16 @@ struct Recurrence {
       Vec key_element = splat(key[d]);
       Vec query_element = splat(query[d]);
       UNROLL for (int i = 0; i < Vecs; ++i) {
-        Vec state = decay * load<Vec>(from + d * from_stride + i * kLanes) + key_element * update[i];
+        Vec state = multiply_add(key_element, update[i], decay * old_state(d, i));
         store(to + d * to_stride + i * kLanes, state);
-        sums[i] += query_element * state;
+        sums[i] = multiply_add(query_element, state, sums[i]);
       }
     }
     UNROLL for (int i = 0; i < Vecs; ++i) store(out + of_head * value_dim + column + i * kLanes, sums[i]);
   }
 
   // `strip` holds the columns between tokens, unless they are in an entry of the pool.
-  template <int Vecs> __attribute__((noinline))
+  template <int Vecs> NOINLINE
   void run_strip(int64_t seq, int64_t head, int64_t column, float* strip) const {
     constexpr int64_t kWidth = Vecs * kLanes;
     const float* from = strip;
@@ -86,15 +88,16 @@ struct Recurrence {
       const char* state = reinterpret_cast<const char*>(state_of(reads[seq], head));
       for (size_t at = 0; at < key_dim * value_dim * sizeof(float); at += kCacheLineBytes) prefetch_to_l2(state + at);
     }
-    std::vector<Vec> strip(key_dim * kTileVecs);
-    float* scratch = reinterpret_cast<float*>(strip.data());
+    thread_local Scratch scratch;
+    float* strip = scratch.take<float>(key_dim * kStripVecs * kLanes);
     int64_t column = 0;
-    for (; column + kPanel <= value_dim; column += kPanel) run_strip<kTileVecs>(seq, head, column, scratch);
-    for (; column < value_dim; column += kLanes) run_strip<1>(seq, head, column, scratch);
+    for (; column + kStripVecs * kLanes <= value_dim; column += kStripVecs * kLanes)
+      run_strip<kStripVecs>(seq, head, column, strip);
+    for (; column < value_dim; column += kLanes) run_strip<1>(seq, head, column, strip);
   }
 
-  void run(ffi::ThreadPool* threads) const {
-    parallel_for(threads, heads * seqs, [&](int64_t task) { run_head(task % seqs, task / seqs); });
+  void run() const {
+    parallel_for(heads * seqs, [&](int64_t task) { run_head(task % seqs, task / seqs); });
   }
 };
 

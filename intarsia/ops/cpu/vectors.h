@@ -1,57 +1,63 @@
-// Everything that differs between instruction sets: vectors, and `accumulate`, the register tile that both kernels use.
+// Vectors, and all that differs between instruction sets.
+//
+// The build forbids the compiler to fuse a product with a sum, since it might do so in one tile and not in another.
+// `multiply_add` says where that is wanted.
 
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
-#include <initializer_list>
 #include <type_traits>
+#include <vector>
 
 #define INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))  // for a lambda
+#define NOINLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 16")
 
 // A vector has kLanes floats. A tile is kTileLines x kTileVecs vectors, as many as the register file can hold.
 // A line of a tile is one token in a matmul, and one query in attention.
-#if defined(__AVX512F__)
+#if defined(__AVX512F__) && defined(__AVX512BW__)
 #include <immintrin.h>
 constexpr int kLanes = 16;
 constexpr int kTileLines = 6;
-#define WIDEN_BYTES(p) _mm512_cvtepi8_epi32(load<__m128i>(p))
+constexpr int kTileVecs = 4;
+#define X86(name, ...) _mm512_##name(__VA_ARGS__)
+#define WIDEN_BYTES(p) _mm512_cvtepi8_epi16(load<__m256i>(p))
 #define WIDEN_HALVES(p) _mm512_cvtph_ps(load<__m256i>(p))
-#define NARROW_HALF(x) _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT)
+using Register = __m512i;
 #elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
 #include <immintrin.h>
 constexpr int kLanes = 8;
-constexpr int kTileLines = 3;
-#define WIDEN_BYTES(p) _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(p)))
+constexpr int kTileLines = 6;
+constexpr int kTileVecs = 2;
+#define X86(name, ...) _mm256_##name(__VA_ARGS__)
+#define WIDEN_BYTES(p) _mm256_cvtepi8_epi16(load<__m128i>(p))
 #define WIDEN_HALVES(p) _mm256_cvtph_ps(load<__m128i>(p))
-#define NARROW_HALF(x) _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT)
+using Register = __m256i;
 #elif defined(__aarch64__)
 #include <arm_neon.h>
 constexpr int kLanes = 4;
 constexpr int kTileLines = 5;
-#define WIDEN_BYTES(p) vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(p)))))
+constexpr int kTileVecs = 4;
+#define WIDEN_BYTES(p) vmovl_s8(load<int8x8_t>(p))
 #define WIDEN_HALVES(p) vcvt_f32_f16(load<float16x4_t>(p))
-#define NARROW_HALF(x) cast<uint16_t>(static_cast<__fp16>(x))
 #else
 #error "the cpu back end needs AVX2, AVX-512 or NEON"
-#endif
-#ifdef __AVX512BF16__
-#define ADD_PAIR_PRODUCTS(sum, a, b) _mm512_dpbf16_ps(sum, (__m512bh)(a), (__m512bh)(b))
-#else
-#define ADD_PAIR_PRODUCTS(sum, a, b) (sum)  // never instantiated
 #endif
 
 namespace {
 
-constexpr int kTileVecs = 4;
-constexpr int kPanel = kTileVecs * kLanes;  // the width of a tile, in floats
+constexpr int kVecBytes = 4 * kLanes;
+constexpr int kTileWidth = kTileVecs * kLanes;
 constexpr int kCacheLineBytes = 64;
 
-typedef float Vec __attribute__((vector_size(4 * kLanes)));
-typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
-typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
-typedef uint16_t Shorts __attribute__((vector_size(2 * kLanes)));
+typedef float Vec __attribute__((vector_size(kVecBytes)));
+typedef int32_t Ints __attribute__((vector_size(kVecBytes)));
+typedef uint32_t Words __attribute__((vector_size(kVecBytes)));
+typedef uint8_t Bytes __attribute__((vector_size(kVecBytes)));
+typedef uint16_t Shorts __attribute__((vector_size(kVecBytes / 2)));
 struct Half { uint16_t bits; };
 struct BFloat { uint16_t bits; };
 
@@ -61,70 +67,136 @@ template <class T> INLINE T load(const void* p) {
   return value;
 }
 
+template <class T> INLINE void store(void* p, T value) { std::memcpy(p, &value, sizeof value); }
 template <class T, class S> INLINE T cast(S source) { return load<T>(&source); }
-INLINE void store(float* p, Vec v) { std::memcpy(p, &v, sizeof v); }
 INLINE Vec splat(float x) { return x - Vec{}; }
 INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+INLINE int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 INLINE void prefetch_to_l2(const void* p) { __builtin_prefetch(p, /*for_write=*/0, /*locality=*/2); }
+
+// For the end of an array, of which `left` elements remain. Lanes past it are zeros, or are not stored.
+INLINE Vec load_up_to(const float* p, int64_t left) {
+  if (left >= kLanes) return load<Vec>(p);
+  float lanes[kLanes] = {};
+  if (left > 0) std::memcpy(lanes, p, left * sizeof(float));
+  return load<Vec>(lanes);
+}
+
+INLINE void store_up_to(float* p, int64_t left, Vec v) {
+  if (left >= kLanes) return store(p, v);
+  float lanes[kLanes];
+  store(lanes, v);
+  if (left > 0) std::memcpy(p, lanes, left * sizeof(float));
+}
+
+// `look_up` and the two `interleave`s work within each run of 16 bytes.
+#ifdef X86
+INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return X86(fmadd_ps, a, b, c); }
+INLINE Vec larger(Vec a, Vec b) { return X86(max_ps, a, b); }  // NaN if b is
+INLINE Shorts to_halves(Vec v) { return (Shorts)X86(cvtps_ph, v, _MM_FROUND_TO_NEAREST_INT); }
+INLINE Ints to_nearest(Vec v) { return (Ints)X86(cvtps_epi32, v); }
+INLINE Bytes look_up(Bytes table, Bytes index) { return (Bytes)X86(shuffle_epi8, (Register)table, (Register)index); }
+INLINE Words interleave_first(Bytes a, Bytes b) { return (Words)X86(unpacklo_epi8, (Register)a, (Register)b); }
+INLINE Words interleave_last(Bytes a, Bytes b) { return (Words)X86(unpackhi_epi8, (Register)a, (Register)b); }
+INLINE void pause_briefly() { _mm_pause(); }
+INLINE uint64_t float_mode() { return _mm_getcsr(); }
+INLINE void set_float_mode(uint64_t mode) { _mm_setcsr(mode); }
+#else
+INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
+INLINE Vec larger(Vec a, Vec b) { return vmaxq_f32(a, b); }
+INLINE Shorts to_halves(Vec v) { return (Shorts)vcvt_f16_f32(v); }
+INLINE Ints to_nearest(Vec v) { return (Ints)vcvtnq_s32_f32(v); }
+INLINE Bytes look_up(Bytes table, Bytes index) { return vqtbl1q_u8(table, index); }
+INLINE Words interleave_first(Bytes a, Bytes b) { return (Words)vzip1q_u8(a, b); }
+INLINE Words interleave_last(Bytes a, Bytes b) { return (Words)vzip2q_u8(a, b); }
+INLINE void pause_briefly() { asm volatile("isb"); }
+INLINE void set_float_mode(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode)); }
+INLINE uint64_t float_mode() {
+  uint64_t mode;
+  asm volatile("mrs %0, fpcr" : "=r"(mode));
+  return mode;
+}
+#endif
+
+// Dot products of the two halves of each word. They do twice the work of a float multiply-add in the same time.
+#ifdef __AVX512BF16__
+constexpr bool kHasBFloatDots = true;
+INLINE Vec add_bfloat_dots(Vec sum, Words a, Words b) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
+INLINE Words to_bfloat_pairs(Vec first, Vec last) { return (Words)_mm512_cvtne2ps_pbh(last, first); }
+#else
+constexpr bool kHasBFloatDots = false;
+Vec add_bfloat_dots(Vec, Words, Words);  // never called
+Words to_bfloat_pairs(Vec, Vec);
+#endif
+
+#ifdef X86
+constexpr bool kHasIntegerDots = true;
+INLINE Words add_integer_dots(Words sum, Words a, Words b) {
+#ifdef __AVX512VNNI__
+  return (Words)X86(dpwssd_epi32, (Register)sum, (Register)a, (Register)b);
+#else
+  return sum + (Words)X86(madd_epi16, (Register)a, (Register)b);
+#endif
+}
+#else
+constexpr bool kHasIntegerDots = false;
+Words add_integer_dots(Words, Words, Words);  // never called
+#endif
 
 // Loads kLanes elements as floats.
 INLINE Vec widen(const float* p) { return load<Vec>(p); }
 INLINE Vec widen(const Half* p) { return (Vec)WIDEN_HALVES(p); }
 INLINE Vec widen(const BFloat* p) { return (Vec)(__builtin_convertvector(load<Shorts>(p), Words) << 16); }
-INLINE Vec widen(const int8_t* p) { return __builtin_convertvector((Ints)WIDEN_BYTES(p), Vec); }
 
-// Stores one float, rounded to the nearest value of the element type. Ties go to the even one.
-INLINE void narrow(float x, float* p) { *p = x; }
-INLINE void narrow(float x, Half* p) { p->bits = NARROW_HALF(x); }
-INLINE void narrow(float x, BFloat* p) {
+// Stores kLanes floats, each rounded to the nearest value of the element type. Ties go to the even one.
+INLINE void narrow(Vec v, float* p) { store(p, v); }
+INLINE void narrow(Vec v, Half* p) { store(p, to_halves(v)); }
+INLINE void narrow(Vec v, BFloat* p) {
   constexpr uint32_t kQuietNan = 0x7fc0;
-  uint32_t bits = cast<uint32_t>(x);
-  uint32_t is_odd = bits >> 16 & 1;
-  p->bits = x != x ? kQuietNan : (bits + 0x7fff + is_odd) >> 16;
+  Words is_odd = (Words)v >> 16 & 1;
+  Words rounded = ((Words)v + 0x7fff + is_odd) >> 16;
+  store(p, __builtin_convertvector(v != v ? Words{} + kQuietNan : rounded, Shorts));
 }
 
-// e^x for x < 88, to 2 ulp. The result is exactly 0 below -87, and NaN stays NaN.
-// With x = n * ln(2) + remainder for an integer n, it is 2^n times the Taylor series of e^remainder.
-INLINE Vec exponential(Vec x) {
-  constexpr float kLog2E = 1.44269504f;
-  constexpr float kRounder = 12582912.f;  // adding 1.5 * 2^23 leaves the nearest integer in the low bits
-  constexpr float kLn2High = 0.693359375f;  // ln(2) = kLn2High - kLn2Excess, in two parts for precision
-  constexpr float kLn2Excess = 2.12194440e-4f;
+constexpr float kLog2E = 1.44269504f;
+
+// 2^x for x < 127. The result is exactly 0 from -127 down, and NaN stays NaN.
+// With x = n + remainder for an integer n, it is 2^n times the Taylor series of 2^remainder.
+// Its relative error is 2e-7 at degree 7, and 6e-5 at degree 4.
+template <int Degree = 7> INLINE Vec power_of_two(Vec x) {
+  constexpr float kSeries[] = {1.f,           .693147181f,    .240226507f,    .0555041087f,
+                               .00961812911f, .00133335581f, .000154035304f, .0000152527338f};
   constexpr int kExponentBias = 127;
   constexpr int kMantissaBits = 23;
+  constexpr float kRounder = 12582912.f + kExponentBias;  // adding 1.5 * 2^23 leaves an integer in the low bits
 
-  Vec shifted = x * kLog2E + kRounder;
-  Vec n = shifted - kRounder;
-  Vec remainder = x - n * kLn2High + n * kLn2Excess;
-  Vec series = splat(1.f / 5040);
-  UNROLL for (float coefficient : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, .5f, 1.f, 1.f})
-    series = series * remainder + coefficient;
-  Vec power_of_two = (Vec)(((Words)shifted + kExponentBias) << kMantissaBits);
-  return x < -87.f ? Vec{} : series * power_of_two;
+  x = larger(splat(-kExponentBias), x);
+  Vec shifted = x + kRounder;
+  Vec remainder = x - (shifted - kRounder);
+  Vec series = splat(kSeries[Degree]);
+  UNROLL for (int term = Degree - 1; term >= 0; --term) series = multiply_add(series, remainder, splat(kSeries[term]));
+  return series * (Vec)((Words)shifted << kMantissaBits);
 }
 
-INLINE Vec hyperbolic_tangent(Vec x) {
-  Vec doubled = x > 40.f ? splat(80.f) : x + x;  // stays within the range of `exponential`
-  return 1.f - 2.f / (exponential(doubled) + 1.f);
+INLINE Vec logistic(Vec x) {
+  Vec exponent = -larger(splat(-126.f), x * kLog2E);  // stays within the range of `power_of_two`
+  return 1.f / (1.f + power_of_two(exponent));
 }
 
+INLINE Vec hyperbolic_tangent(Vec x) { return 2.f * logistic(x + x) - 1.f; }
+
+// Joins the lanes pairwise, half with half.
 template <class Op> INLINE float reduce(Vec v, Op op) {
-  float lanes[kLanes];
-  store(lanes, v);
-  UNROLL for (int half = kLanes / 2; half; half /= 2)
-    UNROLL for (int i = 0; i < half; ++i) lanes[i] = op(lanes[i], lanes[i + half]);
-  return lanes[0];
+  typedef float Quad __attribute__((vector_size(16)));
+  Quad quads[kLanes / 4];
+  store(quads, v);
+  UNROLL for (int half = kLanes / 8; half; half /= 2)
+    UNROLL for (int i = 0; i < half; ++i) quads[i] = op(quads[i], quads[i + half]);
+  return op(op(quads[0][0], quads[0][2]), op(quads[0][1], quads[0][3]));
 }
 
-// tile[line][v] += the sum over k < depth of a[line * stride + k] * load_b(k, v)
-template <int Lines, int Vecs, class LoadB>
-INLINE void accumulate(Vec (&tile)[Lines][Vecs], const float* a, int64_t stride, int64_t depth, LoadB load_b) {
-  for (int64_t k = 0; k < depth; ++k)
-    UNROLL for (int v = 0; v < Vecs; ++v) {
-      Vec b = load_b(k, v);
-      UNROLL for (int line = 0; line < Lines; ++line) tile[line][v] += a[line * stride + k] * b;
-    }
-}
+INLINE float sum_of(Vec v) { return reduce(v, [](auto a, auto b) { return a + b; }); }
+INLINE float largest_of(Vec v) { return reduce(v, [](auto a, auto b) { return a > b ? a : b; }); }
 
 // Calls f with min(n, Max) as a compile-time constant. `n` is at least 1.
 template <int Max, class F> INLINE void with_constant(int64_t n, F f) {
@@ -134,18 +206,21 @@ template <int Max, class F> INLINE void with_constant(int64_t n, F f) {
   f(std::integral_constant<int, Max>{});
 }
 
-// 16-bit arrays arrive as uint16, so that XLA never widens them. A code from ops/dtypes.py says what they hold.
-enum TypeCode : int32_t { kFloat32, kFloat16, kBFloat16, kInt8 };
-
-// Calls f with a value of the floating-point type that the code names.
-template <class F> void with_type(int32_t type, F f) {
-  if (type == kFloat32) {
-    f(float{});
-  } else if (type == kFloat16) {
-    f(Half{});
-  } else {
-    f(BFloat{});
+// Aligned memory that is kept from call to call. Each use declares one as `thread_local`.
+class Scratch {
+ public:
+  template <class T> T* take(int64_t count) {
+    size_t vectors = ceil_div(count * sizeof(T), kVecBytes);
+    if (memory_.size() < vectors) memory_.resize(vectors);
+    return reinterpret_cast<T*>(memory_.data());
   }
-}
+
+ private:
+  struct alignas(kVecBytes) Aligned { char bytes[kVecBytes]; };
+  std::vector<Aligned> memory_;
+};
+
+// 16-bit arrays arrive as integers, so that XLA never widens them. A code from ops/dtypes.py says what they hold.
+enum TypeCode : int32_t { kFloat32, kFloat16, kBFloat16, kInt8 };
 
 }  // namespace

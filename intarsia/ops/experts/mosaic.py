@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from intarsia.ops.attention.contract import ceil_div, ragged_index
 from intarsia.ops.experts.contract import ExpertKernel, Tiles
 from intarsia.ops.experts.xla import XlaExperts
-from intarsia.ops.matmul.kernel import BitsMatrix
+from intarsia.ops.matmul.formats import BitsMatrix
 from intarsia.ops.matmul.linear import Matrix
 from intarsia.ops.mosaic import TILE_ROWS, WARPGROUP_ROWS, Copy, Mosaic, padded_rows
 

@@ -10,7 +10,7 @@ from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm
 from intarsia.ops.attention.contract import round_up
 from intarsia.ops.experts.contract import ExpertKernel
 from intarsia.ops.experts.xla import XlaExperts
-from intarsia.ops.matmul.kernel import BitsMatrix
+from intarsia.ops.matmul.formats import BitsMatrix
 from intarsia.ops.matmul.linear import Matrix
 
 _TILE_PAIRS = 128

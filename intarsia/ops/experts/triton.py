@@ -13,7 +13,7 @@ from jax.experimental.pallas import triton as pltriton
 from intarsia.ops.attention.contract import ceil_div, clamp
 from intarsia.ops.dtypes import precision_for
 from intarsia.ops.experts.contract import ExpertKernel, Tiles
-from intarsia.ops.matmul.kernel import BitsMatrix
+from intarsia.ops.matmul.formats import BitsMatrix
 from intarsia.ops.matmul.linear import Matrix
 
 _MIN_TILE_PAIRS = 16  # Triton multiplies no matrix with a shorter side

@@ -1,46 +1,75 @@
 """The native CPU kernel of ops/cpu/matmul.h, called through `jax.ffi`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array
-from jaxtyping import Float, Int, Shaped
+from jax import ShapeDtypeStruct as Spec
+from jaxtyping import Float, Int, UInt8
 
 from intarsia.ops.cpu.build import Library
-from intarsia.ops.dtypes import cpu_type_code, raw_bits
+from intarsia.ops.dtypes import cpu_type_code
+from intarsia.ops.matmul.formats import Shape, WeightFormat, quantize_int8
 from intarsia.ops.matmul.kernel import MatmulKernel
 from intarsia.ops.matmul.linear import CustomMatrix
 
 
+@dataclass(frozen=True)
+class PanelFormat:
+    """Panels of a few outputs, as ops/cpu/panels.h lays them out. What a panel seldom needs is in a side array."""
+
+    library: Library
+    dtype: np.dtype
+    may_round: bool
+
+    def specs(self, shape: Shape) -> Sequence[Spec]:
+        panels = -(-shape[0] // self.library.panel_width)
+        return [Spec((panels, size), np.uint8) for size in self.library.panel_bytes(self.dtype, shape[1])]
+
+    def pack(self, block: np.ndarray) -> Sequence[np.ndarray]:
+        panels, sides = (np.zeros(spec.shape, np.uint8) for spec in self.specs(block.shape))
+        if self.dtype == np.int8:
+            block, scales = quantize_int8(block)
+            sides.view(np.float32).ravel()[: len(scales)] = scales
+        self.library.pack(np.ascontiguousarray(block, self.dtype), panels, sides)
+        return panels, sides
+
+    def leaf(self, arrays: Sequence[Any], shape: Shape) -> "PackedMatrix":
+        panels, sides = arrays
+        return PackedMatrix(panels, sides, None, shape, self)
+
+
 @struct.dataclass
 class PackedMatrix(CustomMatrix):
-    """A matrix cut into panels of a few outputs, each of which the kernel reads from start to end."""
-
-    panels: Shaped[Array, "*layers panels groups panel_width group"]
+    panels: UInt8[Array, "*layers panels panel_bytes"]
+    sides: UInt8[Array, "*layers panels side_bytes"]
     layer: Int[Array, ""] | None  # the kernel gets all layers, and finds this one itself
-    shape: tuple[int, ...] = struct.field(pytree_node=False)
-    dtype: np.dtype = struct.field(pytree_node=False)
-    target: str = struct.field(pytree_node=False)
-    may_round: bool = struct.field(pytree_node=False)
+    shape: Shape = struct.field(pytree_node=False)
+    format: PanelFormat = struct.field(pytree_node=False)
 
     def multiply(self, x: Float[Array, "tokens in"], live: Array | None) -> Float[Array, "tokens out"]:
-        kernel = jax.ffi.ffi_call(self.target, jax.ShapeDtypeStruct((len(x), self.shape[0]), jnp.float32))
         layer = np.int32(0) if self.layer is None else self.layer
-        tokens = np.int32(len(x)) if live is None else live
-        type_code = cpu_type_code(self.dtype)
-        return kernel(self.padded(x), self.panels, layer, tokens, type=type_code, may_round=self.may_round)
+        return self.multiply_groups(x, layer, np.int32(len(x)) if live is None else live)
 
-    def padded(self, x: Float[Array, "tokens in"]) -> Array:
-        """To whole groups of inputs."""
-        return jnp.pad(x, [(0, 0), (0, -x.shape[1] % self.panels.shape[-1])])
+    def multiply_groups(self, x: Float[Array, "tokens in"], first: Any, group_sizes: Any) -> Float[Array, "tokens out"]:
+        """Group g is multiplied by matrix `first + g`. Tokens that are in no group get zeros."""
+        kernel = jax.ffi.ffi_call(self.format.library.target("matmul"), Spec((len(x), self.shape[0]), jnp.float32))
+        type_code = cpu_type_code(self.format.dtype)
+        return kernel(x, self.panels, self.sides, first, group_sizes, type=type_code, may_round=self.format.may_round)
 
     def take(self, ids: Int[Array, " tokens"]) -> Float[Array, "tokens in"]:
-        panel, column = jnp.divmod(ids, self.panels.shape[-2])
-        return self.panels[panel, :, column].reshape(len(ids), -1)[:, : self.shape[1]].view(self.dtype)
+        rows = self.take_as_float32(ids)
+        return rows if self.format.dtype == np.int8 else rows.astype(self.format.dtype)
+
+    def take_as_float32(self, ids: Int[Array, " tokens"]) -> Float[Array, "tokens in"]:
+        kernel = jax.ffi.ffi_call(self.format.library.target("take"), Spec((len(ids), self.shape[1]), jnp.float32))
+        type_code = cpu_type_code(self.format.dtype)
+        return kernel(ids.astype(jnp.int32), self.panels, self.sides, type=type_code, outputs=np.int32(self.shape[0]))
 
     def at_layer(self, layer: Int[Array, ""]) -> Self:
         return replace(self, layer=layer)
@@ -52,19 +81,9 @@ class CpuMatmul(MatmulKernel):
 
     name = "cpu"
 
-    def packed_spec(self, outputs: int, inputs: int, dtype: np.dtype) -> jax.ShapeDtypeStruct:
-        width = self.library.panel_width
-        group = 2 if dtype.name == "bfloat16" else 1  # the processor multiplies bfloat16 in pairs
-        return jax.ShapeDtypeStruct((-(-outputs // width), -(-inputs // group), width, group), raw_bits(dtype))
+    @property
+    def has_bfloat16_dots(self) -> bool:
+        return self.library.has_bfloat16_dots
 
-    def pack(self, matrix: Float[np.ndarray, "out in"]) -> Shaped[np.ndarray, "panels groups panel_width group"]:
-        panels, groups, width, group = self.packed_spec(len(matrix), matrix.shape[1], matrix.dtype).shape
-        bits = matrix.view(raw_bits(matrix.dtype))
-        if bits.shape != (panels * width, groups * group):
-            bits = np.pad(bits, [(0, panels * width - len(bits)), (0, groups * group - bits.shape[1])])
-        # A group moves as one word, which NumPy copies several times faster.
-        words = np.ascontiguousarray(bits).view(f"u{bits.itemsize * group}").reshape(panels, width, groups)
-        return words.transpose(0, 2, 1).copy()[..., None].view(bits.dtype)
-
-    def matrix(self, packed: Array, shape: tuple[int, ...], dtype: np.dtype, may_round: bool = False) -> PackedMatrix:
-        return PackedMatrix(packed, None, shape, dtype, self.library.target("matmul"), may_round)
+    def format(self, dtype: np.dtype, may_round: bool = False) -> WeightFormat:
+        return PanelFormat(self.library, dtype, may_round)

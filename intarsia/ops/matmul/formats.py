@@ -9,13 +9,12 @@ import numpy as np
 from flax import struct
 from jax import Array
 from jax import ShapeDtypeStruct as Spec
-from jaxtyping import Float, Int, Int8
+from jaxtyping import Float, Int, Int8, Shaped
 
-from intarsia.ops.matmul.kernel import MatmulKernel
+from intarsia.ops.dtypes import raw_bits
 from intarsia.ops.matmul.linear import CustomMatrix, Matrix, at_layer, linear, take_rows
 
 Shape = tuple[int, ...]
-_INT8 = np.dtype(np.int8)
 
 
 class WeightFormat(Protocol):
@@ -23,7 +22,7 @@ class WeightFormat(Protocol):
         """The arrays that hold one weight of this shape."""
 
     def pack(self, block: np.ndarray) -> Sequence[np.ndarray]:
-        """Those arrays, for the weight or for a block of its outputs. Blocks are joined on axis 0."""
+        """Those arrays, for the weight or for a block of a multiple of 256 outputs. Blocks are joined on axis 0."""
 
     def leaf(self, arrays: Sequence[Any], shape: Shape) -> Any:
         """What the model computes with. The arrays may have a leading layer axis."""
@@ -55,37 +54,59 @@ class FilterFormat(VectorFormat):
 
 
 @dataclass(frozen=True)
-class FloatFormat:
-    kernel: MatmulKernel
+class PlainFormat:
+    """A matrix as XLA's own matmul takes it."""
+
     dtype: np.dtype
-    may_round: bool = False  # as `MatmulKernel.matrix` takes it
+    on_cpu: bool
+
+    @property
+    def _held_as(self) -> np.dtype:
+        return raw_bits(self.dtype) if self.on_cpu else self.dtype
 
     def specs(self, shape: Shape) -> Sequence[Spec]:
-        return [self.kernel.packed_spec(shape[0], shape[1], self.dtype)]
+        return [Spec(shape, self._held_as)]
 
     def pack(self, block: np.ndarray) -> Sequence[np.ndarray]:
-        return [self.kernel.pack(block.astype(self.dtype, copy=False))]
+        return [block.astype(self.dtype, copy=False).view(self._held_as)]
 
     def leaf(self, arrays: Sequence[Any], shape: Shape) -> Matrix:
-        return self.kernel.matrix(arrays[0], shape, self.dtype, self.may_round)
+        return BitsMatrix(arrays[0], self.dtype) if self.on_cpu else arrays[0]
 
 
 @dataclass(frozen=True)
 class Int8Format:
-    """8-bit integers with one scale per output. Activations are not quantized."""
+    """8-bit integers with one scale per output."""
 
-    kernel: MatmulKernel
+    integers: PlainFormat
 
     def specs(self, shape: Shape) -> Sequence[Spec]:
-        return [self.kernel.packed_spec(shape[0], shape[1], _INT8), Spec(shape[:1], np.float32)]
+        return [*self.integers.specs(shape), Spec(shape[:1], np.float32)]
 
     def pack(self, block: np.ndarray) -> Sequence[np.ndarray]:
         integers, scales = quantize_int8(block)
-        return [self.kernel.pack(integers), scales]
+        return [*self.integers.pack(integers), scales]
 
     def leaf(self, arrays: Sequence[Any], shape: Shape) -> Matrix:
         integers, scales = arrays
-        return Int8Matrix(self.kernel.matrix(integers, shape, _INT8), scales)
+        return Int8Matrix(self.integers.leaf([integers], shape), scales)
+
+
+@struct.dataclass
+class BitsMatrix(CustomMatrix):
+    """A matrix held as `raw_bits`, so that one layer is widened at a time."""
+
+    bits: Shaped[Array, "*layers out in"]
+    dtype: np.dtype = struct.field(pytree_node=False)
+
+    def multiply(self, x: Float[Array, "tokens in"], live: Array | None) -> Float[Array, "tokens out"]:
+        return linear(x, self.bits.view(self.dtype))
+
+    def take(self, ids: Int[Array, " tokens"]) -> Float[Array, "tokens in"]:
+        return self.bits[ids].view(self.dtype)
+
+    def at_layer(self, layer: Int[Array, ""]) -> Self:
+        return replace(self, bits=self.bits[layer])
 
 
 @struct.dataclass

@@ -11,6 +11,7 @@ from intarsia.model.towers.context import for_towers
 from intarsia.model.towers.tower import Tower
 from intarsia.model.towers.user_tower import UserTower
 from intarsia.model.towers.vision_tower import VisionTower
+from intarsia.ops.matmul.kernel import MatmulKernel
 from intarsia.ops.registry import choose_attention, choose_experts, choose_matmul, choose_recurrent
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.device.served_model import ServedModel
@@ -37,7 +38,8 @@ def choose_model(
     is_unrolled = platform == "gpu" if options.unroll_layers is None else options.unroll_layers
     spec = replace(spec, layers=replace(spec.layers, is_unrolled=is_unrolled))
     dtype = _DTYPE_ALIASES.get(options.dtype, options.dtype)
-    weight_dtype, cache_dtype = _choose_dtypes(dtype, stored_dtype, platform)
+    matmul = choose_matmul(options.attention_backend, platform)
+    weight_dtype, cache_dtype = _choose_dtypes(dtype, stored_dtype, platform, matmul)
     attention = choose_attention(
         options.attention_backend,
         platform,
@@ -53,25 +55,30 @@ def choose_model(
         platform,
         options.tensor_parallel_size,
         attention,
-        choose_matmul(options.attention_backend, platform),
+        matmul,
         choose_experts(attention),
         choose_recurrent(attention, is_exact=weight_dtype == "float32"),
         np.dtype(weight_dtype),
-        may_round=dtype == "bfloat16",
+        may_round=dtype in ("auto", "bfloat16"),
         is_int8=options.quantization == "int8",
     )
     return replace(model, towers=_choose_towers(options, model))
 
 
-def _choose_dtypes(dtype: str, stored_dtype: object, platform: str) -> tuple[str, str]:
+def _choose_dtypes(dtype: str, stored_dtype: object, platform: str, matmul: MatmulKernel) -> tuple[str, str]:
     """Of the weights, and of the KV cache."""
-    if dtype != "auto":
+    if dtype not in ("auto", "mixed"):
         return dtype, dtype
     if platform != "cpu":
+        if dtype == "mixed":
+            raise ValueError(f"dtype mixed is for CPUs. On a {platform.upper()}, use auto or float32.")
         return "bfloat16", "bfloat16"
-    is_stored_in_float16 = str(stored_dtype).removeprefix("torch.") == "float16"
+    if str(stored_dtype).removeprefix("torch.") == "float16":
+        return "float16", "float16"
+    if dtype == "auto" and matmul.has_bfloat16_dots:
+        return "bfloat16", "bfloat16"
     # float16 keeps three more bits of keys and values, which are never large, than bfloat16 does.
-    return "float16" if is_stored_in_float16 else "bfloat16", "float16"
+    return "bfloat16", "float16"
 
 
 def _choose_towers(options: EngineConfig, model: ServedModel) -> tuple[Tower, ...]:

@@ -11,8 +11,8 @@ from intarsia.compile_cache.buckets import Ladder
 from intarsia.compile_cache.targets import GIB
 from intarsia.model.params import activation_width, params_in
 from intarsia.model.towers.bucket import VISION_TOWER
+from intarsia.ops import host_limits
 from intarsia.serving.config import EngineConfig
-from intarsia.serving.device.host_memory import host_memory_bytes
 from intarsia.serving.device.programs.buffers import buffer_specs, recurrent_specs
 from intarsia.serving.device.served_model import ServedModel
 from intarsia.serving.engine.limits import Limits
@@ -83,7 +83,7 @@ def _choose_slots_and_snapshots(options: EngineConfig, model: ServedModel, devic
     each = state_bytes(model)
     if not each:
         return slots, 0
-    memory = device_bytes or host_memory_bytes() // model.shards
+    memory = device_bytes or host_limits.memory_bytes() // model.shards
     left = max(memory - weight_bytes(model), 0)
     if not options.max_num_seqs and slots * each > _STATE_SHARE * left:
         slots = max(int(_STATE_SHARE * left) // each, 1)
@@ -157,7 +157,7 @@ def _choose_pages(options: EngineConfig, model: ServedModel, limits: Limits, dev
     buffers = buffer_specs(model, limits)
     page_bytes = size_in_bytes(buffers.backbone.caches)  # on one device
     # A CPU's system may grant what it does not have, and kill the process once that is used.
-    memory = host_memory_bytes() if device_bytes is None and model.on_cpu else device_bytes
+    memory = host_limits.memory_bytes() if device_bytes is None and model.on_cpu else device_bytes
     if options.num_gpu_blocks_override:
         pages = options.num_gpu_blocks_override * limits.kv_groups  # the option counts pages of all layers
         _check_cache_fits(pages * page_bytes, memory, "num_gpu_blocks_override")

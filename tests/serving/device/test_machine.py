@@ -12,10 +12,10 @@ import pytest
 from intarsia import LLM
 from intarsia.compile_cache.targets import GIB
 from intarsia.model.loading.hf_config import read_config
-from intarsia.ops import accelerators
+from intarsia.ops import accelerators, host_limits
 from intarsia.ops.attention.gpu import GpuAttention
 from intarsia.serving.config import EngineConfig
-from intarsia.serving.device import cpu_fallback, hardware, host_memory, sizing
+from intarsia.serving.device import cpu_fallback, hardware, sizing
 from intarsia.serving.device.choosing import choose_model
 from intarsia.serving.device.kernel_check import with_checked_kernels
 from tests.support.backends import cpu_mesh
@@ -51,8 +51,8 @@ def machine(tmp_path, monkeypatch):
 
     jax.devices()  # started before the environment changes
     monkeypatch.setattr(accelerators, "_ROOT", tmp_path)
-    monkeypatch.setattr(host_memory, "_ROOT", tmp_path)
-    monkeypatch.setattr(host_memory.psutil, "virtual_memory", lambda: SimpleNamespace(total=64 * GIB))
+    monkeypatch.setattr(host_limits, "_ROOT", tmp_path)
+    monkeypatch.setattr(host_limits.psutil, "virtual_memory", lambda: SimpleNamespace(total=64 * GIB))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     return make
 
@@ -111,7 +111,35 @@ def test_the_hosts_memory_is_that_of_the_container(machine, membership, limits, 
     machine({f"sys/fs/cgroup/{name}": f"{limit}\n" for name, limit in limits.items()})
     if membership:
         machine({"proc/self/cgroup": membership})
-    assert host_memory.host_memory_bytes() == gib * GIB
+    assert host_limits.memory_bytes() == gib * GIB
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "threads"),
+    [
+        ("0::/", {"cpu.max": "max 100000"}, 12),
+        ("0::/", {"cpu.max": "350000 100000"}, 3),
+        ("0::/", {"cpu.max": "20000 100000"}, 1),
+        ("0::/", {"cpu.max": "6400000 100000"}, 12),
+        ("0::/pod/box", {"pod/box/cpu.max": "800000 100000", "pod/cpu.max": "250000 50000"}, 5),
+        ("3:cpuset:/\n2:cpu,cpuacct:/docker/a", {"cpu/cpu.cfs_quota_us": 400000, "cpu/cpu.cfs_period_us": 100000}, 4),
+        ("2:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100000}, 12),
+    ],
+)
+def test_the_threads_follow_the_affinity_and_the_quota(machine, monkeypatch, membership, files, threads):
+    machine({"proc/self/cgroup": membership} | {f"sys/fs/cgroup/{name}": f"{text}\n" for name, text in files.items()})
+    monkeypatch.setattr(host_limits.os, "sched_getaffinity", lambda pid: set(range(20, 32)), raising=False)
+    monkeypatch.delenv("INTARSIA_NUM_THREADS", raising=False)
+    assert host_limits.thread_count() == threads
+    monkeypatch.setenv("INTARSIA_NUM_THREADS", "7")
+    assert host_limits.thread_count() == 7
+
+
+@pytest.mark.parametrize("value", ["0", "-2", "two", "1.5", "100000"])
+def test_a_bad_thread_count_is_named(monkeypatch, value):
+    monkeypatch.setenv("INTARSIA_NUM_THREADS", value)
+    with pytest.raises(ValueError, match=f"INTARSIA_NUM_THREADS must be a whole number.*{value}"):
+        host_limits.thread_count()
 
 
 def test_a_cpus_cache_stays_within_the_container(machine):

@@ -1,0 +1,50 @@
+"""OpenVINO GenAI, in an environment of its own, since it pins an older transformers.
+
+It sends usage statistics, so both its export and its engine run where there is no network. It takes no rows.
+"""
+
+import json
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.engines import Prompts
+
+_ROOT = Path(__file__).parents[1]
+_OFFLINE = _ROOT / ".ci/offline"
+_BIN = Path(os.environ.get("OPENVINO_VENV", _ROOT / ".venv-openvino"), "bin")
+
+
+class OpenVino:
+    def __init__(self, model: str, kind: str, pipeline: str) -> None:
+        self._folder = tempfile.TemporaryDirectory()
+        exported = self._folder.name
+        options = ["--task", "text-generation-with-past", "--weight-format", kind]
+        command = [_OFFLINE, _BIN / "optimum-cli", "export", "openvino", "-m", _folder_of(model), *options, exported]
+        export = subprocess.run(command, capture_output=True, text=True)
+        if export.returncode:
+            raise RuntimeError(f"OpenVINO could not export {model}: {export.stderr[-2000:]}")
+        worker = [_OFFLINE, _BIN / "python", _ROOT / "benchmarks/openvino_worker.py", exported, pipeline]
+        self._worker = subprocess.Popen(worker, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+    def generate(self, prompts: Prompts, count: int) -> tuple[list[list[int]], float]:
+        tokens, first = self._ask("generate", prompts.ids.tolist(), count)
+        return tokens, first
+
+    def logits(self, ids: list[int]) -> np.ndarray:
+        return np.load(self._ask("logits", ids[:-1]))
+
+    def _ask(self, *call: object) -> Any:
+        print(json.dumps(call), file=self._worker.stdin, flush=True)
+        return json.loads(self._worker.stdout.readline())
+
+
+def _folder_of(model: str) -> str:
+    """Of a model that transformers has already fetched."""
+    from transformers.utils import cached_file
+
+    return os.path.dirname(cached_file(model, "config.json"))

@@ -1,0 +1,74 @@
+// From the type codes of a call to the classes that run it.
+
+#pragma once
+
+#include "attention.h"
+#include "matmul.h"
+#include "twelve_bits.h"
+
+namespace {
+
+template <class T> struct Kind { using Type = T; };
+
+// The arithmetic for a type when inputs may be rounded. Without dot products for it, rounding would gain nothing.
+template <class T> struct Fastest : Kind<FloatMath> {};
+template <> struct Fastest<TwelveBitPanel> : Kind<std::conditional_t<kHasBFloatDots, BFloatMath, FloatMath>> {};
+template <> struct Fastest<Int8Panel> : Kind<std::conditional_t<kHasIntegerDots, IntegerMath, FloatMath>> {};
+
+// Calls f with the `Kind` of the panel class for a type of weights.
+template <class F> auto with_panel(int32_t type, F f) {
+  if (type == kFloat32) return f(Kind<FloatPanel<float>>{});
+  if (type == kFloat16) return f(Kind<FloatPanel<Half>>{});
+  if (type == kBFloat16) return f(Kind<TwelveBitPanel>{});
+  return f(Kind<Int8Panel>{});
+}
+
+struct Weights {
+  int32_t type;
+  const uint8_t *panels, *sides;
+  int64_t depth, width;
+
+  template <class Panel> Stack<Panel> as_stack(Kind<Panel>) const { return {panels, sides, depth, width}; }
+};
+
+void pack(int32_t type, const void* matrix, int64_t width, int64_t depth, uint8_t* panels, uint8_t* sides) {
+  with_panel(type, [&](auto kind) {
+    using Panel = typename decltype(kind)::Type;
+    auto* weights = static_cast<const typename Panel::Element*>(matrix);
+    int64_t slices = ceil_div(depth, 2);
+    parallel_for(ceil_div(width, kPanel), [&](int64_t i) {
+      Panel::pack({weights + i * kPanel * depth, width - i * kPanel, depth}, panels + i * Panel::bytes(slices),
+                  sides + i * Panel::side_bytes(slices));
+    });
+  });
+}
+
+// Returns the number of tokens that are in a group.
+int64_t multiply(Weights weights, bool may_round, const float* x, int64_t first_matrix, const int32_t* group_sizes,
+                 int64_t groups, float* out) {
+  return with_panel(weights.type, [&](auto kind) {
+    using Panel = typename decltype(kind)::Type;
+    using Rounding = typename Fastest<Panel>::Type;
+    Stack<Panel> stack = weights.as_stack(kind);
+    if (may_round) return Matmul<Panel, Rounding>(stack, out).run(x, first_matrix, group_sizes, groups);
+    return Matmul<Panel, FloatMath>(stack, out).run(x, first_matrix, group_sizes, groups);
+  });
+}
+
+// An id outside the matrix gets the nearest row, as in XLA's gather.
+void take_rows(Weights weights, const int32_t* ids, int64_t count, float* out) {
+  with_panel(weights.type, [&](auto kind) {
+    parallel_for(count, [&](int64_t i) {
+      weights.as_stack(kind).take(std::clamp<int64_t>(ids[i], 0, weights.width - 1), out + i * weights.depth);
+    });
+  });
+}
+
+// Over a bfloat16 cache, queries and softmax weights are rounded like the inputs of a matmul.
+void attend(int32_t cache_type, const AttentionCall& call) {
+  if (cache_type == kFloat32) return Attention<float, FloatMath>(call).run();
+  if (cache_type == kFloat16) return Attention<Half, FloatMath>(call).run();
+  Attention<BFloat, Fastest<TwelveBitPanel>::Type>(call).run();
+}
+
+}  // namespace

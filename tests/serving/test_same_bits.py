@@ -1,0 +1,74 @@
+"""On the cpu back end, a request's logprobs are the same to the bit, whatever else the engine is doing."""
+
+import numpy as np
+import pytest
+
+from intarsia import SamplingParams
+from tests.support import tiny
+
+pytestmark = [pytest.mark.usefixtures("fully_optimised"), pytest.mark.long]
+
+# Room for the longest request, which has two blocks of keys, and not for all of them.
+LIMITS = {"block_size": 16, "num_gpu_blocks_override": 26, "max_model_len": 320}
+ALL_BUCKETS = {"all_buckets": True, "max_num_batched_tokens": 64, "max_num_seqs": 6}
+OVERRIDES = {"max_position_embeddings": 320}
+LENGTHS = [250, 3, 70, 33, 18, 47]
+
+
+def prompts():
+    random = np.random.default_rng(0)
+    parts = [
+        [random.integers(0, 256, length).tolist(), random.normal(size=(2, tiny.HIDDEN)).astype(np.float32)]
+        for length in LENGTHS
+    ]
+    return [{"prompt_parts": one} for one in parts]
+
+
+def bits_of(output):
+    """Of every position that has logprobs. Equal floats are equal bits."""
+    positions = [*(output.prompt_logprobs or ()), *output.outputs[0].logprobs]
+    return [one and {token: entry.logprob for token, entry in one.items()} for one in positions]
+
+
+def check(start, family, **options):
+    options |= LIMITS | {"hf_overrides": OVERRIDES}
+    llm = start(family, **ALL_BUCKETS, **options)
+    sampled = SamplingParams(max_tokens=40, ignore_eos=True, seed=1, top_p=0.95, logprobs=5, detokenize=False)
+    scored = SamplingParams(max_tokens=1, prompt_logprobs=5, logprobs=5, temperature=0, detokenize=False)
+
+    def run(engine, some, params):
+        return engine.generate(some, params, use_tqdm=False)
+
+    alone = [run(llm, prompt, sampled)[0] for prompt in prompts()]
+    expected = list(map(bits_of, alone))
+
+    from_cache = [run(llm, prompt, sampled)[0] for prompt in prompts()[::-1]][::-1]
+    assert any(output.num_cached_tokens for output in from_cache)
+    assert list(map(bits_of, from_cache)) == expected
+
+    llm.reset_prefix_cache()
+    assert list(map(bits_of, run(llm, prompts(), sampled))) == expected
+    assert llm._service.statistics()["preemptions"]
+
+    # What a trainer does: it scores the samples as prompts. They are then in chunks, where they had been decodes.
+    replays = [
+        {"prompt_parts": [*prompt["prompt_parts"], output.outputs[0].token_ids]}
+        for prompt, output in zip(prompts(), alone, strict=True)
+    ]
+    replayed = list(map(bits_of, run(llm, replays, scored)))
+    assert [one[-41:-1] for one in replayed] == expected
+
+    in_other_chunks = start(family, max_num_batched_tokens=7, **options)
+    assert list(map(bits_of, run(in_other_chunks, replays, scored))) == replayed
+
+
+@pytest.mark.parametrize("family", tiny.quick_and_slow(["llama"], ["qwen3-moe", "qwen3.5"]))
+def test_by_default(start, family):
+    check(start, family, dtype="auto")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("family", tiny.CONFIGS.keys() - {"gpt2"})
+@pytest.mark.parametrize("options", [{"dtype": "float32"}], ids=str)
+def test_every_family(start, family, options):
+    check(start, family, **options)
