@@ -171,7 +171,8 @@ class Mosaic:
         if is_transposed:
             operand = _load_operand(ref.transpose((1, 0)), layout, rows)
             if operand.dtype == jnp.int8 and self.chip.generation == 8:
-                operand = operand.astype(jnp.int32)  # Mosaic converts int8 with an instruction that Ampere lacks
+                # Straight from int8 to bfloat16 takes an instruction that Ampere lacks.
+                operand = lax.optimization_barrier(operand.astype(jnp.float32))
             return _terms(operand, dtype)
         if ref.dtype.itemsize == 2:
             return _terms(_load_operand(ref, layout, rows), dtype)
