@@ -35,6 +35,7 @@ _GPU_OPTIONS: dict[str, Any] = {
     # Our sorts are short. XLA's own are plain kernels, and unlike CUB's they compile with no GPU attached.
     "xla_gpu_enable_cub_radix_sort": False,
 }
+_SERIAL_OPTIONS: dict[str, Any] = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 # What JAX and pickle raise for a program that they cannot store.
 # The AttributeError is for a program that calls back into Python, since it holds a local function.
 _UNSERIALIZABLE = (pickle.PicklingError, AttributeError, NotImplementedError, ValueError, jax.errors.JaxRuntimeError)
@@ -58,6 +59,7 @@ class Program:
     # What is sharded: partition specs, as prefixes of the trees of arguments and results.
     inputs: Any = REPLICATED
     outputs: Any = REPLICATED
+    is_serial: bool = False  # True if XLA's own loops on a CPU stay on one thread
 
     def lower(self, mesh: Any, platform: str | None = None) -> Lowered:
         """`mesh` may be abstract, if a `platform` is named."""
@@ -73,8 +75,9 @@ class Program:
             return jitted.trace(*arguments).lower(lowering_platforms=platforms)
 
     def compile(self, mesh: Mesh) -> Compiled:
-        on_gpu = mesh.devices.flat[0].platform == "gpu"
-        return self.lower(mesh).compile(_GPU_OPTIONS if on_gpu else None)
+        if mesh.devices.flat[0].platform == "gpu":
+            return self.lower(mesh).compile(_GPU_OPTIONS)
+        return self.lower(mesh).compile(_SERIAL_OPTIONS if self.is_serial else None)
 
 
 class _Prepared(NamedTuple):
@@ -91,7 +94,7 @@ def load_or_compile(programs: Sequence[Program], mesh: Mesh, progress: bool) -> 
         logger.warning("Intarsia's source has changed since it was imported, so the compile cache is not used.")
 
     def prepare(program: Program) -> _Prepared:
-        entry = f"{program.name}-{host.digest(environment, program.static, program.arguments)}.xla"
+        entry = f"{program.name}-{host.digest(environment, program.static, program.arguments, program.is_serial)}.xla"
         if uses_cache:
             loaded = _load(entry, mesh)
             if loaded is not None:

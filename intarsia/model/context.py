@@ -17,6 +17,7 @@ from intarsia.ops.experts.contract import ExpertKernel, Pairs, grouped_linear
 from intarsia.ops.experts.xla import XlaExperts
 from intarsia.ops.matmul.linear import Stacked, linear
 from intarsia.ops.recurrent.contract import RecurrentInputs
+from intarsia.ops.tokenwise.xla import Tokenwise
 
 
 @dataclass(frozen=True)
@@ -112,6 +113,7 @@ class LayerContext(ABC):
     live: Int[Array, ""] | None = None  # tokens from here on are padding
     shards: int = 1
     expert_kernel: ExpertKernel = field(default_factory=XlaExperts)
+    tokenwise: Tokenwise = field(default_factory=Tokenwise)
     # The arrays that layers update, such as the KV cache. The stack carries them through its loops.
     state: Any = None
     # What blocks leave for later layers of the same step. Its names and shapes are set before the first layer.

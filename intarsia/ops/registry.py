@@ -19,6 +19,8 @@ from intarsia.ops.matmul.kernel import MatmulKernel, XlaMatmul
 from intarsia.ops.recurrent.contract import RecurrentKernel
 from intarsia.ops.recurrent.cpu import CpuRecurrent
 from intarsia.ops.recurrent.xla import XlaRecurrent
+from intarsia.ops.tokenwise.cpu import CpuTokenwise
+from intarsia.ops.tokenwise.xla import Tokenwise
 
 logger = logging.getLogger(__name__)
 
@@ -100,6 +102,11 @@ def choose_recurrent(attention: AttentionKernel, is_exact: bool) -> RecurrentKer
 
         return TpuRecurrent(attention.on_cpu)
     return XlaRecurrent()
+
+
+def choose_tokenwise(attention: AttentionKernel) -> Tokenwise:
+    """Of the back end that attention got."""
+    return CpuTokenwise(attention.library) if isinstance(attention, CpuAttention) else Tokenwise()
 
 
 def _has_triton() -> bool:

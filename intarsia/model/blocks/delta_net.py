@@ -90,8 +90,8 @@ class GatedDeltaNet(Block):
         q, k, v = jnp.split(qkv, [key_size, 2 * key_size], axis=1)
         time_step = jax.nn.softplus(projected.time_step + weights["time_bias"])
         inputs = RecurrentInputs(
-            q=_unit_length(q.reshape(tokens, -1, self.key_dim)) * self.key_dim**-0.5,
-            k=_unit_length(k.reshape(tokens, -1, self.key_dim)),
+            q=_unit_length(q.reshape(tokens, -1, self.key_dim), context) * self.key_dim**-0.5,
+            k=_unit_length(k.reshape(tokens, -1, self.key_dim), context),
             v=v.reshape(tokens, -1, self.value_dim),
             log_decay=-jnp.exp(weights["log_rate"]) * time_step,
             beta=jax.nn.sigmoid(projected.beta),
@@ -100,5 +100,6 @@ class GatedDeltaNet(Block):
         return context.linear(weights["out"], (y * jax.nn.silu(projected.gate)).astype(x.dtype))
 
 
-def _unit_length(x: Array) -> Array:
-    return x * lax.rsqrt((x * x).sum(-1, keepdims=True) + _L2_EPS)
+def _unit_length(x: Array, context: LayerContext) -> Array:
+    size = x.shape[-1]
+    return context.tokenwise.rms_norm(x, _L2_EPS / size) * size**-0.5

@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass
 
-import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
 from intarsia.model.block import Block
-from intarsia.model.blocks.activations import ACTIVATIONS, check_activation
+from intarsia.model.blocks.activations import check_activation, gated
 from intarsia.model.blocks.linear import Linear, per_expert
 from intarsia.model.blocks.router import Router
 from intarsia.model.context import LayerContext
@@ -33,9 +32,10 @@ class Experts(Block):
     def up_outputs(self) -> tuple[Split, ...]:
         return Split(self.intermediate_size), Split(self.intermediate_size)
 
-    def activate(self, gate_up: Float[Array, "pairs outputs"]) -> Float[Array, "pairs intermediate"]:
-        gate, up = jnp.split(gate_up, 2, axis=1)
-        return ACTIVATIONS[self.activation](gate) * up
+    def activate(
+        self, gate_up: Float[Array, "pairs outputs"], context: LayerContext
+    ) -> Float[Array, "pairs intermediate"]:
+        return gated(self.activation, gate_up, context.tokenwise)
 
     def params(self) -> Tree:
         up = self.up.column_parallel(self.hidden_size, *self.up_outputs())
@@ -52,7 +52,7 @@ class Experts(Block):
         """For a layer whose router reads something other than the experts' input."""
         pairs = Pairs.of(routing, self.router.experts, context.live)
         y = context.expert_linear(weights["up"], x[pairs.token], pairs)
-        y = context.expert_linear(weights["down"], self.activate(y).astype(x.dtype), pairs)
+        y = context.expert_linear(weights["down"], self.activate(y, context).astype(x.dtype), pairs)
         return sum_shards(pairs.combine(y, routing.weights).astype(x.dtype), context.shards)
 
 

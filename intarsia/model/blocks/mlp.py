@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
 from intarsia.model.block import Block
-from intarsia.model.blocks.activations import ACTIVATIONS, check_activation
+from intarsia.model.blocks.activations import ACTIVATIONS, check_activation, gated
 from intarsia.model.blocks.linear import Linear
 from intarsia.model.context import LayerContext
 from intarsia.model.params import Split, Tree
@@ -67,5 +66,5 @@ class GatedMLP(Block):
         }
 
     def __call__(self, weights: Tree, x: Float[Array, "tokens hidden"], context: LayerContext) -> Array:
-        gate, up = jnp.split(context.linear(weights["gate_up"], x), 2, axis=1)
-        return context.linear(weights["down"], ACTIVATIONS[self.activation](gate) * up)
+        gate_up = context.linear(weights["gate_up"], x)
+        return context.linear(weights["down"], gated(self.activation, gate_up, context.tokenwise))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Float
 
 from intarsia.model.block import Block
@@ -27,7 +27,7 @@ class RMSNorm(Block):
         return Param.of(f"{self.module}.weight", (self.size,), Role.NORM)
 
     def __call__(self, weights: Tree, x: Float[Array, "*tokens size"], context: LayerContext) -> Array:
-        return (_normalized(x.astype(jnp.float32), self.eps) * (weights + self.offset)).astype(x.dtype)
+        return context.tokenwise.rms_norm(x, self.eps, weights + self.offset).astype(x.dtype)
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class UnitNorm(Block):
     eps: float
 
     def __call__(self, weights: Tree, x: Float[Array, "*tokens size"], context: LayerContext) -> Array:
-        return _normalized(x.astype(jnp.float32), self.eps).astype(x.dtype)
+        return context.tokenwise.rms_norm(x, self.eps).astype(x.dtype)
 
 
 @dataclass(frozen=True)
@@ -54,9 +54,5 @@ class LayerNorm(Block):
 
     def __call__(self, weights: Tree, x: Float[Array, "*tokens size"], context: LayerContext) -> Array:
         wide = x.astype(jnp.float32)
-        centered = wide - wide.mean(-1, keepdims=True)
-        return (_normalized(centered, self.eps) * weights["weight"] + weights["bias"]).astype(x.dtype)
-
-
-def _normalized(x: Array, eps: float) -> Array:
-    return x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + eps)
+        centered = wide - context.tokenwise.total(wide) / self.size
+        return (context.tokenwise.rms_norm(centered, self.eps, weights["weight"]) + weights["bias"]).astype(x.dtype)

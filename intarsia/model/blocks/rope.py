@@ -58,9 +58,7 @@ class Rope(Block):
         return cls(**{field.name: given[field.name] for field in fields(cls) if field.name in given})
 
     def __call__(self, weights: Tree, x: Float[Array, "tokens heads head_dim"], context: LayerContext) -> Array:
-        cos, sin = context.rotary_tables[self][:, :, None]
-        first, second, rest = jnp.split(x, [self.head_dim // 2, self.head_dim], -1)
-        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1).astype(x.dtype)
+        return context.tokenwise.rotate(x, context.rotary_tables[self])
 
     def context_length(self, max_position_embeddings: int) -> int:
         """As in vLLM: scaling is often switched on in a config whose max_position_embeddings stays as it was."""

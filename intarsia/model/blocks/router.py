@@ -36,10 +36,10 @@ class Router(Block):
         return context.linear(weights["gate"], x.astype(jnp.float32))
 
     def __call__(self, weights: Tree, x: Float[Array, "tokens hidden"], context: LayerContext) -> Routing:
-        chosen, experts = lax.top_k(jax.nn.softmax(self.logits(weights, x, context)), self.top_k)
-        if self.renormalises:
-            chosen /= chosen.sum(1, keepdims=True)
-        return Routing(experts, chosen)
+        logits = self.logits(weights, x, context)
+        odds = jnp.exp(logits - lax.stop_gradient(logits.max(1, keepdims=True)))
+        chosen, experts = lax.top_k(odds, self.top_k)
+        return Routing(experts, chosen / context.tokenwise.total(chosen if self.renormalises else odds))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,7 +73,7 @@ class GroupedRouter(Router):
         _, experts = lax.top_k(self._in_best_groups(scores + weights["correction"]), self.top_k)
         chosen = jnp.take_along_axis(scores, experts, axis=1)
         if self.renormalises:
-            chosen /= chosen.sum(1, keepdims=True) + 1e-20
+            chosen /= context.tokenwise.total(chosen) + 1e-20
         return Routing(experts, chosen * self.scale)
 
     def _in_best_groups(self, scores: Float[Array, "tokens experts"]) -> Float[Array, "tokens experts"]:

@@ -60,7 +60,7 @@ class ClampedExperts(Experts):
     def up_outputs(self) -> tuple[Split, ...]:
         return (Split(self.intermediate_size, 2),)
 
-    def activate(self, gate_up: Array) -> Array:
+    def activate(self, gate_up: Array, context: LayerContext) -> Array:
         gate = jnp.minimum(gate_up[:, 0::2], self.limit)
         up = jnp.clip(gate_up[:, 1::2], -self.limit, self.limit)
         return (up + 1) * gate * jax.nn.sigmoid(self.steepness * gate)

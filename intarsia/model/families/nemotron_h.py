@@ -95,7 +95,7 @@ class UngatedExperts(Experts):
     def up_outputs(self) -> tuple[Split, ...]:
         return (Split(self.intermediate_size),)
 
-    def activate(self, gate_up: Array) -> Array:
+    def activate(self, gate_up: Array, context: LayerContext) -> Array:
         return ACTIVATIONS[self.activation](gate_up)
 
 

@@ -4,6 +4,7 @@
 
 #include "dispatch.h"
 #include "recurrent.h"
+#include "tokenwise.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace ffi = xla::ffi;
@@ -88,6 +89,44 @@ ffi::Error recurrence(Floats q, Floats k, Floats v, Floats log_decay, Floats bet
   return ffi::Error::Success();
 }
 
+// Calls f(index, line, size, result) for each line along the last axis of `x`, and the same line of `out`.
+template <class F> ffi::Error map_lines(const Floats& x, ffi::Result<Floats>& out, F f) {
+  int64_t size = x.dimensions().back();
+  int64_t out_size = out->dimensions().back();
+  for_each_line(out->element_count() / out_size, size,
+                [&](int64_t i) { f(i, x.typed_data() + i * size, size, out->typed_data() + i * out_size); });
+  return ffi::Error::Success();
+}
+
+ffi::Error total(Floats x, ffi::Result<Floats> out) {
+  return map_lines(x, out, [](int64_t, const float* line, int64_t size, float* result) {
+    *result = sum_line(line, size, [](Vec v) { return v; });
+  });
+}
+
+ffi::Error rms_norm(Floats x, Floats scale, ffi::Result<Floats> out, float eps) {
+  const float* scales = data_or_null(scale);
+  return map_lines(x, out, [=](int64_t, const float* line, int64_t size, float* result) {
+    rms_norm_line(line, size, eps, scales, result);
+  });
+}
+
+ffi::Error rotate(Floats x, Floats table, ffi::Result<Floats> out) {
+  int64_t tokens = x.dimensions()[0];
+  int64_t heads = x.dimensions()[1];
+  int64_t pairs = table.dimensions()[2];
+  return map_lines(x, out, [&](int64_t index, const float* line, int64_t size, float* result) {
+    const float* cosines = table.typed_data() + index / heads * pairs;
+    rotate_line(line, size, cosines, cosines + tokens * pairs, pairs, result);
+  });
+}
+
+ffi::Error silu_and_mul(Floats gate_up, ffi::Result<Floats> out) {
+  return map_lines(gate_up, out, [](int64_t, const float* line, int64_t size, float* result) {
+    silu_and_mul_line(line, line + size / 2, size / 2, result);
+  });
+}
+
 // Leaves its result unwritten, so that a page of the cache takes physical memory only once it is used.
 ffi::Error reserve(ffi::Result<ffi::AnyBuffer>) { return ffi::Error::Success(); }
 
@@ -169,4 +208,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(intarsia_recurrence, recurrence,
         .Ret<Floats>()          // out
         .Ret<Floats>());        // states
 
+XLA_FFI_DEFINE_HANDLER_SYMBOL(intarsia_total, total, ffi::Ffi::Bind().Arg<Floats>().Ret<Floats>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(intarsia_rms_norm, rms_norm,
+    ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Ret<Floats>().Attr<float>("eps"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(intarsia_rotate, rotate, ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Ret<Floats>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(intarsia_silu_and_mul, silu_and_mul, ffi::Ffi::Bind().Arg<Floats>().Ret<Floats>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(intarsia_reserve, reserve, ffi::Ffi::Bind().Ret<ffi::AnyBuffer>());

@@ -97,7 +97,7 @@ template <class Panel, class Math> class Matmul {
   static constexpr int kRowsPerSlice = 2 / Math::kDepths;  // a row is a word for each of a panel's outputs
   static constexpr int kMaxStreamed = kTileVecs;           // tokens, for whose sums the registers have room
   static constexpr int64_t kMinBlock = 24;
-  static constexpr int64_t kMaxBlock = 132;
+  static constexpr int64_t kMaxBlock = 258;
   static constexpr int64_t kMinTasksPerThread = 4;
   static constexpr int64_t kChunkRows = 512;  // which stay in L2 while the tiles pass
 
@@ -135,7 +135,7 @@ template <class Panel, class Math> class Matmul {
     Sum sums[Lines * kPanelVecs];
     UNROLL for (int line = 0; line < Lines; ++line)
       UNROLL for (int v = 0; v < kPanelVecs; ++v) sums[line * kPanelVecs + v] = tile[line][v];
-    write(block, index, sums);
+    write(panel, index, block.start, Lines, sums);
   }
 
   // More tokens wait for arithmetic, so each chunk of the panel is unpacked once for all of their tiles.
@@ -156,28 +156,42 @@ template <class Panel, class Math> class Matmul {
       for (int64_t left = slices; left; --left)
         read_slice(panel, [&](auto row) INLINED { UNROLL for (int v = 0; v < kPanelVecs; ++v) *end++ = row(v); });
 
+      bool is_last = first + slices == stack_.slices();
       int64_t rows = slices * kRowsPerSlice;
       const uint8_t* prefetch_from = panel.position + Panel::kAheadBytes;
       for (int64_t tile = 0; tile < tiles; ++tile) {
         int64_t start = block.tokens * tile / tiles;
+        int64_t lines = block.tokens * (tile + 1) / tiles - start;
         const uint32_t* words = words_ + (block.start + start) * stride_ + first * kRowsPerSlice;
+        if (is_last) prefetch_outputs(block.start + start, lines, index);
         for (int v = 0; v < kPanelVecs; v += kTileVecs, prefetch_from += rows * step)
-          with_constant<kTileLines>(block.tokens * (tile + 1) / tiles - start, [&](auto lines) {
+          with_constant<kTileLines>(lines, [&](auto lines) {
             multiply_tile<Math, lines.value>(words, stride_, unpacked + v, rows, first == 0,
                                              sums + start * kPanelVecs + v, prefetch_from, step);
           });
+        if (is_last) write(panel, index, block.start + start, lines, sums + start * kPanelVecs);
       }
     }
-    write(block, index, sums);
   }
 
-  NOINLINE void write(const Block& block, int64_t index, const Sum* sums) const {
-    Panel panel = stack_.open(block.matrix, index);
-    for (int64_t token = block.start; token < block.start + block.tokens; ++token, sums += kPanelVecs)
-      for (int64_t v = 0, column = index * kPanel; v < kPanelVecs && column < stack_.width; ++v, column += kLanes) {
-        Vec result = panel.scaled(Math::finish(sums[v]) * scales_[token], v);
-        store_up_to(out_ + token * stack_.width + column, stack_.width - column, result);
+  INLINE void prefetch_outputs(int64_t first_token, int64_t tokens, int64_t index) const {
+    for (int64_t token = first_token; token < first_token + tokens; ++token)
+      UNROLL for (int column = 0; column < kPanel; column += kCacheLineBytes / sizeof(float))
+        __builtin_prefetch(out_ + token * stack_.width + index * kPanel + column, /*for_write=*/1);
+  }
+
+  INLINE void write(const Panel& panel, int64_t index, int64_t first_token, int64_t tokens, const Sum* sums) const {
+    int64_t columns = stack_.width - index * kPanel;
+    for (int64_t token = first_token; token < first_token + tokens; ++token, sums += kPanelVecs) {
+      float* out = out_ + token * stack_.width + index * kPanel;
+      float scale = scales_[token];
+      auto result = [&](int v) INLINED { return panel.scaled(Math::finish(sums[v]) * scale, v); };
+      if (columns >= kPanel) {
+        UNROLL for (int v = 0; v < kPanelVecs; ++v) store(out + v * kLanes, result(v));
+      } else {
+        for (int v = 0; v * kLanes < columns; ++v) store_up_to(out + v * kLanes, columns - v * kLanes, result(v));
       }
+    }
   }
 
   Stack<Panel> stack_;

@@ -14,6 +14,8 @@ from intarsia.ops.attention.kernel import AttentionKernel
 from intarsia.ops.experts.contract import ExpertKernel
 from intarsia.ops.matmul.kernel import MatmulKernel
 from intarsia.ops.recurrent.contract import RecurrentKernel
+from intarsia.ops.registry import choose_tokenwise
+from intarsia.ops.tokenwise.xla import Tokenwise
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,10 @@ class ServedModel:
     @property
     def activation_dtype(self) -> np.dtype:
         return np.dtype(np.float32) if self.on_cpu else self.weight_dtype
+
+    @property
+    def tokenwise(self) -> Tokenwise:
+        return choose_tokenwise(self.attention)
 
     @property
     def formats(self) -> loader.Formats:

@@ -64,6 +64,7 @@ def backbone(
         state=PagedState(state.caches, state.recurrent, tapped=x),
         kernel=model.attention,
         expert_kernel=model.experts,
+        tokenwise=model.tokenwise,
         recurrent_kernel=model.recurrent,
         layout=model.cache_layout,
         batch=batch,

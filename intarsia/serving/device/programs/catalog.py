@@ -4,6 +4,7 @@ Backbones and samplers compile separately: N + M programs, not N x M.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from jax import ShapeDtypeStruct as Spec
 from intarsia.compile_cache.programs import Program
 from intarsia.model.sharding import REPLICATED, SHARDED
 from intarsia.model.towers.tower import batched
+from intarsia.ops import host_limits
 from intarsia.serving.device.programs.backbone import BackboneState, backbone, encode, look_up, set_adapter, set_pages
 from intarsia.serving.device.programs.buffers import Buffers, adapter_specs, allocate, buffer_specs
 from intarsia.serving.device.programs.records import ints, words_of
@@ -21,6 +23,7 @@ from intarsia.serving.engine.limits import Limits
 from intarsia.serving.engine.step import LOOK_UP_IDS, SAMPLER_ENTRY, SEQUENCE, token_record
 from intarsia.serving.sampling_params import MAX_LISTED_IDS
 
+_FEW_CORES = 4
 # Typed loosely, since they stand in the place of arrays.
 _SAME: Any = REPLICATED
 _SPLIT: Any = SHARDED
@@ -32,12 +35,16 @@ _STATE = BackboneState(
 def describe(model: ServedModel, limits: Limits) -> list[Program]:
     specs = buffer_specs(model, limits)
     weights = model.weight_specs()
-    return [
+    programs = [
         *_small_programs(model, limits, weights, specs),
         *_backbones(model, limits, weights, specs),
         *_samplers(model, limits, weights, specs),
         *_encoders(model, specs),
     ]
+    # XLA's threads spin after each loop, and take that core from the native kernels. With few cores, that costs more
+    # than the loop gains.
+    is_serial = model.attention.name == "cpu" and host_limits.thread_count() <= _FEW_CORES
+    return [replace(program, is_serial=is_serial) for program in programs]
 
 
 def _small_programs(model: ServedModel, limits: Limits, weights: Any, specs: Buffers) -> Iterator[Program]:

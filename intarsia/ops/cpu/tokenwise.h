@@ -1,0 +1,46 @@
+// The operations of ops/tokenwise/xla.py, each on one line of `size` floats.
+
+#pragma once
+
+#include <cmath>
+
+#include "vectors.h"
+
+namespace {
+
+// The sum of `term` over a line. It must give 0 for 0.
+template <class Term> INLINE float sum_line(const float* x, int64_t size, Term term) {
+  Vec sums = {};
+  for (int64_t i = 0; i < size; i += kLanes) sums += term(load_up_to(x + i, size - i));
+  return sum_of(sums);
+}
+
+// `scale` may be null.
+void rms_norm_line(const float* x, int64_t size, float eps, const float* scale, float* out) {
+  float inverse = 1 / std::sqrt(sum_line(x, size, [](Vec v) { return v * v; }) / size + eps);
+  for (int64_t i = 0; i < size; i += kLanes) {
+    Vec normalized = load_up_to(x + i, size - i) * inverse;
+    store_up_to(out + i, size - i, scale ? normalized * load_up_to(scale + i, size - i) : normalized);
+  }
+}
+
+void rotate_line(const float* x, int64_t size, const float* cosines, const float* sines, int64_t pairs, float* out) {
+  for (int64_t i = 0; i < pairs; i += kLanes) {
+    Vec first = load_up_to(x + i, pairs - i);
+    Vec second = load_up_to(x + pairs + i, pairs - i);
+    Vec cosine = load_up_to(cosines + i, pairs - i);
+    Vec sine = load_up_to(sines + i, pairs - i);
+    store_up_to(out + i, pairs - i, first * cosine - second * sine);
+    store_up_to(out + pairs + i, pairs - i, second * cosine + first * sine);
+  }
+  std::copy(x + 2 * pairs, x + size, out + 2 * pairs);
+}
+
+void silu_and_mul_line(const float* gates, const float* ups, int64_t size, float* out) {
+  for (int64_t i = 0; i < size; i += kLanes) {
+    Vec gate = load_up_to(gates + i, size - i);
+    store_up_to(out + i, size - i, gate * logistic(gate) * load_up_to(ups + i, size - i));
+  }
+}
+
+}  // namespace

@@ -1,0 +1,1 @@
+"""The small operations between matmuls, each of which works on one token at a time."""

@@ -1,0 +1,34 @@
+"""The native CPU kernels of ops/cpu/tokenwise.h. XLA would sum in another order for each bucket of tokens."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from intarsia.ops.cpu.build import Library
+from intarsia.ops.tokenwise.xla import Tokenwise
+
+
+@dataclass(frozen=True)
+class CpuTokenwise(Tokenwise):
+    library: Library
+
+    def total(self, x: Array) -> Array:
+        return self._call("total", 1, x)
+
+    def rms_norm(self, x: Array, eps: float, scale: Array | None = None) -> Array:
+        scales = np.zeros(0, np.float32) if scale is None else scale
+        return self._call("rms_norm", x.shape[-1], x, scales, eps=np.float32(eps))
+
+    def rotate(self, x: Array, table: Array) -> Array:
+        return self._call("rotate", x.shape[-1], x, table)
+
+    def silu_and_mul(self, gate_up: Array) -> Array:
+        return self._call("silu_and_mul", gate_up.shape[-1] // 2, gate_up)
+
+    def _call(self, kernel: str, width: int, x: Array, *others: Any, **attributes: Any) -> Array:
+        """The result has the shape of `x`, but for its last axis."""
+        result = jax.ShapeDtypeStruct((*x.shape[:-1], width), np.float32)
+        return jax.ffi.ffi_call(self.library.target(kernel), result)(x.astype(np.float32), *others, **attributes)

@@ -1,0 +1,33 @@
+"""In plain JAX, which is the reference, and what accelerators run."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+
+@dataclass(frozen=True)
+class Tokenwise:
+    def total(self, x: Float[Array, "*tokens size"]) -> Float[Array, "*tokens 1"]:
+        return x.sum(-1, keepdims=True)
+
+    def rms_norm(
+        self, x: Float[Array, "*tokens size"], eps: float, scale: Float[Array, " size"] | None = None
+    ) -> Float[Array, "*tokens size"]:
+        """In float32."""
+        x = x.astype(jnp.float32)
+        normalized = x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + eps)
+        return normalized if scale is None else normalized * scale
+
+    def rotate(self, x: Float[Array, "tokens heads head_dim"], table: Float[Array, "2 tokens pairs"]) -> Array:
+        """Turns element i of each head with element i + pairs. The table has cosines, then sines."""
+        cos, sin = table[:, :, None]
+        pairs = table.shape[2]
+        first, second, rest = jnp.split(x, [pairs, 2 * pairs], -1)
+        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1).astype(x.dtype)
+
+    def silu_and_mul(self, gate_up: Float[Array, "tokens 2*size"]) -> Float[Array, "tokens size"]:
+        gate, up = jnp.split(gate_up, 2, axis=1)
+        return jax.nn.silu(gate) * up
