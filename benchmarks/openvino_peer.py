@@ -6,7 +6,6 @@ It sends usage statistics, so both its export and its engine run where there is 
 import json
 import os
 import subprocess
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +20,7 @@ _BIN = Path(os.environ.get("OPENVINO_VENV", _ROOT / ".venv-openvino"), "bin")
 
 class OpenVino:
     def __init__(self, model: str, kind: str, pipeline: str) -> None:
-        self._folder = tempfile.TemporaryDirectory()
-        exported = self._folder.name
-        options = ["--task", "text-generation-with-past", "--weight-format", kind]
-        command = [_OFFLINE, _BIN / "optimum-cli", "export", "openvino", "-m", _folder_of(model), *options, exported]
-        export = subprocess.run(command, capture_output=True, text=True)
-        if export.returncode:
-            raise RuntimeError(f"OpenVINO could not export {model}: {export.stderr[-2000:]}")
+        exported = _export(_folder_of(model), kind)
         worker = [_OFFLINE, _BIN / "python", _ROOT / "benchmarks/openvino_worker.py", exported, pipeline]
         self._worker = subprocess.Popen(worker, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
@@ -41,6 +34,20 @@ class OpenVino:
     def _ask(self, *call: object) -> Any:
         print(json.dumps(call), file=self._worker.stdin, flush=True)
         return json.loads(self._worker.stdout.readline())
+
+
+def _export(folder: str, kind: str) -> Path:
+    """It takes a minute, so the result is kept."""
+    place = _ROOT / "build/openvino" / f"{Path(folder).name}-{Path(folder, 'config.json').stat().st_mtime_ns}-{kind}"
+    if not place.exists():
+        draft = place.with_name(f"{place.name}-draft")
+        options = ["--task", "text-generation-with-past", "--weight-format", kind]
+        command = [_OFFLINE, _BIN / "optimum-cli", "export", "openvino", "-m", folder, *options, draft]
+        export = subprocess.run(command, capture_output=True, text=True)
+        if export.returncode:
+            raise RuntimeError(f"OpenVINO could not export {folder}: {export.stderr[-2000:]}")
+        draft.rename(place)
+    return place
 
 
 def _folder_of(model: str) -> str:

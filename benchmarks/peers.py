@@ -7,7 +7,6 @@ import argparse
 import multiprocessing
 import re
 import statistics
-import tempfile
 import time
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
@@ -58,14 +57,16 @@ def time_once(name: str, workload: Workload) -> tuple[dict[str, float], list[lis
     return rates, tokens
 
 
-def random_model(shape: str, folder: str) -> str:
-    """All engines load the same made-up weights."""
+def random_model(shape: Path) -> str:
+    """All engines load the same made-up weights, which are kept for the next run."""
     import transformers
 
-    config = transformers.AutoConfig.from_pretrained(shape)
-    transformers.AutoModelForCausalLM.from_config(config, dtype="bfloat16").save_pretrained(folder)
-    transformers.AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)
-    return folder
+    folder = Path(__file__).parents[1] / "build/random" / shape.name
+    if not (folder / "tokenizer.json").exists():
+        config = transformers.AutoConfig.from_pretrained(shape)
+        transformers.AutoModelForCausalLM.from_config(config, dtype="bfloat16").save_pretrained(folder)
+        transformers.AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)
+    return str(folder)
 
 
 def make_workloads(model: str) -> dict[str, Workload]:
@@ -135,7 +136,7 @@ def main() -> None:
     with ExitStack() as stack:
         model = args.model
         if Path(model).is_dir() and not any(Path(model).glob("*.safetensors")):
-            model = random_model(model, stack.enter_context(tempfile.TemporaryDirectory()))
+            model = random_model(Path(model))
         workloads = {name: work for name, work in make_workloads(model).items() if re.search(args.workloads, name)}
         names = [name for name in ENGINES if name == "Intarsia" or re.search(args.engines, name)]
         rates = {name: defaultdict(list) for name in names}
