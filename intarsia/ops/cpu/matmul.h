@@ -53,21 +53,38 @@ inline std::vector<Block> cut_into_blocks(int64_t first_matrix, const int32_t* g
   return blocks;
 }
 
-// Adds `rows` unpacked rows to `Lines` lines of sums, kTileVecs vectors wide. It prefetches `step` bytes for each row.
-template <class Math, int Lines> NOINLINE
-void multiply_tile(const uint32_t* words, int64_t stride, const Words* unpacked, int64_t rows, bool is_first,
-                   typename Math::Sum* sums, const uint8_t* prefetch_from, int64_t step) {
-  using Sum = typename Math::Sum;
-  Sum tile[Lines][kTileVecs];
+// One walk along a chunk of a panel. A row is a word for each of the panel's outputs.
+struct Pass {
+  Words* unpacked;
+  int64_t rows;
+  bool is_first;  // of the panel's chunks, so that the sums start at zero
+  const uint8_t* prefetch_from;
+  int64_t prefetch_step;  // in bytes for each row
+};
+
+// Outside the registers, a line of sums is as wide as a panel.
+template <class Sum, int Lines, int Vecs> INLINE void load_tile(Sum (&tile)[Lines][Vecs], const Sum* sums, bool as_zeros) {
   UNROLL for (int line = 0; line < Lines; ++line)
-    UNROLL for (int v = 0; v < kTileVecs; ++v) tile[line][v] = is_first ? Sum{} : sums[line * kPanelVecs + v];
+    UNROLL for (int v = 0; v < Vecs; ++v) tile[line][v] = as_zeros ? Sum{} : sums[line * kPanelVecs + v];
+}
+
+template <class Sum, int Lines, int Vecs> INLINE void store_tile(const Sum (&tile)[Lines][Vecs], Sum* sums) {
+  UNROLL for (int line = 0; line < Lines; ++line)
+    UNROLL for (int v = 0; v < Vecs; ++v) sums[line * kPanelVecs + v] = tile[line][v];
+}
+
+// Adds the unpacked chunk to `Lines` lines of sums, from their vector `first_vec` on.
+template <class Math, int Lines> NOINLINE
+void multiply_tile(const Pass& pass, int first_vec, const uint32_t* words, int64_t stride, typename Math::Sum* sums) {
+  typename Math::Sum tile[Lines][kTileVecs];
+  load_tile(tile, sums + first_vec, pass.is_first);
+  const Words* unpacked = pass.unpacked + first_vec;
   int64_t row = 0;
   do {
-    prefetch_to_l2(prefetch_from + row * step);
+    prefetch_to_l2(pass.prefetch_from + row * pass.prefetch_step);
     add_row<Math>(tile, words + row, stride, [&](int v) INLINED { return unpacked[row * kPanelVecs + v]; });
-  } while (++row < rows);
-  UNROLL for (int line = 0; line < Lines; ++line)
-    UNROLL for (int v = 0; v < kTileVecs; ++v) sums[line * kPanelVecs + v] = tile[line][v];
+  } while (++row < pass.rows);
+  store_tile(tile, sums + first_vec);
 }
 
 // One call. A task multiplies one block of tokens with one panel.
@@ -94,12 +111,13 @@ template <class Panel, class Math> class Matmul {
 
  private:
   using Sum = typename Math::Sum;
-  static constexpr int kRowsPerSlice = 2 / Math::kDepths;  // a row is a word for each of a panel's outputs
+  static constexpr int kRowsPerSlice = 2 / Math::kDepths;
   static constexpr int kMaxStreamed = kTileVecs;           // tokens, for whose sums the registers have room
   static constexpr int64_t kMinBlock = 24;
-  static constexpr int64_t kMaxBlock = 258;
+  static constexpr int64_t kMaxBlock = 256;
   static constexpr int64_t kMinTasksPerThread = 4;
-  static constexpr int64_t kChunkRows = 512;  // which stay in L2 while the tiles pass
+  static constexpr int64_t kChunkRows = 768;  // which stay in L2 while the tiles pass
+  static constexpr int kKeepAheadBytes = 4096;
 
   void prepare(const float* x, int64_t tokens) {
     thread_local Scratch words, scales;
@@ -133,45 +151,62 @@ template <class Panel, class Math> class Matmul {
       read_slice(panel, [&](auto row) INLINED { add_row<Math>(tile, words++, stride_, row); });
 
     Sum sums[Lines * kPanelVecs];
-    UNROLL for (int line = 0; line < Lines; ++line)
-      UNROLL for (int v = 0; v < kPanelVecs; ++v) sums[line * kPanelVecs + v] = tile[line][v];
+    store_tile(tile, sums);
     write(panel, index, block.start, Lines, sums);
   }
 
-  // More tokens wait for arithmetic, so each chunk of the panel is unpacked once for all of their tiles.
+  // More tokens wait for arithmetic. The first few are streamed, and leave each chunk of the panel unpacked for the
+  // tiles of the others.
   NOINLINE void multiply_unpacked(const Block& block, int64_t index) const {
     thread_local Scratch scratch;
     Words* unpacked = scratch.take<Words>((kChunkRows + kMaxBlock) * kPanelVecs);
     Sum* sums = reinterpret_cast<Sum*>(unpacked + kChunkRows * kPanelVecs);
     Panel panel = stack_.open(block.matrix, index);
-    int64_t tiles = ceil_div(block.tokens, kTileLines);
-    int64_t passes = tiles * (kPanelVecs / kTileVecs);
+    int64_t tiled = block.tokens - kMaxStreamed;
+    int64_t tiles = ceil_div(tiled, kTileLines);
     // Between them, the passes over one chunk prefetch the next.
+    int64_t passes = 1 + tiles * (kPanelVecs / kTileVecs);
     int64_t step = std::min<int64_t>(ceil_div(Panel::kSliceBytes, kRowsPerSlice * passes), kCacheLineBytes);
     int64_t chunk_slices = ceil_div(stack_.slices(), ceil_div(stack_.slices() * kRowsPerSlice, kChunkRows));
 
     for (int64_t first = 0; first < stack_.slices(); first += chunk_slices) {
       int64_t slices = std::min(chunk_slices, stack_.slices() - first);
-      Words* end = unpacked;
-      for (int64_t left = slices; left; --left)
-        read_slice(panel, [&](auto row) INLINED { UNROLL for (int v = 0; v < kPanelVecs; ++v) *end++ = row(v); });
-
       bool is_last = first + slices == stack_.slices();
-      int64_t rows = slices * kRowsPerSlice;
-      const uint8_t* prefetch_from = panel.position + Panel::kAheadBytes;
+      const uint32_t* words = words_ + block.start * stride_ + first * kRowsPerSlice;
+      Pass pass{unpacked, slices * kRowsPerSlice, first == 0, panel.position + slices * Panel::kSliceBytes, step};
+      stream_and_keep(panel, pass, words, sums);
+      if (is_last) write(panel, index, block.start, kMaxStreamed, sums);
+
       for (int64_t tile = 0; tile < tiles; ++tile) {
-        int64_t start = block.tokens * tile / tiles;
-        int64_t lines = block.tokens * (tile + 1) / tiles - start;
-        const uint32_t* words = words_ + (block.start + start) * stride_ + first * kRowsPerSlice;
+        int64_t start = kMaxStreamed + tiled * tile / tiles;
+        int64_t lines = kMaxStreamed + tiled * (tile + 1) / tiles - start;
         if (is_last) prefetch_outputs(block.start + start, lines, index);
-        for (int v = 0; v < kPanelVecs; v += kTileVecs, prefetch_from += rows * step)
+        for (int v = 0; v < kPanelVecs; v += kTileVecs) {
+          pass.prefetch_from += pass.rows * step;
           with_constant<kTileLines>(lines, [&](auto lines) {
-            multiply_tile<Math, lines.value>(words, stride_, unpacked + v, rows, first == 0,
-                                             sums + start * kPanelVecs + v, prefetch_from, step);
+            multiply_tile<Math, lines.value>(pass, v, words + start * stride_, stride_, sums + start * kPanelVecs);
           });
+        }
         if (is_last) write(panel, index, block.start + start, lines, sums + start * kPanelVecs);
       }
     }
+  }
+
+  NOINLINE void stream_and_keep(Panel& from, Pass pass, const uint32_t* words, Sum* sums) const {
+    Panel panel = from;  // in registers
+    panel.ahead_bytes = kKeepAheadBytes;
+    int64_t stride = stride_;
+    Sum tile[kMaxStreamed][kPanelVecs];
+    load_tile(tile, sums, pass.is_first);
+    for (int64_t row = 0; row < pass.rows;)
+      read_slice(panel, [&](auto vector_of) INLINED {
+        prefetch_to_l2(pass.prefetch_from + row * pass.prefetch_step);
+        add_row<Math>(tile, words + row, stride,
+                      [&](int v) INLINED { return pass.unpacked[row * kPanelVecs + v] = vector_of(v); });
+        ++row;
+      });
+    store_tile(tile, sums);
+    from = panel;
   }
 
   INLINE void prefetch_outputs(int64_t first_token, int64_t tokens, int64_t index) const {

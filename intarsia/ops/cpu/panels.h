@@ -39,11 +39,11 @@ template <class T> struct PanelSource {
 // Where a reader is in its panel. It prefetches ahead of itself, on into the next panel.
 template <int SliceBytes> struct Cursor {
   static constexpr int kSliceBytes = SliceBytes;
-  static constexpr int kAheadBytes = 2048;
   const uint8_t* position;
+  int ahead_bytes = 768;
 
   INLINE const uint8_t* advance() {
-    UNROLL for (int at = 0; at < SliceBytes; at += kCacheLineBytes) prefetch_to_l2(position + kAheadBytes + at);
+    UNROLL for (int at = 0; at < SliceBytes; at += kCacheLineBytes) prefetch_to_l2(position + ahead_bytes + at);
     position += SliceBytes;
     return position - SliceBytes;
   }
