@@ -11,12 +11,12 @@ from flax import struct
 from jax import Array
 from jaxtyping import Float, Int
 
-from intarsia.model.lora import LoraBatch
 from intarsia.model.sharding import sum_shards
 from intarsia.ops.experts.contract import ExpertKernel, Pairs, grouped_linear
 from intarsia.ops.experts.xla import XlaExperts
 from intarsia.ops.matmul.linear import Stacked, linear
 from intarsia.ops.recurrent.contract import RecurrentInputs
+from intarsia.ops.tokenwise.lora import LoraBatch
 from intarsia.ops.tokenwise.xla import Tokenwise
 
 
@@ -123,7 +123,7 @@ class LayerContext(ABC):
     def linear(self, projection: Projection, x: Float[Array, "tokens in"]) -> Float[Array, "tokens out"]:
         y = linear(x, projection.weight, live=self.live)
         if projection.lora is not None:
-            y = projection.lora.add(x, y)
+            y = self.tokenwise.add_lora(projection.lora, x, y)
         if projection.is_row_parallel:
             y = sum_shards(y, self.shards)
         if projection.bias is not None:

@@ -5,8 +5,8 @@ import itertools
 import logging
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from operator import methodcaller
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from intarsia.model.loading.checkpoint import Checkpoint
 from intarsia.model.towers.user_tower import UserTower
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.device.hosts.relay import Relay
+from intarsia.serving.device.model_facts import ModelFacts
 from intarsia.serving.device.startup import Setup, load_device, run_worker_unless_first, set_up
 from intarsia.serving.engine.encoding import Encoding
 from intarsia.serving.engine.loop import Engine
@@ -51,21 +52,26 @@ class ModelConfig:
 
     Attributes:
         model: The folder or hub name, as it was given.
-        hf_config: The model's transformers config, with `hf_overrides` applied.
         max_model_len: The most positions that a request may have, prompt and output together.
     """
 
     model: str
-    hf_config: Any
     max_model_len: int
+    _facts: ModelFacts = field(repr=False)
+    _make_hf_config: Callable[[], Any] = field(repr=False, compare=False)
+
+    @cached_property
+    def hf_config(self) -> Any:
+        """The model's transformers config, with `hf_overrides` applied."""
+        return self._make_hf_config()
 
     def get_hidden_size(self) -> int:
         """Returns the width of an embedding row."""
-        return self.hf_config.get_text_config().hidden_size
+        return self._facts.spec.hidden_size
 
     def get_vocab_size(self) -> int:
         """Returns the number of token ids that the model has, which may be more than its tokenizer has."""
-        return self.hf_config.get_text_config().vocab_size
+        return self._facts.spec.vocab_size
 
 
 class Service:
@@ -76,12 +82,12 @@ class Service:
         self.model = setup.model
         self.limits = setup.limits
         self._hosts = setup.hosts
-        self.model_config = ModelConfig(options.model, setup.hf_config, self.limits.max_model_len)
+        self.model_config = ModelConfig(options.model, self.limits.max_model_len, setup.facts, setup.make_hf_config)
 
         # These come before the device, so that a bad option fails before the weights are loaded.
         self.tokenizer = _load_tokenizer(options, setup.checkpoint, setup.folder)
         self.defaults = _read_generation_defaults(options, setup, self.tokenizer)
-        self.thinking = load_thinking(options.reasoning_parser, setup.hf_config.model_type, self.tokenizer)
+        self.thinking = load_thinking(options.reasoning_parser, setup.facts.model_type, self.tokenizer)
         self._images = _make_image_reader(options, setup)
         reader = self._make_prompt_reader(options, setup)
         self.adapters = Adapters(options, setup.checkpoint, self.model.spec, self.limits)
@@ -233,10 +239,7 @@ def _load_tokenizer(options: EngineConfig, checkpoint: Checkpoint, folder: Path)
 
 def _read_generation_defaults(options: EngineConfig, setup: Setup, tokenizer: Tokenizer | None) -> GenerationDefaults:
     eos_of_tokenizer = tokenizer.eos_id if tokenizer else None
-    eos_of_config = getattr(setup.hf_config, "eos_token_id", None)
-    if not eos_of_config:
-        eos_of_config = setup.hf_config.get_text_config().eos_token_id
-    return GenerationDefaults.read(options, setup.folder, eos_of_tokenizer, eos_of_config)
+    return GenerationDefaults.read(options, setup.folder, eos_of_tokenizer, setup.facts.eos_token_id)
 
 
 def _make_image_reader(options: EngineConfig, setup: Setup) -> ImageReader | None:

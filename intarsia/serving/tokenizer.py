@@ -1,6 +1,6 @@
 """Wraps a transformers tokenizer so that any thread can use it safely."""
 
-import copy
+import pickle
 import re
 import secrets
 import threading
@@ -12,6 +12,7 @@ from typing import Any
 import tokenizers
 
 from intarsia.serving.errors import InputError
+from intarsia.serving.tokenizer_files import load_tokenizer
 
 # U+FFFD, which decoding puts in place of bytes that make no whole character.
 REPLACEMENT_CHARACTER = "\ufffd"
@@ -40,15 +41,16 @@ _BYTE_OF_CHARACTER = _byte_level_alphabet()
 class Tokenizer:
     def __init__(self, folder: Path, hub_name: str | None = None) -> None:
         try:
-            self._hf_tokenizer = _load(folder, hub_name)
-            self.backend = self._hf_tokenizer.backend_tokenizer
+            self._loaded = load_tokenizer(folder, hub_name)
         except Exception as error:  # transformers and tokenizers raise bare Exception, among others
             raise ValueError(f"The tokenizer in {folder} cannot be loaded: {error}") from error
+        self._name = hub_name or str(folder)
+        self.backend: Any = self._loaded.backend
         self.backend.no_truncation()
         self.backend.no_padding()
-        self.eos_id: int | None = self._hf_tokenizer.eos_token_id
-        self.bos_text: str | None = self._hf_tokenizer.bos_token
-        self.chat_template = self._hf_tokenizer.chat_template
+        self.eos_id: int | None = self._loaded.eos_id
+        self.bos_text: str | None = self._loaded.special_tokens.get("bos_token")
+        self.chat_template = self._loaded.chat_template
         self.added = self.backend.get_added_tokens_decoder()  # from id to AddedToken
 
         # The special tokens that are put before a text, such as BOS.
@@ -67,8 +69,10 @@ class Tokenizer:
 
     @cached_property
     def for_users(self) -> Any:
-        """A copy of the transformers tokenizer. Calling the original would change how `backend` truncates and pads."""
-        return copy.deepcopy(self._hf_tokenizer)
+        """The transformers tokenizer. It has a back end of its own, since calling it changes how that truncates."""
+        tokenizer = pickle.loads(self._loaded.pickled)
+        tokenizer.name_or_path = self._name  # the same files may first have been read elsewhere
+        return tokenizer
 
     def encode(self, text: str, add_special_tokens: bool = True, field: str = "prompt") -> list[int]:
         """`field` is the name that an error gives to the text."""
@@ -108,7 +112,7 @@ class Tokenizer:
         from transformers.utils.chat_template_utils import render_jinja_template
 
         fixed = {"conversations": [messages], "chat_template": template, "return_assistant_tokens_mask": False}
-        arguments = self._hf_tokenizer.special_tokens_map | options | fixed
+        arguments = self._loaded.special_tokens | options | fixed
         rendered = render_jinja_template(**arguments)[0]
         return rendered[0]
 
@@ -143,19 +147,6 @@ class Tokenizer:
         if text.startswith(anchor_text):
             return text.removeprefix(anchor_text)
         return self.backend.decode([token], skip_special_tokens=False)
-
-
-def _load(folder: Path, hub_name: str | None) -> Any:
-    import transformers
-
-    # Where mistral_common is installed, transformers would pick a class that has no `tokenizers` back end.
-    options: dict[str, Any] = {"trust_remote_code": False, "mistral_format": False}
-    if hub_name is None:
-        return transformers.AutoTokenizer.from_pretrained(folder, **options)
-    # Load by name: transformers has a list of repositories whose files name the wrong tokenizer class.
-    # The folder is CACHE/REPOSITORY/snapshots/COMMIT.
-    options |= {"cache_dir": folder.parents[2], "revision": folder.name, "local_files_only": True}
-    return transformers.AutoTokenizer.from_pretrained(hub_name, **options)
 
 
 def _encode(backend: Any, text: str, add_special_tokens: bool, field: str) -> list[int]:

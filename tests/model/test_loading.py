@@ -6,6 +6,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import psutil
 import pytest
 import safetensors.torch
 import torch
@@ -201,10 +202,22 @@ def test_loading_holds_no_second_copy(folder_of, tmp_path, file):
     formats = loader.Formats.of(make_matmul("cpu"), np.dtype("bfloat16"))
     tracemalloc.start()
     weights = loader.load_weights(params, read, formats, cpu_mesh())
-    held, peak = tracemalloc.get_traced_memory()
+    _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    # NumPy still holds the weights, so JAX took them over and made no copy of its own.
-    assert size_in_bytes(weights) < held < peak < 1.2 * size_in_bytes(weights)
+    assert peak < 0.25 * size_in_bytes(weights)  # of the blocks on their way; the weights' own pages are not traced
+
+
+def test_jax_adopts_the_hosts_pages_and_zeros_take_no_memory():
+    block = np.ones((1, 2**26), np.uint8)
+    zeros = np.zeros_like(block)
+    process = psutil.Process()
+    before = process.memory_info().rss
+    builder = loader.HostArrayBuilder(jax.ShapeDtypeStruct((4, block.size), block.dtype), jax.devices()[0])
+    for one in (zeros, block, zeros, zeros):
+        builder.append(one)
+    array = builder.finish().block_until_ready()
+    assert process.memory_info().rss - before < 1.5 * block.size
+    assert np.asarray(array)[:, -1].tolist() == [0, 1, 0, 0]
 
 
 def test_the_accelerators_way_of_assembling_gives_the_same_array():

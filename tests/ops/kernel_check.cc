@@ -1,4 +1,4 @@
-// Runs the kernels without XLA, so that an emulator can, and prints each one's largest error against plain loops.
+// Runs the kernels on five threads and without XLA, so that an emulator can, and prints each one's largest error against plain loops.
 
 #include <cstdio>
 #include <random>
@@ -7,7 +7,13 @@
 
 std::mt19937 generator(0);
 
-void narrow(float x, int8_t* p) { *p = 64 * x; }
+template <class T> T narrowed(float x) {
+  T lanes[kLanes];
+  narrow(splat(x), lanes);
+  return lanes[0];
+}
+
+template <> int8_t narrowed(float x) { return 64 * x; }
 
 // Sixty-fourths below 2 are exact in every type, so the references need no conversions.
 std::vector<float> random_values(int64_t count) {
@@ -18,38 +24,52 @@ std::vector<float> random_values(int64_t count) {
 
 double worse(double error, double difference) { return std::abs(difference) <= error || error != error ? error : std::abs(difference); }
 
-template <class T> double matmul_error(int rows) {
-  int depth = 38, width = 9 * kPanel + 3, group = std::is_same_v<T, BFloat> ? 2 : 1;
-  std::vector<float> x = random_values(rows * depth), w = random_values(width * depth), out(rows * width);
-  std::vector<T> packed(10 * kPanel * depth);
-  for (int n = 0; n < width; ++n)
-    for (int k = 0; k < depth; ++k)
-      narrow(w[n * depth + k], &packed[(n / kPanel * depth + k - k % group) * kPanel + n % kPanel * group + k % group]);
-  int32_t group_size = rows;
-  multiply(nullptr, x.data(), packed.data(), out.data(), cut_into_blocks(0, &group_size, 1), depth, width);
+// `spread` is how many powers of two the weights of some outputs are scaled down by, so that 12 bits do not hold them.
+template <class T> double matmul_error(int32_t type, int tokens, int spread = 1) {
+  int depth = 39, width = 9 * kPanel + 3;
+  std::vector<float> x = random_values(tokens * depth), w = random_values(width * depth), out(tokens * width);
+  for (int i = 0; i < width * depth; ++i)
+    if (i < kPanel * depth || i % 997 == 0) w[i] = std::ldexp(w[i], -(i % spread));
+  std::vector<T> matrix(w.size());
+  std::transform(w.begin(), w.end(), matrix.begin(), narrowed<T>);
+  int64_t bytes[2];
+  intarsia_panel_bytes(type, depth, bytes);
+  std::vector<uint8_t> panels(10 * bytes[0]), sides(10 * bytes[1]);
+  if (type == kInt8) std::fill_n(reinterpret_cast<float*>(sides.data()), 10 * kPanel, 1 / 64.f);
+  pack(type, matrix.data(), width, depth, panels.data(), sides.data());
+  Weights weights{type, panels.data(), sides.data(), depth, width};
+  // With this as its largest input, a token's 16-bit integers are exact too.
+  for (int token = 0; token < tokens && type == kInt8; ++token) x[token * depth] = INT16_MAX / 16384.f;
+  multiply(weights, /*may_round=*/true, x.data(), 0, &tokens, 1, out.data());
+
   double error = 0;
-  for (int i = 0; i < rows * width; ++i) {
+  for (int i = 0; i < tokens * width; ++i) {
     double sum = 0;
-    for (int k = 0; k < depth; ++k) sum += x[i / width * depth + k] * w[i % width * depth + k];
-    error = worse(error, out[i] / (sizeof(T) == 1 ? 64 : 1) - sum);
+    for (int k = 0; k < depth; ++k) sum += double(x[i / width * depth + k]) * w[i % width * depth + k];
+    error = worse(error, out[i] - sum);
+  }
+  std::vector<float> row(depth);
+  for (int32_t id : {0, kPanel + 1, width - 1}) {
+    take_rows(weights, &id, 1, row.data());
+    for (int k = 0; k < depth; ++k) error = worse(error, row[k] != w[id * depth + k]);
   }
   return error;
 }
 
 // One sequence: a prefill, then a decode, over pages in reverse order that start out as NaN.
-template <class T> double attention_error(int page_size, int window, float soft_cap) {
+template <class T> double attention_error(int32_t type, int page_size, int window, float soft_cap) {
   int tokens = 551, heads = 3, dim = 22, pages = ceil_div(tokens, page_size);
   int slots = ceil_div(page_size, kLanes) * kLanes, padded_dim = ceil_div(dim, kLanes) * kLanes;
   std::vector<float> q = random_values(tokens * heads * dim), out(q.size());
   std::vector<float> k = random_values(tokens * dim), v = random_values(tokens * dim);
   std::vector<T> cache(pages * 2 * slots * padded_dim);
-  for (T& entry : cache) narrow(NAN, &entry);
+  for (T& entry : cache) entry = narrowed<T>(NAN);
   std::vector<int32_t> table, positions;
   for (int i = 0; i < tokens; ++i) table.push_back(pages - 1 - i), positions.push_back(i);
   for (auto [first, end] : {std::pair{0, tokens - 1}, {tokens - 1, tokens}}) {
     int32_t starts[] = {first, end}, length = end;
-    Attention<T>{q.data(), k.data(), v.data(), table.data(), &length, starts, positions.data(), cache.data(), out.data(),
-                 1, pages, heads, 1, dim, padded_dim, page_size, slots, window, .2f, soft_cap}.run(nullptr);
+    attend(type, {q.data(), k.data(), v.data(), table.data(), &length, starts, positions.data(), cache.data(),
+                  out.data(), 1, pages, heads, 1, dim, padded_dim, page_size, slots, window, .2f, soft_cap});
   }
   double error = 0;
   for (int row = 0; row < tokens * heads; ++row) {
@@ -64,7 +84,8 @@ template <class T> double attention_error(int page_size, int window, float soft_
     }
     for (int d = 0; d < dim; ++d) error = worse(error, out[row * dim + d] - sums[d] / total);
   }
-  return error;
+  // Dot products round each softmax weight by up to 2^-8, and the values reach 2.
+  return type == kBFloat16 && kHasBFloatDots && error < 2. / 256 ? 0 : error;
 }
 
 // One head of one sequence, from zeros, with a snapshot on the way. Its columns are a whole strip and a narrow one.
@@ -78,7 +99,7 @@ double recurrence_error(bool has_delta_rule) {
   writes[tokens - 1] = 0;
   int32_t starts[] = {0, tokens}, read = -1;
   Recurrence{q.data(), k.data(), v.data(), log_decay.data(), has_delta_rule ? beta.data() : nullptr, starts, &read,
-             writes.data(), pool.data(), out.data(), 1, 1, 1, key_dim, value_dim}.run(nullptr);
+             writes.data(), pool.data(), out.data(), 1, 1, 1, key_dim, value_dim}.run();
   double error = 0;
   for (int column = 0; column < value_dim; ++column) {
     std::vector<double> state(key_dim);
@@ -97,13 +118,38 @@ double recurrence_error(bool has_delta_rule) {
   return error;
 }
 
+double tokenwise_error() {
+  int size = 2 * kLanes + 6, pairs = kLanes + 1;
+  std::vector<float> x = random_values(size), y = random_values(size), normed(size), gated(size), turned(size);
+  std::vector<float> adapted = y;
+  rms_norm_line(x.data(), size, .5f, y.data(), normed.data());
+  silu_and_mul_line(x.data(), y.data(), size, gated.data());
+  rotate_line(x.data(), size, y.data(), y.data() + pairs, pairs, turned.data());
+  add_lora_line<1>(x.data(), size, y.data(), x.data(), size, adapted.data());
+  double squares = 0, dot = 0, error = 0;
+  for (int i = 0; i < size; ++i) squares += x[i] * x[i], dot += x[i] * y[i];
+  for (int i = 0; i < size; ++i) {
+    error = worse(error, normed[i] - x[i] * y[i] / std::sqrt(squares / size + .5));
+    error = worse(error, gated[i] - x[i] * y[i] / (1 + std::exp(-x[i])));
+    error = worse(error, adapted[i] - y[i] - dot * x[i]);
+    double partner = i < pairs ? -x[i + pairs] : x[i - pairs];
+    error = worse(error, turned[i] - (i < 2 * pairs ? x[i] * y[i % pairs] + partner * y[pairs + i % pairs] : x[i]));
+  }
+  return error;
+}
+
+template <class T> void print_errors(int32_t type) {
+  for (int tokens : {1, 2, 3, 4, 5, 6, 101}) std::printf("%g ", matmul_error<T>(type, tokens));
+  if constexpr (sizeof(T) > 1)
+    std::printf("%g %g ", attention_error<T>(type, 16, 1000, 0), attention_error<T>(type, 5, 9, 2));
+}
+
 int main() {
+  intarsia_start(5);
   for (bool has_delta_rule : {false, true}) std::printf("%g ", recurrence_error(has_delta_rule));
-  for (int rows : {1, 101}) std::printf("%g ", matmul_error<int8_t>(rows));
-  for (int type = 0; type < 3; ++type)
-    with_type(type, [](auto element) {
-      using T = decltype(element);
-      for (int rows : {1, 2, 3, 4, 5, 6, 101}) std::printf("%g ", matmul_error<T>(rows));
-      std::printf("%g %g ", attention_error<T>(16, 1000, 0), attention_error<T>(5, 9, 2));
-    });
+  print_errors<float>(kFloat32);
+  print_errors<Half>(kFloat16);
+  print_errors<BFloat>(kBFloat16);
+  print_errors<int8_t>(kInt8);
+  std::printf("%g %g %g", matmul_error<BFloat>(kBFloat16, 1, 50), matmul_error<BFloat>(kBFloat16, 9, 50), tokenwise_error());
 }

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.install
 TOOLCHAINS = {
     "NEON": (["aarch64-linux-gnu-g++", "-static"], ["qemu-aarch64"]),
     "clang": (["clang++", "-march=native", "-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"], []),
+    "races": (["clang++", "-march=native", "-O1", "-fsanitize=thread"], ["setarch", "--addr-no-randomize"]),
 }
 
 
@@ -25,5 +26,5 @@ def test_kernels_match_plain_loops(name, tmp_path):
     source, program = Path(__file__).with_name("kernel_check.cc"), tmp_path / "check"
     subprocess.run([compiler, *FLAGS, *flags, "-I", jax.ffi.include_dir(), source, "-o", program], check=True)
     errors = np.array(subprocess.check_output([*emulator, program]).split(), float)
-    assert len(errors) == 31
+    assert len(errors) == 39
     assert errors.max() < 2e-5

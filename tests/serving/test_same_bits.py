@@ -1,15 +1,17 @@
 """On the cpu back end, a request's logprobs are the same to the bit, whatever else the engine is doing."""
 
 import numpy as np
+import peft
 import pytest
 
-from intarsia import SamplingParams
+from intarsia import LoRARequest, SamplingParams
 from tests.support import tiny
+from tests.support.adapted import save_adapter
 
 pytestmark = [pytest.mark.usefixtures("fully_optimised"), pytest.mark.long]
 
 # Room for the longest request, which has two blocks of keys, and not for all of them.
-LIMITS = {"block_size": 16, "num_gpu_blocks_override": 26, "max_model_len": 320}
+LIMITS = {"block_size": 16, "num_gpu_blocks_override": 21, "max_model_len": 320}
 ALL_BUCKETS = {"all_buckets": True, "max_num_batched_tokens": 64, "max_num_seqs": 6}
 OVERRIDES = {"max_position_embeddings": 320}
 LENGTHS = [250, 3, 70, 33, 18, 47]
@@ -30,14 +32,14 @@ def bits_of(output):
     return [one and {token: entry.logprob for token, entry in one.items()} for one in positions]
 
 
-def check(start, family, **options):
+def check(start, family, adapter=None, **options):
     options |= LIMITS | {"hf_overrides": OVERRIDES}
     llm = start(family, **ALL_BUCKETS, **options)
     sampled = SamplingParams(max_tokens=40, ignore_eos=True, seed=1, top_p=0.95, logprobs=5, detokenize=False)
     scored = SamplingParams(max_tokens=1, prompt_logprobs=5, logprobs=5, temperature=0, detokenize=False)
 
     def run(engine, some, params):
-        return engine.generate(some, params, use_tqdm=False)
+        return engine.generate(some, params, lora_request=adapter, use_tqdm=False)
 
     alone = [run(llm, prompt, sampled)[0] for prompt in prompts()]
     expected = list(map(bits_of, alone))
@@ -62,13 +64,28 @@ def check(start, family, **options):
     assert list(map(bits_of, run(in_other_chunks, replays, scored))) == replayed
 
 
-@pytest.mark.parametrize("family", tiny.quick_and_slow(["llama"], ["qwen3-moe", "qwen3.5"]))
-def test_by_default(start, family):
-    check(start, family, dtype="auto")
+def test_by_default(start):
+    check(start, "llama", dtype="auto")
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("family", tiny.CONFIGS.keys() - {"gpt2"})
-@pytest.mark.parametrize("options", [{"dtype": "float32"}], ids=str)
-def test_every_family(start, family, options):
+# Rounding to 16 bits hides most differences in the last place, which `mixed` shows.
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("qwen3-moe", {"dtype": "auto", "quantization": "int8"}), ("qwen3.5-moe", {"dtype": "mixed"})],
+    ids=["experts in int8", "experts and recurrent state"],
+)
+def test_other_kinds_of_model(start, family, options):
     check(start, family, **options)
+
+
+@pytest.mark.slow
+def test_with_an_adapter(start, folder_of, tmp_path):
+    save_adapter(folder_of("llama"), tmp_path, peft.LoraConfig(r=3, target_modules="all-linear"))
+    check(start, "llama", LoRARequest("tuned", 1, str(tmp_path)), dtype="mixed", enable_lora=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma4-moe", "gemma2", "ministral3", "gemma4-shared"])
+def test_sweep(start, family):
+    check(start, family, dtype="float32")

@@ -20,9 +20,14 @@ _NOT_OF_THE_TEXT_MODEL = ("model_type", "architectures", "text_config", "vision_
 
 def read_config(folder: Path, overrides: Mapping[str, Any]) -> tuple[Any, ModelSpec]:
     """Whichever version of transformers wrote it."""
+    return parse_config(folder, read_json(folder / "config.json"), overrides)
+
+
+def parse_config(folder: Path, as_written: Mapping[str, Any], overrides: Mapping[str, Any]) -> tuple[Any, ModelSpec]:
+    """The folder is only named in errors."""
     import transformers
 
-    written = _overridden(read_json(folder / "config.json"), overrides)
+    written = _overridden(as_written, overrides)
     family = _find_family(written.get("model_type"), written.get("architectures"))
     for config in (written, written.get("text_config") or {}, written.get("vision_config") or {}):
         if config.get("quantization_config") or config.get("compression_config"):

@@ -14,9 +14,9 @@ from jaxtyping import Int
 from intarsia.model.context import Projection
 from intarsia.model.loading.checkpoint import Checkpoint
 from intarsia.model.loading.tensor_reader import find_name, our_name
-from intarsia.model.lora import LoraBatch
 from intarsia.model.params import Param, Tree
 from intarsia.model.spec import ModelSpec
+from intarsia.ops.tokenwise.lora import LoraBatch
 
 # What matters only in training, or shows in the tensors. Any other option must be off.
 _HARMLESS = re.compile(

@@ -127,6 +127,30 @@ ffi::Error silu_and_mul(Floats gate_up, ffi::Result<Floats> out) {
   });
 }
 
+// The unnamed argument is the same buffer as the result `y`. A token whose slot is negative has no adapter.
+ffi::Error add_lora(Floats x, Floats, Floats a, Floats b, Indices slot_of_token, Indices layer, ffi::Result<Floats> y) {
+  constexpr int kRanks = 4;  // these lines of the factors stay in L1 while a task's tokens pass
+  constexpr int64_t kTaskTokens = 8;
+  int64_t tokens = x.dimensions()[0];
+  int64_t inputs = x.dimensions()[1];
+  int64_t outputs = y->dimensions()[1];
+  int64_t layers = a.dimensions()[1];
+  int64_t rank = a.dimensions()[2];
+  parallel_for(ceil_div(tokens, kTaskTokens), [&](int64_t task) {
+    for (int64_t first = 0; first < rank; first += kRanks)
+      for (int64_t token = task * kTaskTokens; token < std::min(tokens, (task + 1) * kTaskTokens); ++token) {
+        int64_t slot = slot_of_token.typed_data()[token];
+        if (slot < 0) continue;
+        int64_t line = (slot * layers + *layer.typed_data()) * rank + first;
+        with_constant<kRanks>(rank - first, [&](auto ranks) {
+          add_lora_line<ranks.value>(x.typed_data() + token * inputs, inputs, a.typed_data() + line * inputs,
+                                     b.typed_data() + line * outputs, outputs, y->typed_data() + token * outputs);
+        });
+      }
+  });
+  return ffi::Error::Success();
+}
+
 // Leaves its result unwritten, so that a page of the cache takes physical memory only once it is used.
 ffi::Error reserve(ffi::Result<ffi::AnyBuffer>) { return ffi::Error::Success(); }
 
@@ -207,6 +231,16 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(intarsia_recurrence, recurrence,
         .Arg<Indices>()         // layer
         .Ret<Floats>()          // out
         .Ret<Floats>());        // states
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(intarsia_add_lora, add_lora,
+    ffi::Ffi::Bind()
+        .Arg<Floats>()          // x
+        .Arg<Floats>()          // y
+        .Arg<Floats>()          // a
+        .Arg<Floats>()          // b
+        .Arg<Indices>()         // slot_of_token
+        .Arg<Indices>()         // layer
+        .Ret<Floats>());        // y
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(intarsia_total, total, ffi::Ffi::Bind().Arg<Floats>().Ret<Floats>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(intarsia_rms_norm, rms_norm,

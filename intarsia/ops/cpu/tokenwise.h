@@ -43,4 +43,21 @@ void silu_and_mul_line(const float* gates, const float* ups, int64_t size, float
   }
 }
 
+// Adds (x @ a.T) @ b to y, for `Ranks` lines of each factor.
+template <int Ranks>
+void add_lora_line(const float* x, int64_t inputs, const float* a, const float* b, int64_t outputs, float* y) {
+  Vec inner[Ranks] = {};
+  for (int64_t i = 0; i < inputs; i += kLanes) {
+    Vec part = load_up_to(x + i, inputs - i);
+    UNROLL for (int r = 0; r < Ranks; ++r)
+      inner[r] = multiply_add(part, load_up_to(a + r * inputs + i, inputs - i), inner[r]);
+  }
+  UNROLL for (int r = 0; r < Ranks; ++r) inner[r] = splat(sum_of(inner[r]));
+  for (int64_t i = 0; i < outputs; i += kLanes) {
+    Vec sum = load_up_to(y + i, outputs - i);
+    UNROLL for (int r = 0; r < Ranks; ++r) sum = multiply_add(inner[r], load_up_to(b + r * outputs + i, outputs - i), sum);
+    store_up_to(y + i, outputs - i, sum);
+  }
+}
+
 }  // namespace

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from intarsia.ops.cpu.build import Library
+from intarsia.ops.tokenwise.lora import LoraBatch
 from intarsia.ops.tokenwise.xla import Tokenwise
 
 
@@ -27,6 +28,11 @@ class CpuTokenwise(Tokenwise):
 
     def silu_and_mul(self, gate_up: Array) -> Array:
         return self._call("silu_and_mul", gate_up.shape[-1] // 2, gate_up)
+
+    def add_lora(self, lora: LoraBatch, x: Array, y: Array) -> Array:
+        result = jax.ShapeDtypeStruct(y.shape, y.dtype)
+        kernel = jax.ffi.ffi_call(self.library.target("add_lora"), result, input_output_aliases={1: 0})
+        return kernel(x, y, lora.a, lora.b, lora.slot_of_token, lora.layer)
 
     def _call(self, kernel: str, width: int, x: Array, *others: Any, **attributes: Any) -> Array:
         """The result has the shape of `x`, but for its last axis."""

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
+from intarsia.ops.tokenwise.lora import LoraBatch
+
 
 @dataclass(frozen=True)
 class Tokenwise:
@@ -31,3 +33,6 @@ class Tokenwise:
     def silu_and_mul(self, gate_up: Float[Array, "tokens 2*size"]) -> Float[Array, "tokens size"]:
         gate, up = jnp.split(gate_up, 2, axis=1)
         return jax.nn.silu(gate) * up
+
+    def add_lora(self, lora: LoraBatch, x: Float[Array, "tokens in"], y: Float[Array, "tokens out"]) -> Array:
+        return lora.add(x, y)

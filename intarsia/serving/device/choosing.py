@@ -32,7 +32,7 @@ def check_shards(spec: ModelSpec, shards: int) -> list[int]:
 
 
 def choose_model(
-    options: EngineConfig, spec: ModelSpec, stored_dtype: object, platform: str, device: object = None
+    options: EngineConfig, spec: ModelSpec, stored_dtype: str | None, platform: str, device: object = None
 ) -> ServedModel:
     # In a loop, XLA for GPUs may copy each layer's weights out of their stack, and a step is no single CUDA graph.
     is_unrolled = platform == "gpu" if options.unroll_layers is None else options.unroll_layers
@@ -65,7 +65,7 @@ def choose_model(
     return replace(model, towers=_choose_towers(options, model))
 
 
-def _choose_dtypes(dtype: str, stored_dtype: object, platform: str, matmul: MatmulKernel) -> tuple[str, str]:
+def _choose_dtypes(dtype: str, stored_dtype: str | None, platform: str, matmul: MatmulKernel) -> tuple[str, str]:
     """Of the weights, and of the KV cache."""
     if dtype not in ("auto", "mixed"):
         return dtype, dtype
@@ -73,7 +73,7 @@ def _choose_dtypes(dtype: str, stored_dtype: object, platform: str, matmul: Matm
         if dtype == "mixed":
             raise ValueError(f"dtype mixed is for CPUs. On a {platform.upper()}, use auto or float32.")
         return "bfloat16", "bfloat16"
-    if str(stored_dtype).removeprefix("torch.") == "float16":
+    if stored_dtype == "float16":
         return "float16", "float16"
     if dtype == "auto" and matmul.has_bfloat16_dots:
         return "bfloat16", "bfloat16"

@@ -3,7 +3,7 @@
 import functools
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,7 +19,7 @@ from intarsia.compile_cache.targets import Target
 from intarsia.model.loading.checkpoint import Checkpoint
 from intarsia.model.loading.converted import read_manifest
 from intarsia.model.loading.dummy import DummyReader
-from intarsia.model.loading.hf_config import as_stored, read_config
+from intarsia.model.loading.hf_config import as_stored
 from intarsia.model.loading.loader import load_weights
 from intarsia.model.loading.tensor_reader import ReadTensor
 from intarsia.model.params import Param, Role, Tree
@@ -33,6 +33,7 @@ from intarsia.serving.device.hosts import joining, relay
 from intarsia.serving.device.hosts.group import Group
 from intarsia.serving.device.jax_device import JaxDevice
 from intarsia.serving.device.kernel_check import with_checked_kernels
+from intarsia.serving.device.model_facts import ModelFacts, read_facts
 from intarsia.serving.device.programs.catalog import describe
 from intarsia.serving.device.served_model import ServedModel
 from intarsia.serving.device.sizing import choose_limits
@@ -45,7 +46,8 @@ logger = logging.getLogger(__name__)
 class Setup:
     checkpoint: Checkpoint
     folder: Path
-    hf_config: Any
+    facts: ModelFacts
+    make_hf_config: Callable[[], Any]
     hosts: Group
     mesh: Mesh
     model: ServedModel
@@ -76,12 +78,13 @@ def set_up(options: EngineConfig, target: Target | None = None, with_weights: bo
     folder = checkpoint.small_files()
     if manifest := read_manifest(folder):
         options = replace(options, quantization=options.quantization or manifest["quantization"])
-    hf_config, spec = read_config(folder, options.hf_overrides or {})
+    facts, make_hf_config = read_facts(folder, options.hf_overrides or {})
+    spec = facts.spec
     valid_shard_counts = check_shards(spec, options.tensor_parallel_size)
     hosts.check_same(_facts_that_hosts_share(options, spec, device))
 
     mesh = make_mesh(hardware.pick_devices(devices_by_host, options.tensor_parallel_size, valid_shard_counts))
-    model = choose_model(options, spec, hf_config.dtype, device.platform, device)
+    model = choose_model(options, spec, facts.stored_dtype, device.platform, device)
     memory = None
     if target:
         memory = int(target.memory_bytes * options.gpu_memory_utilization)
@@ -100,7 +103,7 @@ def set_up(options: EngineConfig, target: Target | None = None, with_weights: bo
     else:
         read = DummyReader([spec.params(), spec.vision and spec.vision.params()])
     hosts.check_same(vars(limits) | vars(model))
-    return Setup(checkpoint, folder, hf_config, hosts, mesh, model, limits, read)
+    return Setup(checkpoint, folder, facts, make_hf_config, hosts, mesh, model, limits, read)
 
 
 def load_device(options: EngineConfig, setup: Setup) -> JaxDevice:

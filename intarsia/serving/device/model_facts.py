@@ -1,0 +1,41 @@
+"""What serving needs of a model's config. A warm start has it without transformers."""
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from intarsia.compile_cache.remembered import remembered
+from intarsia.formats.json_file import read_json
+from intarsia.model.loading.hf_config import parse_config
+from intarsia.model.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    spec: ModelSpec
+    model_type: str
+    stored_dtype: str
+    eos_token_id: int | list[int] | None
+
+
+def read_facts(folder: Path, overrides: Mapping[str, Any]) -> tuple[ModelFacts, Callable[[], Any]]:
+    """Also returns a function that makes the transformers config, for a user who asks for it."""
+    inputs = read_json(folder / "config.json"), copy.deepcopy(overrides)
+    facts = remembered("config", inputs, lambda: _facts_of(*_parse(folder, inputs)))
+    return facts, partial(_make_hf_config, folder, inputs)
+
+
+def _parse(folder: Path, inputs: tuple[Any, Any]) -> tuple[Any, ModelSpec]:
+    return parse_config(folder, *copy.deepcopy(inputs))  # transformers changes what it is given
+
+
+def _make_hf_config(folder: Path, inputs: tuple[Any, Any]) -> Any:
+    return _parse(folder, inputs)[0]
+
+
+def _facts_of(hf_config: Any, spec: ModelSpec) -> ModelFacts:
+    eos_token_id = getattr(hf_config, "eos_token_id", None) or hf_config.get_text_config().eos_token_id
+    return ModelFacts(spec, hf_config.model_type, str(hf_config.dtype).removeprefix("torch."), eos_token_id)
