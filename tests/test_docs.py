@@ -7,9 +7,9 @@ import pytest
 import transformers
 
 from intarsia.cli import parse_arguments
-from intarsia.model.families import FAMILIES
 from tests.support import tiny
 from tests.support.docs import PAGES, ROOT, run_snippet, snippets
+from tests.support.families import use_family
 from tests.support.reference import Reference, greedy
 
 # What each must print. The README's is in test_real_model.py, Ray's in tests/cluster, and the family's below.
@@ -38,7 +38,7 @@ def test_snippets_run(page, index, tmp_path, monkeypatch, capsys):
 
 def test_the_family_in_contributing_matches_transformers(start, tmp_path, monkeypatch):
     exec(snippets("CONTRIBUTING.md")[0], defined := {})
-    monkeypatch.setitem(FAMILIES, "gemma", defined["gemma1"])
+    use_family(monkeypatch, "gemma", defined["gemma1"])
     monkeypatch.setitem(tiny.CONFIGS, "gemma1", lambda: transformers.GemmaConfig(**tiny.SHAPE, head_dim=16))
     reference = Reference(tiny.save_model("gemma1", tmp_path))
     parts = [5, 6], reference.random_rows(4)

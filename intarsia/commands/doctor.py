@@ -5,7 +5,6 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from importlib import metadata
 from typing import Any, NamedTuple
@@ -68,8 +67,7 @@ def run() -> None:
             kernel = attention_of("auto", cache_dtype=cache_dtype)
             name = f"attention, {attention.name}, {heads}/{kv_heads} x {head_dim}, {cache_dtype}"
             error = jax.jit(partial(attention_check.largest_error, kernel, shape))
-            as_computed = replace(shape, dtype=_BFLOAT16) if kernel.rounds_float32 else shape
-            is_attention_right &= _report(name, error, as_computed.tolerance)
+            is_attention_right &= _report(name, error, shape.tolerance(kernel))
     are_others_right = _check_experts_and_recurrence(attention, dtype)
 
     sizes = _CPU_SIZES if on_cpu else _ACCELERATOR_SIZES

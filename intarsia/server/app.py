@@ -159,13 +159,13 @@ def _add_status_routes(app: FastAPI, service: Service, settings: Settings, metri
             "parent": parent,
             "permission": [],
             "root": root,
-            "max_model_len": service.model_config.max_model_len,
+            "max_model_len": service.limits.max_model_len,
         }
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
         """The names that requests may use."""
-        cards = [model_card(name, service.model_config.model, parent=None) for name in settings.served_model_name]
+        cards = [model_card(name, service.model_name, parent=None) for name in settings.served_model_name]
         for name, path in service.adapters.paths.items():
             cards.append(model_card(name, str(path), parent=settings.served_model_name[0]))
         return {"object": "list", "data": cards}

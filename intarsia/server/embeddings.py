@@ -41,7 +41,7 @@ class EmbeddingRequest(PromptFields, ChatFields, EngineRequest):
         return replace(super().tokenization(), for_pooling=True)
 
     def sampling_params(self, service: Service, settings: Settings) -> SamplingParams:
-        hidden_size = service.model_config.get_hidden_size()
+        hidden_size = service.limits.hidden_size
         if self.dimensions not in (None, hidden_size):
             raise InputError(f"dimensions other than the model's {hidden_size} are not supported.", "dimensions")
         return pooling_params(self.pooling)

@@ -86,7 +86,7 @@ class GenerationRequest(EngineRequest):
         requested = self._requested_sampling(service, settings)
 
         max_tokens = requested.get("max_tokens", 0)
-        max_model_len = service.model_config.max_model_len
+        max_model_len = service.limits.max_model_len
         if max_tokens > max_model_len:
             message = f"max_tokens is {max_tokens}; expected at most max_model_len. {context_length_is(max_model_len)}"
             raise InputError(message, "max_tokens")

@@ -35,7 +35,7 @@ class TokenizeRequest(ChatFields):
             token_strs = [tokenizer.backend.id_to_token(token) or "" for token in ids]
         return {
             "count": len(ids),
-            "max_model_len": service.model_config.max_model_len,
+            "max_model_len": service.limits.max_model_len,
             "tokens": ids,
             "token_strs": token_strs,
         }
@@ -45,7 +45,7 @@ class DetokenizeRequest(RequestBody):
     tokens: Ids
 
     def respond(self, service: Service, settings: Settings) -> dict[str, Any]:
-        check_ids(self.tokens, "tokens", service.model_config.get_vocab_size())
+        check_ids(self.tokens, "tokens", service.limits.vocab_size)
         tokenizer = _require_tokenizer(service)
         return {"prompt": tokenizer.backend.decode(self.tokens, skip_special_tokens=False)}
 
@@ -57,7 +57,7 @@ class EmbedTokensRequest(RequestBody):
     def respond(self, service: Service, settings: Settings) -> dict[str, Any]:
         if not settings.enable_embed_tokens:
             raise ApiError(404, "This route needs --enable-embed-tokens.")
-        rows = service.embed_tokens(self.input, self.add_special_tokens, service.model_config.max_model_len)
+        rows = service.embed_tokens(self.input, self.add_special_tokens, service.limits.max_model_len)
         return {"embeds": to_npy_text(rows)}
 
 

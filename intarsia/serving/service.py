@@ -5,7 +5,7 @@ import itertools
 import logging
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property, partial
 from operator import methodcaller
 from pathlib import Path
@@ -20,7 +20,6 @@ from intarsia.model.loading.checkpoint import Checkpoint
 from intarsia.model.towers.user_tower import UserTower
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.device.hosts.relay import Relay
-from intarsia.serving.device.model_facts import ModelFacts
 from intarsia.serving.device.startup import Setup, load_device, run_worker_unless_first, set_up
 from intarsia.serving.engine.encoding import Encoding
 from intarsia.serving.engine.loop import Engine
@@ -52,26 +51,21 @@ class ModelConfig:
 
     Attributes:
         model: The folder or hub name, as it was given.
+        hf_config: The model's transformers config, with `hf_overrides` applied.
         max_model_len: The most positions that a request may have, prompt and output together.
     """
 
     model: str
+    hf_config: Any
     max_model_len: int
-    _facts: ModelFacts = field(repr=False)
-    _make_hf_config: Callable[[], Any] = field(repr=False, compare=False)
-
-    @cached_property
-    def hf_config(self) -> Any:
-        """The model's transformers config, with `hf_overrides` applied."""
-        return self._make_hf_config()
 
     def get_hidden_size(self) -> int:
         """Returns the width of an embedding row."""
-        return self._facts.spec.hidden_size
+        return self.hf_config.get_text_config().hidden_size
 
     def get_vocab_size(self) -> int:
         """Returns the number of token ids that the model has, which may be more than its tokenizer has."""
-        return self._facts.spec.vocab_size
+        return self.hf_config.get_text_config().vocab_size
 
 
 class Service:
@@ -82,7 +76,8 @@ class Service:
         self.model = setup.model
         self.limits = setup.limits
         self._hosts = setup.hosts
-        self.model_config = ModelConfig(options.model, self.limits.max_model_len, setup.facts, setup.make_hf_config)
+        self.model_name = options.model
+        self._make_hf_config = setup.make_hf_config
 
         # These come before the device, so that a bad option fails before the weights are loaded.
         self.tokenizer = _load_tokenizer(options, setup.checkpoint, setup.folder)
@@ -95,6 +90,11 @@ class Service:
         self.thread = self._start_engine(options, setup)
         self._intake = Intake(options, self.limits, reader, self.tokenizer, self.defaults, self.thinking)
         self._request_ids = itertools.count()
+
+    @cached_property
+    def model_config(self) -> ModelConfig:
+        """Made when a user asks for it, since transformers imports torch for a config."""
+        return ModelConfig(self.model_name, self._make_hf_config(), self.limits.max_model_len)
 
     def _make_prompt_reader(self, options: EngineConfig, setup: Setup) -> PromptReader:
         templates = None

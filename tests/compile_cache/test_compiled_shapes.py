@@ -11,7 +11,6 @@ import pytest
 from intarsia import SamplingParams
 from intarsia.commands.compile import describe_cache
 from intarsia.compile_cache import events
-from intarsia.model.families import FAMILIES
 from intarsia.model.loading.hf_config import read_config
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.device import sizing
@@ -19,6 +18,7 @@ from intarsia.serving.device.choosing import choose_model
 from intarsia.serving.device.programs.buffers import buffer_specs
 from intarsia.serving.device.programs.catalog import describe
 from tests.support.backends import cpu_mesh
+from tests.support.families import use_family
 from tests.support.irregular import irregular
 from tests.support.reference import assert_complete, greedy
 
@@ -71,7 +71,7 @@ def test_state_is_updated_in_place_and_weights_are_not_copied(folder_of, backend
 
 @pytest.mark.slow
 def test_an_irregular_pattern_at_real_sizes_copies_no_weights_and_no_cache(monkeypatch):
-    monkeypatch.setitem(FAMILIES, "llama", irregular)
+    use_family(monkeypatch, "llama", irregular)
     programs, specs = programs_of(SHAPES / "llama-3.1-8b")
     [backbone] = (program for program in programs if program.name == "backbone_16")
     memory = backbone.compile(cpu_mesh()).memory_analysis()

@@ -10,12 +10,12 @@ import pytest
 
 from intarsia.cli import main
 from intarsia.compile_cache.targets import open_target
-from intarsia.model.families import FAMILIES
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.device import sizing
 from intarsia.serving.device.programs.buffers import buffer_specs
 from intarsia.serving.device.programs.catalog import describe
 from intarsia.serving.device.startup import set_up
+from tests.support.families import use_family
 from tests.support.irregular import irregular
 from tests.support.shapes import SHAPES, WITH_OTHER_KERNELS, first_layers
 
@@ -122,7 +122,7 @@ def test_every_head_size_and_type(chip, head_dim, dtype):
 @pytest.mark.every_target
 @pytest.mark.parametrize("chip", ["v6e", "H100"])
 def test_an_irregular_pattern_of_layers_copies_no_weights(chip, monkeypatch):
-    monkeypatch.setitem(FAMILIES, "llama", irregular)
+    use_family(monkeypatch, "llama", irregular)
     [memory] = check_programs("llama-3.1-8b", chip, only=["backbone_16"])
     largest_matrix = 2 * 14336 * 4096 * 2
     assert memory.temp_size_in_bytes < 1.1 * largest_matrix  # the compiler may slice out one at a time

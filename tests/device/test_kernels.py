@@ -63,7 +63,8 @@ def attention_shape(model, backend, dtype):
 )
 def test_attention(backend, assert_within, model, dtype):
     shape = attention_shape(model, backend, dtype)
-    assert_within(shape.tolerance, attention_check.largest_error, attention_or_skip(backend, dtype), shape)
+    kernel = attention_or_skip(backend, dtype)
+    assert_within(shape.tolerance(kernel), attention_check.largest_error, kernel, shape)
 
 
 # Past 4 GiB, an offset in 16-bit elements no longer fits a signed 32-bit integer. An interpreter has no such limit.
@@ -71,7 +72,7 @@ def test_attention(backend, assert_within, model, dtype):
 def test_attention_at_the_end_of_a_cache_of_this_many_mib(backend, assert_within, model, mib):
     kernel = attention_or_skip(backend, "bfloat16")
     shape = attention_shape(model, backend, "bfloat16")
-    assert_within(shape.tolerance, attention_check.largest_error, kernel, shape, mib * 2**20)
+    assert_within(shape.tolerance(kernel), attention_check.largest_error, kernel, shape, mib * 2**20)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", slow("float32")])

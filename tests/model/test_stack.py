@@ -13,13 +13,13 @@ from intarsia import load_differentiable
 from intarsia.model.block import Block
 from intarsia.model.cache_layout import CacheLayout
 from intarsia.model.context import PagedKV
-from intarsia.model.families import FAMILIES
 from intarsia.model.loading.checkpoint import Checkpoint
 from intarsia.model.loading.dummy import DummyReader
 from intarsia.model.loading.hf_config import read_config
 from intarsia.model.params import Param, Role
 from intarsia.model.stack import Stack
 from intarsia.model.training import DenseContext
+from tests.support.families import use_family
 from tests.support.irregular import PATTERN, irregular
 from tests.support.reference import assert_complete, assert_greedy, greedy
 
@@ -70,7 +70,7 @@ def test_kv_groups_leave_few_places_unused(sliding, full):
 
 
 def test_unequal_layers_give_through_pages_what_they_give_with_no_cache(start, folder_of, monkeypatch):
-    monkeypatch.setitem(FAMILIES, "llama", partial(irregular, pattern="M-M-*M*-", window=6))
+    use_family(monkeypatch, "llama", partial(irregular, pattern="M-M-*M*-", window=6))
     small_weights = DummyReader(read_config(folder_of("llama"), {})[1].params())
 
     def read(name, shape, index):

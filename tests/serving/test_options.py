@@ -6,7 +6,7 @@ import torch
 
 from intarsia.compile_cache.targets import GIB
 from intarsia.model.loading.hf_config import read_config
-from intarsia.ops import registry
+from intarsia.ops import host, registry
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.device import sizing, startup
 from intarsia.serving.device.choosing import choose_model
@@ -65,8 +65,9 @@ def test_sizes_follow_their_options():
 @pytest.mark.parametrize(
     ("dtype", "stored", "platform", "expected"),
     [
-        ("auto", "float32", "cpu", ("bfloat16", "float16")),
-        ("auto", torch.float16, "cpu", ("float16", "float16")),
+        ("auto", "float32", "cpu", ("bfloat16", "bfloat16" if "avx512_bf16" in host.processor() else "float16")),
+        ("mixed", "bfloat16", "cpu", ("bfloat16", "float16")),
+        ("auto", "float16", "cpu", ("float16", "float16")),
         ("auto", "float16", "tpu", ("bfloat16", "bfloat16")),
         (torch.bfloat16, "float16", "cpu", ("bfloat16", "bfloat16")),
         (jnp.float32, "bfloat16", "gpu", ("float32", "float32")),
@@ -75,6 +76,12 @@ def test_sizes_follow_their_options():
 def test_types_of_weights_and_cache(dtype, stored, platform, expected):
     model = choose_model(EngineConfig.from_arguments(model="m", dtype=dtype), SPEC, stored, platform)
     assert (model.weight_dtype.name, model.attention.cache_dtype.name) == expected
+    assert model.may_round == (dtype in ("auto", torch.bfloat16))
+
+
+def test_mixed_is_refused_on_an_accelerator():
+    with pytest.raises(ValueError, match="dtype mixed is for CPUs"):
+        choose_model(EngineConfig("m", dtype="mixed"), SPEC, None, "tpu")
 
 
 def test_auto_is_the_platforms_own_back_end_and_xla_the_fallback(monkeypatch):

@@ -137,7 +137,7 @@ def test_prompt_logprobs_are_null_at_rows_and_real_after_them(llm, reference):
 
 def test_rows_that_overflow_the_cache_do_not_spoil_the_prefix_that_others_share(start, folder_of, tmp_path):
     folder = make_fragile(shutil.copytree(folder_of("llama"), tmp_path / "model"), 1e6)  # beyond float16
-    llm, shared = start(folder, dtype="auto"), list(range(9))
+    llm, shared = start(folder, dtype="mixed"), list(range(9))
     doomed = {"prompt_parts": [shared, np.eye(1, HIDDEN), [5] * 40]}
     [alone] = llm.generate(shared, greedy())
     llm.reset_prefix_cache()

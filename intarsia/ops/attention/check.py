@@ -35,10 +35,9 @@ class AttentionShape:
     soft_cap: float | None = struct.field(pytree_node=False, default=None)
     has_sinks: bool = struct.field(pytree_node=False, default=False)
 
-    @property
-    def tolerance(self) -> float:
+    def tolerance(self, kernel: AttentionKernel) -> float:
         """The largest error of a correct kernel. A wrong key or page gives an error of about 1."""
-        if self.dtype == np.float32:
+        if self.dtype == np.float32 and not kernel.rounds_float32:
             return 1e-4
         # In 16 bits there are two roundings, each by up to 2^-8, of values that reach 4.
         return 2 * 4 * 2**-8

@@ -69,7 +69,7 @@ def _checked_attention(
     kernel: AttentionKernel, shapes: list[AttentionShape], cache_bytes: int, mesh: Mesh, user: str
 ) -> AttentionKernel:
     cases = [(kernel, shape, cache_bytes) for shape in shapes]
-    if not cases or _passes(attention_check.largest_error, cases, shapes[0].tolerance, mesh, "attention", user):
+    if not cases or _passes(attention_check.largest_error, cases, shapes[0].tolerance(kernel), mesh, "attention", user):
         return kernel
     return XlaAttention(kernel.page_size, kernel.cache_dtype, kernel.on_cpu, kernel.block_queries, kernel.block_keys)
 

@@ -13,7 +13,7 @@ from intarsia import LLM
 from intarsia.compile_cache.targets import GIB
 from intarsia.model.loading.hf_config import read_config
 from intarsia.ops import accelerators, host_limits
-from intarsia.ops.attention.gpu import GpuAttention
+from intarsia.ops.attention.triton import TritonAttention
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.device import cpu_fallback, hardware, sizing
 from intarsia.serving.device.choosing import choose_model
@@ -166,7 +166,7 @@ def test_windows_is_told_what_to_do(monkeypatch):
         LLM("/no/such/model")
 
 
-class Misspelt(GpuAttention):
+class Misspelt(TritonAttention):
     def attend(self, call, cache):
         return call.no_such_field
 
