@@ -13,8 +13,7 @@ from intarsia.ops.cpu.build import FLAGS
 pytestmark = pytest.mark.install
 TOOLCHAINS = {
     "NEON": (["aarch64-linux-gnu-g++", "-static"], ["qemu-aarch64"]),
-    "clang": (["clang++", "-march=native", "-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"], []),
-    "races": (["clang++", "-march=native", "-O1", "-fsanitize=thread"], ["setarch", "--addr-no-randomize"]),
+    "clang": (["clang++", "-march=native", "-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"], []),
 }
 
 

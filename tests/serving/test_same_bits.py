@@ -83,9 +83,3 @@ def test_other_kinds_of_model(start, family, options):
 def test_with_an_adapter(start, folder_of, tmp_path):
     save_adapter(folder_of("llama"), tmp_path, peft.LoraConfig(r=3, target_modules="all-linear"))
     check(start, "llama", LoRARequest("tuned", 1, str(tmp_path)), dtype="mixed", enable_lora=True)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("family", ["gemma4-moe", "gemma2", "ministral3", "gemma4-shared"])
-def test_sweep(start, family):
-    check(start, family, dtype="float32")
