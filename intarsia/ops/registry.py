@@ -16,8 +16,8 @@ from intarsia.ops.experts.xla import XlaExperts
 from intarsia.ops.gpu_chip import GpuChip
 from intarsia.ops.matmul.cpu import CpuMatmul
 from intarsia.ops.matmul.kernel import MatmulKernel, XlaMatmul
-from intarsia.ops.recurrent.contract import RecurrentKernel
 from intarsia.ops.recurrent.cpu import CpuRecurrent
+from intarsia.ops.recurrent.kernel import RecurrentKernel
 from intarsia.ops.recurrent.xla import XlaRecurrent
 from intarsia.ops.tokenwise.cpu import CpuTokenwise
 from intarsia.ops.tokenwise.xla import Tokenwise

@@ -9,7 +9,6 @@ import pytest
 from intarsia.ops import registry
 from intarsia.ops.recurrent import check
 from intarsia.ops.recurrent.contract import RecurrentInputs, StateRoutes
-from intarsia.ops.recurrent.convolution import convolve
 from intarsia.ops.recurrent.tpu import TpuRecurrent
 from intarsia.ops.recurrent.xla import XlaRecurrent, dense_recurrence
 from tests.support.backends import checking_interpreter, make_attention
@@ -110,16 +109,17 @@ def test_the_differentiable_recurrence():
     np.testing.assert_allclose(jax.jit(dense_recurrence)(inputs), expected, 0, 1e-4)
 
 
-@pytest.mark.parametrize("width", [2, 4])
-def test_the_convolution(width):
+@pytest.mark.parametrize(("width", "channels"), [(2, 10), (4, 531)])
+@pytest.mark.parametrize("name", ["xla", "cpu"])
+def test_the_convolution(name, width, channels):
     random = np.random.default_rng(0)
-    filters = random.normal(size=(width, 10)).astype(np.float32)
-    run = jax.jit(convolve, static_argnums=3)
+    filters = random.normal(size=(width, channels)).astype(np.float32)
+    run = jax.jit(registry.choose_recurrent(make_attention(name), is_exact=True).convolve, static_argnums=3)
     for _ in range(10):
         routes = random_routes(random, TOKENS)
         live = routes.query_starts[-1]
-        pool = random_pool(random, routes, width - 1, 10)
-        x = random.normal(size=(TOKENS, 10)).astype(np.float32)
+        pool = random_pool(random, routes, width - 1, channels)
+        x = random.normal(size=(TOKENS, channels)).astype(np.float32)
         x[live:] = np.nan
 
         def step(token, state, x=x):

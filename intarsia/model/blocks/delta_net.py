@@ -85,7 +85,8 @@ class GatedDeltaNet(Block):
     def __call__(self, weights: Tree, x: Float[Array, "tokens hidden"], context: LayerContext) -> Array:
         tokens = len(x)
         projected = self.split_inputs(context.linear(weights["inputs"], x).astype(jnp.float32), context.shards)
-        qkv = ACTIVATIONS[self.activation](self.convolution(weights["convolution"], projected.qkv, context))
+        convolved = self.convolution(weights["convolution"], projected.qkv, context)
+        qkv = context.tokenwise.activate(ACTIVATIONS[self.activation], convolved)
         key_size = self.key_heads // context.shards * self.key_dim
         q, k, v = jnp.split(qkv, [key_size, 2 * key_size], axis=1)
         time_step = jax.nn.softplus(projected.time_step + weights["time_bias"])
@@ -97,7 +98,8 @@ class GatedDeltaNet(Block):
             beta=jax.nn.sigmoid(projected.beta),
         )
         y = self.norm(weights["norm"], context.recur(inputs), context).reshape(tokens, -1)
-        return context.linear(weights["out"], (y * jax.nn.silu(projected.gate)).astype(x.dtype))
+        gate = context.tokenwise.activate(jax.nn.silu, projected.gate)
+        return context.linear(weights["out"], (y * gate).astype(x.dtype))
 
 
 def _unit_length(x: Array, context: LayerContext) -> Array:

@@ -6,7 +6,7 @@ from jax import Array
 from jaxtyping import Float
 
 from intarsia.model.block import Block
-from intarsia.model.blocks.activations import check_activation, gated
+from intarsia.model.blocks.activations import ACTIVATIONS, check_activation
 from intarsia.model.blocks.linear import Linear, per_expert
 from intarsia.model.blocks.router import Router
 from intarsia.model.context import LayerContext
@@ -35,7 +35,7 @@ class Experts(Block):
     def activate(
         self, gate_up: Float[Array, "pairs outputs"], context: LayerContext
     ) -> Float[Array, "pairs intermediate"]:
-        return gated(self.activation, gate_up, context.tokenwise)
+        return context.tokenwise.activate_and_mul(ACTIVATIONS[self.activation], gate_up)
 
     def params(self) -> Tree:
         up = self.up.column_parallel(self.hidden_size, *self.up_outputs())

@@ -66,7 +66,8 @@ class Mamba2(Block):
 
         projected = context.linear(weights["inputs"], x).astype(jnp.float32)
         gate, mixed, time_step = lax.split(projected, (inner, inner + 2 * keys, heads), axis=1)
-        mixed = ACTIVATIONS[self.activation](self.convolution(weights["convolution"], mixed, context))
+        mixed = self.convolution(weights["convolution"], mixed, context)
+        mixed = context.tokenwise.activate(ACTIVATIONS[self.activation], mixed)
         values, b, c = lax.split(mixed, (inner, keys, keys), axis=1)
         values = values.reshape(tokens, heads, self.head_dim)
         time_step = jnp.clip(jax.nn.softplus(time_step + weights["time_bias"]), *self.time_step_limits)
@@ -78,6 +79,6 @@ class Mamba2(Block):
             beta=None,
         )
         y = context.recur(inputs) + weights["skip"][:, None] * values
-        y = y.reshape(tokens, inner) * jax.nn.silu(gate)
+        y = y.reshape(tokens, inner) * context.tokenwise.activate(jax.nn.silu, gate)
         y = self.norm(weights["norm"], y.reshape(tokens, groups, -1), context).reshape(tokens, inner)
         return context.linear(weights["out"], (y * weights["scale"]).astype(x.dtype))

@@ -7,7 +7,7 @@ from jax import Array
 from jaxtyping import Float
 
 from intarsia.model.block import Block
-from intarsia.model.blocks.activations import ACTIVATIONS, check_activation, gated
+from intarsia.model.blocks.activations import ACTIVATIONS, check_activation
 from intarsia.model.blocks.linear import Linear
 from intarsia.model.context import LayerContext
 from intarsia.model.params import Split, Tree
@@ -34,7 +34,7 @@ class MLP(Block):
 
     def __call__(self, weights: Tree, x: Float[Array, "tokens hidden"], context: LayerContext) -> Array:
         up = context.linear(weights["up"], x)
-        return context.linear(weights["down"], ACTIVATIONS[self.activation](up))
+        return context.linear(weights["down"], context.tokenwise.activate(ACTIVATIONS[self.activation], up))
 
 
 @dataclass(frozen=True)
@@ -67,4 +67,5 @@ class GatedMLP(Block):
 
     def __call__(self, weights: Tree, x: Float[Array, "tokens hidden"], context: LayerContext) -> Array:
         gate_up = context.linear(weights["gate_up"], x)
-        return context.linear(weights["down"], gated(self.activation, gate_up, context.tokenwise))
+        gated = context.tokenwise.activate_and_mul(ACTIVATIONS[self.activation], gate_up)
+        return context.linear(weights["down"], gated)

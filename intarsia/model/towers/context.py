@@ -11,6 +11,7 @@ from jaxtyping import Int
 from intarsia.model.context import LayerContext
 from intarsia.ops.attention.contract import NO_WINDOW, AttentionCall, RaggedBatch, ragged_index
 from intarsia.ops.attention.kernel import AttentionKernel
+from intarsia.ops.registry import choose_tokenwise
 
 _PAGE_SIZE = 64
 
@@ -26,6 +27,9 @@ class Groups(NamedTuple):
 class TowerContext(LayerContext):
     kernel: AttentionKernel
     groups: Mapping[int | None, Groups]  # by a layer's window; None is for the layers that have none
+
+    def __post_init__(self) -> None:
+        self.tokenwise = choose_tokenwise(self.kernel)
 
     def attend(self, q: Array, k: Array, v: Array, sinks: Array | None = None) -> Array:
         lengths, longest = self.groups[self.kv.window]

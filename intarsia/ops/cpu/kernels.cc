@@ -2,6 +2,7 @@
 //
 // Each output is summed in an order that does not depend on the batch or the thread count.
 
+#include "convolution.h"
 #include "dispatch.h"
 #include "recurrent.h"
 #include "tokenwise.h"
@@ -89,6 +90,23 @@ ffi::Error recurrence(Floats q, Floats k, Floats v, Floats log_decay, Floats bet
   return ffi::Error::Success();
 }
 
+// The unnamed argument is the pool of inputs, which is the same buffer as the result `pool`.
+ffi::Error convolution(Floats x, Floats filters, Floats, Indices query_starts, Indices reads, Indices writes,
+                       Indices layer, ffi::Result<Floats> out, ffi::Result<Floats> pool) {
+  int64_t seqs = reads.element_count();
+  int64_t layer_size = pool->element_count() / pool->dimensions()[0];
+  Convolution call{
+      x.typed_data(), filters.typed_data(),
+      query_starts.typed_data(), reads.typed_data(), writes.typed_data(),
+      pool->typed_data() + *layer.typed_data() * layer_size,
+      out->typed_data(),
+      seqs, filters.dimensions()[0], filters.dimensions()[1],
+  };
+  call.run();
+  clear_from(out, query_starts.typed_data()[seqs]);
+  return ffi::Error::Success();
+}
+
 // Calls f(index, line, size, result) for each line along the last axis of `x`, and the same line of `out`.
 template <class F> ffi::Error map_lines(const Floats& x, ffi::Result<Floats>& out, F f) {
   int64_t size = x.dimensions().back();
@@ -121,9 +139,9 @@ ffi::Error rotate(Floats x, Floats table, ffi::Result<Floats> out) {
   });
 }
 
-ffi::Error silu_and_mul(Floats gate_up, ffi::Result<Floats> out) {
-  return map_lines(gate_up, out, [](int64_t, const float* line, int64_t size, float* result) {
-    silu_and_mul_line(line, line + size / 2, size / 2, result);
+ffi::Error activate(Floats x, ffi::Result<Floats> out, bool is_gelu, bool is_gated) {
+  return map_lines(x, out, [=](int64_t, const float* line, int64_t size, float* result) {
+    activate_line(line, is_gated ? line + size / 2 : nullptr, is_gated ? size / 2 : size, is_gelu, result);
   });
 }
 
@@ -232,6 +250,18 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(intarsia_recurrence, recurrence,
         .Ret<Floats>()          // out
         .Ret<Floats>());        // states
 
+XLA_FFI_DEFINE_HANDLER_SYMBOL(intarsia_convolution, convolution,
+    ffi::Ffi::Bind()
+        .Arg<Floats>()          // x
+        .Arg<Floats>()          // filters
+        .Arg<Floats>()          // pool
+        .Arg<Indices>()         // query_starts
+        .Arg<Indices>()         // reads
+        .Arg<Indices>()         // writes
+        .Arg<Indices>()         // layer
+        .Ret<Floats>()          // out
+        .Ret<Floats>());        // pool
+
 XLA_FFI_DEFINE_HANDLER_SYMBOL(intarsia_add_lora, add_lora,
     ffi::Ffi::Bind()
         .Arg<Floats>()          // x
@@ -246,5 +276,6 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(intarsia_total, total, ffi::Ffi::Bind().Arg<Floats
 XLA_FFI_DEFINE_HANDLER_SYMBOL(intarsia_rms_norm, rms_norm,
     ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Ret<Floats>().Attr<float>("eps"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(intarsia_rotate, rotate, ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Ret<Floats>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(intarsia_silu_and_mul, silu_and_mul, ffi::Ffi::Bind().Arg<Floats>().Ret<Floats>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(intarsia_activate, activate,
+    ffi::Ffi::Bind().Arg<Floats>().Ret<Floats>().Attr<bool>("is_gelu").Attr<bool>("is_gated"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(intarsia_reserve, reserve, ffi::Ffi::Bind().Ret<ffi::AnyBuffer>());

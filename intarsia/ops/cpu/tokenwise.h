@@ -36,10 +36,12 @@ void rotate_line(const float* x, int64_t size, const float* cosines, const float
   std::copy(x + 2 * pairs, x + size, out + 2 * pairs);
 }
 
-void silu_and_mul_line(const float* gates, const float* ups, int64_t size, float* out) {
+// SiLU, or GELU as tanh approximates it. Unless `ups` is null, they multiply the result.
+void activate_line(const float* x, const float* ups, int64_t size, bool is_gelu, float* out) {
   for (int64_t i = 0; i < size; i += kLanes) {
-    Vec gate = load_up_to(gates + i, size - i);
-    store_up_to(out + i, size - i, gate * logistic(gate) * load_up_to(ups + i, size - i));
+    Vec v = load_up_to(x + i, size - i);
+    Vec activated = v * logistic(is_gelu ? 1.59576912f * (v + .044715f * v * v * v) : v);
+    store_up_to(out + i, size - i, ups ? activated * load_up_to(ups + i, size - i) : activated);
   }
 }
 

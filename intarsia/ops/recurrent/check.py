@@ -6,7 +6,8 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from intarsia.ops.recurrent.contract import RecurrentInputs, RecurrentKernel, StateRoutes
+from intarsia.ops.recurrent.contract import RecurrentInputs, StateRoutes
+from intarsia.ops.recurrent.kernel import RecurrentKernel
 from intarsia.ops.recurrent.xla import XlaRecurrent
 
 _TOKENS = 128

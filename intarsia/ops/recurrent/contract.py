@@ -10,9 +10,6 @@ The states live in a pool of entries. A sequence starts from one entry, and any 
 another. So a snapshot for the prefix cache, or a hit on one, costs no copy and no extra step.
 """
 
-from abc import ABC, abstractmethod
-from typing import ClassVar
-
 import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
@@ -58,20 +55,3 @@ class RecurrentInputs:
     @property
     def group_size(self) -> int:
         return self.v.shape[1] // self.k.shape[1]
-
-
-class RecurrentKernel(ABC):
-    name: ClassVar[str]
-
-    @abstractmethod
-    def recur(
-        self,
-        inputs: RecurrentInputs,
-        routes: StateRoutes,
-        layer: Int[Array, ""],
-        pool: Float[Array, "layers entries heads key_dim value_dim"],
-    ) -> tuple[Float[Array, "tokens heads value_dim"], Array]:
-        """The output, with zeros for padding, and the pool, updated in place.
-
-        An entry that is not read may hold NaN. The last entry is spare: a kernel may write anything there.
-        """

@@ -14,7 +14,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
-from intarsia.ops.recurrent.contract import RecurrentInputs, RecurrentKernel, StateRoutes
+from intarsia.ops.recurrent.contract import RecurrentInputs, StateRoutes
+from intarsia.ops.recurrent.kernel import RecurrentKernel
 from intarsia.ops.recurrent.tile import advance_tile, advance_token
 from intarsia.ops.recurrent.xla import XlaRecurrent
 

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from intarsia.ops.recurrent.contract import RecurrentInputs, RecurrentKernel, StateRoutes
+from intarsia.ops.recurrent.contract import RecurrentInputs, StateRoutes
+from intarsia.ops.recurrent.kernel import RecurrentKernel
 from intarsia.ops.recurrent.tile import advance_tile, advance_token
 
 _TILE_TOKENS = 64

@@ -9,7 +9,9 @@ from jax import Array
 
 from intarsia.ops.cpu.build import Library
 from intarsia.ops.tokenwise.lora import LoraBatch
-from intarsia.ops.tokenwise.xla import Tokenwise
+from intarsia.ops.tokenwise.xla import Activation, Tokenwise
+
+_NATIVE_ACTIVATIONS = (jax.nn.silu, jax.nn.gelu)
 
 
 @dataclass(frozen=True)
@@ -26,8 +28,15 @@ class CpuTokenwise(Tokenwise):
     def rotate(self, x: Array, table: Array) -> Array:
         return self._call("rotate", x.shape[-1], x, table)
 
-    def silu_and_mul(self, gate_up: Array) -> Array:
-        return self._call("silu_and_mul", gate_up.shape[-1] // 2, gate_up)
+    def activate(self, function: Activation, x: Array) -> Array:
+        if function not in _NATIVE_ACTIVATIONS:
+            return super().activate(function, x)
+        return self._call("activate", x.shape[-1], x, is_gelu=function is jax.nn.gelu, is_gated=False)
+
+    def activate_and_mul(self, function: Activation, gate_up: Array) -> Array:
+        if function not in _NATIVE_ACTIVATIONS:
+            return super().activate_and_mul(function, gate_up)
+        return self._call("activate", gate_up.shape[-1] // 2, gate_up, is_gelu=function is jax.nn.gelu, is_gated=True)
 
     def add_lora(self, lora: LoraBatch, x: Array, y: Array) -> Array:
         result = jax.ShapeDtypeStruct(y.shape, y.dtype)

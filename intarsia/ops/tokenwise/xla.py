@@ -1,13 +1,15 @@
 """In plain JAX, which is the reference, and what accelerators run."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
 from intarsia.ops.tokenwise.lora import LoraBatch
+
+Activation = Callable[[Array], Array]
 
 
 @dataclass(frozen=True)
@@ -30,9 +32,13 @@ class Tokenwise:
         first, second, rest = jnp.split(x, [pairs, 2 * pairs], -1)
         return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1).astype(x.dtype)
 
-    def silu_and_mul(self, gate_up: Float[Array, "tokens 2*size"]) -> Float[Array, "tokens size"]:
+    def activate(self, function: Activation, x: Array) -> Array:
+        return function(x)
+
+    def activate_and_mul(self, function: Activation, gate_up: Float[Array, "tokens 2*size"]) -> Array:
+        """The function of the first half, times the second."""
         gate, up = jnp.split(gate_up, 2, axis=1)
-        return jax.nn.silu(gate) * up
+        return function(gate) * up
 
     def add_lora(self, lora: LoraBatch, x: Float[Array, "tokens in"], y: Float[Array, "tokens out"]) -> Array:
         return lora.add(x, y)

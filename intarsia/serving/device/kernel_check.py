@@ -25,7 +25,7 @@ from intarsia.ops.experts import check as experts_check
 from intarsia.ops.experts.contract import ExpertKernel
 from intarsia.ops.experts.xla import XlaExperts
 from intarsia.ops.recurrent import check as recurrent_check
-from intarsia.ops.recurrent.contract import RecurrentKernel
+from intarsia.ops.recurrent.kernel import RecurrentKernel
 from intarsia.ops.recurrent.xla import XlaRecurrent
 from intarsia.serving.device.served_model import ServedModel
 

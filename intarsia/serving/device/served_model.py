@@ -13,7 +13,7 @@ from intarsia.model.towers.tower import Tower
 from intarsia.ops.attention.kernel import AttentionKernel
 from intarsia.ops.experts.contract import ExpertKernel
 from intarsia.ops.matmul.kernel import MatmulKernel
-from intarsia.ops.recurrent.contract import RecurrentKernel
+from intarsia.ops.recurrent.kernel import RecurrentKernel
 from intarsia.ops.registry import choose_tokenwise
 from intarsia.ops.tokenwise.xla import Tokenwise
 

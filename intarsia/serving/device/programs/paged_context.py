@@ -11,8 +11,8 @@ from intarsia.model.cache_layout import CacheLayout, KVShape
 from intarsia.model.context import LayerContext, PagedKV, SlotState
 from intarsia.ops.attention.contract import NO_WINDOW, AttentionCall, RaggedBatch
 from intarsia.ops.attention.kernel import AttentionKernel
-from intarsia.ops.recurrent.contract import RecurrentInputs, RecurrentKernel, StateRoutes
-from intarsia.ops.recurrent.convolution import convolve
+from intarsia.ops.recurrent.contract import RecurrentInputs, StateRoutes
+from intarsia.ops.recurrent.kernel import RecurrentKernel
 from intarsia.serving.engine.limits import SNAPSHOTS_PER_STEP
 
 
@@ -58,7 +58,8 @@ class PagedContext(LayerContext):
 
     def convolve(self, x: Array, filters: Array) -> Array:
         max_writes = min(len(x), len(self.routes.reads) + SNAPSHOTS_PER_STEP)
-        out, pool = convolve(x, filters, self.routes, max_writes, self._place, self._pools.conv_inputs)
+        pool = self._pools.conv_inputs
+        out, pool = self.recurrent_kernel.convolve(x, filters, self.routes, max_writes, self._place, pool)
         self._set_pools(self._pools._replace(conv_inputs=pool))
         return out
 
