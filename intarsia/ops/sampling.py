@@ -78,15 +78,17 @@ def apply_mask(
     return jnp.where(is_masked, -jnp.inf, logits)
 
 
-def sample(logits: Float[Array, "entries vocab"], params: Randomness, on_cpu: bool) -> Int[Array, " entries"]:
+def sample(
+    logits: Float[Array, "entries vocab"], params: Randomness, on_cpu: bool, best_of: Callable[[Array], Array] = argmax
+) -> Int[Array, " entries"]:
     """The best token at temperature 0; otherwise a draw after temperature, min-p, top-k and top-p."""
     is_random = params.temperature > 0
 
     def draw() -> Array:
         drawn = _draw(truncate(logits, params, on_cpu), params)
-        return jnp.where(is_random, drawn, argmax(logits))
+        return jnp.where(is_random, drawn, best_of(logits))
 
-    return lax.cond(is_random.any(), draw, lambda: argmax(logits))
+    return lax.cond(is_random.any(), draw, lambda: best_of(logits))
 
 
 def truncate(logits: Float[Array, "entries vocab"], params: Randomness, on_cpu: bool) -> Float[Array, "entries vocab"]:

@@ -30,6 +30,15 @@ def test_norms_and_totals(kernel):
     np.testing.assert_allclose(kernel.total(x), wide.sum(-1, keepdims=True), 0, 1e-5)
 
 
+@pytest.mark.parametrize("size", [1, 7, 256, 1003])
+def test_argmax_takes_the_first_of_equals(kernel, size):
+    scores = RANDOM.integers(-300, 0, (40, size)).astype(np.float32)
+    scores[0] = -np.inf
+    scores[1, -1] = 1
+    np.testing.assert_array_equal(kernel.argmax(scores), scores.argmax(1))
+    assert 0 <= kernel.argmax(np.full((1, size), np.nan, np.float32))[0] < size
+
+
 def test_a_rope_over_part_of_each_head(kernel):
     x = normal(5, 3, 50)
     angles = normal(5, 19)

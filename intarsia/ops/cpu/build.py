@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 SOURCE = Path(__file__).with_name("kernels.cc")
 FLAGS = ("-std=c++17", "-O2", "-ffp-contract=off", "-fno-strict-aliasing", "-pthread", "-w")
-_TOKENWISE_KERNELS = ("total", "rms_norm", "rotate", "activate", "add_lora")
+_TOKENWISE_KERNELS = ("total", "argmax", "rms_norm", "rotate", "activate", "add_lora")
 _KERNELS = ("matmul", "take", "attention", "recurrence", "convolution", "reserve", *_TOKENWISE_KERNELS)
 _COMPILERS = ("c++", "g++", "clang++")
 _ERROR_TAIL_CHARS = 300

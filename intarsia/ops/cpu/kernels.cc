@@ -122,6 +122,13 @@ ffi::Error total(Floats x, ffi::Result<Floats> out) {
   });
 }
 
+ffi::Error argmax(Floats x, ffi::Result<Indices> out) {
+  int64_t size = x.dimensions().back();
+  for_each_line(out->element_count(), size,
+                [&](int64_t i) { out->typed_data()[i] = argmax_line(x.typed_data() + i * size, size); });
+  return ffi::Error::Success();
+}
+
 ffi::Error rms_norm(Floats x, Floats scale, ffi::Result<Floats> out, float eps) {
   const float* scales = data_or_null(scale);
   return map_lines(x, out, [=](int64_t, const float* line, int64_t size, float* result) {
@@ -273,6 +280,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(intarsia_add_lora, add_lora,
         .Ret<Floats>());        // y
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(intarsia_total, total, ffi::Ffi::Bind().Arg<Floats>().Ret<Floats>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(intarsia_argmax, argmax, ffi::Ffi::Bind().Arg<Floats>().Ret<Indices>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(intarsia_rms_norm, rms_norm,
     ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Ret<Floats>().Attr<float>("eps"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(intarsia_rotate, rotate, ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Ret<Floats>());

@@ -15,6 +15,26 @@ template <class Term> INLINE float sum_line(const float* x, int64_t size, Term t
   return sum_of(sums);
 }
 
+// The first of equals. NaN is never the largest.
+int32_t argmax_line(const float* x, int64_t size) {
+  constexpr int64_t kStretch = 16 * kLanes;
+  float best = -INFINITY;
+  int64_t best_stretch = 0;
+  for (int64_t start = 0; start < size; start += kStretch) {
+    int64_t end = std::min(start + kStretch, size);
+    Vec peaks = splat(best);
+    int64_t i = start;
+    for (; i + kLanes <= end; i += kLanes) peaks = load<Vec>(x + i) > peaks ? load<Vec>(x + i) : peaks;
+    float peak = largest_of(peaks);
+    for (; i < end; ++i) peak = std::max(peak, x[i]);
+    if (peak > best) {
+      best = peak;
+      best_stretch = start;
+    }
+  }
+  return std::find(x + best_stretch, x + size - 1, best) - x;
+}
+
 // `scale` may be null.
 void rms_norm_line(const float* x, int64_t size, float eps, const float* scale, float* out) {
   float inverse = 1 / std::sqrt(sum_line(x, size, [](Vec v) { return v * v; }) / size + eps);

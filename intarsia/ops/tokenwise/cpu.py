@@ -21,6 +21,10 @@ class CpuTokenwise(Tokenwise):
     def total(self, x: Array) -> Array:
         return self._call("total", 1, x)
 
+    def argmax(self, scores: Array) -> Array:
+        result = jax.ShapeDtypeStruct(scores.shape[:1], np.int32)
+        return jax.ffi.ffi_call(self.library.target("argmax"), result)(scores)
+
     def rms_norm(self, x: Array, eps: float, scale: Array | None = None) -> Array:
         scales = np.zeros(0, np.float32) if scale is None else scale
         return self._call("rms_norm", x.shape[-1], x, scales, eps=np.float32(eps))

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
+from intarsia.ops import sampling
 from intarsia.ops.tokenwise.lora import LoraBatch
 
 Activation = Callable[[Array], Array]
@@ -16,6 +17,9 @@ Activation = Callable[[Array], Array]
 class Tokenwise:
     def total(self, x: Float[Array, "*tokens size"]) -> Float[Array, "*tokens 1"]:
         return x.sum(-1, keepdims=True)
+
+    def argmax(self, scores: Float[Array, "tokens size"]) -> Int[Array, " tokens"]:
+        return sampling.argmax(scores)
 
     def rms_norm(
         self, x: Float[Array, "*tokens size"], eps: float, scale: Float[Array, " size"] | None = None

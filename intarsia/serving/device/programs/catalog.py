@@ -95,7 +95,9 @@ def _backbones(model: ServedModel, limits: Limits, weights: Any, specs: Buffers)
 
 
 def _samplers(model: ServedModel, limits: Limits, weights: Any, specs: Buffers) -> Iterator[Program]:
-    spec = SamplerSpec(model.spec.head, model.spec.vocab_size, model.shards, model.on_cpu, limits.max_logprobs)
+    spec = SamplerSpec(
+        model.spec.head, model.spec.vocab_size, model.shards, model.on_cpu, limits.max_logprobs, model.tokenwise
+    )
     head_matrix = model.spec.head_matrix(weights)
     for size, masks in specs.no_masks.items():
         yield Program(

@@ -13,6 +13,7 @@ from jaxtyping import Float, Int, UInt32
 from intarsia.model.blocks.vocabulary import Head
 from intarsia.ops import sampling
 from intarsia.ops.matmul.linear import Matrix
+from intarsia.ops.tokenwise.xla import Tokenwise
 from intarsia.serving.device.programs.records import unpack, zeros
 from intarsia.serving.engine.step import DRAW, NONE_ALLOWED, NOT_FINITE, SAMPLER_ENTRY
 
@@ -36,6 +37,7 @@ class SamplerSpec:
     shards: int
     on_cpu: bool
     max_logprobs: int
+    tokenwise: Tokenwise
 
 
 def sampler(
@@ -97,7 +99,7 @@ def _choose(
         seed=jnp.stack([entries["seed_high"], entries["seed_low"]], 1),
         index=entries["index"],
     )
-    drawn = sampling.sample(scores, randomness, spec.on_cpu)
+    drawn = sampling.sample(scores, randomness, spec.on_cpu, spec.tokenwise.argmax)
     tokens = jnp.where(entries["target"] == DRAW, drawn, entries["target"])
     score = partial(sampling.logprobs, logits, tokens, state.listed_ids[slots], spec.max_logprobs)
     logprobs = sampling.when(entries["wants_logprobs"] == 1, score, zeros(jax.eval_shape(score)))
@@ -105,7 +107,7 @@ def _choose(
     chosen_scores = jnp.take_along_axis(scores, tokens[:, None], 1)[:, 0]
     tokens = jnp.where(jnp.isfinite(chosen_scores), tokens, NONE_ALLOWED)
     # A sum carries any NaN or infinity; a vectorised maximum need not.
-    tokens = jnp.where(jnp.isfinite(logits.sum(1)), tokens, NOT_FINITE)
+    tokens = jnp.where(jnp.isfinite(spec.tokenwise.total(logits)[:, 0]), tokens, NOT_FINITE)
     return tokens, *logprobs
 
 
