@@ -35,7 +35,10 @@ _GPU_OPTIONS: dict[str, Any] = {
     # Our sorts are short. XLA's own are plain kernels, and unlike CUB's they compile with no GPU attached.
     "xla_gpu_enable_cub_radix_sort": False,
 }
-_SERIAL_OPTIONS: dict[str, Any] = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+_SERIAL_OPTIONS: dict[str, Any] = {
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",  # and not for running operations side by side
+}
 # What JAX and pickle raise for a program that they cannot store.
 # The AttributeError is for a program that calls back into Python, since it holds a local function.
 _UNSERIALIZABLE = (pickle.PicklingError, AttributeError, NotImplementedError, ValueError, jax.errors.JaxRuntimeError)
