@@ -92,6 +92,14 @@ class Transformers:
         return self._network(torch.tensor([ids])).logits[0, :-1].float().numpy()
 
 
+def intarsia_for_avx2(model: str, **options: object) -> Engine:
+    """With the kernels that an older x86 processor gets. XLA still compiles for this one."""
+    from intarsia.ops.cpu import build
+
+    with mock.patch.object(build, "_native_architecture", lambda: "-march=haswell"):
+        return Intarsia(model, **options)
+
+
 def llama_cpp(model: str, kind: str, flash_attention: bool) -> Engine:
     from benchmarks.llama_cpp_peer import LlamaCpp
 
@@ -108,6 +116,7 @@ def openvino(model: str, kind: str, pipeline: str) -> Engine:
 ENGINES: dict[str, Callable[..., Engine]] = {
     "Intarsia": Intarsia,
     "Intarsia mixed": partial(Intarsia, dtype="mixed"),
+    "Intarsia AVX2": intarsia_for_avx2,
     "llama.cpp F16": partial(llama_cpp, kind="F16", flash_attention=False),
     "llama.cpp F16, flash attention": partial(llama_cpp, kind="F16", flash_attention=True),
     "llama.cpp BF16": partial(llama_cpp, kind="BF16", flash_attention=False),
