@@ -261,7 +261,8 @@ template <class T, class Math> class Attention : AttentionCall {
 
   // Pages can be anywhere, so the processor cannot predict them. While it reads the keys, a tile prefetches their
   // values, and while it reads those, the next block's keys.
-  template <int Lines> INLINE void score(const KeyBlock& block, int groups, const uint32_t* queries, Vec* scores) const {
+  template <int Lines>
+  INLINE void score(const KeyBlock& block, int groups, const uint32_t* queries, Vec* scores) const {
     for (int group = 0; group < groups; group += kTileVecs) {
       Vec tile[Lines][kTileVecs] = {};
       const T* const* keys = block.keys + group;
@@ -296,14 +297,16 @@ template <class T, class Math> class Attention : AttentionCall {
 
   // The softmaxes of `Lines` queries over the first `groups` of one block.
   template <int Lines> NOINLINE
-  void attend_tile(const KeyBlock& block, int groups, const uint32_t* queries, const Span* spans, Vec* softmaxes) const {
+  void attend_tile(const KeyBlock& block, int groups, const uint32_t* queries, const Span* spans,
+                   Vec* softmaxes) const {
     Vec scores[Lines * kBlockGroups];
     Words weights[Lines * kBlockGroups / kDepths];
     score<Lines>(block, groups, queries, scores);
     weigh_lines(block, groups, Lines, spans, scores, weights, softmaxes);
     const uint32_t* words = reinterpret_cast<const uint32_t*>(weights);
     int64_t d = 0;
-    for (; d + kTileWidth <= padded_dim; d += kTileWidth) sum_values<Lines, kTileVecs>(block, groups, words, d, softmaxes);
+    for (; d + kTileWidth <= padded_dim; d += kTileWidth)
+      sum_values<Lines, kTileVecs>(block, groups, words, d, softmaxes);
     for (; d < padded_dim; d += kLanes) sum_values<Lines, 1>(block, groups, words, d, softmaxes);
   }
 

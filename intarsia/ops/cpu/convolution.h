@@ -53,7 +53,8 @@ struct Convolution {
   }
 
   void run() const {
-    parallel_for(ceil_div(channels, kStrip) * seqs, [&](int64_t task) { run_strip(task % seqs, task / seqs * kStrip); });
+    int64_t strips = ceil_div(channels, kStrip);
+    parallel_for(strips * seqs, [&](int64_t task) { run_strip(task % seqs, task / seqs * kStrip); });
   }
 };
 

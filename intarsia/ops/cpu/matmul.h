@@ -63,7 +63,8 @@ struct Pass {
 };
 
 // Outside the registers, a line of sums is as wide as a panel.
-template <class Sum, int Lines, int Vecs> INLINE void load_tile(Sum (&tile)[Lines][Vecs], const Sum* sums, bool as_zeros) {
+template <class Sum, int Lines, int Vecs>
+INLINE void load_tile(Sum (&tile)[Lines][Vecs], const Sum* sums, bool as_zeros) {
   UNROLL for (int line = 0; line < Lines; ++line)
     UNROLL for (int v = 0; v < Vecs; ++v) tile[line][v] = as_zeros ? Sum{} : sums[line * kPanelVecs + v];
 }

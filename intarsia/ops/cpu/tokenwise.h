@@ -77,7 +77,8 @@ void add_lora_line(const float* x, int64_t inputs, const float* a, const float* 
   UNROLL for (int r = 0; r < Ranks; ++r) inner[r] = splat(sum_of(inner[r]));
   for (int64_t i = 0; i < outputs; i += kLanes) {
     Vec sum = load_up_to(y + i, outputs - i);
-    UNROLL for (int r = 0; r < Ranks; ++r) sum = multiply_add(inner[r], load_up_to(b + r * outputs + i, outputs - i), sum);
+    UNROLL for (int r = 0; r < Ranks; ++r)
+      sum = multiply_add(inner[r], load_up_to(b + r * outputs + i, outputs - i), sum);
     store_up_to(y + i, outputs - i, sum);
   }
 }

@@ -1,4 +1,4 @@
-// bfloat16 weights in 12 bits each, with no loss. A decode waits for memory, so it is a third faster on them.
+// bfloat16 weights in 12 bits each, with no loss. A decode waits for memory, and these are a quarter less of it.
 //
 // A weight's high byte is its sign and most of its exponent, and nearly all of a panel's weights share 16 high bytes.
 // So the panel keeps each low byte, and a 4-bit code into a table of those 16. The few other weights are on a list.
