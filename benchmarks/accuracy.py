@@ -24,7 +24,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--positions", type=int, default=512)
-    parser.add_argument("--engines", default="Intarsia(?! AVX2)|flash|stateful|bfloat16", help="A pattern for their names.")
+    parser.add_argument(
+        "--engines", default="Intarsia(?! AVX2)|flash|stateful|bfloat16", help="A pattern for their names."
+    )
     args = parser.parse_args()
     text = " ".join((Path(__file__).parents[1] / "LICENSE").read_text().split())
     ids = transformers.AutoTokenizer.from_pretrained(args.model).encode(text)[: args.positions + 1]

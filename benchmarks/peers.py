@@ -128,7 +128,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL, help="A model, or a folder of configs/shapes.")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--engines", default="^(?!.*AVX2)", help="A pattern for the names of those to run beside Intarsia.")
+    parser.add_argument(
+        "--engines", default="^(?!.*AVX2)", help="A pattern for the names of those to run beside Intarsia."
+    )
     parser.add_argument("--workloads", default="", help="A pattern for the names of those to run.")
     parser.add_argument("--plot", help="An image file to write.")
     args = parser.parse_args()

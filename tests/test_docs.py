@@ -56,7 +56,9 @@ def test_commands_parse(monkeypatch):
     targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
     assert set(re.findall(r"(?:`|^ *)make ([\w-]+)(?=`| +[#A]|$)", text, re.MULTILINE)) == set(targets)
     paths = re.findall(r"\b(?:configs|tests|examples)/[\w./-]*\w", text)
-    paths += [f"benchmarks/{name}.py" for name in re.findall(r"-m benchmarks\.(\w+)", text)]
+    for name in re.findall(r"-m benchmarks\.(\w+)", text):
+        is_package = (ROOT / "benchmarks" / name).is_dir()
+        paths.append(f"benchmarks/{name}/__main__.py" if is_package else f"benchmarks/{name}.py")
     sources = [str(path) for path in (ROOT / "intarsia").rglob("*.py")] + list(map(str, ROOT.glob("examples/*.py")))
     named = [name for name in re.findall(r"`([\w/]+\.py)`", text) if not name.startswith("tests/")]
     assert named and paths
