@@ -88,8 +88,9 @@ pathlib.Path.write_bytes = write
 
 def test_a_full_disk_under_the_cache_and_the_results(batch, tmp_path):
     begin, check = batch
-    with small_disk(tmp_path / "disk", "16k") as disk:
-        log = finish(begin(disk / "results", 60, cache=disk / "cache"), 1)
+    # Each has a disk of its own, since the cache's small entries would leave the results no room at all.
+    with small_disk(tmp_path / "disk", "16k") as disk, small_disk(tmp_path / "other", "16k") as other_disk:
+        log = finish(begin(disk / "results", 60, cache=other_disk / "cache"), 1)
         assert re.search("cannot be cached.*No space left", log)
         assert re.search(f"intarsia: .*{disk}/results.*No space left.*The same command resumes", log)
         shutil.copy(disk / "results", tmp_path)
