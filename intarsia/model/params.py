@@ -12,6 +12,8 @@ from typing import Any, Literal
 
 import jax
 
+from intarsia.ops.quantization import Scheme
+
 # Nested dicts, lists and projections. The leaves are `Param`s, or the weights that were loaded for them.
 Tree = Any
 
@@ -23,6 +25,7 @@ class Role(Enum):
     FILTERS = auto()  # of a convolution of each channel by itself
     NORM = auto()  # a norm's scale
     VECTOR = auto()  # such as a bias
+    ORDER = auto()  # in which a quantized matrix takes its inputs
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,7 @@ class CheckpointTensor:
     axis: int = 0
     offset: int = 0
     transposed: bool = False  # the checkpoint has the axes in the other order
+    scheme: Scheme | None = None  # if the checkpoint holds it quantized
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
@@ -106,6 +110,11 @@ class Param:
         if len(shapes[0]) == 1:
             return (outputs,)
         return outputs, math.prod(shapes[0][1:])
+
+    def scheme(self, shards: int = 1) -> Scheme | None:
+        """Of one shard. The tensors all have the same."""
+        scheme = self.tensors[0].scheme
+        return scheme and scheme.for_inputs(self.shape(shards)[1])
 
     def size(self, shards: int = 1) -> int:
         """The elements on one shard, over all layers and experts."""

@@ -12,6 +12,7 @@ from intarsia.model.blocks.rope import Rope
 from intarsia.model.blocks.vocabulary import Embedding, Head
 from intarsia.model.context import LayerContext, State
 from intarsia.model.params import Tree
+from intarsia.model.quantization import Quantization
 from intarsia.model.stack import Stack
 from intarsia.model.towers.vision import Vision
 from intarsia.ops.matmul.linear import Matrix
@@ -28,6 +29,7 @@ class ModelSpec:
     before_layers: Block | None = None  # such as learned positions
     pad_id: int | None = None  # set if the model reads ids beside its rows: the id of a row that came without one
     vision: Vision | None = None
+    quantization: Quantization | None = None
 
     @classmethod
     def of(cls, hf: Any, embedding: Embedding, layers: Sequence[Block], head: Head) -> "ModelSpec":
@@ -42,7 +44,8 @@ class ModelSpec:
 
     @property
     def vocab_size(self) -> int:
-        return self.embedding.vocab_size
+        """With the tokens that only adapters have."""
+        return self.embedding.split.count
 
     @property
     def hidden_size(self) -> int:

@@ -14,8 +14,9 @@ from jaxtyping import Bool, Float, Int
 
 from intarsia.model.context import LayerContext
 from intarsia.model.loading.checkpoint import Checkpoint
-from intarsia.model.loading.hf_config import as_stored, read_config
+from intarsia.model.loading.hf_config import read_config, with_stored_head
 from intarsia.model.loading.loader import Formats, load_weights
+from intarsia.model.loading.quantized.schemes import without_schemes
 from intarsia.model.params import Tree
 from intarsia.model.sharding import make_mesh
 from intarsia.model.spec import ModelSpec
@@ -34,7 +35,7 @@ def load_differentiable(
     """Loads a language model as a pure JAX function, which has gradients for its rows and its weights.
 
     Args:
-        model: A folder, or a name on the hub.
+        model: A folder, or a name on the hub. A quantized checkpoint is widened.
         dtype: The type of the matrices and the activations.
         revision: A branch, tag or commit on the hub.
 
@@ -50,10 +51,10 @@ def load_differentiable(
     checkpoint = Checkpoint(os.fspath(model), revision)
     folder = checkpoint.small_files()
     _, spec = read_config(folder, {})
-    read = checkpoint.tensor_reader(folder)
-    spec = as_stored(spec, read)
+    read = checkpoint.tensor_reader(folder, spec.quantization)
+    spec = without_schemes(with_stored_head(spec, read))
     # Not `on_cpu`, which holds 16-bit weights as integers, and those have no gradient.
-    formats = Formats.of(XlaMatmul(on_cpu=False), np.dtype(dtype))
+    formats = Formats(XlaMatmul(on_cpu=False), np.dtype(dtype))
     weights = load_weights(spec.params(), read, formats, make_mesh(jax.local_devices()[:1]))
     return partial(_logits, spec), jax.tree.map(lambda array: array.addressable_data(0), weights)
 

@@ -2,11 +2,18 @@
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.typing import DTypeLike
 
+FP8 = np.dtype(jnp.float8_e4m3fn)
+INT4 = np.dtype(jnp.uint4)
+FP4 = np.dtype(jnp.float4_e2m1fn)
+POWER_OF_TWO = np.dtype(jnp.float8_e8m0fnu)  # a scale that is an exponent alone
+
 # By their place here, as ops/cpu/vectors.h numbers them.
-_CPU_KERNEL_TYPES = ("float32", "float16", "bfloat16", "int8")
+_CPU_KERNEL_TYPES = ("float32", "float16", "bfloat16", "int8", FP8.name, INT4.name, FP4.name, POWER_OF_TWO.name)
+_FLOAT32_BIAS = 127
+_FLOAT32_MANTISSA_BITS = 23
 
 
 def raw_bits(dtype: np.dtype) -> np.dtype:
@@ -16,6 +23,39 @@ def raw_bits(dtype: np.dtype) -> np.dtype:
 
 def cpu_type_code(dtype: np.dtype) -> np.int32:
     return np.int32(_CPU_KERNEL_TYPES.index(dtype.name))
+
+
+def narrowed(x: Array, dtype: np.dtype) -> Array:
+    """FP8 has no infinity, so what is too large becomes its largest value, and not NaN."""
+    if dtype == FP8:
+        largest = float(jnp.finfo(FP8).max)
+        x = jnp.clip(x, -largest, largest)
+    return x.astype(dtype)
+
+
+def widened(bits: Array, dtype: np.dtype, has_fp8: bool = True) -> Array:
+    """Float32 from the `raw_bits` of any type. Those of a 4-bit type come one to a byte.
+
+    `has_fp8` is false in a kernel for a chip that cannot convert FP8.
+    """
+    if dtype == INT4:
+        return bits.astype(jnp.int32).astype(jnp.float32)
+    if dtype == POWER_OF_TWO:
+        return lax.bitcast_convert_type(bits.astype(jnp.int32) << _FLOAT32_MANTISSA_BITS, jnp.float32)
+    if dtype == FP4 or (dtype == FP8 and not has_fp8):
+        return _widened_by_integers(bits.astype(jnp.int32), jnp.finfo(dtype))
+    return lax.bitcast_convert_type(bits, dtype).astype(jnp.float32)
+
+
+def _widened_by_integers(bits: Array, info: jnp.finfo) -> Array:
+    """The bits of NaN give a number."""
+    sign_bit = info.nexp + info.nmant
+    bias = 1 - info.minexp
+    in_place = (bits & (2**sign_bit - 1)) << (_FLOAT32_MANTISSA_BITS - info.nmant)
+    as_normal = lax.bitcast_convert_type(in_place + ((_FLOAT32_BIAS - bias) << _FLOAT32_MANTISSA_BITS), jnp.float32)
+    # A subnormal has no leading 1. The second term is its value, and is the lesser for no other number.
+    magnitude = jnp.minimum(as_normal, 2 * as_normal - 2.0**info.minexp)
+    return jnp.where(bits >= 2**sign_bit, -magnitude, magnitude)
 
 
 def precision_for(dtype: DTypeLike) -> lax.Precision | None:

@@ -9,6 +9,7 @@ import jax
 _SHARED_KIB = {"8.0": 163, "8.7": 163, "9.0": 227, "10.0": 227, "10.3": 227}
 _LEAST_SHARED_KIB = 99
 _H100 = "9.0"
+_ADA = "8.9"
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,10 @@ class GpuChip:
         """8 for Ampere and Ada, 9 for Hopper, and more for Blackwell. It is 0 if the GPU is not NVIDIA's."""
         major = re.match(r"\d+", self.compute_capability)
         return int(major[0]) if major else 0
+
+    @property
+    def has_fp8(self) -> bool:
+        return self.generation > 8 or self.compute_capability == _ADA
 
     @property
     def shared_bytes(self) -> int:

@@ -1,6 +1,7 @@
 """Chooses each kernel from the name of a back end. `auto` is the platform's own, and `xla` runs anywhere."""
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -73,10 +74,10 @@ def choose_experts(attention: AttentionKernel) -> ExpertKernel:
     """Of the back end that attention got, which shows that it can be built and imported."""
     if isinstance(attention, CpuAttention):
         return CpuExperts()
-    if attention.name == "pallas-triton":
+    if isinstance(attention, GpuAttention) and attention.name == "pallas-triton":
         from intarsia.ops.experts.triton import TritonExperts
 
-        return TritonExperts(attention.on_cpu)
+        return TritonExperts(attention.on_cpu, attention.chip)
     if isinstance(attention, GpuAttention):
         from intarsia.ops.experts.mosaic import MosaicExperts
         from intarsia.ops.mosaic import Mosaic
@@ -87,6 +88,18 @@ def choose_experts(attention: AttentionKernel) -> ExpertKernel:
 
         return TpuExperts(attention.on_cpu)
     return XlaExperts()
+
+
+def has_scaled_kernel(experts: ExpertKernel) -> bool:
+    """True of the kernels that multiply by a `ScaledMatrix` without XLA's help."""
+    return experts.name in _NATIVE["gpu"]
+
+
+def with_scaled_kernel(matmul: MatmulKernel, experts: ExpertKernel) -> MatmulKernel:
+    """On a GPU, a quantized dense layer is multiplied as one expert."""
+    if isinstance(matmul, XlaMatmul) and has_scaled_kernel(experts):
+        return replace(matmul, scaled_kernel=experts)
+    return matmul
 
 
 def choose_recurrent(attention: AttentionKernel, is_exact: bool) -> RecurrentKernel:

@@ -32,7 +32,12 @@ class EngineConfig:
         "auto is 16-bit and fastest; mixed computes in float32 on a CPU; float32 is exact throughout.",
         ("auto", "mixed", "bfloat16", "float16", "half", "float32", "float"),
     )
-    quantization: str | None = option(None, "int8 rounds the weights as they load.", ("int8",))
+    quantization: str | None = option(
+        None,
+        "int8 rounds the 16-bit weights as they load. A quantized checkpoint needs no option.",
+        ("int8", "fp8", "modelopt", "mxfp4", "compressed-tensors", "awq", "awq_marlin", "gptq", "gptq_marlin"),
+    )
+    kv_cache_dtype: str = option("auto", "fp8 halves the KV cache.", ("auto", "fp8", "fp8_e4m3"))
     speculative_config: dict[str, Any] | None = option(None, 'As in {"method": "ngram", "num_speculative_tokens": 4}.')
     tensor_parallel_size: int = option(1, "How many devices share the model.", least=1)
     nnodes: int = option(1, "How many hosts those devices are on. A TPU slice needs none of these four.", least=1)
@@ -71,6 +76,11 @@ class EngineConfig:
     lora_modules: dict[str, Any] | None = option(None, "NAME=PATH of adapters that requests may name.")
     max_loras: int = option(4, "Different adapters in one step.", least=1)
     max_lora_rank: int = option(16, "The highest rank of an adapter.", least=1)
+    max_lora_weight_bytes: int | None = option(
+        None,
+        "For each adapter's own embedding, head and tower. Default: no limit on CPU, else for lora_modules.",
+        least=0,
+    )
     reasoning_parser: str | None = option(None, "For a model that thinks before it answers.", tuple(REASONING_FORMATS))
     async_scheduling: bool = option(True, "Launch each step before reading the one before it.")
     max_logprobs: int = option(20, "The most logprobs per position; -1 for the whole vocabulary.", least=-1)

@@ -3,6 +3,7 @@
 import atexit
 import itertools
 import logging
+import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,8 +20,10 @@ from intarsia.compile_cache import events
 from intarsia.model.loading.checkpoint import Checkpoint
 from intarsia.model.towers.user_tower import UserTower
 from intarsia.serving.config import EngineConfig
+from intarsia.serving.device.adapter_weights import naming_adapter, read_adapter
 from intarsia.serving.device.hosts.relay import Relay
 from intarsia.serving.device.startup import Setup, load_device, run_worker_unless_first, set_up
+from intarsia.serving.engine.adapter_slots import Adapter
 from intarsia.serving.engine.encoding import Encoding
 from intarsia.serving.engine.loop import Engine
 from intarsia.serving.engine.step import LOOK_UP_IDS, Device
@@ -43,6 +46,8 @@ from intarsia.serving.thinking_budget import ThinkingBudget, check_thinking_budg
 from intarsia.serving.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
+
+_SLOT_WAIT_SECONDS = 0.01  # while running requests hold every adapter slot
 
 
 @dataclass(frozen=True)
@@ -85,7 +90,7 @@ class Service:
         self.thinking = load_thinking(options.reasoning_parser, setup.facts.model_type, self.tokenizer)
         self._images = _make_image_reader(options, setup)
         reader = self._make_prompt_reader(options, setup)
-        self.adapters = Adapters(options, setup.checkpoint, self.model.spec, self.limits)
+        self.adapters = Adapters(options, partial(_read_adapter, setup))
 
         self.thread = self._start_engine(options, setup)
         self._intake = Intake(options, self.limits, reader, self.tokenizer, self.defaults, self.thinking)
@@ -178,6 +183,8 @@ class Service:
         ids = np.array(self.tokenize(prompt, add_special_tokens))
         if most and len(ids) > most:
             raise InputError(f"input has {len(ids)} tokens; expected at most {most}.", "input")
+        if ids.max(initial=0) >= self.limits.base_vocab_size:
+            raise InputError(f"input has the token id {ids.max()}, which only an adapter has.", "input")
 
         rows = np.empty((len(ids), self.limits.hidden_size), np.float32)
         for start in range(0, len(ids), LOOK_UP_IDS):
@@ -186,9 +193,12 @@ class Service:
             rows[start : start + len(batch)] = padded_rows[: len(batch)]
         return rows
 
-    def encode_images(self, images: Any, options: Mapping[str, Any]) -> list[ImageRows]:
+    def encode_images(
+        self, images: Any, options: Mapping[str, Any], lora: LoRARequest | None = None
+    ) -> list[ImageRows]:
         if self._images is None:
             raise InputError("This model takes no images.", "images")
+        adapter = self.adapters.find(lora)
         encoded = []
         for index, image in enumerate(split_images(images, self._images.vision, "images")):
             field = f"images[{index}]"
@@ -196,14 +206,15 @@ class Service:
                 raise InputError(f"{field} must be a PIL image or an array of pixels.", "images")
             encoding, (grid, positions) = self._images.prepare(image, field, options)
             assert isinstance(encoding, Encoding)
-            encoded.append(ImageRows(self._run_encoder(encoding), positions, grid))
+            encoded.append(ImageRows(self._run_encoder(encoding, adapter), positions, grid))
         return encoded
 
-    def _run_encoder(self, encoding: Encoding) -> Float[np.ndarray, "rows hidden"]:
+    def _run_encoder(self, encoding: Encoding, adapter: Adapter | None) -> Float[np.ndarray, "rows hidden"]:
         outputs = []
         # Each input is a call of its own, so that running requests get their steps in between.
         for encoder_input in encoding.inputs:
-            result = self.thread.call(methodcaller("encode", encoder_input))
+            while (result := self.thread.call(methodcaller("encode", encoder_input, adapter))) is None:
+                time.sleep(_SLOT_WAIT_SECONDS)
             padded_rows = np.asarray(result, np.float32)[0]
             outputs.append(padded_rows[: encoder_input.rows])
         return np.concatenate(outputs)[encoding.order]
@@ -218,6 +229,11 @@ class Service:
             "relayed_bytes": self._hosts.sent_bytes,
             "compilations": events.compilations(),
         }
+
+
+def _read_adapter(setup: Setup, request: LoRARequest) -> Adapter:
+    with naming_adapter(request.lora_name):
+        return read_adapter(setup.checkpoint.beside(request.lora_path), setup.model, setup.limits, setup.read_tensor)
 
 
 def _load_tokenizer(options: EngineConfig, checkpoint: Checkpoint, folder: Path) -> Tokenizer | None:

@@ -21,6 +21,7 @@ from tests.support.backends import cpu_mesh
 from tests.support.families import use_family
 from tests.support.irregular import irregular
 from tests.support.reference import assert_complete, greedy
+from tests.support.shapes import QUANTIZED
 
 SNAPSHOT = Path(__file__).with_name("programs.txt")
 SHAPES = Path(__file__).parents[2] / "configs/shapes"
@@ -67,6 +68,26 @@ def test_state_is_updated_in_place_and_weights_are_not_copied(folder_of, backend
         assert memory[name].temp_size_in_bytes < sizing.size_in_bytes(state) / 10, name
     weights = by_name["backbone_4"].arguments[0]
     assert memory["backbone_4"].temp_size_in_bytes < sizing.size_in_bytes(weights) / 4
+
+
+@pytest.mark.parametrize(
+    ("model", "scheme"), [("llama-3.1-8b", "fp8"), ("llama-3.1-8b", "gptq"), ("gpt-oss-20b", "mxfp4")]
+)
+@pytest.mark.parametrize("backend", ["cpu", "xla"])
+def test_no_quantized_matrix_is_widened_whole(backend, model, scheme):
+    """The smallest matrix of either model, Llama's k_proj, would take 8 MiB in 16 bits."""
+    everything = {"quantization_config": QUANTIZED[scheme] | {"modules_to_not_convert": []}}
+    options = {"max_num_batched_tokens": 4, "max_model_len": 64, "attention_backend": backend}
+    programs, _ = programs_of(SHAPES / model, overrides=everything, **options)
+    [backbone] = [program for program in programs if program.name == "backbone_4"]
+    assert backbone.compile(cpu_mesh()).memory_analysis().temp_size_in_bytes < 8 * 2**20
+
+
+@pytest.mark.parametrize("backend", ["cpu", "xla", "pallas-tpu"])
+def test_an_fp8_cache_takes_half_the_memory(backend):
+    options = {"max_model_len": 64, "num_gpu_blocks_override": 9, "attention_backend": backend}
+    wide, narrow = (programs_of(SHAPES / "qwen3-0.6b", kv_cache_dtype=dtype, **options)[1] for dtype in ("auto", "fp8"))
+    assert sizing.size_in_bytes(wide.backbone.caches) == 2 * sizing.size_in_bytes(narrow.backbone.caches)
 
 
 @pytest.mark.slow

@@ -10,18 +10,20 @@ import pytest
 
 from intarsia.compile_cache.programs import _GPU_OPTIONS, Program
 from intarsia.compile_cache.targets import open_target
+from intarsia.model.loading.loader import weight_specs
 from intarsia.model.params import params_in
 from intarsia.ops import sampling
 from intarsia.ops.attention import check as attention_check
 from intarsia.ops.attention.check import AttentionShape
 from intarsia.ops.experts import check as experts_check
+from intarsia.ops.experts import scaled_check
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.device import sizing
 from intarsia.serving.device.programs.catalog import describe
 from intarsia.serving.device.startup import set_up
 from tests.support.backends import GPU_BACKENDS
 from tests.support.compiled import Hlo, bytes_moved, launches
-from tests.support.shapes import SHAPES, WITH_OTHER_KERNELS, first_layers
+from tests.support.shapes import QUANTIZED, SHAPES, WITH_OTHER_KERNELS, first_layers
 
 pytestmark = pytest.mark.every_target
 
@@ -30,8 +32,9 @@ CHIPS = ["A100", "H100", "B200"]
 on_h100 = pytest.mark.parametrize("chip", ["H100"])  # as a parameter, since `-k` gives each chip a process
 
 
-def set_up_for(chip, model=LLAMA, layers=None, **options):
-    overrides = first_layers(model, layers) if layers else None
+def set_up_for(chip, model=LLAMA, layers=None, scheme=None, **options):
+    overrides = first_layers(model, layers) if layers else {}
+    overrides |= {"quantization_config": QUANTIZED[scheme]} if scheme else {}
     config = EngineConfig(str(SHAPES / model), max_model_len=8192, hf_overrides=overrides, **options)
     return set_up(config, open_target(chip))
 
@@ -98,6 +101,45 @@ def test_only_the_grouped_matmul_reads_experts(build, chip, backend, quantizatio
 
 
 @on_h100
+@pytest.mark.parametrize(
+    ("model", "scheme"),
+    [(LLAMA, "fp8"), (LLAMA, "awq"), (LLAMA, "gptq"), ("qwen3-30b-a3b", "fp8"), ("gpt-oss-20b", "mxfp4")],
+)
+@pytest.mark.parametrize("backend", GPU_BACKENDS)
+def test_only_its_own_kernel_reads_a_quantized_matrix(build, chip, backend, model, scheme):
+    """So nothing widens or copies one."""
+    setup = set_up_for(chip, model, layers=2, scheme=scheme, attention_backend=backend)
+    params = params_in(setup.model.spec.layers.params())
+    packed = [param for param in params if param.scheme()]
+    packed_bytes = [sizing.size_in_bytes(weight_specs(param, setup.model.formats)) for param in packed]
+    assert sum(packed_bytes) <= 1.07 * sum(param.size() * param.scheme().bits / 8 for param in packed)
+    compiled, launched = build(setup, "backbone_1")
+    assert len(pallas_calls(compiled, "scaled_matmul")) == len(packed)
+    plain_bytes = layer_bytes(setup) - sum(packed_bytes)
+    chosen_bytes = sum(size * param.top_k / param.experts for param, size in zip(packed, packed_bytes, strict=True))
+    assert (bytes_moved(compiled) + chosen_bytes) / (plain_bytes + chosen_bytes) <= 1.05
+    assert_one_graph(launched)
+
+    compiled, _ = build(setup, "backbone_256")
+    hlo = Hlo(compiled)
+    instructions = hlo.computations[hlo.entry]
+    codes = {name for name, one in instructions.items() if re.search(r"= u8\[", one.text) and one.size > 2**20}
+    readers = [one for one in instructions.values() if codes & set(one.operands)]
+    assert len(readers) >= len(packed) and all(one.is_pallas or one.opcode == "bitcast" for one in readers)
+
+
+@on_h100
+@pytest.mark.parametrize("backend", GPU_BACKENDS)
+def test_an_fp8_cache_has_twice_the_pages_and_is_not_copied(build, chip, backend):
+    wide, narrow = (
+        set_up_for(chip, layers=2, attention_backend=backend, kv_cache_dtype=dtype, kv_cache_memory_bytes=2**32)
+        for dtype in ("auto", "fp8")
+    )
+    assert narrow.limits.pages == 2 * wide.limits.pages
+    assert bytes_moved(build(narrow, "backbone_1")[0]) / layer_bytes(narrow) <= 1.05
+
+
+@on_h100
 def test_no_fusion_is_tuned_on_a_copy_of_the_cache(build, capfd, chip):
     """XLA compiles what it tunes as a program of its own, and logs this for each program that holds the cache."""
     build(set_up_for(chip, layers=2), "backbone_1")
@@ -112,6 +154,7 @@ def test_no_fusion_is_tuned_on_a_copy_of_the_cache(build, capfd, chip):
         (LLAMA, {"enable_lora": True, "attention_backend": "pallas-mosaic"}),
         (LLAMA, {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}}),
         *((model, {"enable_lora": True}) for model in WITH_OTHER_KERNELS),
+        (LLAMA, {"enable_lora": True, "max_lora_weight_bytes": 2**31}),
         ("gpt-oss-20b", {"attention_backend": "pallas-mosaic"}),
     ],
     ids=str,
@@ -196,4 +239,23 @@ def test_the_start_up_check_of_attention_compiles_with_one_large_cache(
 def test_the_grouped_matmul_compiles(chip, backend, dtype, is_int8):
     setup = set_up_for(chip, layers=1, attention_backend=backend)
     check = Program("check", experts_check.largest_error, (setup.model.experts, np.dtype(dtype), is_int8), ())
+    assert backend.removeprefix("pallas-") in check.compile(setup.mesh).as_text()
+
+
+@pytest.mark.parametrize(("scheme", "dtype"), [*((name, "bfloat16") for name in QUANTIZED), ("awq", "float32")])
+@pytest.mark.parametrize("backend", GPU_BACKENDS)
+@pytest.mark.parametrize("chip", CHIPS)
+def test_the_quantized_matmul_compiles(chip, backend, scheme, dtype):
+    setup = set_up_for(chip, layers=1, scheme=scheme, attention_backend=backend)
+    check = Program("check", scaled_check.largest_error, (setup.model.experts, np.dtype(dtype), setup.model.schemes[0]), ())
+    assert "scaled_matmul" in check.compile(setup.mesh).as_text()
+
+
+@pytest.mark.parametrize(("dtype", "head_dim"), [("bfloat16", 128), ("bfloat16", 64), ("bfloat16", 512), ("float32", 128)])
+@pytest.mark.parametrize("backend", GPU_BACKENDS)
+@pytest.mark.parametrize("chip", CHIPS)
+def test_attention_compiles_on_an_fp8_cache(chip, backend, dtype, head_dim):
+    setup = set_up_for(chip, layers=1, attention_backend=backend, dtype=dtype, kv_cache_dtype="fp8")
+    shape = AttentionShape(8, 2, head_dim, np.dtype(dtype))
+    check = Program("check", attention_check.largest_error, (setup.model.attention, shape), ())
     assert backend.removeprefix("pallas-") in check.compile(setup.mesh).as_text()

@@ -11,7 +11,7 @@ from intarsia.serving.device import sizing
 from intarsia.serving.device.choosing import choose_model
 from intarsia.serving.device.programs.catalog import describe
 from tests.support.backends import HAS_TRITON
-from tests.support.shapes import SHAPES, WITH_OTHER_KERNELS, first_layers
+from tests.support.shapes import QUANTIZED, SHAPES, WITH_OTHER_KERNELS, first_layers
 
 TPUS = ["TPU v5 lite", "TPU v6 lite", "TPU7x"]
 H100 = "NVIDIA H100 80GB HBM3"
@@ -50,6 +50,14 @@ def test_a_tpus_backbone(chip, model, shards, bucket):
     text, chosen = lowered(f"backbone_{bucket}", chip, model, shards=shards)
     assert "tpu_custom_call" in text
     assert_two_all_reduces_a_layer(text, chosen)
+
+
+@pytest.mark.parametrize("chip", [TPUS[0], *map(slow, TPUS[1:])])
+@pytest.mark.parametrize(("model", "scheme"), [("gpt-oss-20b", "mxfp4"), slow("llama-3.1-8b", "gptq"), slow("qwen3-30b-a3b", "fp8")])
+def test_a_tpus_backbone_on_quantized_weights_and_an_fp8_cache(chip, model, scheme):
+    overrides = {"quantization_config": QUANTIZED[scheme]}
+    text, chosen = lowered("backbone_16", chip, model, overrides, shards=2, kv_cache_dtype="fp8")
+    assert chosen.schemes and "tpu_custom_call" in text and "f8E4M3FN" in text
 
 
 @pytest.mark.parametrize(

@@ -1,17 +1,22 @@
 """Each kernel against its reference, within the start-up check's tolerance. A CPU interprets those of a GPU."""
 
+from dataclasses import replace
 from functools import partial
 
 import jax
 import numpy as np
 import pytest
 
+from intarsia.model.quantization import read_quantization
 from intarsia.ops.attention import check as attention_check
 from intarsia.ops.attention.check import AttentionShape
+from intarsia.ops.dtypes import FP8
 from intarsia.ops.experts import check as experts_check
+from intarsia.ops.experts import scaled_check
 from intarsia.ops.recurrent import check as recurrent_check
-from intarsia.ops.registry import choose_experts, choose_recurrent
+from intarsia.ops.registry import choose_experts, choose_recurrent, has_scaled_kernel
 from tests.support.device import attention_or_skip, slow
+from tests.support.shapes import QUANTIZED
 
 ON_CPU = jax.default_backend() == "cpu"
 BACKENDS = {
@@ -82,6 +87,23 @@ def test_grouped_matmul(backend, assert_within, dtype):
     kernel = choose_experts(attention_or_skip(backend, dtype))
     assert kernel.name == backend
     assert_within(experts_check.TOLERANCE, experts_check.largest_error, kernel, np.dtype(dtype))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["fp8", "awq", "mxfp4"])
+def test_quantized_matmul(backend, assert_within, method):
+    kernel = choose_experts(attention_or_skip(backend, "bfloat16"))
+    if not has_scaled_kernel(kernel):
+        pytest.skip("only a GPU has a kernel for it")
+    scheme = read_quantization({"quantization_config": QUANTIZED[method]}).expected
+    assert_within(scaled_check.TOLERANCE, scaled_check.largest_error, kernel, np.dtype("bfloat16"), scheme)
+
+
+@pytest.mark.slow
+def test_attention_on_an_fp8_cache(backend, assert_within):
+    shape = attention_shape("llama", backend, "bfloat16")
+    kernel = replace(attention_or_skip(backend, "bfloat16"), cache_dtype=FP8)
+    assert_within(shape.tolerance(kernel), attention_check.largest_error, kernel, shape)
 
 
 @pytest.mark.parametrize(

@@ -199,7 +199,7 @@ def test_loading_holds_no_second_copy(folder_of, tmp_path, file):
     save(tensors, tmp_path / file)
     shutil.copy(folder_of("llama") / "config.json", tmp_path)
     read = Checkpoint(str(tmp_path)).tensor_reader(tmp_path)
-    formats = loader.Formats.of(make_matmul("cpu"), np.dtype("bfloat16"))
+    formats = loader.Formats(make_matmul("cpu"), np.dtype("bfloat16"))
     tracemalloc.start()
     weights = loader.load_weights(params, read, formats, cpu_mesh())
     _, peak = tracemalloc.get_traced_memory()
@@ -212,18 +212,18 @@ def test_jax_adopts_the_hosts_pages_and_zeros_take_no_memory():
     zeros = np.zeros_like(block)
     process = psutil.Process()
     before = process.memory_info().rss
-    builder = loader.HostArrayBuilder(jax.ShapeDtypeStruct((4, block.size), block.dtype), jax.devices()[0])
+    builder = loader.HostArrayBuilder(jax.ShapeDtypeStruct((4, block.size), block.dtype))
     for one in (zeros, block, zeros, zeros):
         builder.append(one)
-    array = builder.finish().block_until_ready()
+    array = jax.device_put(builder.whole, may_alias=True).block_until_ready()
     assert process.memory_info().rss - before < 1.5 * block.size
     assert np.asarray(array)[:, -1].tolist() == [0, 1, 0, 0]
 
 
 def test_the_accelerators_way_of_assembling_gives_the_same_array():
     whole = np.random.default_rng(0).normal(size=(10, 6)).astype("bfloat16")
-    for kind in (loader.HostArrayBuilder, loader.DeviceArrayBuilder):
-        builder = kind(jax.ShapeDtypeStruct(whole.shape, whole.dtype), jax.devices()[0])
+    spec = jax.ShapeDtypeStruct(whole.shape, whole.dtype)
+    for builder in (loader.HostArrayBuilder(spec), loader.DeviceArrayBuilder(spec, jax.devices()[0])):
         for block in np.split(whole, [4, 8]):
             builder.append(block)
-        np.testing.assert_array_equal(builder.finish(), whole)
+        np.testing.assert_array_equal(builder.whole, whole)

@@ -40,7 +40,7 @@ template <class T> double matmul_error(int32_t type, int tokens, int spread = 1)
   Weights weights{type, panels.data(), sides.data(), depth, width};
   // With this as its largest input, a token's 16-bit integers are exact too.
   for (int token = 0; token < tokens && type == kInt8; ++token) x[token * depth] = INT16_MAX / 16384.f;
-  multiply(weights, /*may_round=*/true, x.data(), 0, &tokens, 1, out.data());
+  multiply(weights, /*may_round=*/true, x.data(), {0, &tokens, 1}, out.data());
 
   double error = 0;
   for (int i = 0; i < tokens * width; ++i) {
@@ -52,6 +52,57 @@ template <class T> double matmul_error(int32_t type, int tokens, int spread = 1)
   for (int32_t id : {0, kPanel + 1, width - 1}) {
     take_rows(weights, &id, 1, row.data());
     for (int k = 0; k < depth; ++k) error = worse(error, row[k] != w[id * depth + k]);
+  }
+  return error;
+}
+
+double value_of(int32_t type, uint8_t code) {
+  if (type == kInt4) return code;
+  int mantissa_bits = type == kFp8 ? 3 : 1, bias = type == kFp8 ? 7 : 1, sign = type == kFp8 ? 128 : 8;
+  int exponent = code % sign >> mantissa_bits, mantissa = code % (1 << mantissa_bits);
+  if (exponent) mantissa += 1 << mantissa_bits;
+  return (code & sign ? -1 : 1) * std::ldexp(mantissa, std::max(exponent, 1) - bias - mantissa_bits);
+}
+
+// `scales` stand for 2^-9, 2^-8 and 2^-7.
+template <class Scale> double scaled_error(int32_t type, int32_t scale_type, std::array<Scale, 3> scales, int tokens) {
+  int group_size = 10, groups = 3, depth = groups * group_size, width = 2 * kPanel + 3;
+  std::vector<float> x = random_values(tokens * depth), out(tokens * width);
+  for (int token = 0; token < tokens; ++token) x[token * depth] = INT16_MAX / 16384.f;
+  std::vector<uint8_t> codes(width * depth), zero_points(width * groups);
+  std::vector<Scale> stored_scales(width * groups);
+  for (uint8_t& code : codes) code = type == kFp8 ? generator() % 127 + generator() % 2 * 128 : generator() % 16;
+  for (int i = 0; i < width * groups; ++i) stored_scales[i] = scales[i % 7 % 3], zero_points[i] = type == kInt4 ? i % 16 : 0;
+  Grouping grouping{group_size, scale_type, type == kInt4};
+  std::vector<uint8_t> panels(3 * with_codes(type, [&](auto kind) {
+    return ScaledPanel<typename decltype(kind)::Type>::bytes(depth, grouping);
+  }));
+  pack_scaled(type, {codes.data(), width, depth}, grouping, reinterpret_cast<uint8_t*>(stored_scales.data()),
+              zero_points.data(), panels.data());
+  multiply_scaled(type, {panels.data(), depth, width, grouping}, /*may_round=*/true, x.data(), {0, &tokens, 1}, out.data());
+
+  double error = 0;
+  for (int i = 0; i < tokens * width; ++i) {
+    double sum = 0;
+    for (int k = 0; k < depth; ++k) {
+      int factor = i % width * groups + k / group_size;
+      double weight = value_of(type, codes[i % width * depth + k]) - zero_points[factor];
+      sum += x[i / width * depth + k] * std::ldexp(weight, factor % 7 % 3 - 9);
+    }
+    error = worse(error, out[i] - sum);
+  }
+  return error;
+}
+
+// Every finite value comes back, and what lies between two goes to the nearer, or to the even one.
+double fp8_error() {
+  double error = narrowed<Fp8>(1e9f).bits != 126;
+  for (int code = 0; code < 126; ++code) {
+    float value = value_of(kFp8, code), next = value_of(kFp8, code + 1);
+    std::vector<Fp8> lanes(kLanes, narrowed<Fp8>(-value));
+    error = worse(error, widen(lanes.data())[kLanes - 1] + value);
+    error = worse(error, narrowed<Fp8>((value + next) / 2).bits - (code + code % 2));
+    error = worse(error, narrowed<Fp8>(.49f * value + .51f * next).bits - (code + 1));
   }
   return error;
 }
@@ -151,5 +202,12 @@ int main() {
   print_errors<Half>(kFloat16);
   print_errors<BFloat>(kBFloat16);
   print_errors<int8_t>(kInt8);
+  for (int tokens : {1, 2, 11}) {
+    std::printf("%g ", scaled_error<float>(kFp8, kFloat32, {0x1p-9f, 0x1p-8f, 0x1p-7f}, tokens));
+    std::printf("%g ", scaled_error<uint16_t>(kInt4, kFloat16, {6 << 10, 7 << 10, 8 << 10}, tokens));
+    std::printf("%g ", scaled_error<uint16_t>(kInt4, kBFloat16, {118 << 7, 119 << 7, 120 << 7}, tokens));
+    std::printf("%g ", scaled_error<uint8_t>(kFp4, kPowerOfTwo, {118, 119, 120}, tokens));
+  }
+  std::printf("%g ", fp8_error());
   std::printf("%g %g %g", matmul_error<BFloat>(kBFloat16, 1, 50), matmul_error<BFloat>(kBFloat16, 9, 50), tokenwise_error());
 }

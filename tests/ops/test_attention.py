@@ -78,6 +78,7 @@ def check_steps(
         (5, "bfloat16", (4, 4, 20, 2.0)),
         (48, "float16", (8, 1, 96)),
         (1, "float32", (2, 1, 256)),
+        (16, "float8_e4m3fn", (6, 2, 40)),
     ],
     ids=str,
 )
@@ -236,3 +237,23 @@ def test_a_decode_of_many_splits_beside_a_short_one(name):
 @pytest.mark.parametrize("page", [16, 5])
 def test_long_decodes_whose_keys_the_cpu_kernel_shares_out(page):
     check_steps(make_attention("cpu", page, "float16"), 4, 2, 24, steps=90, capacity=1700)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", [*GPU_BACKENDS, "pallas-tpu"])
+def test_pallas_kernels_on_an_fp8_cache(name, dtype):
+    check_steps(make_attention(name, 32, "float8_e4m3fn"), 4, 2, 64, dtype=dtype, tokens=40, steps=3, capacity=100)
+
+
+@pytest.mark.parametrize("name", [*BACKENDS, "pallas-triton", "pallas-tpu"])
+def test_an_fp8_cache_rounds_to_the_nearest_and_saturates(name):
+    """A token that sees only itself gets its own value back."""
+    backend = make_attention(name, 32, "float8_e4m3fn")
+    finite = np.arange(127, dtype=np.uint8).view(backend.cache_dtype).astype(np.float32)
+    ties = (finite[1:] + finite[:-1]) / 2
+    v = np.concatenate([finite, -ties, ties * 1.001, [460, 1e9, -1e9, 1e-9, -448]]).astype(np.float32).reshape(1, 6, 64)
+    spec = backend.cache_spec(1, 1, 6, 64)
+    batch = RaggedBatch(np.int32([[0]]), np.int32([1]), np.int32([0, 1]), np.int32([0]))
+    call = AttentionCall(batch, 1.0, None, 0 * v, v, v, np.int32(0), np.int32(NO_WINDOW))
+    out, _ = jax.jit(backend.attend)(call, np.zeros(spec.shape, spec.dtype))
+    np.testing.assert_array_equal(out, v.clip(-448, 448).astype(backend.cache_dtype).astype(np.float32))

@@ -25,5 +25,5 @@ def test_kernels_match_plain_loops(name, tmp_path):
     source, program = Path(__file__).with_name("kernel_check.cc"), tmp_path / "check"
     subprocess.run([compiler, *FLAGS, *flags, "-I", jax.ffi.include_dir(), source, "-o", program], check=True)
     errors = np.array(subprocess.check_output([*emulator, program]).split(), float)
-    assert len(errors) == 39
+    assert len(errors) == 52
     assert errors.max() < 2e-5

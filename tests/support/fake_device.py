@@ -144,7 +144,7 @@ class FakeDevice:
             if isinstance(setup, SetPages):
                 self.page_table[setup.slot] = setup.pages
             elif isinstance(setup, SetAdapter):
-                self.adapter_numbers[setup.adapter_slot] = int(setup.factors[0][0][0])
+                self.adapter_numbers[setup.adapter_slot] = setup.weights
         tokens = step.tokens[:count]
         self.page_table[tokens["slot"], :, tokens["page_index"]] = tokens["pages"]
 

@@ -62,7 +62,7 @@ def make_request(limits, parts, max_tokens=4, stop_ids=(), cached=True, salt=Non
     params = SamplingParams(**params)
     prompt = make_prompt(parts, salt, params.latent_steps)
     constraints = LogitConstraints(params, VOCAB, stop_ids)
-    adapter = Adapter.of([[np.array([adapter_number])]]) if adapter_number else None
+    adapter = Adapter(bytes([adapter_number]), adapter_number, VOCAB) if adapter_number else None
     keys = PageKeys.of(prompt, limits.page_size, adapter.key if adapter else b"") if cached else None
     proposer = make_proposer(limits.speculation, prompt, params, constraints)
     return Request(prompt, params, constraints, max_tokens, page_keys=keys, adapter=adapter, proposer=proposer)

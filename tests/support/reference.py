@@ -16,8 +16,9 @@ def greedy(count=8, **more):
 
 
 class Reference:
-    def __init__(self, folder, dtype="float32"):
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
+    def __init__(self, folder, dtype="float32", **options):
+        options |= {"dtype": dtype, "attn_implementation": "eager"}
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
         self.model.requires_grad_(False)
 
     def embed(self, ids):

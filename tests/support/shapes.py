@@ -13,3 +13,12 @@ def first_layers(model, count):
     config = json.loads((SHAPES / model / "config.json").read_text())
     patterns = ("layer_types", "hybrid_override_pattern")
     return {"num_hidden_layers": count} | {key: config[key][:count] for key in patterns if key in config}
+
+
+# A `quantization_config` of each kind of element.
+QUANTIZED = {
+    "fp8": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    "awq": {"quant_method": "awq", "bits": 4, "group_size": 128},
+    "gptq": {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": True},
+    "mxfp4": {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn.o_proj"]},
+}

@@ -27,7 +27,7 @@ class RMSNorm(Block):
         return Param.of(f"{self.module}.weight", (self.size,), Role.NORM)
 
     def __call__(self, weights: Tree, x: Float[Array, "*tokens size"], context: LayerContext) -> Array:
-        return context.tokenwise.rms_norm(x, self.eps, weights + self.offset).astype(x.dtype)
+        return _rms_norm(x, self.eps, weights + self.offset, context).astype(x.dtype)
 
 
 @dataclass(frozen=True)
@@ -55,4 +55,15 @@ class LayerNorm(Block):
     def __call__(self, weights: Tree, x: Float[Array, "*tokens size"], context: LayerContext) -> Array:
         wide = x.astype(jnp.float32)
         centered = wide - context.tokenwise.total(wide) / self.size
-        return (context.tokenwise.rms_norm(centered, self.eps, weights["weight"]) + weights["bias"]).astype(x.dtype)
+        return (_rms_norm(centered, self.eps, weights["weight"], context) + _along(weights["bias"], x)).astype(x.dtype)
+
+
+def _rms_norm(x: Array, eps: float, scale: Float[Array, "*tokens size"], context: LayerContext) -> Array:
+    if scale.ndim == 1:
+        return context.tokenwise.rms_norm(x, eps, scale)
+    return context.tokenwise.rms_norm(x, eps) * _along(scale, x)
+
+
+def _along(vector: Float[Array, "*tokens size"], x: Array) -> Array:
+    """Where adapters replace a norm, each token has a vector of its own."""
+    return vector if vector.ndim == 1 else jnp.expand_dims(vector, range(1, x.ndim - 1))

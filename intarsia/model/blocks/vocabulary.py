@@ -13,9 +13,11 @@ from jaxtyping import Float, Int
 
 from intarsia.model.block import Block
 from intarsia.model.blocks.norm import RMSNorm
+from intarsia.model.blocks.quantized import quantized
 from intarsia.model.params import Param, Role, Split, Tree
 from intarsia.model.sharding import join_shards, shard_index, sum_shards
 from intarsia.ops.matmul.linear import Matrix, linear, take_rows
+from intarsia.ops.quantization import Scheme
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Embedding:
     hidden_size: int
     tensor: str = "model.embed_tokens.weight"
     scale: float = 1.0  # of looked-up rows alone: a user's rows are taken to have it already
+    added_tokens: int = 0  # room for those of adapters, which the base model has as padding
 
     @classmethod
     def of(cls, hf: Any, **differences: Any) -> "Embedding":
@@ -31,7 +34,7 @@ class Embedding:
 
     @property
     def split(self) -> Split:
-        return Split(self.vocab_size, uneven="pad")
+        return Split(self.vocab_size + self.added_tokens, uneven="pad")
 
     def params(self) -> Param:
         return self.matrix_named(self.tensor)
@@ -57,6 +60,7 @@ class Head:
     is_tied: bool  # True if the embedding's matrix serves as the head's
     tensor: str = "lm_head.weight"
     soft_cap: float | None = None
+    scheme: Scheme | None = None
 
     @classmethod
     def of(cls, hf: Any, norm: Block | None = None, **differences: Any) -> "Head":
@@ -64,7 +68,8 @@ class Head:
         return cls(norm or RMSNorm.of(hf, "model.norm"), is_tied, **differences)
 
     def params(self, embedding: Embedding) -> Tree:
-        return {"norm": self.norm.params(), "weight": None if self.is_tied else embedding.matrix_named(self.tensor)}
+        matrix = quantized({self.tensor: self.scheme} if self.scheme else {}, embedding.matrix_named(self.tensor))
+        return {"norm": self.norm.params(), "weight": None if self.is_tied else matrix}
 
     def __call__(
         self, matrix: Matrix, hidden: Float[Array, "tokens hidden"], shards: int, live: Array | None

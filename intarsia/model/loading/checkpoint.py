@@ -14,6 +14,7 @@ from intarsia.formats.json_file import read_json
 from intarsia.model.loading import converted, weight_files
 from intarsia.model.loading.hub import HubRepository, files_in
 from intarsia.model.loading.tensor_reader import TensorReader
+from intarsia.model.quantization import Quantization
 
 logger = logging.getLogger(__name__)
 
@@ -64,24 +65,26 @@ class Checkpoint:
             logger.warning("%s holds a PEFT adapter, which is applied only if lora_modules names it.", self.name)
         return folder
 
-    def tensor_reader(self, folder: Path) -> TensorReader:
+    def tensor_reader(self, folder: Path, quantization: Quantization | None = None) -> TensorReader:
         """Fetches the weights. `folder` is what `small_files` gave."""
         if manifest := converted.read_manifest(folder):
             location = self.name if converted.is_url(self.name) else str(folder)
-            return TensorReader(location, converted.index_tensors(location, manifest))
+            return TensorReader(location, converted.index_tensors(location, manifest), quantization)
         names = self._weight_file_names(folder)
         folder = self._source.fetch(names)
         tensors: dict[str, weight_files.OpenTensor] = {}
         for name in names:
             tensors |= weight_files.index_file(folder / name)
-        return TensorReader(self.name, tensors)
+        return TensorReader(self.name, tensors, quantization)
 
     def adapter_config(self) -> dict[str, Any]:
         return read_json(self._fetch_file(_ADAPTER_CONFIG))
 
+    def index_adapter(self) -> dict[str, weight_files.OpenTensor]:
+        return weight_files.index_file(self._fetch_file(self._first_of(_ADAPTER_WEIGHTS)))
+
     def adapter_tensors(self) -> dict[str, np.ndarray]:
-        name = self._first_of(_ADAPTER_WEIGHTS)
-        return weight_files.read_file(self._fetch_file(name))
+        return weight_files.read_floats(self.index_adapter())
 
     def _weight_file_names(self, folder: Path) -> list[str]:
         named_in_config = read_json(folder / "config.json").get("transformers_weights")

@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 
 from intarsia.formats.json_file import read_json
+from intarsia.formats.types import element_type
 from intarsia.model.loading.weight_files import Index, OpenTensor, StoredTensor
 
 MANIFEST = "intarsia.json"
-FORMAT = 1
+FORMATS = (1, 2)  # the second is written only for the tensors of a quantized checkpoint
 TEMPLATES = "additional_chat_templates"  # the only folder among the small files
 SCALES = ".scales"  # ends the name of an int8 tensor's scales
 _GROUP_BYTES = 2**30
@@ -32,10 +33,10 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
     if not (folder / MANIFEST).exists():
         return None
     manifest = read_json(folder / MANIFEST)
-    if manifest.get("format") != FORMAT:
+    if manifest.get("format") not in FORMATS:
         raise ValueError(
-            f"This checkpoint has the format {manifest.get('format')!r}, and this version of Intarsia reads format "
-            f"{FORMAT}. Upgrade Intarsia, or convert the model again."
+            f"This checkpoint has the format {manifest.get('format')!r}, and this version of Intarsia reads formats "
+            f"up to {FORMATS[-1]}. Upgrade Intarsia, or convert the model again."
         )
     return manifest
 
@@ -62,6 +63,7 @@ def index_tensors(place: str, manifest: dict[str, Any]) -> dict[str, OpenTensor]
 
     root = place.rstrip("/") if is_url(place) else Path(place).expanduser().resolve().as_uri()
     groups = {name: group for group, names in manifest["groups"].items() for name in names}
+    types = manifest.get("types", {})
 
     def open_array(name: str) -> Any:
         store = {"driver": "ocdbt", "base": f"{root}/weights/{groups[name]}/", "path": name}
@@ -77,23 +79,28 @@ def index_tensors(place: str, manifest: dict[str, Any]) -> dict[str, OpenTensor]
 
     def open_tensor(name: str) -> StoredTensor:
         array = open_array(name)
+        dtype = element_type(types[name]) if name in types else array.dtype.numpy_dtype
 
         def read(index: Index) -> np.ndarray:
             block = wait(name, array[index].read())
             if name + SCALES not in groups:
-                return block
+                return block.view(dtype)
             scales = wait(name, open_array(name + SCALES).read())
             # There is one for each output, and a transposed matrix has its outputs on the second axis.
             by_element = np.broadcast_to(scales[:, None] if scales.ndim == 1 else scales, array.shape)
             return block * by_element[index]
 
-        return StoredTensor(array.shape, read)
+        return StoredTensor(array.shape, np.dtype(np.float32) if name + SCALES in groups else dtype, read)
 
     return {name: partial(open_tensor, name) for name in groups}
 
 
 def write(
-    place: str, tensors: Iterable[tuple[str, np.ndarray]], files: Iterable[Path], quantization: str | None
+    place: str,
+    tensors: Iterable[tuple[str, np.ndarray]],
+    files: Iterable[Path],
+    quantization: str | None,
+    has_quantized_source: bool = False,
 ) -> None:
     """Holds one group of tensors at a time. The manifest comes last, and only then does the folder get its name."""
     import orbax.checkpoint as orbax
@@ -101,7 +108,12 @@ def write(
     with _fresh_folder(place) as folder:
         writer = orbax.Checkpointer(orbax.PyTreeCheckpointHandler(use_ocdbt=True, use_zarr3=False))
         groups = {}
+        types = {}
         for number, group in enumerate(_grouped(tensors)):
+            for name, tensor in group.items():
+                if tensor.dtype.name.startswith("float8"):  # Zarr 2 has no name for these
+                    types[name] = tensor.dtype.name
+                    group[name] = tensor.view(np.uint8)
             chunked = dict.fromkeys(group, orbax.SaveArgs(chunk_byte_size=_CHUNK_BYTES))
             # Asked first, since Orbax meets a full disk with pages of tracebacks.
             size = sum(tensor.nbytes for tensor in group.values()) + _CHUNK_BYTES
@@ -111,7 +123,10 @@ def write(
             groups[str(number)] = list(group)
             group.clear()
         _copy(files, folder)
-        (folder / MANIFEST).write_text(json.dumps({"format": FORMAT, "quantization": quantization, "groups": groups}))
+        manifest: dict[str, Any] = {"format": 1, "quantization": quantization, "groups": groups}
+        if has_quantized_source:
+            manifest |= {"format": 2, "types": types}
+        (folder / MANIFEST).write_text(json.dumps(manifest))
 
 
 def _copy(files: Iterable[Any], folder: Any) -> None:

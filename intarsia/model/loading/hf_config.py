@@ -8,11 +8,14 @@ from typing import Any
 
 from intarsia.formats.json_file import read_json
 from intarsia.model.families import FAMILIES, WITH_PER_LAYER_CONFIG
+from intarsia.model.loading.quantized.schemes import with_expected_schemes, with_stored_schemes
 from intarsia.model.loading.tensor_reader import TensorReader
+from intarsia.model.quantization import read_quantization
 from intarsia.model.spec import ModelSpec
 
 logger = logging.getLogger(__name__)
 
+_MODELOPT_CONFIG = "hf_quant_config.json"
 _ROPE = ("rope_parameters", "rope_scaling", "rope_theta")  # the last two are transformers 4's words
 _ARCHITECTURE_ENDINGS = ("forcausallm", "forconditionalgeneration", "lmheadmodel", "model", "textmodel")
 _NOT_OF_THE_TEXT_MODEL = ("model_type", "architectures", "text_config", "vision_config")
@@ -20,7 +23,15 @@ _NOT_OF_THE_TEXT_MODEL = ("model_type", "architectures", "text_config", "vision_
 
 def read_config(folder: Path, overrides: Mapping[str, Any]) -> tuple[Any, ModelSpec]:
     """Whichever version of transformers wrote it."""
-    return parse_config(folder, read_json(folder / "config.json"), overrides)
+    return parse_config(folder, read_config_json(folder), overrides)
+
+
+def read_config_json(folder: Path) -> dict[str, Any]:
+    """ModelOpt may keep its quantization_config in a file of its own."""
+    config = read_json(folder / "config.json")
+    if not config.get("quantization_config") and (folder / _MODELOPT_CONFIG).exists():
+        config["quantization_config"] = {"quant_method": "modelopt"} | read_json(folder / _MODELOPT_CONFIG)
+    return config
 
 
 def parse_config(folder: Path, as_written: Mapping[str, Any], overrides: Mapping[str, Any]) -> tuple[Any, ModelSpec]:
@@ -29,9 +40,7 @@ def parse_config(folder: Path, as_written: Mapping[str, Any], overrides: Mapping
 
     written = _overridden(as_written, overrides)
     family = _find_family(written.get("model_type"), written.get("architectures"))
-    for config in (written, written.get("text_config") or {}, written.get("vision_config") or {}):
-        if config.get("quantization_config") or config.get("compression_config"):
-            raise ValueError("The model's config sets quantization_config, which is not supported.")
+    quantization = read_quantization(written)
     try:
         hf_config = transformers.AutoConfig.for_model(**written)
     except Exception as error:  # transformers' validators raise classes of their own
@@ -43,11 +52,15 @@ def parse_config(folder: Path, as_written: Mapping[str, Any], overrides: Mapping
         text.rope_parameters = _with_rope_overrides(text.rope_parameters, rope)
         text.standardize_rope_params()
     _check_supported(hf_config.get_text_config())
-    return hf_config, family(hf_config)
+    return hf_config, with_expected_schemes(replace(family(hf_config), quantization=quantization))
 
 
 def as_stored(spec: ModelSpec, tensors: TensorReader) -> ModelSpec:
     """The model, corrected by what its weight files hold."""
+    return with_stored_schemes(with_stored_head(spec, tensors), tensors)
+
+
+def with_stored_head(spec: ModelSpec, tensors: TensorReader) -> ModelSpec:
     if not spec.head.is_tied or tensors.tie(spec.embedding.tensor, spec.head.tensor):
         return spec
     logger.warning("The config sets tie_word_embeddings, but the weights hold a head of their own, which is used.")

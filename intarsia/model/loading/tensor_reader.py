@@ -2,11 +2,18 @@
 
 import re
 from collections.abc import Callable, Container, Mapping
+from typing import TypeVar
 
 import numpy as np
 
-from intarsia.model.loading.fused_experts import find_in_fused
-from intarsia.model.loading.weight_files import Index, OpenTensor, StoredTensor
+from intarsia.model.blocks.quantized import ORDER
+from intarsia.model.loading.fused_experts import find_among_experts, find_in_gate_up
+from intarsia.model.loading.quantized.layouts import open_quantized
+from intarsia.model.loading.quantized.tensor import QuantizedTensor
+from intarsia.model.loading.weight_files import Index, OpenTensor, StoredTensor, check_float
+from intarsia.model.params import CheckpointTensor
+from intarsia.model.quantization import Quantization
+from intarsia.ops.quantization import QuantizedBlock, Scheme
 
 _RENAMINGS = (
     # Models with a vision tower nest their parts in several ways, which differ between the hub and transformers 5.
@@ -25,20 +32,45 @@ _ROWS_COMPARED_AT_ONCE = 4096
 
 # (name, expected shape, the stretch wanted of each axis) -> that block
 ReadTensor = Callable[[str, tuple[int, ...], Index], np.ndarray]
+_Find = Callable[[str], StoredTensor | None]
+_Tensor = TypeVar("_Tensor", bound=StoredTensor | QuantizedTensor)
 
 
 class TensorReader:
-    """A `ReadTensor`."""
+    """A `ReadTensor`. What is quantized it gives widened, and as (outputs, inputs)."""
 
-    def __init__(self, place: str, tensors: Mapping[str, OpenTensor]) -> None:
+    def __init__(self, place: str, tensors: Mapping[str, OpenTensor], quantization: Quantization | None = None) -> None:
         self._place = place
         self._tensors = {our_name(name): tensor for name, tensor in tensors.items()}
+        self._quantization = quantization
+
+    @property
+    def names(self) -> Container[str]:
+        return self._tensors.keys()
 
     def __call__(self, name: str, shape: tuple[int, ...], index: Index) -> np.ndarray:
-        tensor = self._open(name)
-        if tensor.shape != shape:
-            raise ValueError(f"{name} has the shape {tensor.shape}; the config says {shape}.")
-        return tensor.read(index)
+        if name.endswith(ORDER):
+            return self._open_quantized(name.removesuffix(ORDER)).order()[index]
+        return _checked_shape(name, self._open(name), shape).read(index)
+
+    def scheme_of(self, name: str) -> Scheme | None:
+        tensor = self._open(name) if self._quantization else None
+        return tensor.scheme if isinstance(tensor, QuantizedTensor) else None
+
+    def read_quantized(self, name: str, tensor: CheckpointTensor, outputs: range, inputs: range) -> QuantizedBlock:
+        return _checked_shape(name, self._open_quantized(name), tensor.shape).block(outputs, inputs)
+
+    def parts_of(self, name: str) -> dict[str, StoredTensor]:
+        """The stored tensors that a quantized one is read from."""
+        parts = {}
+
+        def find(name: str) -> StoredTensor | None:
+            if tensor := self._find(name):
+                parts[name] = tensor
+            return tensor
+
+        self._open(name, find)
+        return parts
 
     def tie(self, embedding_name: str, head_name: str) -> bool:
         """For a config that ties the head to the embedding. False if the files hold two different matrices.
@@ -61,15 +93,49 @@ class TensorReader:
                 return False
         return True
 
-    def _open(self, name: str) -> StoredTensor:
-        tensor = self._find(name) or find_in_fused(name, self._find)
+    def _open(self, name: str, find: _Find | None = None) -> StoredTensor | QuantizedTensor:
+        find_exactly = find or self._find
+
+        def find_stored(name: str) -> StoredTensor | None:
+            return find_exactly(name) or find_among_experts(name, find_exactly)
+
+        def find_whole(name: str) -> StoredTensor | QuantizedTensor | None:
+            if self._quantization and (tensor := open_quantized(self._quantization, name, find_stored)):
+                return tensor
+            stored = find_stored(name)
+            return stored and check_float(name, stored)
+
+        tensor = find_whole(name) or find_in_gate_up(name, find_whole)
         if tensor is None:
             raise ValueError(f"The weights of {self._place} lack the tensor {name}.")
+        return tensor
+
+    def _open_quantized(self, name: str) -> QuantizedTensor:
+        tensor = self._open(name)
+        assert isinstance(tensor, QuantizedTensor)
         return tensor
 
     def _find(self, name: str) -> StoredTensor | None:
         found = find_name(name, self._tensors)
         return self._tensors[found]() if found else None
+
+
+def read_block(read: ReadTensor, name: str, tensor: CheckpointTensor, index: Index) -> np.ndarray:
+    """Of a declared tensor, with its axes in the declared order. The index names them all."""
+    if tensor.transposed and not (isinstance(read, TensorReader) and read.scheme_of(name)):
+        return read(name, tensor.stored_shape, index[::-1]).T
+    return read(name, tensor.shape, index)
+
+
+def read_whole(read: ReadTensor, name: str, tensor: CheckpointTensor) -> np.ndarray:
+    """In float32."""
+    return read_block(read, name, tensor, (slice(None),) * len(tensor.shape)).astype(np.float32)
+
+
+def _checked_shape(name: str, tensor: _Tensor, shape: tuple[int, ...]) -> _Tensor:
+    if tensor.shape != shape:
+        raise ValueError(f"{name} has the shape {tensor.shape}; the config says {shape}.")
+    return tensor
 
 
 def find_name(name: str, stored: Container[str]) -> str | None:

@@ -3,7 +3,8 @@
 A file is mapped anew for each read, since pages that stay mapped would count as a second copy of the weights.
 """
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,15 +13,26 @@ import numpy as np
 import safetensors
 
 from intarsia.formats import torch_file
-from intarsia.formats.types import SAFETENSORS_TYPES, FormatError
+from intarsia.formats.types import SAFETENSORS_TYPES, FormatError, element_type
 
 Index = tuple[slice, ...]
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
+_LENGTH_BYTES = 8  # with which a safetensors file begins
 
 
 class StoredTensor(NamedTuple):
     shape: tuple[int, ...]
-    read: Callable[[Index], np.ndarray]
+    dtype: np.dtype
+    read: Callable[[Index], np.ndarray]  # the axes that the index lacks are read whole
+
+    def section(self, start: int, length: int) -> "StoredTensor":
+        """Of the first axis."""
+
+        def read(index: Index) -> np.ndarray:
+            wanted = range(start, start + length)[index[0] if index else slice(None)]
+            return self.read((slice(wanted.start, wanted.stop), *index[1:]))
+
+        return StoredTensor((length, *self.shape[1:]), self.dtype, read)
 
 
 # A tensor's type is checked only when it is opened, so one that the model does not use may have any type.
@@ -32,44 +44,52 @@ def index_file(path: Path) -> dict[str, OpenTensor]:
     if not path.exists():
         raise ValueError(f"{path.parent} has no {path.name}.")
     if path.suffix == ".safetensors":
-        with _open_safetensors(path) as file:
-            return {name: partial(_safetensors_tensor, path, name) for name in file.keys()}  # noqa: SIM118
-    tensors = _index_torch(path)
-    return {name: partial(_torch_tensor, path, name, tensor) for name, tensor in tensors.items()}
+        return _index_safetensors(path)
+    return {name: partial(_torch_tensor, path, tensor) for name, tensor in _index_torch(path).items()}
 
 
-def read_file(path: Path) -> dict[str, np.ndarray]:
+def read_floats(tensors: Mapping[str, OpenTensor]) -> dict[str, np.ndarray]:
     """Reads every tensor at once, so it is for small files."""
-    everything = (slice(None),)
-    return {name: open_tensor().read(everything) for name, open_tensor in index_file(path).items()}
+    return {name: check_float(name, open_tensor()).read(()) for name, open_tensor in tensors.items()}
 
 
-def _safetensors_tensor(path: Path, name: str) -> StoredTensor:
-    def read(index: Index) -> np.ndarray:
-        with _open_safetensors(path) as file:
-            return file.get_slice(name)[index]
-
-    with _open_safetensors(path) as file:
-        tensor = file.get_slice(name)
-        type_code = tensor.get_dtype()
-        _check_float(name, SAFETENSORS_TYPES.get(type_code, type_code))
-        return StoredTensor(tuple(tensor.get_shape()), read)
+def check_float(name: str, tensor: StoredTensor) -> StoredTensor:
+    if tensor.dtype.name not in _FLOATS:
+        raise ValueError(f"{name} is {tensor.dtype.name}, and no quantization_config says how to read that.")
+    return tensor
 
 
-def _open_safetensors(path: Path) -> Any:
+def _index_safetensors(path: Path) -> dict[str, OpenTensor]:
+    """The library checks the header, and then it is read here, since the library gives NumPy no FP8."""
     try:
-        return safetensors.safe_open(path, framework="numpy")
+        with safetensors.safe_open(path, framework="numpy") as checked:
+            names = checked.keys()
     except safetensors.SafetensorError as error:
         raise _damaged(path, error) from None
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))
+        return {name: partial(_safetensors_tensor, path, file.tell(), name, header[name]) for name in names}
 
 
-def _torch_tensor(path: Path, name: str, tensor: torch_file.TorchTensor) -> StoredTensor:
+def _safetensors_tensor(path: Path, data_start: int, name: str, entry: Mapping[str, Any]) -> StoredTensor:
+    if entry["dtype"] not in SAFETENSORS_TYPES:
+        raise ValueError(f"{name} has the element type {entry['dtype']}, which is not supported.")
+    shape = tuple(entry["shape"])
+    dtype = element_type(SAFETENSORS_TYPES[entry["dtype"]])
+
     def read(index: Index) -> np.ndarray:
         mapped_file = np.memmap(path, mode="r")
-        return tensor.view(mapped_file)[index].copy()
+        return np.array(np.ndarray(shape, dtype, mapped_file, data_start + entry["data_offsets"][0])[index])
 
-    _check_float(name, tensor.dtype.name)
-    return StoredTensor(tensor.shape, read)
+    return StoredTensor(shape, dtype, read)
+
+
+def _torch_tensor(path: Path, tensor: torch_file.TorchTensor) -> StoredTensor:
+    def read(index: Index) -> np.ndarray:
+        mapped_file = np.memmap(path, mode="r")
+        return np.array(tensor.view(mapped_file)[index], order="C")
+
+    return StoredTensor(tensor.shape, tensor.dtype, read)
 
 
 def _index_torch(path: Path) -> dict[str, torch_file.TorchTensor]:
@@ -80,11 +100,6 @@ def _index_torch(path: Path) -> dict[str, torch_file.TorchTensor]:
             raise ValueError(f"{path} {error}.") from None
         except Exception as error:  # a parser fails in many ways on a damaged file
             raise _damaged(path, error) from error
-
-
-def _check_float(name: str, dtype: str) -> None:
-    if dtype not in _FLOATS:
-        raise ValueError(f"{name} is {dtype}; quantized weights are not supported.")
 
 
 def _damaged(path: Path, cause: Exception) -> ValueError:

@@ -11,12 +11,14 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
 from intarsia.ops.attention.contract import AttentionCall, HeadShape, RaggedBatch, scale_scores
 from intarsia.ops.attention.gpu_plan import BlockSizes, GpuPlan, plan_step
 from intarsia.ops.attention.kernel import AttentionKernel
+from intarsia.ops.dtypes import FP8, raw_bits, widened
 from intarsia.ops.gpu_chip import GpuChip
 
 LOG2_E = math.log2(math.e)
@@ -32,6 +34,11 @@ class Attended(NamedTuple):
 @dataclass(frozen=True)
 class GpuAttention(AttentionKernel):
     chip: GpuChip = field(default_factory=GpuChip.of)
+
+    @property
+    def held_dtype(self) -> np.dtype:
+        """FP8 is held as its bits, since Ampere's kernels have no such type."""
+        return raw_bits(FP8) if self.cache_dtype == FP8 else self.cache_dtype
 
     @abstractmethod
     def block_sizes(self, shape: HeadShape) -> BlockSizes: ...
@@ -62,6 +69,13 @@ class GpuAttention(AttentionKernel):
             share_of_keys = jax.nn.sigmoid(log_total / LOG2_E - call.sinks)
             out = (out * share_of_keys[..., None]).astype(out.dtype)
         return jnp.where(plan.tokens.is_live[:, None, None], out, 0), cache
+
+
+def from_cache(held: Array, dtype: np.dtype, chip: GpuChip) -> Array:
+    """Keys or values in the queries' type."""
+    if held.dtype == raw_bits(FP8):
+        held = widened(held, FP8, chip.has_fp8)
+    return held.astype(dtype)
 
 
 def base_2_scores(products: Array, scale: float, soft_cap: float | None) -> Array:

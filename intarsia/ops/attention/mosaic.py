@@ -41,7 +41,7 @@ class MosaicAttention(GpuAttention):
     def cache_spec(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> jax.ShapeDtypeStruct:
         """A token's keys and values are one axis, since cp.async tiles the last two."""
         width = 2 * kv_heads * round_up(head_dim, _HEAD_MULTIPLE)
-        return jax.ShapeDtypeStruct((layers, pages, self.page_size, width), self.cache_dtype)
+        return jax.ShapeDtypeStruct((layers, pages, self.page_size, width), self.held_dtype)
 
     def block_sizes(self, shape: HeadShape) -> BlockSizes:
         head_bytes = round_up(shape.head_dim, _HEAD_MULTIPLE) * shape.dtype.itemsize

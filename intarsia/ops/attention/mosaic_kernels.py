@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import Float, Int
 
 from intarsia.ops.attention.contract import LOWEST_SCORE, AttentionCall
-from intarsia.ops.attention.gpu import base_2_scores
+from intarsia.ops.attention.gpu import base_2_scores, from_cache
 from intarsia.ops.attention.gpu_plan import Work
 from intarsia.ops.mosaic import Copy, Mosaic, along_rows, iota
 
@@ -40,6 +40,7 @@ class _Scratch(NamedTuple):
     q: Any
     keys: Any  # by stage, as are the values
     values: Any
+    wide: Any  # for an FP8 cache: one block of keys, and then of values, in the queries' type
     weights: Any
     barriers: Any
 
@@ -55,12 +56,16 @@ def attend(
     other_bytes = tile_queries * (head_dim + block_keys) * dtype.itemsize
     if dtype == jnp.float32:
         other_bytes += block_keys * head_dim * 2  # its values reach the matmul by way of 16 bits
+    is_fp8 = cache_dtype.itemsize == 1
+    if is_fp8:
+        other_bytes += block_keys * head_dim * dtype.itemsize
     stages = mosaic.stages_that_fit(_STAGES, stage_bytes, other_bytes)
     copy_keys = math.gcd(inputs.cache.shape[2], block_keys)  # the most that always lie in one page
     scratch = _Scratch(
         q=mosaic.shared((tile_queries, head_dim), dtype),
         keys=mosaic.shared((stages, block_keys, head_dim), cache_dtype, copy_keys),
         values=mosaic.shared((stages, block_keys, head_dim), cache_dtype, copy_keys),
+        wide=mosaic.shared((block_keys, head_dim), dtype) if is_fp8 else None,
         weights=mosaic.shared((tile_queries, block_keys), dtype),
         barriers=mosaic.barriers(stages, copies=2 * block_keys // copy_keys),
     )
@@ -100,7 +105,8 @@ class _Program(NamedTuple):
 
         def add_block(step: Array, stage: Array, softmax: _Softmax) -> _Softmax:
             block = own.first_block + step
-            scores = scores_of(mosaic.matmul(scratch.q, scratch.keys.at[stage], is_b_transposed=True))
+            keys = self._as_operand(scratch.keys.at[stage])
+            scores = scores_of(mosaic.matmul(scratch.q, keys, is_b_transposed=True))
             is_unmasked = (block >= own.unmasked_start) & (block < own.unmasked_end)
             scores = lax.cond(is_unmasked, lambda: scores, lambda: self._mask(block, stage, scores, *visible))
 
@@ -111,13 +117,22 @@ class _Program(NamedTuple):
             # A matmul's result cannot be cast to the layout of an operand, so it goes through shared memory.
             mosaic.store(scratch.weights, weights)
             mosaic.fence()
-            sums = sums * along_rows(rescale, sums.shape) + mosaic.matmul(scratch.weights, scratch.values.at[stage])
+            values = self._as_operand(scratch.values.at[stage])
+            sums = sums * along_rows(rescale, sums.shape) + mosaic.matmul(scratch.weights, values)
             return new_peak, total * rescale + weights.sum(1), sums
 
         stages = scratch.keys.shape[0]
         steps = own.end_block - own.first_block
         copies_of = partial(self._copies, refs.layer[0])
         return mosaic.pipeline(scratch.barriers, stages, steps, copies_of, add_block, _empty(mosaic, scratch.q.shape))
+
+    def _as_operand(self, block: Any) -> Any:
+        wide = self.scratch.wide
+        if wide is None:
+            return block
+        self.mosaic.store(wide, from_cache(self.mosaic.load(block), wide.dtype, self.mosaic.chip))
+        self.mosaic.fence()
+        return wide
 
     def _copies(self, layer: Array, step: Any, stage: Any) -> list[Copy]:
         _, refs, scratch, own, *_ = self
@@ -145,7 +160,10 @@ class _Program(NamedTuple):
         def _() -> None:
             position = start + iota(values.shape, 0)
             is_seen = (position >= self.own.first_key) & (position <= self.own.last_key)
-            self.mosaic.store(values, jnp.where(is_seen, self.mosaic.load(values), jnp.zeros((), values.dtype)))
+            loaded = self.mosaic.load(values)
+            if loaded.dtype.itemsize == 1:  # Mosaic selects in no 8-bit type
+                loaded = loaded.astype(jnp.int32)
+            self.mosaic.store(values, jnp.where(is_seen, loaded, jnp.zeros((), loaded.dtype)))
 
         position = start + iota(scores.shape, 1)
         is_after_first = position >= along_rows(first_visible, scores.shape)

@@ -16,7 +16,7 @@ from jaxtyping import Float
 from intarsia.ops.attention import tpu_attention, tpu_write
 from intarsia.ops.attention.contract import AttentionCall, ceil_div, clamp, ragged_index, round_up
 from intarsia.ops.attention.kernel import AttentionKernel
-from intarsia.ops.attention.tpu_write import TILE_SLOTS
+from intarsia.ops.dtypes import narrowed
 
 _LANES = 128
 _MIN_DEFAULT_PAGE_SIZE = 64  # large enough for an efficient DMA
@@ -38,8 +38,9 @@ class TpuAttention(AttentionKernel):
     name = "pallas-tpu"
 
     def __post_init__(self) -> None:
-        if self.page_size % TILE_SLOTS or (self.block_queries or 0) % TILE_SLOTS:
-            raise ValueError(f"pallas-tpu needs block_size and attention_block_queries in multiples of {TILE_SLOTS}.")
+        tile = tpu_write.tile_slots(self.cache_dtype)
+        if self.page_size % tile or (self.block_queries or 0) % tile:
+            raise ValueError(f"pallas-tpu needs block_size and attention_block_queries in multiples of {tile}.")
         if (self.block_keys or 0) % self.page_size:
             raise ValueError(f"pallas-tpu needs attention_block_keys in multiples of block_size ({self.page_size}).")
 
@@ -63,8 +64,9 @@ class TpuAttention(AttentionKernel):
         io_bytes = 2 * 2 * lanes * call.q.dtype.itemsize  # the query and the output, both double-buffered
         softmax_bytes = 4 * (lanes + 2 * _LANES)  # in float32: the sums, and a peak and a total that pad to all lanes
         tokens_that_fit = _QUERY_BUFFER_BYTES // (heads * (io_bytes + softmax_bytes))
-        default_tokens = clamp(_floor_power_of_two(tokens_that_fit), TILE_SLOTS, _MAX_BLOCK_TOKENS)
-        block_tokens = min(self.block_queries or default_tokens, round_up(tokens, TILE_SLOTS))
+        tile = tpu_write.tile_slots(self.cache_dtype)
+        default_tokens = clamp(_floor_power_of_two(tokens_that_fit), tile, _MAX_BLOCK_TOKENS)
+        block_tokens = min(self.block_queries or default_tokens, round_up(tokens, tile))
 
         kv_bytes = kv_heads * 2 * padded_dim * self.cache_dtype.itemsize
         keys_that_fit = _KEY_BUFFER_BYTES // (2 * kv_bytes)  # double-buffered
@@ -87,7 +89,7 @@ class TpuAttention(AttentionKernel):
             return jnp.pad(x, [token_padding, (0, 0), (0, lanes - head_dim)])
 
         new_kv = jnp.concatenate([pad(call.k, padded_dim), pad(call.v, padded_dim)], axis=2)
-        new_kv = new_kv.swapaxes(0, 1).astype(cache.dtype)
+        new_kv = narrowed(new_kv.swapaxes(0, 1), self.cache_dtype)
         cache = tpu_write.write(batch, call.layer, new_kv, cache, interpret)
 
         # The matrix unit takes all lanes at once. So a narrow query is padded with zeros, and is multiplied with

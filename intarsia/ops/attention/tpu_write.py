@@ -1,6 +1,6 @@
 """Writes new keys and values into the TPU cache, in place.
 
-In 16 bits, two slots share each word, so a DMA cannot move a single token. Instead, each tile of 16 slots that gains
+In 16 bits, two slots share each word, so a DMA cannot move a single token. Instead, each tile of slots that gains
 tokens is read, merged and written back. No two sequences write to one page, so the tiles never overlap.
 """
 
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
@@ -15,7 +16,12 @@ from jaxtyping import Float, Int
 
 from intarsia.ops.attention.contract import RaggedBatch, ragged_index
 
-TILE_SLOTS = 16
+_MIN_TILE_SLOTS = 16
+_TILE_BYTES = 32  # in each lane: 8 words
+
+
+def tile_slots(dtype: np.dtype) -> int:
+    return max(_TILE_BYTES // dtype.itemsize, _MIN_TILE_SLOTS)
 
 
 class _Scalars(NamedTuple):
@@ -39,20 +45,21 @@ def write(
     interpret: Any,
 ) -> Float[Array, "layers pages kv_heads page_size width"]:
     kv_heads, tokens, width = new_kv.shape
-    scalars, live_tiles = _list_tiles(batch, layer, tokens, page_size=cache.shape[3])
+    tile_size = tile_slots(cache.dtype)
+    scalars, live_tiles = _list_tiles(batch, layer, tokens, tile_size, page_size=cache.shape[3])
 
     def new_kv_spec(tiles_back: int) -> pl.BlockSpec:
         def index(tile: Array, *refs: Any) -> tuple[Any, ...]:
-            token_tile = lax.div(_Scalars(*refs).end_token[tile], TILE_SLOTS) - tiles_back
-            return 0, jnp.clip(token_tile, 0, tokens // TILE_SLOTS - 1), 0
+            token_tile = lax.div(_Scalars(*refs).end_token[tile], tile_size) - tiles_back
+            return 0, jnp.clip(token_tile, 0, tokens // tile_size - 1), 0
 
-        return pl.BlockSpec((kv_heads, TILE_SLOTS, width), index)
+        return pl.BlockSpec((kv_heads, tile_size, width), index)
 
     def cache_index(tile: Array, *refs: Any) -> tuple[Any, ...]:
         prefetched = _Scalars(*refs)
         return prefetched.layer[0], prefetched.page[tile], 0, prefetched.tile_in_page[tile], 0
 
-    cache_spec = pl.BlockSpec((None, None, kv_heads, TILE_SLOTS, width), cache_index)
+    cache_spec = pl.BlockSpec((None, None, kv_heads, tile_size, width), cache_index)
     grid_spec = pltpu.PrefetchScalarGridSpec(
         num_scalar_prefetch=len(scalars),
         grid=(live_tiles,),
@@ -72,23 +79,23 @@ def write(
 
 
 def _list_tiles(
-    batch: RaggedBatch, layer: Int[Array, ""], tokens: int, page_size: int
+    batch: RaggedBatch, layer: Int[Array, ""], tokens: int, tile_size: int, page_size: int
 ) -> tuple[_Scalars, Int[Array, ""]]:
     """Returns the tiles of the cache that gain tokens, padded to a fixed length, and how many are live."""
     seqs = len(batch.kv_lens)
     old_lens = batch.kv_lens - batch.counts
-    tiles_spanned = (batch.kv_lens - 1) // TILE_SLOTS - old_lens // TILE_SLOTS + 1
+    tiles_spanned = (batch.kv_lens - 1) // tile_size - old_lens // tile_size + 1
     tiles_per_seq = jnp.where(batch.counts > 0, tiles_spanned, 0)
-    max_tiles = 2 * seqs + tokens // TILE_SLOTS  # a sequence may fill only a part of its first and last tiles
+    max_tiles = 2 * seqs + tokens // tile_size  # a sequence may fill only a part of its first and last tiles
     seq, offset, is_live = ragged_index(tiles_per_seq, max_tiles)
 
-    first_position = (old_lens[seq] // TILE_SLOTS + offset) * TILE_SLOTS
+    first_position = (old_lens[seq] // tile_size + offset) * tile_size
     first_token = batch.query_starts[seq] + first_position - old_lens[seq]
     scalars = _Scalars(
         layer=layer[None],
         page=batch.page_table[seq, first_position // page_size],
-        tile_in_page=first_position % page_size // TILE_SLOTS,
-        end_token=first_token + TILE_SLOTS,
+        tile_in_page=first_position % page_size // tile_size,
+        end_token=first_token + tile_size,
         first_new_slot=old_lens[seq] - first_position,
         end_new_slot=batch.kv_lens[seq] - first_position,
     )
@@ -100,12 +107,13 @@ def _merge_tile(*refs: Any) -> None:
     *scalar_refs, before, after, old, merged = refs
     scalars = _Scalars(*scalar_refs)
     tile = pl.program_id(0)
+    tile_size = old.shape[1]
     # Rolling both tiles by `shift` brings the token for the first slot to the front.
-    misalignment = lax.rem(scalars.end_token[tile], TILE_SLOTS)
-    shift = lax.rem(2 * TILE_SLOTS - misalignment, 2 * TILE_SLOTS)
+    misalignment = lax.rem(scalars.end_token[tile], tile_size)
+    shift = lax.rem(2 * tile_size - misalignment, 2 * tile_size)
     slot = lax.broadcasted_iota(jnp.int32, old.shape[1:], 0)
     is_new = (slot >= scalars.first_new_slot[tile]) & (slot < scalars.end_new_slot[tile])
     for head in range(old.shape[0]):
         both = jnp.concatenate([before[head].astype(jnp.float32), after[head].astype(jnp.float32)])
-        new = pltpu.roll(both, shift, 0)[:TILE_SLOTS]
+        new = pltpu.roll(both, shift, 0)[:tile_size]
         merged[head] = jnp.where(is_new, new, old[head].astype(jnp.float32)).astype(merged.dtype)

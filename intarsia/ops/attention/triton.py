@@ -38,7 +38,7 @@ class TritonAttention(GpuAttention):
             raise ValueError(f"{self.name} needs attention_block_keys to be a power of two from 16 up.")
 
     def cache_spec(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((layers, pages, self.page_size, 2, kv_heads, head_dim), self.cache_dtype)
+        return jax.ShapeDtypeStruct((layers, pages, self.page_size, 2, kv_heads, head_dim), self.held_dtype)
 
     def block_sizes(self, shape: HeadShape) -> BlockSizes:
         head_bytes = _head_bytes(shape)
@@ -67,7 +67,7 @@ class TritonAttention(GpuAttention):
         # The queries, up to three blocks of keys and values, and the softmax's weights.
         overlapped_bytes = (queries + 3 * 2 * keys) * _head_bytes(shape) + queries * keys * shape.dtype.itemsize
         stages = _OVERLAPPED_STAGES if overlapped_bytes <= self.chip.shared_bytes else _SERIAL_STAGES
-        return Launch(queries, keys, warps, stages, self.on_cpu)
+        return Launch(queries, keys, warps, stages, self.chip, self.on_cpu)
 
 
 def _head_bytes(shape: HeadShape) -> int:

@@ -12,9 +12,10 @@ from jax.experimental.pallas import triton as pltriton
 from jaxtyping import Float, Int
 
 from intarsia.ops.attention.contract import LOWEST_SCORE, AttentionCall
-from intarsia.ops.attention.gpu import Attended, base_2_scores
+from intarsia.ops.attention.gpu import Attended, base_2_scores, from_cache
 from intarsia.ops.attention.gpu_plan import Work
 from intarsia.ops.dtypes import precision_for
+from intarsia.ops.gpu_chip import GpuChip
 
 _MIN_SIDE = 16  # Triton multiplies no matrix with a shorter side
 _MERGE_SPLITS = 16  # at a time
@@ -27,6 +28,7 @@ class Launch(NamedTuple):
     block_keys: int
     warps: int
     stages: int
+    chip: GpuChip
     interpret: bool
 
 
@@ -98,7 +100,7 @@ def _attend(launch: Launch, scores_of: Any, by_item: bool, work: Work, refs: _In
             if column.size > head_dim:
                 padding = {"mask": jnp.broadcast_to(column < head_dim, (len(positions), column.size)), "other": 0}
             parts = (refs.cache.at[layer, page, slot, part, kv_head, column] for part in range(2))
-            return [pltriton.load(part, **padding).astype(dtype) for part in parts]
+            return [from_cache(pltriton.load(part, **padding), dtype, launch.chip) for part in parts]
 
         def add_unmasked_block(block: Array, softmax: _Softmax) -> _Softmax:
             keys, values = load_block(block * launch.block_keys + jnp.arange(launch.block_keys))

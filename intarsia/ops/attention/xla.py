@@ -24,7 +24,7 @@ from intarsia.ops.attention.contract import (
     scale_scores,
 )
 from intarsia.ops.attention.kernel import AttentionKernel
-from intarsia.ops.dtypes import precision_for, raw_bits
+from intarsia.ops.dtypes import narrowed, precision_for, raw_bits
 
 _BUNDLE_TILES = 16
 _DEFAULT_BLOCK_QUERIES = 16
@@ -40,7 +40,7 @@ def write_tokens(
     page = jnp.where(tokens.is_live, page, pages)  # out of bounds, so that padding is dropped
     slot = positions % page_size
     kv = jnp.stack([call.k, call.v], axis=1).reshape(-1, *kv_shape)
-    kv = kv.astype(dtype).view(cache.dtype)
+    kv = narrowed(kv, dtype).view(cache.dtype)
     return cache.at[call.layer, page, slot].set(kv, mode="drop")
 
 

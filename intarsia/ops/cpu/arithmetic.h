@@ -15,6 +15,7 @@ namespace {
 // It writes whole vectors, with zeros after the line's end.
 struct FloatMath {
   static constexpr int kDepths = 1;
+  static constexpr uint32_t kOnes = 0x3f800000;
   using Sum = Vec;
 
   static INLINE Sum add(Sum sum, Words a, Words b) { return multiply_add((Vec)a, (Vec)b, sum); }
@@ -44,10 +45,11 @@ struct BFloatMath {
   }
 };
 
-// For int8 weights. Inputs are rounded to 16-bit integers, with a scale for each token, and sums are exact.
+// For integer weights. Inputs are rounded to 16-bit integers, with a scale for each token, and sums are exact.
 // Inputs of 8 bits would be faster still, but even a scale for every 16 of them adds 40% to int8's KL divergence.
 struct IntegerMath {
   static constexpr int kDepths = 2;
+  static constexpr uint32_t kOnes = 0x00010001;
   using Sum = Words;
 
   static INLINE Sum add(Sum sum, Words a, Words b) { return add_integer_dots(sum, a, b); }

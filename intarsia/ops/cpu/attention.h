@@ -14,6 +14,9 @@
 
 namespace {
 
+typedef uint32_t HalfVector __attribute__((vector_size(kVecBytes / 2)));
+typedef uint32_t QuarterVector __attribute__((vector_size(kVecBytes / 4)));
+
 // One layer of one step.
 struct AttentionCall {
   const float *q, *k, *v;
@@ -205,7 +208,7 @@ template <class T, class Math> class Attention : AttentionCall {
   }
 
   void copy_live_values(const T* values, int first_live, int last_live, T* copy) const {
-    typedef uint32_t Piece __attribute__((vector_size(kVecBytes / 2)));
+    using Piece = std::conditional_t<sizeof(T) == 1, QuarterVector, HalfVector>;
     auto is_live = [=](int slot) { return slot >= first_live && slot <= last_live; };
     int64_t row_bytes = kDepths * padded_dim * sizeof(T);
     for (int slot = 0; slot < kLanes; slot += kDepths) {

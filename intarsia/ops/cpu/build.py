@@ -17,13 +17,14 @@ import numpy as np
 
 from intarsia.ops import host, host_limits
 from intarsia.ops.dtypes import cpu_type_code
+from intarsia.ops.quantization import QuantizedBlock
 
 logger = logging.getLogger(__name__)
 
 SOURCE = Path(__file__).with_name("kernels.cc")
 FLAGS = ("-std=c++17", "-O2", "-ffp-contract=off", "-fno-strict-aliasing", "-pthread", "-w")
 _TOKENWISE_KERNELS = ("total", "argmax", "rms_norm", "rotate", "activate", "add_lora")
-_KERNELS = ("matmul", "take", "attention", "recurrence", "convolution", "reserve", *_TOKENWISE_KERNELS)
+_KERNELS = ("matmul", "scaled_matmul", "take", "attention", "recurrence", "convolution", "reserve", *_TOKENWISE_KERNELS)
 _COMPILERS = ("c++", "g++", "clang++")
 _ERROR_TAIL_CHARS = 300
 
@@ -50,6 +51,14 @@ class Library:
         shape = map(ctypes.c_int64, matrix.shape)
         type_code = int(cpu_type_code(matrix.dtype))
         _handles[self.key].intarsia_pack(type_code, matrix.ctypes, *shape, panels.ctypes, sides.ctypes)
+
+    def pack_scaled(self, block: QuantizedBlock, panels: np.ndarray) -> None:
+        scheme = block.scheme
+        type_codes = int(cpu_type_code(scheme.element)), int(cpu_type_code(scheme.scale_dtype))
+        sizes = map(ctypes.c_int64, (*block.shape, scheme.group_size))
+        arrays = block.codes, block.scales, block.zero_points
+        pointers = [None if array is None else np.ascontiguousarray(array).ctypes for array in arrays]
+        _handles[self.key].intarsia_pack_scaled(*type_codes, *sizes, *pointers, panels.ctypes)
 
 
 # By key. A `Library` does not hold its own, since it is pickled with the programs that use it.

@@ -4,6 +4,7 @@
 
 #include "attention.h"
 #include "matmul.h"
+#include "scaled_matmul.h"
 #include "twelve_bits.h"
 
 namespace {
@@ -14,6 +15,8 @@ template <class T> struct Kind { using Type = T; };
 template <class T> struct Fastest : Kind<FloatMath> {};
 template <> struct Fastest<TwelveBitPanel> : Kind<std::conditional_t<kHasBFloatDots, BFloatMath, FloatMath>> {};
 template <> struct Fastest<Int8Panel> : Kind<std::conditional_t<kHasIntegerDots, IntegerMath, FloatMath>> {};
+template <> struct Fastest<Int4Codes> : Fastest<Int8Panel> {};
+template <> struct Fastest<Fp4Codes> : Fastest<Int8Panel> {};
 
 // Calls f with the `Kind` of the panel class for a type of weights.
 template <class F> auto with_panel(int32_t type, F f) {
@@ -21,6 +24,13 @@ template <class F> auto with_panel(int32_t type, F f) {
   if (type == kFloat16) return f(Kind<FloatPanel<Half>>{});
   if (type == kBFloat16) return f(Kind<TwelveBitPanel>{});
   return f(Kind<Int8Panel>{});
+}
+
+// The same for the codes of a quantized checkpoint.
+template <class F> auto with_codes(int32_t type, F f) {
+  if (type == kFp8) return f(Kind<Fp8Codes>{});
+  if (type == kInt4) return f(Kind<Int4Codes>{});
+  return f(Kind<Fp4Codes>{});
 }
 
 struct Weights {
@@ -43,15 +53,36 @@ void pack(int32_t type, const void* matrix, int64_t width, int64_t depth, uint8_
   });
 }
 
-// Returns the number of tokens that are in a group.
-int64_t multiply(Weights weights, bool may_round, const float* x, int64_t first_matrix, const int32_t* group_sizes,
-                 int64_t groups, float* out) {
-  return with_panel(weights.type, [&](auto kind) {
+void multiply(Weights weights, bool may_round, const float* x, const Batch& batch, float* out) {
+  with_panel(weights.type, [&](auto kind) {
     using Panel = typename decltype(kind)::Type;
     using Rounding = typename Fastest<Panel>::Type;
     Stack<Panel> stack = weights.as_stack(kind);
-    if (may_round) return Matmul<Panel, Rounding>(stack, out).run(x, first_matrix, group_sizes, groups);
-    return Matmul<Panel, FloatMath>(stack, out).run(x, first_matrix, group_sizes, groups);
+    if (may_round) return Matmul<Panel, Rounding>(stack, x, batch.tokens(), out).run(batch);
+    Matmul<Panel, FloatMath>(stack, x, batch.tokens(), out).run(batch);
+  });
+}
+
+// The codes are one to a byte. The scales and the zero points are (width, groups).
+void pack_scaled(int32_t type, PanelSource<uint8_t> codes, Grouping grouping, const uint8_t* scales,
+                 const uint8_t* zero_points, uint8_t* panels) {
+  with_codes(type, [&](auto kind) {
+    using Panel = ScaledPanel<typename decltype(kind)::Type>;
+    parallel_for(ceil_div(codes.outputs, kPanel), [&](int64_t i) {
+      int64_t first_factor = i * kPanel * (codes.depth / grouping.size);
+      Panel::pack({codes.weights + i * kPanel * codes.depth, codes.outputs - i * kPanel, codes.depth}, grouping,
+                  scales + first_factor * grouping.scale_bytes(), zero_points ? zero_points + first_factor : nullptr,
+                  panels + i * Panel::bytes(codes.depth, grouping));
+    });
+  });
+}
+
+void multiply_scaled(int32_t type, ScaledStack stack, bool may_round, const float* x, const Batch& batch, float* out) {
+  with_codes(type, [&](auto kind) {
+    using Codes = typename decltype(kind)::Type;
+    using Rounding = typename Fastest<Codes>::Type;
+    if (may_round) return ScaledMatmul<Codes, Rounding>(stack, x, batch.tokens(), out).run(batch);
+    ScaledMatmul<Codes, FloatMath>(stack, x, batch.tokens(), out).run(batch);
   });
 }
 
@@ -67,6 +98,7 @@ void take_rows(Weights weights, const int32_t* ids, int64_t count, float* out) {
 // Over a bfloat16 cache, queries and softmax weights are rounded like the inputs of a matmul.
 void attend(int32_t cache_type, const AttentionCall& call) {
   if (cache_type == kFloat32) return Attention<float, FloatMath>(call).run();
+  if (cache_type == kFp8) return Attention<Fp8, FloatMath>(call).run();
   if (cache_type == kFloat16) return Attention<Half, FloatMath>(call).run();
   Attention<BFloat, Fastest<TwelveBitPanel>::Type>(call).run();
 }

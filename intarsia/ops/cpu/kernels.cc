@@ -31,9 +31,19 @@ void clear_from(ffi::Result<Floats>& out, int64_t first_token) {
 ffi::Error matmul(Floats x, Packed panels, Packed sides, Indices first_matrix, Indices group_sizes,
                   ffi::Result<Floats> out, int32_t type, bool may_round) {
   Weights weights{type, panels.typed_data(), sides.typed_data(), x.dimensions()[1], out->dimensions()[1]};
-  int64_t tokens = multiply(weights, may_round, x.typed_data(), *first_matrix.typed_data(), group_sizes.typed_data(),
-                            group_sizes.element_count(), out->typed_data());
-  clear_from(out, tokens);
+  Batch batch{*first_matrix.typed_data(), group_sizes.typed_data(), int64_t(group_sizes.element_count())};
+  multiply(weights, may_round, x.typed_data(), batch, out->typed_data());
+  clear_from(out, batch.tokens());
+  return ffi::Error::Success();
+}
+
+ffi::Error scaled_matmul(Floats x, Packed panels, Indices first_matrix, Indices group_sizes, ffi::Result<Floats> out,
+                         int32_t type, int32_t group_size, int32_t scale_type, bool has_zero_points, bool may_round) {
+  Grouping grouping{group_size, scale_type, has_zero_points};
+  ScaledStack stack{panels.typed_data(), x.dimensions()[1], out->dimensions()[1], grouping};
+  Batch batch{*first_matrix.typed_data(), group_sizes.typed_data(), int64_t(group_sizes.element_count())};
+  multiply_scaled(type, stack, may_round, x.typed_data(), batch, out->typed_data());
+  clear_from(out, batch.tokens());
   return ffi::Error::Success();
 }
 
@@ -153,7 +163,8 @@ ffi::Error activate(Floats x, ffi::Result<Floats> out, bool is_gelu, bool is_gat
 }
 
 // The unnamed argument is the same buffer as the result `y`. A token whose slot is negative has no adapter.
-ffi::Error add_lora(Floats x, Floats, Floats a, Floats b, Indices slot_of_token, Indices layer, ffi::Result<Floats> y) {
+ffi::Error add_lora(Floats x, Floats, Floats a, Floats b, Floats gains, Indices slot_of_token, Indices layer,
+                    ffi::Result<Floats> y) {
   constexpr int kRanks = 4;  // these lines of the factors stay in L1 while a task's tokens pass
   constexpr int64_t kTaskTokens = 8;
   int64_t tokens = x.dimensions()[0];
@@ -162,16 +173,21 @@ ffi::Error add_lora(Floats x, Floats, Floats a, Floats b, Indices slot_of_token,
   int64_t layers = a.dimensions()[1];
   int64_t rank = a.dimensions()[2];
   parallel_for(ceil_div(tokens, kTaskTokens), [&](int64_t task) {
+    auto for_each_adapted = [&](auto f) {
+      for (int64_t token = task * kTaskTokens; token < std::min(tokens, (task + 1) * kTaskTokens); ++token)
+        if (int64_t slot = slot_of_token.typed_data()[token]; slot >= 0) f(token, slot * layers + *layer.typed_data());
+    };
     for (int64_t first = 0; first < rank; first += kRanks)
-      for (int64_t token = task * kTaskTokens; token < std::min(tokens, (task + 1) * kTaskTokens); ++token) {
-        int64_t slot = slot_of_token.typed_data()[token];
-        if (slot < 0) continue;
-        int64_t line = (slot * layers + *layer.typed_data()) * rank + first;
+      for_each_adapted([&](int64_t token, int64_t place) {
+        int64_t line = place * rank + first;
         with_constant<kRanks>(rank - first, [&](auto ranks) {
           add_lora_line<ranks.value>(x.typed_data() + token * inputs, inputs, a.typed_data() + line * inputs,
                                      b.typed_data() + line * outputs, outputs, y->typed_data() + token * outputs);
         });
-      }
+      });
+    for_each_adapted([&](int64_t token, int64_t place) {
+      gain_line(gains.typed_data() + place * outputs, outputs, y->typed_data() + token * outputs);
+    });
   });
   return ffi::Error::Success();
 }
@@ -200,6 +216,12 @@ void intarsia_pack(int32_t type, const void* matrix, int64_t width, int64_t dept
   pack(type, matrix, width, depth, panels, sides);
 }
 
+// The codes are one to a byte. `zero_points` may be null.
+void intarsia_pack_scaled(int32_t type, int32_t scale_type, int64_t width, int64_t depth, int64_t group_size,
+                          const uint8_t* codes, const uint8_t* scales, const uint8_t* zero_points, uint8_t* panels) {
+  pack_scaled(type, {codes, width, depth}, {group_size, scale_type, zero_points != nullptr}, scales, zero_points, panels);
+}
+
 }  // extern "C"
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(intarsia_matmul, matmul,
@@ -211,6 +233,19 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(intarsia_matmul, matmul,
         .Arg<Indices>()         // group_sizes
         .Ret<Floats>()          // out
         .Attr<int32_t>("type")
+        .Attr<bool>("may_round"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(intarsia_scaled_matmul, scaled_matmul,
+    ffi::Ffi::Bind()
+        .Arg<Floats>()          // x
+        .Arg<Packed>()          // panels
+        .Arg<Indices>()         // first_matrix
+        .Arg<Indices>()         // group_sizes
+        .Ret<Floats>()          // out
+        .Attr<int32_t>("type")
+        .Attr<int32_t>("group_size")
+        .Attr<int32_t>("scale_type")
+        .Attr<bool>("has_zero_points")
         .Attr<bool>("may_round"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(intarsia_take, take,
@@ -275,6 +310,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(intarsia_add_lora, add_lora,
         .Arg<Floats>()          // y
         .Arg<Floats>()          // a
         .Arg<Floats>()          // b
+        .Arg<Floats>()          // gains
         .Arg<Indices>()         // slot_of_token
         .Arg<Indices>()         // layer
         .Ret<Floats>());        // y

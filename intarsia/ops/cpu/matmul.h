@@ -2,6 +2,8 @@
 
 #pragma once
 
+#include <numeric>
+
 #include "arithmetic.h"
 #include "panels.h"
 #include "threads.h"
@@ -36,21 +38,83 @@ template <class Panel> struct Stack {
 // Tokens that are all multiplied with one matrix of a stack.
 struct Block { int64_t matrix, start, tokens; };
 
+constexpr int kMaxStreamed = kTileVecs;  // tokens, for whose sums the registers have room
+constexpr int64_t kMinBlock = 24;
+constexpr int64_t kMaxBlock = 256;
+constexpr int64_t kMinTasksPerThread = 4;
+constexpr int64_t kChunkRows = 768;  // which stay in L2 while the tiles pass
+constexpr int kKeepAheadBytes = 4096;
+
 // Group g is the next `group_sizes[g]` tokens, and belongs to matrix `first_matrix + g`. A dense layer is one group.
-inline std::vector<Block> cut_into_blocks(int64_t first_matrix, const int32_t* group_sizes, int64_t groups,
-                                          int64_t block_tokens) {
-  std::vector<Block> blocks;
-  int64_t group_start = 0;
-  for (int64_t group = 0; group < groups; ++group) {
-    int64_t size = group_sizes[group];
-    int64_t count = ceil_div(size, block_tokens);
-    for (int64_t block = 0; block < count; ++block) {
-      int64_t start = size * block / count;
-      blocks.push_back({first_matrix + group, group_start + start, size * (block + 1) / count - start});
-    }
-    group_start += size;
+struct Batch {
+  int64_t first_matrix;
+  const int32_t* group_sizes;
+  int64_t groups;
+
+  int64_t tokens() const { return std::accumulate(group_sizes, group_sizes + groups, int64_t{0}); }
+
+  // A task is one block of tokens with one panel. Calls f(block, the panel's index).
+  template <class F> void for_each_task(int64_t panels, F f) const {
+    int64_t even_share = tokens() * panels / (kMinTasksPerThread * thread_pool->threads());
+    std::vector<Block> blocks = cut_into_blocks(std::clamp(even_share, kMinBlock, kMaxBlock));
+    parallel_for(blocks.size() * panels, [&](int64_t task) { f(blocks[task / panels], task % panels); });
   }
-  return blocks;
+
+  std::vector<Block> cut_into_blocks(int64_t block_tokens) const {
+    std::vector<Block> blocks;
+    int64_t group_start = 0;
+    for (int64_t group = 0; group < groups; ++group) {
+      int64_t size = group_sizes[group];
+      int64_t count = ceil_div(size, block_tokens);
+      for (int64_t block = 0; block < count; ++block) {
+        int64_t start = size * block / count;
+        blocks.push_back({first_matrix + group, group_start + start, size * (block + 1) / count - start});
+      }
+      group_start += size;
+    }
+    return blocks;
+  }
+};
+
+// A line of words and a scale for each token, in memory that the thread's next call takes over.
+template <class Math> struct Inputs {
+  Inputs(const float* x, int64_t tokens, int64_t depth) {
+    thread_local Scratch for_words, for_scales;
+    // An odd number of cache lines, so that a tile's lines do not compete for the same sets.
+    constexpr int64_t kLineWords = kCacheLineBytes / sizeof(uint32_t);
+    stride = (ceil_div(round_up(depth, 2) / Math::kDepths, kLineWords) | 1) * kLineWords;
+    words = for_words.take<uint32_t>(tokens * stride);
+    scales = for_scales.take<float>(tokens);
+    for_each_line(tokens, depth, [&](int64_t i) { scales[i] = Math::prepare(x + i * depth, depth, line(i)); });
+  }
+
+  INLINE uint32_t* line(int64_t token) const { return words + token * stride; }
+
+  uint32_t* words;
+  int64_t stride;
+  float* scales;
+};
+
+// Calls `use` with each row of the panel's next slice.
+template <class Math, class Panel, class Use> INLINE void read_slice(Panel& panel, Use use) {
+  auto slice = panel.next();
+  if constexpr (Math::kDepths == 2) {
+    use([&](int v) INLINED { return slice.pairs(v); });
+  } else {
+    use([&](int v) INLINED { return (Words)slice.floats(0, v); });
+    use([&](int v) INLINED { return (Words)slice.floats(1, v); });
+  }
+}
+
+// Stores one panel's part of a token's outputs.
+template <class Result> INLINE void store_line(float* out, int64_t width, int64_t panel, Result result) {
+  int64_t columns = width - panel * kPanel;
+  out += panel * kPanel;
+  if (columns >= kPanel) {
+    UNROLL for (int v = 0; v < kPanelVecs; ++v) store(out + v * kLanes, result(v));
+  } else {
+    for (int v = 0; v * kLanes < columns; ++v) store_up_to(out + v * kLanes, columns - v * kLanes, result(v));
+  }
 }
 
 // One walk along a chunk of a panel. A row is a word for each of the panel's outputs.
@@ -88,68 +152,30 @@ void multiply_tile(const Pass& pass, int first_vec, const uint32_t* words, int64
   store_tile(tile, sums + first_vec);
 }
 
-// One call. A task multiplies one block of tokens with one panel.
+// One call.
 template <class Panel, class Math> class Matmul {
  public:
-  Matmul(Stack<Panel> stack, float* out) : stack_(stack), out_(out) {}
+  Matmul(Stack<Panel> stack, const float* x, int64_t tokens, float* out)
+      : stack_(stack), inputs_(x, tokens, stack.depth), out_(out) {}
 
-  // Returns the number of tokens that are in a group.
-  int64_t run(const float* x, int64_t first_matrix, const int32_t* group_sizes, int64_t groups) {
-    int64_t tokens = 0;
-    for (int64_t group = 0; group < groups; ++group) tokens += group_sizes[group];
-    prepare(x, tokens);
-
-    int64_t panels = stack_.panels_per_matrix();
-    int64_t even_share = tokens * panels / (kMinTasksPerThread * thread_pool->threads());
-    auto blocks = cut_into_blocks(first_matrix, group_sizes, groups, std::clamp(even_share, kMinBlock, kMaxBlock));
-    parallel_for(blocks.size() * panels, [&](int64_t task) {
-      const Block& block = blocks[task / panels];
-      if (block.tokens > kMaxStreamed) return multiply_unpacked(block, task % panels);
-      with_constant<kMaxStreamed>(block.tokens, [&](auto lines) { stream<lines.value>(block, task % panels); });
+  void run(const Batch& batch) const {
+    batch.for_each_task(stack_.panels_per_matrix(), [&](const Block& block, int64_t index) {
+      if (block.tokens > kMaxStreamed) return multiply_unpacked(block, index);
+      with_constant<kMaxStreamed>(block.tokens, [&](auto lines) { stream<lines.value>(block, index); });
     });
-    return tokens;
   }
 
  private:
   using Sum = typename Math::Sum;
   static constexpr int kRowsPerSlice = 2 / Math::kDepths;
-  static constexpr int kMaxStreamed = kTileVecs;           // tokens, for whose sums the registers have room
-  static constexpr int64_t kMinBlock = 24;
-  static constexpr int64_t kMaxBlock = 256;
-  static constexpr int64_t kMinTasksPerThread = 4;
-  static constexpr int64_t kChunkRows = 768;  // which stay in L2 while the tiles pass
-  static constexpr int kKeepAheadBytes = 4096;
-
-  void prepare(const float* x, int64_t tokens) {
-    thread_local Scratch words, scales;
-    // An odd number of cache lines, so that a tile's lines do not compete for the same sets.
-    constexpr int64_t kLineWords = kCacheLineBytes / sizeof(uint32_t);
-    stride_ = (ceil_div(stack_.slices() * kRowsPerSlice, kLineWords) | 1) * kLineWords;
-    words_ = words.take<uint32_t>(tokens * stride_);
-    scales_ = scales.take<float>(tokens);
-    for_each_line(tokens, stack_.depth, [&](int64_t token) {
-      scales_[token] = Math::prepare(x + token * stack_.depth, stack_.depth, words_ + token * stride_);
-    });
-  }
-
-  // Calls `use` with each row of the panel's next slice.
-  template <class Use> static INLINE void read_slice(Panel& panel, Use use) {
-    auto slice = panel.next();
-    if constexpr (Math::kDepths == 2) {
-      use([&](int v) INLINED { return slice.pairs(v); });
-    } else {
-      use([&](int v) INLINED { return (Words)slice.floats(0, v); });
-      use([&](int v) INLINED { return (Words)slice.floats(1, v); });
-    }
-  }
 
   // A few tokens wait for memory, so each slice is used as it arrives.
   template <int Lines> NOINLINE void stream(const Block& block, int64_t index) const {
     Panel panel = stack_.open(block.matrix, index);
-    const uint32_t* words = words_ + block.start * stride_;
+    const uint32_t* words = inputs_.line(block.start);
     Sum tile[Lines][kPanelVecs] = {};
     for (int64_t left = stack_.slices(); left; --left)
-      read_slice(panel, [&](auto row) INLINED { add_row<Math>(tile, words++, stride_, row); });
+      read_slice<Math>(panel, [&](auto row) INLINED { add_row<Math>(tile, words++, inputs_.stride, row); });
 
     Sum sums[Lines * kPanelVecs];
     store_tile(tile, sums);
@@ -163,6 +189,7 @@ template <class Panel, class Math> class Matmul {
     Words* unpacked = scratch.take<Words>((kChunkRows + kMaxBlock) * kPanelVecs);
     Sum* sums = reinterpret_cast<Sum*>(unpacked + kChunkRows * kPanelVecs);
     Panel panel = stack_.open(block.matrix, index);
+    int64_t stride = inputs_.stride;
     int64_t tiled = block.tokens - kMaxStreamed;
     int64_t tiles = ceil_div(tiled, kTileLines);
     // Between them, the passes over one chunk prefetch the next.
@@ -173,7 +200,7 @@ template <class Panel, class Math> class Matmul {
     for (int64_t first = 0; first < stack_.slices(); first += chunk_slices) {
       int64_t slices = std::min(chunk_slices, stack_.slices() - first);
       bool is_last = first + slices == stack_.slices();
-      const uint32_t* words = words_ + block.start * stride_ + first * kRowsPerSlice;
+      const uint32_t* words = inputs_.line(block.start) + first * kRowsPerSlice;
       Pass pass{unpacked, slices * kRowsPerSlice, first == 0, panel.position + slices * Panel::kSliceBytes, step};
       stream_and_keep(panel, pass, words, sums);
       if (is_last) write(panel, index, block.start, kMaxStreamed, sums);
@@ -185,7 +212,7 @@ template <class Panel, class Math> class Matmul {
         for (int v = 0; v < kPanelVecs; v += kTileVecs) {
           pass.prefetch_from += pass.rows * step;
           with_constant<kTileLines>(lines, [&](auto lines) {
-            multiply_tile<Math, lines.value>(pass, v, words + start * stride_, stride_, sums + start * kPanelVecs);
+            multiply_tile<Math, lines.value>(pass, v, words + start * stride, stride, sums + start * kPanelVecs);
           });
         }
         if (is_last) write(panel, index, block.start + start, lines, sums + start * kPanelVecs);
@@ -196,11 +223,11 @@ template <class Panel, class Math> class Matmul {
   NOINLINE void stream_and_keep(Panel& from, Pass pass, const uint32_t* words, Sum* sums) const {
     Panel panel = from;  // in registers
     panel.ahead_bytes = kKeepAheadBytes;
-    int64_t stride = stride_;
+    int64_t stride = inputs_.stride;
     Sum tile[kMaxStreamed][kPanelVecs];
     load_tile(tile, sums, pass.is_first);
     for (int64_t row = 0; row < pass.rows;)
-      read_slice(panel, [&](auto vector_of) INLINED {
+      read_slice<Math>(panel, [&](auto vector_of) INLINED {
         prefetch_to_l2(pass.prefetch_from + row * pass.prefetch_step);
         add_row<Math>(tile, words + row, stride,
                       [&](int v) INLINED { return pass.unpacked[row * kPanelVecs + v] = vector_of(v); });
@@ -217,25 +244,16 @@ template <class Panel, class Math> class Matmul {
   }
 
   INLINE void write(const Panel& panel, int64_t index, int64_t first_token, int64_t tokens, const Sum* sums) const {
-    int64_t columns = stack_.width - index * kPanel;
     for (int64_t token = first_token; token < first_token + tokens; ++token, sums += kPanelVecs) {
-      float* out = out_ + token * stack_.width + index * kPanel;
-      float scale = scales_[token];
-      auto result = [&](int v) INLINED { return panel.scaled(Math::finish(sums[v]) * scale, v); };
-      if (columns >= kPanel) {
-        UNROLL for (int v = 0; v < kPanelVecs; ++v) store(out + v * kLanes, result(v));
-      } else {
-        for (int v = 0; v * kLanes < columns; ++v) store_up_to(out + v * kLanes, columns - v * kLanes, result(v));
-      }
+      float scale = inputs_.scales[token];
+      store_line(out_ + token * stack_.width, stack_.width, index,
+                 [&](int v) INLINED { return panel.scaled(Math::finish(sums[v]) * scale, v); });
     }
   }
 
   Stack<Panel> stack_;
+  Inputs<Math> inputs_;
   float* out_;
-  // The prepared inputs: a line of words and a scale for each token.
-  uint32_t* words_;
-  int64_t stride_;
-  float* scales_;
 };
 
 }  // namespace

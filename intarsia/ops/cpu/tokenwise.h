@@ -83,4 +83,12 @@ void add_lora_line(const float* x, int64_t inputs, const float* a, const float* 
   }
 }
 
+// Multiplies by 1 plus the gains.
+inline void gain_line(const float* gains, int64_t size, float* y) {
+  for (int64_t i = 0; i < size; i += kLanes) {
+    Vec before = load_up_to(y + i, size - i);
+    store_up_to(y + i, size - i, multiply_add(before, load_up_to(gains + i, size - i), before));
+  }
+}
+
 }  // namespace

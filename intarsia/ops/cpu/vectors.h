@@ -25,6 +25,8 @@ constexpr int kTileLines = 6;
 constexpr int kTileVecs = 4;
 #define X86(name, ...) _mm512_##name(__VA_ARGS__)
 #define WIDEN_BYTES(p) _mm512_cvtepi8_epi16(load<__m256i>(p))
+#define WIDEN_FEW_BYTES(p) _mm256_cvtepi8_epi16(load<__m128i>(p))
+#define TO_WORDS(shorts) _mm512_cvtepu16_epi32((__m256i)(shorts))
 #define WIDEN_HALVES(p) _mm512_cvtph_ps(load<__m256i>(p))
 using Register = __m512i;
 #elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
@@ -34,6 +36,8 @@ constexpr int kTileLines = 6;
 constexpr int kTileVecs = 2;
 #define X86(name, ...) _mm256_##name(__VA_ARGS__)
 #define WIDEN_BYTES(p) _mm256_cvtepi8_epi16(load<__m128i>(p))
+#define WIDEN_FEW_BYTES(p) _mm_cvtepi8_epi16(_mm_loadu_si64(p))
+#define TO_WORDS(shorts) _mm256_cvtepu16_epi32((__m128i)(shorts))
 #define WIDEN_HALVES(p) _mm256_cvtph_ps(load<__m128i>(p))
 using Register = __m256i;
 #elif defined(__aarch64__)
@@ -42,6 +46,8 @@ constexpr int kLanes = 4;
 constexpr int kTileLines = 5;
 constexpr int kTileVecs = 4;
 #define WIDEN_BYTES(p) vmovl_s8(load<int8x8_t>(p))
+#define WIDEN_FEW_BYTES(p) vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(p))))
+#define TO_WORDS(shorts) vmovl_u16((uint16x4_t)(shorts))
 #define WIDEN_HALVES(p) vcvt_f32_f16(load<float16x4_t>(p))
 #else
 #error "the cpu back end needs AVX2, AVX-512 or NEON"
@@ -57,9 +63,16 @@ typedef float Vec __attribute__((vector_size(kVecBytes)));
 typedef int32_t Ints __attribute__((vector_size(kVecBytes)));
 typedef uint32_t Words __attribute__((vector_size(kVecBytes)));
 typedef uint8_t Bytes __attribute__((vector_size(kVecBytes)));
+typedef uint16_t Pairs __attribute__((vector_size(kVecBytes)));
 typedef uint16_t Shorts __attribute__((vector_size(kVecBytes / 2)));
 struct Half { uint16_t bits; };
 struct BFloat { uint16_t bits; };
+struct Fp8 { uint8_t bits; };         // E4M3
+struct PowerOfTwo { uint8_t bits; };  // E8M0
+
+// With its sign at the top and the rest of it in these bits, an FP8 number is a half, 256 times too small.
+constexpr uint16_t kFp8InHalf = 0xbf80;
+constexpr float kFp8PerHalf = 256;
 
 template <class T> INLINE T load(const void* p) {
   T value;
@@ -118,6 +131,13 @@ INLINE uint64_t float_mode() {
 }
 #endif
 
+// A table of 16 bytes, as `look_up` takes it.
+INLINE Bytes in_every_run(const uint8_t* table) {
+  uint8_t runs[kVecBytes];
+  UNROLL for (int at = 0; at < kVecBytes; ++at) runs[at] = table[at % 16];
+  return load<Bytes>(runs);
+}
+
 // Dot products of the two halves of each word. They do twice the work of a float multiply-add in the same time.
 #ifdef __AVX512BF16__
 constexpr bool kHasBFloatDots = true;
@@ -146,7 +166,14 @@ Words add_integer_dots(Words, Words, Words);  // never called
 // Loads kLanes elements as floats.
 INLINE Vec widen(const float* p) { return load<Vec>(p); }
 INLINE Vec widen(const Half* p) { return (Vec)WIDEN_HALVES(p); }
-INLINE Vec widen(const BFloat* p) { return (Vec)(__builtin_convertvector(load<Shorts>(p), Words) << 16); }
+INLINE Vec widen(const BFloat* p) { return (Vec)((Words)TO_WORDS(load<Shorts>(p)) << 16); }
+INLINE Words widen_unsigned(const void* p) { return (Words)TO_WORDS((Shorts)WIDEN_FEW_BYTES(p) & 0xff); }
+INLINE Vec widen(const uint8_t* p) { return __builtin_convertvector((Ints)widen_unsigned(p), Vec); }
+INLINE Vec widen(const PowerOfTwo* p) { return (Vec)(widen_unsigned(p) << 23); }
+INLINE Vec widen(const Fp8* p) {
+  Shorts halves = (Shorts)WIDEN_FEW_BYTES(p) << 7 & kFp8InHalf;
+  return (Vec)WIDEN_HALVES(&halves) * kFp8PerHalf;
+}
 
 // Stores kLanes floats, each rounded to the nearest value of the element type. Ties go to the even one.
 INLINE void narrow(Vec v, float* p) { store(p, v); }
@@ -156,6 +183,19 @@ INLINE void narrow(Vec v, BFloat* p) {
   Words is_odd = (Words)v >> 16 & 1;
   Words rounded = ((Words)v + 0x7fff + is_odd) >> 16;
   store(p, __builtin_convertvector(v != v ? Words{} + kQuietNan : rounded, Shorts));
+}
+
+// What is too large, or is NaN, becomes the largest finite value.
+INLINE void narrow(Vec v, Fp8* p) {
+  typedef uint8_t FewBytes __attribute__((vector_size(kLanes)));
+  constexpr float kLargest = 448, kLeastNormal = 1.f / 64, kLeast = 1.f / 512;
+  constexpr int kDroppedBits = 20, kBiasDifference = 120;
+  Vec magnitude = (Vec)((Words)v & 0x7fffffff);
+  Words bits = (Words)(magnitude < kLargest ? magnitude : splat(kLargest));
+  Words is_odd = bits >> kDroppedBits & 1;
+  Words normal = ((bits + (1 << kDroppedBits - 1) - 1 + is_odd) >> kDroppedBits) - (kBiasDifference << 3);
+  Words rounded = magnitude < kLeastNormal ? (Words)to_nearest(magnitude / kLeast) : normal;
+  store(p, __builtin_convertvector(rounded | ((Words)v >> 24 & 0x80), FewBytes));
 }
 
 constexpr float kLog2E = 1.44269504f;
@@ -221,6 +261,6 @@ class Scratch {
 };
 
 // 16-bit arrays arrive as integers, so that XLA never widens them. A code from ops/dtypes.py says what they hold.
-enum TypeCode : int32_t { kFloat32, kFloat16, kBFloat16, kInt8 };
+enum TypeCode : int32_t { kFloat32, kFloat16, kBFloat16, kInt8, kFp8, kInt4, kFp4, kPowerOfTwo };
 
 }  // namespace

@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float, Int
 
 from intarsia.ops.attention.contract import ceil_div, ragged_index
 from intarsia.ops.matmul.formats import Int8Matrix
-from intarsia.ops.matmul.linear import Matrix
+from intarsia.ops.matmul.linear import CustomMatrix, Matrix
 
 
 class Routing(NamedTuple):
@@ -77,10 +77,22 @@ class ExpertKernel(ABC):
         """
 
 
+class CompositeMatrix(CustomMatrix):
+    """A matrix that is made of others, each of which has a format of its own."""
+
+    @abstractmethod
+    def multiply_pairs(
+        self, kernel: ExpertKernel, x: Float[Array, "pairs in"], first: Int[Array, ""], pairs: Pairs
+    ) -> Float[Array, "pairs out"]:
+        """As `grouped_linear` does."""
+
+
 def grouped_linear(
     kernel: ExpertKernel, x: Float[Array, "pairs in"], stack: Matrix, first: Int[Array, ""], pairs: Pairs
 ) -> Float[Array, "pairs out"]:
     """For weights of any format."""
+    if isinstance(stack, CompositeMatrix):
+        return stack.multiply_pairs(kernel, x, first, pairs)
     if isinstance(stack, Int8Matrix):
         return kernel.multiply(x, stack.integers, first, pairs.group_sizes) * stack.scales[first + pairs.expert]
     return kernel.multiply(x, stack, first, pairs.group_sizes)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from jax import Array
 
 from intarsia.ops.experts.contract import ExpertKernel
-from intarsia.ops.matmul.cpu import PackedMatrix
+from intarsia.ops.matmul.cpu import NativeMatrix
 from intarsia.ops.matmul.linear import Matrix
 
 
@@ -14,5 +14,5 @@ class CpuExperts(ExpertKernel):
     name = "cpu"
 
     def multiply(self, x: Array, stack: Matrix, first: Array, group_sizes: Array) -> Array:
-        assert isinstance(stack, PackedMatrix)
+        assert isinstance(stack, NativeMatrix)
         return stack.multiply_groups(x, first, group_sizes)

@@ -14,10 +14,12 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from intarsia.ops.attention.contract import ceil_div, ragged_index
+from intarsia.ops.experts import mosaic_scaled
 from intarsia.ops.experts.contract import ExpertKernel, Tiles
 from intarsia.ops.experts.xla import XlaExperts
 from intarsia.ops.matmul.formats import BitsMatrix
 from intarsia.ops.matmul.linear import Matrix
+from intarsia.ops.matmul.scaled import ScaledMatrix
 from intarsia.ops.mosaic import TILE_ROWS, WARPGROUP_ROWS, Copy, Mosaic, padded_rows
 
 _MIN_BLOCK = 32  # of inputs and of outputs
@@ -35,8 +37,9 @@ class MosaicExperts(ExpertKernel):
     def multiply(self, x: Array, stack: Matrix, first: Array, group_sizes: Array) -> Array:
         if isinstance(stack, BitsMatrix):  # only when interpreted
             stack = stack.bits.view(stack.dtype)
-        assert isinstance(stack, Array)
-        if any(size % _MIN_BLOCK for size in stack.shape[1:]):
+        assert isinstance(stack, Array | ScaledMatrix)
+        sides = mosaic_scaled.sides_of(stack) if isinstance(stack, ScaledMatrix) else stack.shape[1:]
+        if any(size % _MIN_BLOCK for size in sides):
             return XlaExperts().multiply(x, stack, first, group_sizes)
         pairs = len(x)
         experts = len(group_sizes)
@@ -50,7 +53,11 @@ class MosaicExperts(ExpertKernel):
         expert, offset, is_live = ragged_index(tile_counts, max_tiles)
         start = (group_starts - leads)[expert] + offset * tile_size
         tiles = Tiles(first + expert, start, end=jnp.where(is_live, start + tile_size, 0))
-        by_tile = _multiply_tiles(self.mosaic, tiles, tile_size, jnp.pad(x, [(0, tile_size), (0, 0)]), stack)
+        x = jnp.pad(x, [(0, tile_size + -pairs % TILE_ROWS), (0, 0)])
+        if isinstance(stack, ScaledMatrix):
+            by_tile = mosaic_scaled.multiply_tiles(self.mosaic, tiles, tile_size, x, stack)
+        else:
+            by_tile = _multiply_tiles(self.mosaic, tiles, tile_size, x, stack)
 
         expert, offset, _ = ragged_index(group_sizes, pairs)
         tile, row = jnp.divmod(leads[expert] + offset, tile_size)

@@ -28,8 +28,7 @@ class TpuExperts(ExpertKernel):
     def multiply(self, x: Array, stack: Matrix, first: Array, group_sizes: Array) -> Array:
         if isinstance(stack, BitsMatrix):  # only when interpreted
             stack = stack.bits.view(stack.dtype)
-        assert isinstance(stack, Array)
-        if stack.dtype not in (jnp.bfloat16, jnp.float32):  # megablox takes no other
+        if not isinstance(stack, Array) or stack.dtype not in (jnp.bfloat16, jnp.float32):  # megablox takes no other
             return XlaExperts().multiply(x, stack, first, group_sizes)
         pairs = len(x)
         matrices, outputs, inputs = stack.shape

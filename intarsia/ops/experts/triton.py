@@ -12,9 +12,13 @@ from jax.experimental.pallas import triton as pltriton
 
 from intarsia.ops.attention.contract import ceil_div, clamp
 from intarsia.ops.dtypes import precision_for
+from intarsia.ops.experts import triton_scaled
 from intarsia.ops.experts.contract import ExpertKernel, Tiles
+from intarsia.ops.experts.xla import XlaExperts
+from intarsia.ops.gpu_chip import GpuChip
 from intarsia.ops.matmul.formats import BitsMatrix
 from intarsia.ops.matmul.linear import Matrix
+from intarsia.ops.matmul.scaled import ScaledMatrix
 
 _MIN_TILE_PAIRS = 16  # Triton multiplies no matrix with a shorter side
 _MAX_TILE_PAIRS = 64
@@ -25,18 +29,24 @@ _BLOCK_INPUTS = 64
 @dataclass(frozen=True)
 class TritonExperts(ExpertKernel):
     on_cpu: bool
+    chip: GpuChip
 
     name = "pallas-triton"
 
     def multiply(self, x: Array, stack: Matrix, first: Array, group_sizes: Array) -> Array:
-        if isinstance(stack, BitsMatrix):  # only when interpreted
-            stack = stack.bits.view(stack.dtype)
-        assert isinstance(stack, Array)
         pairs = len(x)
-        outputs = stack.shape[1]
         average_group = ceil_div(pairs, len(group_sizes))
         tile_size = clamp(pl.next_power_of_2(average_group), _MIN_TILE_PAIRS, _MAX_TILE_PAIRS)
         tiles = Tiles.of(group_sizes, pairs, tile_size)
+        tiles = tiles._replace(expert=first + tiles.expert)
+        if isinstance(stack, ScaledMatrix):
+            if not triton_scaled.takes(stack):
+                return XlaExperts().multiply(x, stack, first, group_sizes)
+            return triton_scaled.multiply(tiles, tile_size, x, stack, self.chip, interpret=self.on_cpu)
+        if isinstance(stack, BitsMatrix):  # only when interpreted
+            stack = stack.bits.view(stack.dtype)
+        assert isinstance(stack, Array)
+        outputs = stack.shape[1]
         kernel = pl.pallas_call(
             partial(_kernel, tile_size),
             jax.ShapeDtypeStruct((pairs, outputs), jnp.float32),
@@ -45,7 +55,7 @@ class TritonExperts(ExpertKernel):
             interpret=self.on_cpu,
             name="grouped_matmul",
         )
-        return kernel(tiles._replace(expert=first + tiles.expert), x, stack)
+        return kernel(tiles, x, stack)
 
 
 def _kernel(tile_size: int, tiles: Tiles, x: Any, stack: Any, out: Any) -> None:

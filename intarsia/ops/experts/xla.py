@@ -3,7 +3,7 @@
 `lax.ragged_dot` is no use here, since on a CPU or a GPU it multiplies every pair with every expert.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jax import Array, lax
 from intarsia.ops.attention.contract import clamp
 from intarsia.ops.experts.contract import ExpertKernel, Tiles
 from intarsia.ops.matmul.linear import Matrix, at_layer, linear
+from intarsia.ops.matmul.scaled import ScaledMatrix
 
 _MAX_TILE_PAIRS = 128
 
@@ -24,6 +25,8 @@ class XlaExperts(ExpertKernel):
     name = "xla"
 
     def multiply(self, x: Array, stack: Matrix, first: Array, group_sizes: Array) -> Array:
+        if isinstance(stack, ScaledMatrix):
+            stack = replace(stack, kernel=None)
         pairs = len(x)
         tile_size = clamp(pairs // len(group_sizes), 1, _MAX_TILE_PAIRS)
         tiles = Tiles.of(group_sizes, pairs, tile_size)

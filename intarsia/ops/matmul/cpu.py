@@ -1,5 +1,6 @@
-"""The native CPU kernel of ops/cpu/matmul.h, called through `jax.ffi`."""
+"""The native CPU kernels of ops/cpu/matmul.h and scaled_matmul.h, called through `jax.ffi`."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -17,6 +18,21 @@ from intarsia.ops.dtypes import cpu_type_code
 from intarsia.ops.matmul.formats import Shape, WeightFormat, quantize_int8
 from intarsia.ops.matmul.kernel import MatmulKernel
 from intarsia.ops.matmul.linear import CustomMatrix
+from intarsia.ops.quantization import QuantizedBlock, Scheme
+
+_MAX_GROUP_SIZE = 512  # a whole group is unpacked at once, and must stay in the cache
+
+
+class NativeMatrix(CustomMatrix):
+    layer: Int[Array, ""] | None  # the kernel gets all layers, and finds this one itself
+
+    @abstractmethod
+    def multiply_groups(self, x: Float[Array, "tokens in"], first: Any, group_sizes: Any) -> Float[Array, "tokens out"]:
+        """Group g is multiplied by matrix `first + g`. Tokens that are in no group get zeros."""
+
+    def multiply(self, x: Float[Array, "tokens in"], live: Array | None) -> Float[Array, "tokens out"]:
+        layer = np.int32(0) if self.layer is None else self.layer
+        return self.multiply_groups(x, layer, np.int32(len(x)) if live is None else live)
 
 
 @dataclass(frozen=True)
@@ -45,19 +61,14 @@ class PanelFormat:
 
 
 @struct.dataclass
-class PackedMatrix(CustomMatrix):
+class PackedMatrix(NativeMatrix):
     panels: UInt8[Array, "*layers panels panel_bytes"]
     sides: UInt8[Array, "*layers panels side_bytes"]
-    layer: Int[Array, ""] | None  # the kernel gets all layers, and finds this one itself
+    layer: Int[Array, ""] | None
     shape: Shape = struct.field(pytree_node=False)
     format: PanelFormat = struct.field(pytree_node=False)
 
-    def multiply(self, x: Float[Array, "tokens in"], live: Array | None) -> Float[Array, "tokens out"]:
-        layer = np.int32(0) if self.layer is None else self.layer
-        return self.multiply_groups(x, layer, np.int32(len(x)) if live is None else live)
-
     def multiply_groups(self, x: Float[Array, "tokens in"], first: Any, group_sizes: Any) -> Float[Array, "tokens out"]:
-        """Group g is multiplied by matrix `first + g`. Tokens that are in no group get zeros."""
         kernel = jax.ffi.ffi_call(self.format.library.target("matmul"), Spec((len(x), self.shape[0]), jnp.float32))
         type_code = cpu_type_code(self.format.dtype)
         return kernel(x, self.panels, self.sides, first, group_sizes, type=type_code, may_round=self.format.may_round)
@@ -76,6 +87,55 @@ class PackedMatrix(CustomMatrix):
 
 
 @dataclass(frozen=True)
+class ScaledPanelFormat:
+    """As ops/cpu/scaled_panels.h lays them out."""
+
+    library: Library
+    scheme: Scheme
+    may_round: bool
+
+    def specs(self, shape: Shape) -> Sequence[Spec]:
+        outputs, inputs = shape
+        width = self.library.panel_width
+        return [Spec((-(-outputs // width), width * self.scheme.bytes_per_output(inputs)), np.uint8)]
+
+    def pack(self, block: QuantizedBlock) -> Sequence[np.ndarray]:
+        [spec] = self.specs(block.shape)
+        panels = np.empty(spec.shape, np.uint8)
+        self.library.pack_scaled(block.regrouped(self.scheme.group_size), panels)
+        return [panels]
+
+    def leaf(self, arrays: Sequence[Any], shape: Shape) -> "ScaledPanelMatrix":
+        return ScaledPanelMatrix(arrays[0], None, shape, self)
+
+
+@struct.dataclass
+class ScaledPanelMatrix(NativeMatrix):
+    panels: UInt8[Array, "*layers panels panel_bytes"]
+    layer: Int[Array, ""] | None
+    shape: Shape = struct.field(pytree_node=False)
+    format: ScaledPanelFormat = struct.field(pytree_node=False)
+
+    def multiply_groups(self, x: Float[Array, "tokens in"], first: Any, group_sizes: Any) -> Float[Array, "tokens out"]:
+        scheme = self.format.scheme
+        result = Spec((len(x), self.shape[0]), jnp.float32)
+        return jax.ffi.ffi_call(self.format.library.target("scaled_matmul"), result)(
+            x,
+            self.panels,
+            first,
+            group_sizes,
+            type=cpu_type_code(scheme.element),
+            group_size=np.int32(scheme.group_size),
+            scale_type=cpu_type_code(scheme.scale_dtype),
+            has_zero_points=scheme.has_zero_points,
+            may_round=self.format.may_round,
+        )
+
+    def at_layer(self, layer: Int[Array, ""]) -> Self:
+        return replace(self, layer=layer)
+
+
+@dataclass(frozen=True)
 class CpuMatmul(MatmulKernel):
     library: Library
 
@@ -87,3 +147,7 @@ class CpuMatmul(MatmulKernel):
 
     def format(self, dtype: np.dtype, may_round: bool = False) -> WeightFormat:
         return PanelFormat(self.library, dtype, may_round)
+
+    def scaled_format(self, scheme: Scheme, may_round: bool = False) -> WeightFormat:
+        group_size = max(size for size in range(2, _MAX_GROUP_SIZE + 1, 2) if scheme.group_size % size == 0)
+        return ScaledPanelFormat(self.library, replace(scheme, group_size=group_size), may_round)

@@ -13,6 +13,7 @@ from jaxtyping import Float, Int, Int8, Shaped
 
 from intarsia.ops.dtypes import raw_bits
 from intarsia.ops.matmul.linear import CustomMatrix, Matrix, at_layer, linear, take_rows
+from intarsia.ops.quantization import QuantizedBlock
 
 Shape = tuple[int, ...]
 
@@ -21,7 +22,7 @@ class WeightFormat(Protocol):
     def specs(self, shape: Shape) -> Sequence[Spec]:
         """The arrays that hold one weight of this shape."""
 
-    def pack(self, block: np.ndarray) -> Sequence[np.ndarray]:
+    def pack(self, block: Any) -> Sequence[np.ndarray]:
         """Those arrays, for the weight or for a block of a multiple of 256 outputs. Blocks are joined on axis 0."""
 
     def leaf(self, arrays: Sequence[Any], shape: Shape) -> Any:
@@ -90,6 +91,22 @@ class Int8Format:
     def leaf(self, arrays: Sequence[Any], shape: Shape) -> Matrix:
         integers, scales = arrays
         return Int8Matrix(self.integers.leaf([integers], shape), scales)
+
+
+@dataclass(frozen=True)
+class WidenedFormat:
+    """Holds a quantized checkpoint's matrix as if it were not quantized."""
+
+    wide: WeightFormat
+
+    def specs(self, shape: Shape) -> Sequence[Spec]:
+        return self.wide.specs(shape)
+
+    def pack(self, block: QuantizedBlock) -> Sequence[np.ndarray]:
+        return self.wide.pack(block.widened())
+
+    def leaf(self, arrays: Sequence[Any], shape: Shape) -> Any:
+        return self.wide.leaf(arrays, shape)
 
 
 @struct.dataclass

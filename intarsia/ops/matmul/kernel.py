@@ -7,6 +7,8 @@ from typing import ClassVar
 import numpy as np
 
 from intarsia.ops.matmul.formats import Int8Format, PlainFormat, WeightFormat
+from intarsia.ops.matmul.scaled import GroupedKernel, ScaledFormat
+from intarsia.ops.quantization import Scheme
 
 
 class MatmulKernel(ABC):
@@ -24,13 +26,21 @@ class MatmulKernel(ABC):
         With `may_round`, a product may round its float32 input to 16 bits, where that is faster.
         """
 
+    @abstractmethod
+    def scaled_format(self, scheme: Scheme, may_round: bool = False) -> WeightFormat:
+        """For the matrices of a quantized checkpoint. It packs a `QuantizedBlock`, whose group size is even."""
+
 
 @dataclass(frozen=True)
 class XlaMatmul(MatmulKernel):
     on_cpu: bool
+    scaled_kernel: GroupedKernel | None = None  # XLA might make a wide copy of a quantized matrix
 
     name = "xla"
 
     def format(self, dtype: np.dtype, may_round: bool = False) -> WeightFormat:
         plain = PlainFormat(dtype, self.on_cpu)
         return Int8Format(plain) if dtype == np.int8 else plain
+
+    def scaled_format(self, scheme: Scheme, may_round: bool = False) -> WeightFormat:
+        return ScaledFormat(scheme, self.on_cpu, self.scaled_kernel)

@@ -27,8 +27,8 @@ class CustomMatrix(Stacked):
     @abstractmethod
     def multiply(self, x: Float[Array, "tokens in"], live: Array | None) -> Float[Array, "tokens out"]: ...
 
-    @abstractmethod
-    def take(self, ids: Int[Array, " tokens"]) -> Float[Array, "tokens in"]: ...
+    def take(self, ids: Int[Array, " tokens"]) -> Float[Array, "tokens in"]:
+        raise TypeError(f"{type(self).__name__} is no format for an embedding.")
 
 
 Matrix: TypeAlias = Float[Array, "*layers out in"] | CustomMatrix

@@ -45,7 +45,7 @@ class CpuTokenwise(Tokenwise):
     def add_lora(self, lora: LoraBatch, x: Array, y: Array) -> Array:
         result = jax.ShapeDtypeStruct(y.shape, y.dtype)
         kernel = jax.ffi.ffi_call(self.library.target("add_lora"), result, input_output_aliases={1: 0})
-        return kernel(x, y, lora.a, lora.b, lora.slot_of_token, lora.layer)
+        return kernel(x, y, lora.a, lora.b, lora.gains, lora.slot_of_token, lora.layer)
 
     def _call(self, kernel: str, width: int, x: Array, *others: Any, **attributes: Any) -> Array:
         """The result has the shape of `x`, but for its last axis."""

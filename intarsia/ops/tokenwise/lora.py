@@ -1,14 +1,15 @@
-"""What LoRA adapters add to a projection, in a step whose tokens use different adapters."""
+"""What adapters do to a projection, a norm or an embedding, in a step whose tokens use different adapters."""
 
 from dataclasses import replace
-from typing import Self
+from functools import partial
+from typing import Any, Self
 
 import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from intarsia.ops.matmul.linear import Stacked, linear
+from intarsia.ops.matmul.linear import CustomMatrix, Matrix, Stacked, linear, take_rows
 
 
 @struct.dataclass
@@ -17,6 +18,7 @@ class LoraBatch(Stacked):
 
     a: Float[Array, "slots layers rank in"]
     b: Float[Array, "slots layers rank out"]
+    gains: Float[Array, "slots layers out"]  # DoRA multiplies the sum by 1 plus these
     slot_of_token: Int[Array, " tokens"]  # -1 for the base model
     # False on a GPU, where the host would have to read the length of each loop and so wait for the device.
     may_loop: bool = struct.field(pytree_node=False)
@@ -37,7 +39,9 @@ class LoraBatch(Stacked):
         def add_one(turn: Array, y: Array) -> Array:
             slot = used[turn]
             change = linear(linear(x, self.a[slot, self.layer]), self.b[slot, self.layer].T)
-            return jnp.where((self.slot_of_token == slot)[:, None], y + change, y)
+            return jnp.where(
+                (self.slot_of_token == slot)[:, None], _gained(y + change, self.gains[slot, self.layer]), y
+            )
 
         return lax.fori_loop(0, is_used.sum(), add_one, y)
 
@@ -47,4 +51,54 @@ class LoraBatch(Stacked):
         a = self.a[:, self.layer].reshape(slots * rank, -1)
         b = self.b[:, self.layer].reshape(slots * rank, -1)
         is_own = self.slot_of_token[:, None] == jnp.arange(slots * rank) // rank
-        return y + linear(jnp.where(is_own, linear(x, a), 0), b.T)
+        y += linear(jnp.where(is_own, linear(x, a), 0), b.T)
+        return _gained(y, _by_token(self.gains[:, self.layer], self.slot_of_token))
+
+
+@struct.dataclass
+class VectorBatch(Stacked):
+    """A norm's scale or bias, and what each adapter slot adds to it."""
+
+    base: Float[Array, "layers size"]
+    changes: Float[Array, "slots layers size"]
+    slot_of_token: Int[Array, " tokens"]
+
+    def at_layer(self, layer: Int[Array, ""]) -> Any:
+        """Gives (tokens, size)."""
+        return self.base[layer] + _by_token(self.changes[:, layer], self.slot_of_token)
+
+
+@struct.dataclass
+class TableBatch(CustomMatrix):
+    """An embedding, and each adapter slot's. Those that leave it alone have the same arrays as the base model."""
+
+    base: Matrix
+    by_slot: list[Matrix]
+    slot_of_token: Int[Array, " tokens"]
+    may_branch: bool = struct.field(pytree_node=False)  # as `LoraBatch.may_loop`
+
+    def take(self, ids: Int[Array, " tokens"]) -> Float[Array, "tokens hidden"]:
+        def with_own(slot: int, rows: Array) -> Array:
+            return jnp.where((self.slot_of_token == slot)[:, None], take_rows(self.by_slot[slot], ids), rows)
+
+        rows = take_rows(self.base, ids)
+        for slot in range(len(self.by_slot)):
+            if self.may_branch:
+                rows = lax.cond((self.slot_of_token == slot).any(), partial(with_own, slot), lambda rows: rows, rows)
+            else:
+                rows = with_own(slot, rows)
+        return rows
+
+    def multiply(self, x: Array, live: Array | None) -> Array:
+        raise TypeError("An adapter's head is applied by a sampler call of its own.")
+
+    def at_layer(self, layer: Int[Array, ""]) -> Self:
+        raise TypeError("An embedding has no layers.")
+
+
+def _by_token(by_slot: Float[Array, "slots size"], slot_of_token: Int[Array, " tokens"]) -> Float[Array, "tokens size"]:
+    return jnp.where(slot_of_token[:, None] >= 0, by_slot[slot_of_token], 0)
+
+
+def _gained(y: Array, gains: Array) -> Array:
+    return (y * (1 + gains)).astype(y.dtype)

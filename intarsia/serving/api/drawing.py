@@ -14,7 +14,7 @@ from intarsia.serving.tokenizer import Tokenizer
 def draw(service: Service, request: Request) -> PromptStrip:
     prompt = request.prompt
     cached = service.thread.call(lambda engine: engine.scheduler.cache.lookup(request).length)
-    chunk_starts = _chunk_starts(prompt, cached, service.limits)
+    chunk_starts = _chunk_starts(request, cached, service.limits)
 
     edges = {0, *chunk_starts, len(prompt)}
     for span in prompt.spans:
@@ -23,15 +23,16 @@ def draw(service: Service, request: Request) -> PromptStrip:
     return PromptStrip(stretches, cached, chunk_starts)
 
 
-def _chunk_starts(prompt: Prompt, cached: int, limits: Limits) -> list[int]:
+def _chunk_starts(request: Request, cached: int, limits: Limits) -> list[int]:
     """Cuts the prompt as the scheduler would, if it had each step's whole budget and an empty encoder cache."""
+    prompt = request.prompt
     encoder_cache = EncoderCache(limits)
     starts = []
     start = cached
     while start < len(prompt):
         encoder_cache.begin_step()
         end = prompt.cut_before(min(start + limits.token_budget, len(prompt)))
-        end = encoder_cache.schedule_encoding(prompt, start, end)
+        end = encoder_cache.schedule_encoding(request, start, end)
         if end > start:  # otherwise the step only runs the encoder
             starts.append(start)
         start = end

@@ -302,12 +302,19 @@ class LLM:
         """
         return self._service.embed_tokens(text_or_ids, add_special_tokens)
 
-    def encode_images(self, images: Any, *, mm_processor_kwargs: Mapping[str, Any] | None = None) -> list[ImageRows]:
+    def encode_images(
+        self,
+        images: Any,
+        *,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+        lora_request: LoRARequest | None = None,
+    ) -> list[ImageRows]:
         """Runs the vision tower alone, so that an image's rows can be stored or pruned before they go into a prompt.
 
         Args:
             images: One picture or a list of them. Each is a PIL image or an array of pixels.
             mm_processor_kwargs: Options for the image processor.
+            lora_request: An adapter whose changes to the tower and its projector apply.
 
         Returns:
             For each picture, the rows that it would have in a prompt, with their layout. A single picture gives a
@@ -317,7 +324,7 @@ class LLM:
             InputError: If the model takes no images, or if a picture or an option is bad.
             EngineStoppedError: If the engine has failed or has been closed.
         """
-        return self._service.encode_images(images, mm_processor_kwargs or {})
+        return self._service.encode_images(images, mm_processor_kwargs or {}, lora_request)
 
     def get_tokenizer(self) -> Any:
         """Returns the model's transformers tokenizer. It is a copy, so changing it does not affect the engine.

@@ -6,11 +6,13 @@ import numpy as np
 
 from intarsia.model.loading.loader import Formats
 from intarsia.model.params import valid_shard_counts
+from intarsia.model.quantization import check_method
 from intarsia.model.spec import ModelSpec
 from intarsia.model.towers.context import for_towers
 from intarsia.model.towers.tower import Tower
 from intarsia.model.towers.user_tower import UserTower
 from intarsia.model.towers.vision_tower import VisionTower
+from intarsia.ops.dtypes import FP8
 from intarsia.ops.matmul.kernel import MatmulKernel
 from intarsia.ops.registry import choose_attention, choose_experts, choose_matmul, choose_recurrent
 from intarsia.serving.config import EngineConfig
@@ -18,6 +20,7 @@ from intarsia.serving.device.served_model import ServedModel
 from intarsia.serving.device.sizing import encoder_cache_rows
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+_CACHE_DTYPES = {"fp8": FP8, "fp8_e4m3": FP8}
 
 
 def check_shards(spec: ModelSpec, shards: int) -> list[int]:
@@ -37,6 +40,7 @@ def choose_model(
     # In a loop, XLA for GPUs may copy each layer's weights out of their stack, and a step is no single CUDA graph.
     is_unrolled = platform == "gpu" if options.unroll_layers is None else options.unroll_layers
     spec = replace(spec, layers=replace(spec.layers, is_unrolled=is_unrolled))
+    check_method(options.quantization, spec.quantization)
     dtype = _DTYPE_ALIASES.get(options.dtype, options.dtype)
     matmul = choose_matmul(options.attention_backend, platform)
     weight_dtype, cache_dtype = _choose_dtypes(dtype, stored_dtype, platform, matmul)
@@ -46,7 +50,7 @@ def choose_model(
         options.max_model_len or spec.max_positions,
         options.block_size,
         device,
-        cache_dtype=np.dtype(cache_dtype),
+        cache_dtype=_CACHE_DTYPES.get(options.kv_cache_dtype, np.dtype(cache_dtype)),
         block_queries=options.attention_block_queries,
         block_keys=options.attention_block_keys,
     )
@@ -59,10 +63,10 @@ def choose_model(
         choose_experts(attention),
         choose_recurrent(attention, is_exact=weight_dtype == "float32"),
         np.dtype(weight_dtype),
-        may_round=dtype in ("auto", "bfloat16"),
+        may_round=dtype in ("auto", "bfloat16", "float16"),
         is_int8=options.quantization == "int8",
     )
-    return replace(model, towers=_choose_towers(options, model))
+    return replace(model, towers=_choose_towers(options, model, np.dtype(cache_dtype)))
 
 
 def _choose_dtypes(dtype: str, stored_dtype: str | None, platform: str, matmul: MatmulKernel) -> tuple[str, str]:
@@ -81,7 +85,7 @@ def _choose_dtypes(dtype: str, stored_dtype: str | None, platform: str, matmul: 
     return "bfloat16", "float16"
 
 
-def _choose_towers(options: EngineConfig, model: ServedModel) -> tuple[Tower, ...]:
+def _choose_towers(options: EngineConfig, model: ServedModel, cache_dtype: np.dtype) -> tuple[Tower, ...]:
     towers: list[Tower] = [UserTower(given, model.spec.hidden_size) for given in options.encoders or ()]
     if len({tower.name for tower in towers}) < len(towers):
         raise ValueError("Two of the encoders have the same name.")
@@ -90,7 +94,7 @@ def _choose_towers(options: EngineConfig, model: ServedModel) -> tuple[Tower, ..
         # A picture that is resized to fit leaves a quarter of the context for the text and the answer.
         context = options.max_model_len or model.spec.max_positions
         max_rows = max(min(encoder_cache_rows(options, model), context * 3 // 4), 1)
-        formats = Formats.of(model.matmul, model.weight_dtype, may_round=True)
-        kernel = for_towers(model.attention)
+        formats = Formats(model.matmul, model.weight_dtype, may_round=True)
+        kernel = replace(for_towers(model.attention), cache_dtype=cache_dtype)  # FP8 would save a tower nothing
         towers.insert(0, VisionTower(vision, kernel, formats, model.activation_dtype, vision.buckets(max_rows)))
     return tuple(towers)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -9,9 +10,14 @@ from jax import Array
 from jax.stages import Compiled
 from jaxtyping import Bool, Float, Int, Shaped
 
+from intarsia.model.loading.adapters.replaced import Leaves
 from intarsia.model.params import Tree
 from intarsia.model.spec import ModelSpec
-from intarsia.serving.engine.step import Encode, Forward, Sample, SetAdapter, SetOptions, SetPages, Setup
+from intarsia.model.towers.bucket import VISION_TOWER
+from intarsia.serving.device.adapter_weights import AdapterWeights
+from intarsia.serving.device.programs.backbone import ADAPTER_EMBEDDINGS
+from intarsia.serving.engine.limits import Limits
+from intarsia.serving.engine.step import NO_ADAPTER, Encode, Forward, Sample, SetAdapter, SetOptions, SetPages, Setup
 
 
 @dataclass(frozen=True)
@@ -41,19 +47,39 @@ class _Sampled:
         return np.asarray(self.ranks), np.asarray(self.best_ids), np.asarray(self.values)
 
 
+class _Outer(NamedTuple):
+    """The weights outside the layers, of which an adapter may have its own."""
+
+    embedding: Tree
+    head: Tree
+    head_size: Array | None  # None in an engine without adapters
+    towers: Mapping[str, Tree]
+
+
 class JaxDevice:
     def __init__(
-        self, spec: ModelSpec, weights: Tree, tower_weights: Mapping[str, Tree], programs: Mapping[str, Compiled]
+        self,
+        spec: ModelSpec,
+        limits: Limits,
+        weights: Tree,
+        tower_weights: Mapping[str, Tree],
+        programs: Mapping[str, Compiled],
     ) -> None:
         self._weights = weights
-        self._head_matrix = spec.head_matrix(weights)
-        self._tower_weights = tower_weights
         self._programs = programs
         self.backbone, self.sampler, self._no_embeds, self._no_masks = programs["allocate"]()
+        head_size = self._scalar(limits.base_vocab_size) if limits.adapter_slots else None
+        base = _Outer(weights["embedding"], spec.head_matrix(weights), head_size, tower_weights)
+        self._outer = dict.fromkeys(range(NO_ADAPTER, limits.adapter_slots), base)
+        self._backbone_weights = dict(weights)
+        if limits.has_adapter_embeddings:
+            self._backbone_weights[ADAPTER_EMBEDDINGS] = [base.embedding] * limits.adapter_slots
 
     def encode(self, step: Encode) -> Array:
+        for setup in step.setups:
+            self._apply(setup)
         program = self._programs[step.bucket.program_name(len(step.destinations))]
-        weights = self._tower_weights[step.bucket.tower]
+        weights = self._outer[step.adapter_slot].towers[step.bucket.tower]
         self.backbone, rows = program(weights, self.backbone, step.destinations, step.inputs)
         return rows
 
@@ -65,16 +91,18 @@ class JaxDevice:
             self._apply(setup)
         size = len(step.tokens)
         embeds = self._no_embeds[size] if step.embeds is None else step.embeds
+        records = _words(step.tokens), _words(step.sequences)
         self.backbone, results = self._programs[f"backbone_{size}"](
-            self._weights, self.backbone, self.sampler.last_token, _words(step.tokens), _words(step.sequences), embeds
+            self._backbone_weights, self.backbone, self.sampler.last_token, *records, embeds
         )
         return _Computed(*results)
 
     def sample(self, step: Sample) -> _Sampled:
         size = len(step.entries)
         masks = self._no_masks[size] if step.token_masks is None else step.token_masks
+        outer = self._outer[step.adapter_slot]
         self.sampler, results = self._programs[f"sampler_{size}"](
-            self._head_matrix, self.sampler, self.backbone.hidden, _words(step.entries), masks
+            outer.head, self.sampler, self.backbone.hidden, _words(step.entries), masks, outer.head_size
         )
         sampled = _Sampled(*results)
         sampled.chosen.copy_to_host_async()
@@ -85,12 +113,42 @@ class JaxDevice:
 
     def _apply(self, setup: Setup) -> None:
         match setup:
-            case SetAdapter(adapter_slot, factors):
-                self.backbone = self._programs["set_adapter"](self.backbone, np.int32(adapter_slot), factors)
+            case SetAdapter(adapter_slot, weights):
+                self.backbone = self._programs["set_adapter"](self.backbone, np.int32(adapter_slot), weights.slot)
+                self._set_outer(adapter_slot, self._outer[NO_ADAPTER])  # frees the last adapter's memory first
+                self._set_outer(adapter_slot, self._outer_of(weights))
             case SetPages(slot, pages):
                 self.backbone = self._programs["set_pages"](self.backbone, np.int32(slot), pages)
             case SetOptions(slot, history, bias, listed_ids):
                 self.sampler = self._programs["set_options"](self.sampler, np.int32(slot), history, bias, listed_ids)
+
+    def _outer_of(self, adapter: AdapterWeights) -> _Outer:
+        base = self._outer[NO_ADAPTER]
+        towers = dict(base.towers)
+        if adapter.tower:
+            towers[VISION_TOWER] = _with_leaves(towers[VISION_TOWER], adapter.tower)
+        embedding = _with_leaves(base.embedding, adapter.embedding)
+        return _Outer(embedding, _with_leaves(base.head, adapter.head), self._scalar(adapter.head_size), towers)
+
+    def _set_outer(self, adapter_slot: int, outer: _Outer) -> None:
+        self._outer[adapter_slot] = outer
+        if ADAPTER_EMBEDDINGS in self._backbone_weights:
+            self._backbone_weights[ADAPTER_EMBEDDINGS][adapter_slot] = outer.embedding
+
+    def _scalar(self, value: int) -> Array:
+        return _placed_like(np.array(value, np.int32), self.sampler.last_token)
+
+
+def _with_leaves(tree: Tree, replacements: Leaves) -> Tree:
+    leaves, structure = jax.tree.flatten(tree)
+    for index, array in replacements.items():
+        leaves[index] = _placed_like(array, leaves[index])
+    return jax.tree.unflatten(structure, leaves)
+
+
+def _placed_like(array: np.ndarray, like: Array) -> Array:
+    """Each host places its own shards, so nothing passes between hosts."""
+    return jax.make_array_from_callback(array.shape, like.sharding, lambda index: array[index or ...])
 
 
 def _words(records: Shaped[np.ndarray, " records"]) -> Int[np.ndarray, "records fields"]:

@@ -1,6 +1,6 @@
 """Compares each kernel with its reference at start-up, at the model's own head sizes.
 
-One that fails is replaced by XLA's, and the others stay. Dense matmuls on an accelerator are XLA's own.
+One that fails is replaced by XLA's, and the others stay. Plain dense matmuls on an accelerator are XLA's own.
 """
 
 import logging
@@ -22,11 +22,13 @@ from intarsia.ops.attention.check import AttentionShape
 from intarsia.ops.attention.kernel import AttentionKernel
 from intarsia.ops.attention.xla import XlaAttention
 from intarsia.ops.experts import check as experts_check
+from intarsia.ops.experts import scaled_check
 from intarsia.ops.experts.contract import ExpertKernel
 from intarsia.ops.experts.xla import XlaExperts
 from intarsia.ops.recurrent import check as recurrent_check
 from intarsia.ops.recurrent.kernel import RecurrentKernel
 from intarsia.ops.recurrent.xla import XlaRecurrent
+from intarsia.ops.registry import has_scaled_kernel
 from intarsia.serving.device.served_model import ServedModel
 
 logger = logging.getLogger(__name__)
@@ -79,6 +81,11 @@ def _checked_experts(model: ServedModel, mesh: Mesh) -> ExpertKernel:
     takes_plain_arrays = model.experts.name != "cpu"
     cases = [(model.experts, model.activation_dtype, model.is_int8)] if has_experts and takes_plain_arrays else []
     passes = _passes(experts_check.largest_error, cases, experts_check.TOLERANCE, mesh, "grouped matmul", "the experts")
+    if passes and has_scaled_kernel(model.experts):
+        scaled = [(model.experts, model.activation_dtype, scheme) for scheme in model.schemes]
+        passes = _passes(
+            scaled_check.largest_error, scaled, scaled_check.TOLERANCE, mesh, "quantized matmul", "the weights"
+        )
     return model.experts if passes else XlaExperts()
 
 

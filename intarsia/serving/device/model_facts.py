@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from intarsia.compile_cache.remembered import remembered
-from intarsia.formats.json_file import read_json
-from intarsia.model.loading.hf_config import parse_config
+from intarsia.model.loading.hf_config import parse_config, read_config_json
 from intarsia.model.spec import ModelSpec
 
 
@@ -23,7 +22,7 @@ class ModelFacts:
 
 def read_facts(folder: Path, overrides: Mapping[str, Any]) -> tuple[ModelFacts, Callable[[], Any]]:
     """Also returns a function that makes the transformers config, for a user who asks for it."""
-    inputs = read_json(folder / "config.json"), copy.deepcopy(overrides)
+    inputs = read_config_json(folder), copy.deepcopy(overrides)
     facts = remembered("config", inputs, lambda: _facts_of(*_parse(folder, inputs)))
     return facts, partial(_make_hf_config, folder, inputs)
 

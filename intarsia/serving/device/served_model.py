@@ -7,14 +7,16 @@ import numpy as np
 
 from intarsia.model.cache_layout import CacheLayout
 from intarsia.model.loading import loader
-from intarsia.model.params import Tree
+from intarsia.model.params import Tree, params_in
 from intarsia.model.spec import ModelSpec
 from intarsia.model.towers.tower import Tower
+from intarsia.model.towers.vision_tower import VisionTower
 from intarsia.ops.attention.kernel import AttentionKernel
 from intarsia.ops.experts.contract import ExpertKernel
 from intarsia.ops.matmul.kernel import MatmulKernel
+from intarsia.ops.quantization import Scheme
 from intarsia.ops.recurrent.kernel import RecurrentKernel
-from intarsia.ops.registry import choose_tokenwise
+from intarsia.ops.registry import choose_tokenwise, with_scaled_kernel
 from intarsia.ops.tokenwise.xla import Tokenwise
 
 
@@ -51,7 +53,25 @@ class ServedModel:
 
     @property
     def formats(self) -> loader.Formats:
-        return loader.Formats.of(self.matmul, self.weight_dtype, self.may_round, self.is_int8)
+        return loader.Formats(
+            with_scaled_kernel(self.matmul, self.experts), self.weight_dtype, self.may_round, self.is_int8
+        )
+
+    @property
+    def schemes(self) -> list[Scheme]:
+        """Of the checkpoint's quantized matrices, as one shard holds them."""
+        schemes = (param.scheme(self.shards) for param in params_in(self.spec.params()))
+        return list(dict.fromkeys(filter(None, schemes)))
+
+    @property
+    def weights_name(self) -> str:
+        """For people to read."""
+        names = dict.fromkeys(scheme.name for scheme in self.schemes)
+        return " and ".join([*names, "int8" if self.is_int8 else self.weight_dtype.name])
+
+    @property
+    def vision_tower(self) -> VisionTower | None:
+        return next((tower for tower in self.towers if isinstance(tower, VisionTower)), None)
 
     @cached_property
     def cache_layout(self) -> CacheLayout:

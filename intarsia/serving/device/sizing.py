@@ -15,7 +15,7 @@ from intarsia.ops import host_limits
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.device.programs.buffers import buffer_specs, recurrent_specs
 from intarsia.serving.device.served_model import ServedModel
-from intarsia.serving.engine.limits import Limits
+from intarsia.serving.engine.limits import AdapterRoom, Limits
 from intarsia.serving.engine.speculation.config import SpeculativeConfig
 
 logger = logging.getLogger(__name__)
@@ -29,7 +29,9 @@ _STATE_SHARE = 0.3
 _SNAPSHOT_SHARE = 0.2
 
 
-def choose_limits(options: EngineConfig, model: ServedModel, device_bytes: int | None) -> Limits:
+def choose_limits(
+    options: EngineConfig, model: ServedModel, device_bytes: int | None, adapter_room: AdapterRoom | None = None
+) -> Limits:
     """`device_bytes` is what JAX may allocate on an accelerator; None on a CPU, or if the device does not say."""
     max_positions = model.spec.max_positions
     if (options.max_model_len or 0) > max_positions:
@@ -39,6 +41,7 @@ def choose_limits(options: EngineConfig, model: ServedModel, device_bytes: int |
         )
     slots, snapshots = _choose_slots_and_snapshots(options, model, device_bytes)
     limits = _with_encoders(options, model, _limits_for_one_page(options, model, slots, snapshots))
+    limits = replace(limits, adapter_room=adapter_room or AdapterRoom())
     pages = _choose_pages(options, model, limits, device_bytes)
     longest = limits.longest_that_fits(pages)
     if longest < (options.max_model_len or 2):
@@ -171,7 +174,7 @@ def _choose_pages(options: EngineConfig, model: ServedModel, limits: Limits, dev
         cache_bytes = min(_CPU_CACHE_BYTES, memory // 2) if memory else _CPU_CACHE_BYTES
         most_usable = limits.slots * limits.kv_groups * limits.page_table_width
         return max(min(cache_bytes // (page_bytes * model.shards), most_usable), asked_for)
-    weights = weight_bytes(model)
+    weights = weight_bytes(model) + limits.adapter_slots * (limits.adapter_room.weight_bytes or 0)
     left = device_bytes - weights - size_in_bytes(buffers) - _temporary_bytes(model, limits)
     if left < page_bytes:
         raise ValueError(

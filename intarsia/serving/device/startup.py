@@ -28,6 +28,7 @@ from intarsia.model.spec import ModelSpec
 from intarsia.ops import host
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.device import hardware
+from intarsia.serving.device.adapter_weights import room_for_adapters, with_added_tokens
 from intarsia.serving.device.choosing import check_shards, choose_model
 from intarsia.serving.device.hosts import joining, relay
 from intarsia.serving.device.hosts.group import Group
@@ -37,7 +38,7 @@ from intarsia.serving.device.model_facts import ModelFacts, read_facts
 from intarsia.serving.device.programs.catalog import describe
 from intarsia.serving.device.served_model import ServedModel
 from intarsia.serving.device.sizing import choose_limits
-from intarsia.serving.engine.limits import Limits
+from intarsia.serving.engine.limits import AdapterRoom, Limits
 
 logger = logging.getLogger(__name__)
 
@@ -77,7 +78,7 @@ def set_up(options: EngineConfig, target: Target | None = None, with_weights: bo
     checkpoint = Checkpoint(options.model, options.revision, options.download_dir, options.hf_token)
     folder = checkpoint.small_files()
     if manifest := read_manifest(folder):
-        options = replace(options, quantization=options.quantization or manifest["quantization"])
+        options = replace(options, quantization=manifest["quantization"] or options.quantization)
     facts, make_hf_config = read_facts(folder, options.hf_overrides or {})
     spec = facts.spec
     valid_shard_counts = check_shards(spec, options.tensor_parallel_size)
@@ -85,21 +86,28 @@ def set_up(options: EngineConfig, target: Target | None = None, with_weights: bo
 
     mesh = make_mesh(hardware.pick_devices(devices_by_host, options.tensor_parallel_size, valid_shard_counts))
     model = choose_model(options, spec, facts.stored_dtype, device.platform, device)
+    # Only host 0 has the adapters' files.
+    is_reader = options.enable_lora and hosts.rank == 0
+    room = hosts.gather(room_for_adapters(options, checkpoint, model) if is_reader else AdapterRoom())[0]
+    model = replace(model, spec=with_added_tokens(model.spec, room.added_tokens))
     memory = None
     if target:
         memory = int(target.memory_bytes * options.gpu_memory_utilization)
     elif device.platform != "cpu":
         reported = hosts.gather(hardware.usable_bytes(mesh, options.gpu_memory_utilization))
         memory = min((size for size in reported if size is not None), default=None)
-        model = with_checked_kernels(model, mesh, memory)
-    limits = choose_limits(options, model, memory)
 
+    def checked_and_sized(model: ServedModel) -> tuple[ServedModel, Limits]:
+        if not target and device.platform != "cpu":
+            model = with_checked_kernels(model, mesh, memory)
+        return model, choose_limits(options, model, memory, room)
+
+    model, limits = checked_and_sized(model)
     if with_weights and options.load_format != "dummy":
-        stored = checkpoint.tensor_reader(folder)
+        stored = checkpoint.tensor_reader(folder, spec.quantization)
         read: ReadTensor = stored
         if (corrected := as_stored(model.spec, stored)) != model.spec:
-            model = replace(model, spec=corrected)
-            limits = choose_limits(options, model, memory)
+            model, limits = checked_and_sized(replace(model, spec=corrected))
     else:
         read = DummyReader([spec.params(), spec.vision and spec.vision.params()])
     hosts.check_same(vars(limits) | vars(model))
@@ -114,7 +122,7 @@ def load_device(options: EngineConfig, setup: Setup) -> JaxDevice:
     progress = options.use_tqdm_on_load
     logger.info(
         f"{options.model} on {mesh.size} x {mesh.devices.flat[0].device_kind} with the {model.attention.name} "
-        f"back end: {'int8' if model.is_int8 else model.weight_dtype} weights, and a "
+        f"back end: {model.weights_name} weights, and a "
         f"{model.attention.cache_dtype} KV cache for {limits.pages * limits.page_size // limits.kv_groups} positions"
     )
     params = model.spec.params()
@@ -126,7 +134,7 @@ def load_device(options: EngineConfig, setup: Setup) -> JaxDevice:
     programs = load_or_compile(describe(model, limits), mesh, progress)
     advice = "Lower kv_cache_memory_bytes, num_gpu_blocks_override, gpu_memory_utilization or max_num_seqs."
     with _explain_out_of_memory("the KV cache", advice):
-        device = JaxDevice(model.spec, weights, tower_weights, programs)
+        device = JaxDevice(model.spec, limits, weights, tower_weights, programs)
         device.wait()
     setup.hosts.start()
     return device

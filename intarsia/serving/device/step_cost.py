@@ -19,16 +19,14 @@ class StepCost(NamedTuple):
 def step_cost(model: ServedModel, sequences: int, tokens: int, context: float) -> StepCost:
     """Each sequence feeds `tokens` positions, which attend over `context` on average, and samples once."""
     spec = model.spec
-    matrix_bytes = 1 if model.is_int8 else model.weight_dtype.itemsize
     head_weights = spec.vocab_size * spec.hidden_size
     flops = 2.0 * sequences * head_weights
-    moved = float(head_weights * matrix_bytes)
+    moved = head_weights * _bytes_per_weight(model, params_in(spec.head_matrix(spec.params()))[0])
 
     fed = sequences * tokens
     for param in params_in(spec.layers.params()):
         flops += 2 * fed * param.size() * param.top_k / param.experts
-        element_bytes = matrix_bytes if param.role is Role.MATRIX else _FLOAT32_BYTES
-        moved += param.size() * element_bytes * _share_read(param, fed)
+        moved += param.size() * _bytes_per_weight(model, param) * _share_read(param, fed)
 
     for state in spec.states():
         if isinstance(state, PagedKV):
@@ -40,6 +38,15 @@ def step_cost(model: ServedModel, sequences: int, tokens: int, context: float) -
             flops += (6 if state.has_delta_rule else 4) * fed * elements
             moved += 2 * sequences * elements * _FLOAT32_BYTES  # it is read and written
     return StepCost(flops, moved)
+
+
+def _bytes_per_weight(model: ServedModel, param: Param) -> float:
+    if scheme := param.scheme():
+        _, inputs = param.shape()
+        return scheme.bytes_per_output(inputs) / inputs
+    if param.role is not Role.MATRIX:
+        return _FLOAT32_BYTES
+    return 1 if model.is_int8 else model.weight_dtype.itemsize
 
 
 def _share_read(param: Param, tokens: int) -> float:

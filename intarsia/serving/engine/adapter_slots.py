@@ -1,30 +1,39 @@
 """Which LoRA adapter each of the device's adapter slots holds."""
 
 import hashlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+
+from intarsia.serving.engine.step import SetAdapter
 
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
     key: bytes  # a hash of its weights
-    factors: Sequence[Sequence[np.ndarray]]  # for each projection its A and B, as the device takes them
+    weights: Any  # as the device takes them
+    vocab_size: int  # the ids that it can read
+    has_own_head: bool = False
+    tower_key: bytes = b""  # a hash of what it changes in the vision tower; empty if nothing
 
-    @classmethod
-    def of(cls, factors: Sequence[Sequence[np.ndarray]]) -> "Adapter":
-        key = hashlib.sha256()
-        for pair in factors:
-            for array in pair:
-                key.update(array.view(np.uint8).data)
-        return cls(key.digest(), factors)
+
+def digest_of(tree: Any) -> bytes:
+    """Of nested lists, tuples and dicts of arrays and plain values."""
+    if isinstance(tree, np.ndarray):
+        return hashlib.sha256(tree.view(np.uint8).data).digest()
+    if isinstance(tree, Mapping):
+        return digest_of(list(tree.items()))
+    if isinstance(tree, list | tuple):
+        return hashlib.sha256(b"".join(map(digest_of, tree))).digest()
+    return hashlib.sha256(repr(tree).encode()).digest()
 
 
 class AdapterSlots:
     def __init__(self, count: int) -> None:
         self._assigned: list[bytes | None] = [None] * count
-        self._uploaded: list[bytes | None] = [None] * count
+        self._to_upload: dict[int, Adapter] = {}
 
     def assign(self, adapter: Adapter, in_use: Collection[int]) -> int | None:
         """The adapter's own slot, an empty one, or one that is not in use. None if all are."""
@@ -35,10 +44,11 @@ class AdapterSlots:
             return None
         slot = min(unused, key=lambda slot: self._assigned[slot] is not None)
         self._assigned[slot] = adapter.key
+        self._to_upload[slot] = adapter
         return slot
 
-    def claim_upload(self, slot: int) -> bool:
-        """True once after the slot has changed hands. The caller then sends the weights."""
-        is_stale = self._uploaded[slot] != self._assigned[slot]
-        self._uploaded[slot] = self._assigned[slot]
-        return is_stale
+    def claim_upload(self, slot: int) -> list[SetAdapter]:
+        """What the device needs before it uses the slot: its weights, once after it has changed hands."""
+        if slot not in self._to_upload:
+            return []
+        return [SetAdapter(slot, self._to_upload.pop(slot).weights)]

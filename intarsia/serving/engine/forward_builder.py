@@ -12,11 +12,11 @@ from intarsia.serving.engine.scheduler import Scheduler
 from intarsia.serving.engine.step import (
     LATENT,
     LOOKED_UP,
+    NO_ADAPTER,
     NO_STATE,
     SEQUENCE,
     UPLOADED,
     Forward,
-    SetAdapter,
     SetOptions,
     SetPages,
     Setup,
@@ -63,7 +63,7 @@ class ForwardBuilder:
         total = int(ends_in_step[-1])
         tokens = np.zeros(self._limits.token_buckets.fit(total), token_record(self._limits.kv_groups))
         tokens["source"] = LOOKED_UP
-        tokens["adapter"] = -1
+        tokens["adapter"] = NO_ADAPTER
         tokens["slot"] = self._limits.slots
 
         slots = np.repeat(plan.slots, counts)
@@ -106,7 +106,7 @@ class ForwardBuilder:
             if span.placement.is_bidirectional:
                 covered["last_visible"] = span.end - 1
             if isinstance(span.rows, Encoding):
-                covered["source"] = self._encoder_cache.places_of(prompt.cache_salt, span.rows)[in_span]
+                covered["source"] = self._encoder_cache.places_of(chunk.request, span.rows)[in_span]
             else:
                 covered["source"] = UPLOADED
                 uploads.append((first - chunk.start, span.rows[in_span]))
@@ -115,9 +115,7 @@ class ForwardBuilder:
     def _setups(self, chunk: Chunk) -> Iterator[Setup]:
         """What the device must know of a request before its first chunk."""
         request = chunk.request
-        adapter_slot = int(self._slots.adapter[chunk.slot])
-        if request.adapter and self._adapters.claim_upload(adapter_slot):
-            yield SetAdapter(adapter_slot, request.adapter.factors)
+        yield from self._adapters.claim_upload(int(self._slots.adapter[chunk.slot]))
         if chunk.start > 0:
             yield SetPages(chunk.slot, self._cache.page_table[chunk.slot].copy())
         if request.constraints.adjusts_logits or request.params.logprob_token_ids:

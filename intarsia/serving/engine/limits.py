@@ -13,6 +13,15 @@ SNAPSHOTS_PER_STEP = 32
 
 
 @dataclass(frozen=True)
+class AdapterRoom:
+    """What adapters may change, beyond LoRA and DoRA on the language model's projections."""
+
+    norms: tuple[str, ...] = ()  # their tensors' names within a layer
+    added_tokens: int = 0
+    weight_bytes: int | None = 0  # by slot and device, for an embedding, a head and a tower; None is no limit
+
+
+@dataclass(frozen=True)
 class Limits:
     vocab_size: int
     hidden_size: int
@@ -33,12 +42,22 @@ class Limits:
     encoder_budget: int = 0  # patches per step
     adapter_slots: int = 0
     adapter_rank: int = 0
+    adapter_room: AdapterRoom = AdapterRoom()
     layers: int = 1
     speculation: SpeculativeConfig | None = None
 
     @property
     def token_budget(self) -> int:
         return self.token_buckets.top
+
+    @property
+    def base_vocab_size(self) -> int:
+        """Without the tokens that only adapters have."""
+        return self.vocab_size - self.adapter_room.added_tokens
+
+    @property
+    def has_adapter_embeddings(self) -> bool:
+        return self.adapter_slots > 0 and self.adapter_room.weight_bytes != 0
 
     @property
     def kv_groups(self) -> int:

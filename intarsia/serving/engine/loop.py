@@ -2,11 +2,13 @@
 
 import time
 from collections import Counter
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from intarsia.serving.engine.adapter_slots import Adapter
 from intarsia.serving.engine.counters import Counters, Durations
 from intarsia.serving.engine.encoding import EncoderInput
 from intarsia.serving.engine.forward_builder import ForwardBuilder
@@ -18,7 +20,18 @@ from intarsia.serving.engine.sample_builder import Owners, build_samples
 from intarsia.serving.engine.sampler_results import DISCARDED, SamplerResult
 from intarsia.serving.engine.scheduler import Scheduler
 from intarsia.serving.engine.speculation.speculator import Speculator
-from intarsia.serving.engine.step import DRAW, LOOK_UP_IDS, NONE_ALLOWED, NOT_FINITE, Computed, Device, Sample, Sampled
+from intarsia.serving.engine.step import (
+    DRAW,
+    LOOK_UP_IDS,
+    NO_ADAPTER,
+    NONE_ALLOWED,
+    NOT_FINITE,
+    Computed,
+    Device,
+    Encode,
+    Sample,
+    Sampled,
+)
 
 _FAILURES = {
     NOT_FINITE: "The model's logits stopped being finite. If the prompt has rows, check their scale; "
@@ -74,10 +87,20 @@ class Engine:
         self._in_flight = None
         del self._device
 
-    def encode(self, one: EncoderInput) -> ArrayLike:
-        """For a caller who wants the rows themselves. They stay out of the encoder cache."""
+    def encode(self, one: EncoderInput, adapter: Adapter | None = None) -> ArrayLike | None:
+        """For a caller who wants the rows themselves. They stay out of the encoder cache.
+
+        None if the adapter must wait for a slot.
+        """
+        adapter_slot: int | None = NO_ADAPTER
+        if adapter and adapter.tower_key:
+            adapter_slot = self.scheduler.adapters.assign(adapter, self.scheduler.slots.adapters_in_use())
+        if adapter_slot is None:
+            return None
         no_places = np.zeros(0, np.int32)
-        return self._device.encode(self.scheduler.encoder_cache.make_call(one.bucket, [(one, no_places)]))
+        return self._launch_encoder(
+            self.scheduler.encoder_cache.make_call(one.bucket, [(one, no_places)], adapter_slot)
+        )
 
     def look_up(self, ids: np.ndarray) -> ArrayLike:
         return self._device.look_up(np.resize(ids.astype(np.int32), LOOK_UP_IDS))
@@ -86,7 +109,7 @@ class Engine:
         """Launches backbone n+1, reads the tokens of step n, then launches sampler n+1."""
         plan = self.scheduler.schedule()
         for call in self.scheduler.encoder_cache.calls():
-            self._device.encode(call)
+            self._launch_encoder(call)
             self.counters.encoder_calls += 1
         if plan is None:
             self._read_results()
@@ -105,6 +128,9 @@ class Engine:
         for request in self._to_notify:
             request.notify()
         self._to_notify.clear()
+
+    def _launch_encoder(self, call: Encode) -> ArrayLike:
+        return self._device.encode(replace(call, setups=self.scheduler.adapters.claim_upload(call.adapter_slot)))
 
     def _launch_backbone(self, plan: Plan) -> Computed:
         forward = self._builder.build(plan)

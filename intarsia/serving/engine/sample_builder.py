@@ -9,14 +9,14 @@ from intarsia.serving.engine.limits import Limits
 from intarsia.serving.engine.plan import Chunk, Plan
 from intarsia.serving.engine.request import Request
 from intarsia.serving.engine.slots import SlotTable
-from intarsia.serving.engine.step import SAMPLER_ENTRY, Sample
+from intarsia.serving.engine.step import NO_ADAPTER, SAMPLER_ENTRY, Sample
 
 Entries = Shaped[np.ndarray, " entries"]
 Owners = Shaped[np.ndarray, " entries"]  # the request of each entry
 
 
 def build_samples(plan: Plan, slots: SlotTable, limits: Limits) -> Iterator[tuple[Sample, Owners]]:
-    """In batches that fit a bucket.
+    """In batches that fit a bucket and share a head.
 
     Call it after the step before has been read: masks depend on its tokens, and it may have ended requests.
     """
@@ -25,16 +25,26 @@ def build_samples(plan: Plan, slots: SlotTable, limits: Limits) -> Iterator[tupl
         if len(chunk.request.unscored) and chunk.request.finish_reason is None:
             # Ahead of the draws, so that a request's first token finds its prompt scored.
             scoring = _scoring_entries(chunk, offset)
+            scoring["slot"] = chunk.slot
             entries = np.concatenate([scoring, entries])
             owners = np.concatenate([np.full(len(scoring), chunk.request, object), owners])
 
+    if not limits.adapter_slots:
+        yield from _batches(entries, owners, NO_ADAPTER, limits)
+        return
+    heads = slots.head[entries["slot"]]
+    for head in np.unique(heads).tolist():
+        yield from _batches(entries[heads == head], owners[heads == head], head, limits)
+
+
+def _batches(entries: Entries, owners: Owners, head: int, limits: Limits) -> Iterator[tuple[Sample, Owners]]:
     buckets = limits.sampler_buckets
     for start in range(0, len(entries), buckets.top):
         batch = slice(start, start + buckets.top)
         count = len(entries[batch])
         padded = np.zeros(buckets.fit(count), SAMPLER_ENTRY)
         padded[:count] = entries[batch]
-        yield Sample(padded, _token_masks(padded, owners[batch], limits.mask_words)), owners[batch]
+        yield Sample(padded, _token_masks(padded, owners[batch], limits.mask_words), head), owners[batch]
 
 
 def _draws(plan: Plan, slots: SlotTable) -> tuple[Entries, Owners]:

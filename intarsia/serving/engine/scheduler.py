@@ -12,6 +12,7 @@ from intarsia.serving.engine.limits import Limits
 from intarsia.serving.engine.plan import Chunk, Plan
 from intarsia.serving.engine.request import Request
 from intarsia.serving.engine.slots import SlotTable
+from intarsia.serving.engine.step import NO_ADAPTER
 
 
 class Scheduler:
@@ -131,7 +132,7 @@ class Scheduler:
         request = self.slots.request[slot]
         start = int(self.slots.computed[slot])
         end = request.prompt.cut_before(min(start + budget, int(self.slots.prefill_len[slot])))
-        end = self.encoder_cache.schedule_encoding(request.prompt, start, end)
+        end = self.encoder_cache.schedule_encoding(request, start, end, int(self.slots.adapter[slot]))
         if end == start or not self.cache.allocate(slot, end):
             return None
         chunk = Chunk(request, slot, start, end, is_first=bool(self.slots.needs_setup[slot]))
@@ -143,10 +144,9 @@ class Scheduler:
         if not self.waiting or not self.slots.has_free_slot:
             return None
         request = next(iter(self.waiting))
-        adapter_slot: int | None = -1
+        adapter_slot: int | None = NO_ADAPTER
         if request.adapter:
-            in_use = set(self.slots.adapter[self.slots.is_live].tolist())
-            adapter_slot = self.adapters.assign(request.adapter, in_use)
+            adapter_slot = self.adapters.assign(request.adapter, self.slots.adapters_in_use())
         if adapter_slot is None:
             return None
         hit = self.cache.lookup(request)

@@ -5,7 +5,7 @@ from jaxtyping import Int
 
 from intarsia.serving.engine.limits import Limits
 from intarsia.serving.engine.request import Request
-from intarsia.serving.engine.step import DRAW, SAMPLER_ENTRY
+from intarsia.serving.engine.step import DRAW, NO_ADAPTER, SAMPLER_ENTRY
 
 
 class SlotTable:
@@ -25,7 +25,8 @@ class SlotTable:
         self.to_replay = np.zeros(limits.slots, np.int64)  # accepted draft tokens that the recurrent state lacks
 
         self.needs_setup = np.zeros(limits.slots, bool)  # until its first chunk is planned
-        self.adapter = np.full(limits.slots, -1, np.int32)  # the adapter's own slot, or -1
+        self.adapter = np.full(limits.slots, NO_ADAPTER, np.int32)  # the adapter's own slot
+        self.head = np.full(limits.slots, NO_ADAPTER, np.int32)  # the same, if that adapter has its own head
         self.rotary_offset = np.zeros(limits.slots, np.int64)  # of generated positions
         self.tap = np.zeros(limits.slots, np.int32)
         self.reads_hidden_states = np.zeros(limits.slots, bool)
@@ -46,6 +47,7 @@ class SlotTable:
         self.to_replay[slot] = 0
         self.needs_setup[slot] = True
         self.adapter[slot] = adapter_slot
+        self.head[slot] = adapter_slot if request.adapter and request.adapter.has_own_head else NO_ADAPTER
         offsets = request.prompt.rotary_offsets
         self.rotary_offset[slot] = 0 if offsets is None else offsets[-1, 0]
         self.tap[slot] = request.tap or 0
@@ -57,6 +59,9 @@ class SlotTable:
         self.request[slot] = None
         self.is_live[slot] = False
         self._free.append(slot)
+
+    def adapters_in_use(self) -> set[int]:
+        return set(self.adapter[self.is_live].tolist())
 
     def decoding(self) -> Int[np.ndarray, " decodes"]:
         """The slots that are past their prefill and short of their end."""

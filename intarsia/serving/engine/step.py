@@ -3,6 +3,7 @@
 Tokens, sequences and sampler entries are NumPy records of 32-bit fields, so each kind is one upload.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Protocol
@@ -17,6 +18,7 @@ from intarsia.model.towers.bucket import Bucket
 SAMPLED = -1
 # In place of an entry of recurrent state: start from zeros, or write nothing.
 NO_STATE = -1
+NO_ADAPTER = -1  # in place of an adapter slot
 # A token's `source`, unless it is a place in the encoder cache.
 LOOKED_UP = -1
 UPLOADED = -2
@@ -36,7 +38,7 @@ def token_record(kv_groups: int) -> np.dtype:
         [
             ("id", "i4"),
             ("source", "i4"),  # of the row that is fed
-            ("adapter", "i4"),  # its slot, or -1
+            ("adapter", "i4"),  # its slot
             ("tap", "i4"),  # the layer whose input to keep
             ("position", "i4", 3),  # for the rotary embedding, which may have three axes
             ("last_visible", "i4"),
@@ -93,7 +95,7 @@ class SetOptions:
 @dataclass(frozen=True)
 class SetAdapter:
     adapter_slot: int
-    factors: Any
+    weights: Any
 
 
 Setup = SetPages | SetOptions | SetAdapter
@@ -106,6 +108,8 @@ class Encode:
     bucket: Bucket
     inputs: tuple[np.ndarray, ...]
     destinations: Int[np.ndarray, "batch rows"]
+    adapter_slot: int = NO_ADAPTER  # whose vision tower it is
+    setups: Sequence[SetAdapter] = ()
 
 
 @dataclass(frozen=True)
@@ -122,6 +126,7 @@ class Sample:
 
     entries: Shaped[np.ndarray, " entries"]
     token_masks: UInt32[np.ndarray, "entries words"] | None  # a set bit rules a token out
+    adapter_slot: int = NO_ADAPTER  # whose head it is
 
 
 class Computed(Protocol):

@@ -1,17 +1,12 @@
 """Finds the LoRA adapter that a request means, and reads and checks it before the engine sees it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TYPE_CHECKING
 
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.engine.adapter_slots import Adapter
-from intarsia.serving.engine.limits import Limits
 from intarsia.serving.errors import InputError
-
-if TYPE_CHECKING:
-    from intarsia.model.loading.checkpoint import Checkpoint
-    from intarsia.model.spec import ModelSpec
 
 _KEPT_ON_HOST = 16  # adapters, besides those of `lora_modules`
 
@@ -37,10 +32,10 @@ class LoRARequest:
 class Adapters:
     """Holds the adapters of `lora_modules`, and the most recently used of those that requests gave by path."""
 
-    def __init__(self, options: EngineConfig, checkpoint: "Checkpoint", spec: "ModelSpec", limits: Limits) -> None:
+    def __init__(self, options: EngineConfig, read: Callable[[LoRARequest], Adapter]) -> None:
         self.paths = options.lora_modules or {}
         self._is_enabled = options.enable_lora
-        loader = _AdapterLoader(checkpoint, spec, limits, options.tensor_parallel_size)
+        loader = _AdapterLoader(read)
         self._load_cached = lru_cache(_KEPT_ON_HOST)(loader.load)
         self._named = {name: loader.load(LoRARequest(name, lora_path=path)) for name, path in self.paths.items()}
 
@@ -59,11 +54,8 @@ class Adapters:
 
 
 class _AdapterLoader:
-    def __init__(self, checkpoint: "Checkpoint", spec: "ModelSpec", limits: Limits, shards: int) -> None:
-        self._checkpoint = checkpoint
-        self._spec = spec
-        self._limits = limits
-        self._shards = shards
+    def __init__(self, read: Callable[[LoRARequest], Adapter]) -> None:
+        self._read = read
         self._first_keys: dict[LoRARequest, bytes] = {}
 
     def load(self, request: LoRARequest) -> Adapter:
@@ -77,14 +69,3 @@ class _AdapterLoader:
                 "lora_request",
             )
         return adapter
-
-    def _read(self, request: LoRARequest) -> Adapter:
-        from intarsia.model.loading.lora import read_adapter
-
-        limits = self._limits
-        try:
-            files = self._checkpoint.beside(request.lora_path)
-            weights = read_adapter(files, self._spec, self._shards, limits.adapter_rank, limits.activation_dtype)
-            return Adapter.of(weights)
-        except (OSError, ValueError) as error:
-            raise InputError(f"The adapter {request.lora_name!r} cannot be used. {error}", "lora_request") from None

@@ -111,6 +111,7 @@ class Intake:
 
     def _make_samples(self, prompt: Prompt, compiled: _CompiledParams, adapter: Adapter | None) -> list[Request]:
         params = compiled.params
+        self._check_vocabulary(prompt, adapter)
         page_keys = self._page_keys(prompt, adapter)
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         max_tokens = self._max_tokens(params, len(prompt))
@@ -133,6 +134,13 @@ class Intake:
             )
             for index in range(params.n)
         ]
+
+    def _check_vocabulary(self, prompt: Prompt, adapter: Adapter | None) -> None:
+        """The engine's vocabulary is the largest of any adapter's, and ids have been checked only against that."""
+        vocab_size = adapter.vocab_size if adapter else self._limits.base_vocab_size
+        if vocab_size < self._limits.vocab_size and (largest := prompt.ids[prompt.has_id].max(initial=0)) >= vocab_size:
+            owner = "this adapter" if adapter else "the base model"
+            raise InputError(f"The prompt has the token id {largest}, and {owner} has {vocab_size} tokens.", "prompt")
 
     def _page_keys(self, prompt: Prompt, adapter: Adapter | None) -> PageKeys | None:
         if not self._caches_prefixes:

@@ -57,7 +57,7 @@ def test_adapters_and_draws_beside_the_base_model(start_as_gpu, folder_of, refer
 @pytest.mark.parametrize("is_int8", [False, True])
 def test_dummy_matrices_are_made_on_the_device(folder_of, monkeypatch, is_int8):
     params = read_config(folder_of("llama"), {})[1].params()
-    formats = loader.Formats.of(XlaMatmul(on_cpu=False), np.dtype("bfloat16"), int8=is_int8)
+    formats = loader.Formats(XlaMatmul(on_cpu=False), np.dtype("bfloat16"), int8=is_int8)
     from_host = loader.load_weights(params, DummyReader(params), formats, cpu_mesh(2))
     read_names = []
 

@@ -73,10 +73,9 @@ def test_pages_are_shared_only_within_an_adapter(adapted, adapters):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"use_dora": True}, "use_dora=True"),
-        ({"modules_to_save": ["norm"]}, "modules_to_save"),
-        ({"bias": "all"}, "bias='all'"),
-        ({"target_modules": ["lm_head"]}, "lm_head"),
+        ({"modules_to_save": ["mlp"]}, "mlp.down_proj.weight, which is not supported.*merge_and_unload"),
+        ({"bias": "all"}, "bias='all'.*merge_and_unload"),
+        ({"layer_replication": [[0, 2], [1, 3]]}, "layer_replication"),
         ({"r": 5}, "max_lora_rank is 4"),
     ],
 )

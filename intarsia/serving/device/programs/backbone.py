@@ -11,15 +11,18 @@ from jaxtyping import Bool, Float, Int
 
 from intarsia.model.cache_layout import KVShape
 from intarsia.model.context import PagedKV, SlotState
-from intarsia.model.loading.lora import Factors, with_adapters
+from intarsia.model.loading.adapters.slots import SlotWeights, with_adapters
 from intarsia.model.params import Tree
 from intarsia.model.towers.tower import Tower
 from intarsia.ops.attention.contract import NO_WINDOW, HeadShape, RaggedBatch
 from intarsia.ops.recurrent.contract import StateRoutes
+from intarsia.ops.tokenwise.lora import TableBatch
 from intarsia.serving.device.programs.paged_context import PagedContext, PagedState, RecurrentPools
 from intarsia.serving.device.programs.records import unpack
 from intarsia.serving.device.served_model import ServedModel
 from intarsia.serving.engine.step import LATENT, LOOKED_UP, SAMPLED, SEQUENCE, token_record
+
+ADAPTER_EMBEDDINGS = "adapter_embeddings"  # beside a backbone's weights: a list by adapter slot
 
 
 @struct.dataclass
@@ -31,7 +34,7 @@ class BackboneState:
     hidden: Float[Array, "budget hidden"]
     last_hidden: Float[Array, "slots hidden"]  # what a latent step feeds
     encoded: Float[Array, "encoder_rows hidden"] | None
-    adapters: list[Factors] | None  # with a leading axis of adapter slots
+    adapters: SlotWeights | None  # with a leading axis of adapter slots
 
 
 def backbone(
@@ -51,9 +54,9 @@ def backbone(
     ids = jnp.where(tokens["id"] == SAMPLED, last_token[tokens["slot"]], tokens["id"])
     if model.spec.pad_id is not None:
         ids = jnp.where(tokens["source"] == LATENT, model.spec.pad_id, ids)
-    x = _input_rows(model, weights, state, ids, tokens, uploaded)
     if state.adapters:
-        weights = with_adapters(weights, state.adapters, tokens["adapter"], may_loop=not model.on_gpu)
+        weights = _adapted(model, weights, state.adapters, tokens["adapter"])
+    x = _input_rows(model, weights, state, ids, tokens, uploaded)
     batch = RaggedBatch(page_table[:, sequences["slot"]], sequences["kv_len"], starts, tokens["last_visible"])
     context = PagedContext(
         ids=ids,
@@ -84,6 +87,13 @@ def backbone(
         last_hidden=state.last_hidden.at[slots].set(hidden[starts[1:] - 1], mode="drop"),
     )
     return state, (_is_finite_by_sequence(hidden, starts), hidden, context.state.tapped)
+
+
+def _adapted(model: ServedModel, weights: Tree, slots: SlotWeights, slot_of_token: Int[Array, " tokens"]) -> Tree:
+    weights = dict(weights)
+    embeddings = weights.pop(ADAPTER_EMBEDDINGS, [])
+    weights = with_adapters(model.spec, weights, slots, slot_of_token, may_loop=not model.on_gpu)
+    return weights | {"embedding": TableBatch(weights["embedding"], embeddings, slot_of_token, not model.on_gpu)}
 
 
 def _attention_plans(model: ServedModel, batch: RaggedBatch) -> dict[PagedKV, Any]:
@@ -137,6 +147,6 @@ def set_pages(state: BackboneState, slot: Int[Array, ""], pages: Int[Array, "kv_
     return replace(state, page_table=state.page_table.at[:, slot].set(pages))
 
 
-def set_adapter(state: BackboneState, adapter_slot: Int[Array, ""], factors: list[Factors]) -> BackboneState:
-    adapters = jax.tree.map(lambda slots, new: slots.at[adapter_slot].set(new), state.adapters, factors)
+def set_adapter(state: BackboneState, adapter_slot: Int[Array, ""], weights: SlotWeights) -> BackboneState:
+    adapters = jax.tree.map(lambda slots, new: slots.at[adapter_slot].set(new), state.adapters, weights)
     return replace(state, adapters=adapters)

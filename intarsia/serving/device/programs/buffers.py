@@ -8,7 +8,7 @@ import numpy as np
 from jax import ShapeDtypeStruct as Spec
 
 from intarsia.model.context import SlotState
-from intarsia.model.loading.lora import factor_specs
+from intarsia.model.loading.adapters.slots import SlotWeights, slot_specs
 from intarsia.ops.attention.kernel import AttentionKernel
 from intarsia.serving.device.programs.backbone import BackboneState
 from intarsia.serving.device.programs.paged_context import RecurrentPools
@@ -76,8 +76,8 @@ def recurrent_specs(model: ServedModel, entries: int) -> dict[SlotState, Recurre
     return pools
 
 
-def adapter_specs(model: ServedModel, limits: Limits) -> Any:
-    return factor_specs(model.spec, model.shards, limits.adapter_rank, limits.activation_dtype)
+def adapter_specs(model: ServedModel, limits: Limits) -> SlotWeights:
+    return slot_specs(model.spec, model.shards, limits.adapter_rank, limits.activation_dtype, limits.adapter_room.norms)
 
 
 def allocate(kernel: AttentionKernel, specs: Buffers) -> Buffers:

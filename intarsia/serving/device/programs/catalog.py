@@ -14,7 +14,15 @@ from intarsia.compile_cache.programs import Program
 from intarsia.model.sharding import REPLICATED, SHARDED
 from intarsia.model.towers.tower import batched
 from intarsia.ops import host_limits
-from intarsia.serving.device.programs.backbone import BackboneState, backbone, encode, look_up, set_adapter, set_pages
+from intarsia.serving.device.programs.backbone import (
+    ADAPTER_EMBEDDINGS,
+    BackboneState,
+    backbone,
+    encode,
+    look_up,
+    set_adapter,
+    set_pages,
+)
 from intarsia.serving.device.programs.buffers import Buffers, adapter_specs, allocate, buffer_specs
 from intarsia.serving.device.programs.records import ints, words_of
 from intarsia.serving.device.programs.sampler import SamplerSpec, sampler, set_options
@@ -80,6 +88,8 @@ def _small_programs(model: ServedModel, limits: Limits, weights: Any, specs: Buf
 
 
 def _backbones(model: ServedModel, limits: Limits, weights: Any, specs: Buffers) -> Iterator[Program]:
+    if limits.has_adapter_embeddings:
+        weights = weights | {ADAPTER_EMBEDDINGS: [weights["embedding"]] * limits.adapter_slots}
     for size, embeds in specs.no_embeds.items():
         tokens = words_of(size, token_record(limits.kv_groups))
         sequences = words_of(limits.sequences_in(size), SEQUENCE)
@@ -99,14 +109,16 @@ def _samplers(model: ServedModel, limits: Limits, weights: Any, specs: Buffers) 
         model.spec.head, model.spec.vocab_size, model.shards, model.on_cpu, limits.max_logprobs, model.tokenwise
     )
     head_matrix = model.spec.head_matrix(weights)
+    head_size = ints() if limits.adapter_slots else None
     for size, masks in specs.no_masks.items():
+        entries = words_of(size, SAMPLER_ENTRY)
         yield Program(
             f"sampler_{size}",
             sampler,
             static=(spec,),
-            arguments=(head_matrix, specs.sampler, specs.backbone.hidden, words_of(size, SAMPLER_ENTRY), masks),
+            arguments=(head_matrix, specs.sampler, specs.backbone.hidden, entries, masks, head_size),
             donated=(1,),
-            inputs=(_SPLIT, _SAME, _SAME, _SAME, _SAME),
+            inputs=(_SPLIT, _SAME, _SAME, _SAME, _SAME, _SAME),
         )
 
 

@@ -17,6 +17,8 @@ from intarsia.ops.tokenwise.xla import Tokenwise
 from intarsia.serving.device.programs.records import unpack, zeros
 from intarsia.serving.engine.step import DRAW, NONE_ALLOWED, NOT_FINITE, SAMPLER_ENTRY
 
+_ABSENT_LOGIT = -1e30  # finite, since an infinity among the logits is an overflow
+
 
 @struct.dataclass
 class SamplerState:
@@ -47,11 +49,14 @@ def sampler(
     hidden: Float[Array, "budget hidden"],
     entry_words: Int[Array, "entries fields"],
     token_masks: UInt32[Array, "entries words"],
+    head_size: Int[Array, ""] | None,
 ) -> tuple[SamplerState, tuple[Array, ...]]:
-    """The new state, and what `Sampled` reads."""
+    """The new state, and what `Sampled` reads. With adapters, a head may have fewer tokens than the engine."""
     entries = unpack(entry_words, SAMPLER_ENTRY)
     live = entries["is_live"].sum()
     logits = spec.head(head_matrix, hidden[entries["token"]], spec.shards, live)[:, : spec.vocab_size]
+    if head_size is not None:
+        logits = jnp.where(jnp.arange(spec.vocab_size) < head_size, logits, _ABSENT_LOGIT)
     choose = partial(_choose, spec, state)
     if spec.on_cpu and len(entry_words) > 1:
         # One entry's logits fit the processor's cache, and no entry pays for another's options.

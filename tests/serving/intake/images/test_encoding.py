@@ -185,7 +185,7 @@ def test_bare_rows_render_as_an_unsplit_image_and_need_no_tower(start, vision_fo
     [rows] = llm.encode_images(image, mm_processor_kwargs=unsplit)
     [output] = towerless.generate(prompt_of(rows.rows), greedy(2))
     reference.assert_same(output, "<image>?", [image], count=2, **unsplit)
-    assert towerless._service.thread.engine._device._tower_weights == {}
+    assert towerless._service.model.towers == ()
     with pytest.raises(InputError, match="limit_mm_per_prompt is 0: only embeddings"):
         towerless.generate(prompt_of(image))
 

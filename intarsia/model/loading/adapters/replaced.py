@@ -1,0 +1,62 @@
+"""The weights that an adapter replaces: an embedding, a head, and those of a vision tower and its projector.
+
+Each is merged on the host, and packed as the base model's is. A program takes its weights as arguments, so it runs on
+these as it does on those, and an adapter that has none costs nothing.
+"""
+
+from dataclasses import replace
+
+import jax
+import numpy as np
+
+from intarsia.model.loading.adapters.stored import StoredAdapter
+from intarsia.model.loading.loader import Formats, pack_on_host, weight_specs
+from intarsia.model.loading.tensor_reader import ReadTensor, read_whole
+from intarsia.model.params import CheckpointTensor, Param, Tree, params_in
+from intarsia.model.spec import ModelSpec
+
+# Arrays that take the place of a tree's leaves, by their index there.
+Leaves = dict[int, np.ndarray]
+
+
+def packed_table(table: np.ndarray | None, spec: ModelSpec, formats: Formats, shards: int) -> Leaves:
+    """An embedding or a head, with the shards end to end."""
+    if table is None:
+        return {}
+    declared = spec.embedding.params()
+    param = replace(declared, tensors=(replace(declared.tensors[0], shape=table.shape),))
+    return dict(enumerate(pack_on_host(param, lambda name, shape, index: table[index], formats, shards)))
+
+
+def packed_tower(adapter: StoredAdapter, params: Tree, read: ReadTensor, formats: Formats) -> Leaves:
+    declared = {name: tensor for param in params_in(params) for name, tensor in param.named_tensors()}
+
+    def read_merged(name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> np.ndarray:
+        return _merged(adapter, name, declared[name], read)[index]
+
+    leaves: Leaves = {}
+    first_leaf = 0
+    for param in params_in(params):
+        if is_changed(adapter, param):
+            leaves |= dict(enumerate(pack_on_host(param, read_merged, formats, shards=1), first_leaf))
+        first_leaf += len(jax.tree.leaves(weight_specs(param, formats)))
+    return leaves
+
+
+def is_changed(adapter: StoredAdapter, param: Param) -> bool:
+    return any(adapter.changes(name) for name, _ in param.named_tensors())
+
+
+def _merged(adapter: StoredAdapter, name: str, tensor: CheckpointTensor, read: ReadTensor) -> np.ndarray:
+    """In the shape in which it is stored."""
+    saved = adapter.take(name, tensor.stored_shape)
+    if saved is not None:
+        return saved
+    values = read_whole(read, name, tensor)
+    module = name.removesuffix(".weight")
+    matrix = values.reshape(len(values), -1)
+    if low_rank := adapter.low_rank(module, matrix.shape):
+        values = low_rank.merged_into(matrix).reshape(values.shape)
+    elif low_rank := adapter.low_rank(module, matrix.shape[::-1], of_embedding=True):
+        values = low_rank.merged_into(matrix.T).T
+    return values.T if tensor.transposed else values

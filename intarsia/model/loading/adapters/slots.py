@@ -1,0 +1,161 @@
+"""What an adapter slot holds beside the language model's weights, for steps whose tokens use different adapters.
+
+Every projection has room for LoRA and DoRA. A norm has room only if an adapter that was named at the start changes it.
+"""
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax import ShapeDtypeStruct as Spec
+from jaxtyping import Int
+
+from intarsia.model.blocks.norm import LayerNorm, RMSNorm
+from intarsia.model.context import Projection
+from intarsia.model.loading.adapters.stored import StoredAdapter
+from intarsia.model.loading.tensor_reader import ReadTensor, read_whole
+from intarsia.model.params import Param, Role, Tree, params_in
+from intarsia.model.spec import ModelSpec
+from intarsia.ops.tokenwise.lora import LoraBatch, VectorBatch
+
+
+class Factors(NamedTuple):
+    """Of one projection. A fused one has its modules' As stacked, and their Bs along a diagonal."""
+
+    a: Any  # (layers, rank x modules, inputs)
+    b: Any  # (layers, rank x modules, outputs)
+    gains: Any  # (layers, outputs): DoRA's factors, less 1
+
+
+class SlotWeights(NamedTuple):
+    """By the name of each weight's first tensor. Zeros leave the model as it is."""
+
+    factors: dict[str, Factors]
+    norms: dict[str, Any]  # (layers, size): what is added to a scale or a bias
+
+
+def slot_specs(spec: ModelSpec, shards: int, rank: int, dtype: np.dtype, norms: Collection[str]) -> SlotWeights:
+    """Of one adapter on one shard. `norms` are as `norms_changed_by` gives them."""
+
+    def factors(weight: Param) -> Factors:
+        outputs, inputs = weight.shape(shards)
+        layers = _layers_of(weight)
+        inner = rank * len(weight.tensors)
+        a, b = (Spec((layers, inner, size), dtype) for size in (inputs, outputs))
+        return Factors(a, b, Spec((layers, outputs), np.float32))
+
+    with_room = (param for param in _norms(spec) if param.tensors[0].name in norms)
+    return SlotWeights(
+        {_key(weight): factors(weight) for weight in _projections(spec)},
+        {_key(param): Spec((_layers_of(param), *param.shape()), np.float32) for param in with_room},
+    )
+
+
+def norms_changed_by(adapter: StoredAdapter, spec: ModelSpec) -> set[str]:
+    """Their tensors' names within a layer."""
+    return {tensor.name for param in _norms(spec) for name, tensor in param.named_tensors() if adapter.changes(name)}
+
+
+def with_adapters(
+    spec: ModelSpec, weights: Tree, slots: SlotWeights, slot_of_token: Int[Array, " tokens"], may_loop: bool
+) -> Tree:
+    """The model's weights, with the slots beside them. Those have a leading axis of adapter slots."""
+
+    def adapt(declared: Any, node: Any) -> Any:
+        if isinstance(declared, Projection):
+            weight = _weight_of(declared)
+            lora = LoraBatch(*slots.factors[_key(weight)], slot_of_token, may_loop)
+            return replace(node, lora=lora if weight.layer_prefixes else lora.at_layer(jnp.int32(0)))
+        changes = slots.norms.get(_key(declared))
+        if changes is None:
+            return node
+        if declared.layer_prefixes:
+            return VectorBatch(node, changes, slot_of_token)
+        return VectorBatch(node[None], changes, slot_of_token).at_layer(jnp.int32(0))
+
+    return jax.tree.map(adapt, spec.params(), weights, is_leaf=_is_projection)
+
+
+def read_slot(
+    adapter: StoredAdapter, spec: ModelSpec, read: ReadTensor, specs: SlotWeights, shards: int
+) -> SlotWeights:
+    """As `specs` has them, with the shards end to end on the first axis. `read` gives the base model's tensors."""
+    by_shard = jax.tree.map(lambda one: np.zeros((shards, *one.shape), one.dtype), specs)
+    for weight in _projections(spec):
+        for layer, names in enumerate(weight.names()):
+            _fill_layer(
+                Factors(*(one[:, layer] for one in by_shard.factors[_key(weight)])), weight, names, adapter, read
+            )
+    for param in _norms(spec):
+        for layer, (name, tensor) in enumerate(param.named_tensors()):
+            saved = adapter.take(name, tensor.shape)
+            if saved is None:
+                continue
+            if _key(param) not in specs.norms:
+                raise ValueError(
+                    f"It replaces {name}, for which room is made only at the start: name it in lora_modules."
+                )
+            by_shard.norms[_key(param)][:, layer] = saved - read_whole(read, name, tensor)
+    if not all(np.isfinite(array).all() for array in jax.tree.leaves(by_shard)):
+        raise ValueError("Its weights are not finite.")
+    return jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), by_shard)
+
+
+def _fill_layer(by_shard: Factors, weight: Param, names: list[str], adapter: StoredAdapter, read: ReadTensor) -> None:
+    shards, inner_size, _ = by_shard.a.shape
+    max_rank = inner_size // len(names)
+    outputs = slice(0, 0)
+    for number, (name, tensor) in enumerate(zip(names, weight.tensors, strict=True)):
+        outputs = slice(outputs.stop, outputs.stop + tensor.shard_shape(shards)[0])
+        module = name.removesuffix(".weight")
+        low_rank = adapter.low_rank(module, tensor.shape)
+        if low_rank is None:
+            continue
+        rank = len(low_rank.a)
+        if rank > max_rank:
+            raise ValueError(f"{module} has the rank {rank}; max_lora_rank is {max_rank}.")
+        gains = np.zeros(tensor.shape[0], np.float32)
+        if low_rank.magnitude is not None:
+            gains = low_rank.factors_for(read_whole(read, name, tensor)) - 1
+
+        inner = slice(number * max_rank, number * max_rank + rank)
+        for shard in range(shards):
+            # A has the projection's inputs and B its outputs, so one of them is split as the weight is.
+            share = tensor.share(shard, shards)
+            own_outputs, own_inputs = (share, slice(None)) if tensor.axis == 0 else (slice(None), share)
+            by_shard.a[shard, inner] = low_rank.a[:, own_inputs]
+            by_shard.b[shard, inner, outputs] = low_rank.b[own_outputs].T
+            by_shard.gains[shard, outputs] = gains[own_outputs]
+
+
+def _projections(spec: ModelSpec) -> list[Param]:
+    return [_weight_of(node) for node in jax.tree.leaves(spec.params(), _is_projection) if _is_projection(node)]
+
+
+def _weight_of(projection: Projection) -> Param:
+    """As one matrix, though a quantized checkpoint may hold it in parts."""
+    parts = [param for param in params_in(projection.weight) if param.role is not Role.ORDER]
+    return replace(parts[0], tensors=tuple(tensor for part in parts for tensor in part.tensors))
+
+
+def _norms(spec: ModelSpec) -> list[Param]:
+    blocks = [block for block in (spec.before_layers, spec.layers, spec.head.norm) if block]
+    norms = [norm.params() for block in blocks for kind in (RMSNorm, LayerNorm) for norm in block.find(kind)]
+    names = {param.tensors[0].name for param in params_in(norms)}
+    return [param for param in params_in(spec.params()) if param.tensors[0].name in names]
+
+
+def _key(param: Param) -> str:
+    return next(param.names())[0]
+
+
+def _layers_of(param: Param) -> int:
+    return max(len(param.layer_prefixes), 1)
+
+
+def _is_projection(node: Any) -> bool:
+    return isinstance(node, Projection)

@@ -1,0 +1,150 @@
+"""A PEFT adapter's files, under the model's own names. Every tensor must find a use, or the adapter is refused."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from intarsia.model.loading.checkpoint import Checkpoint
+from intarsia.model.loading.tensor_reader import find_name, our_name
+from intarsia.model.loading.weight_files import check_float
+
+HOW_TO_MERGE = (
+    "To serve it, merge it into the model with peft's merge_and_unload(), and save that with save_pretrained."
+)
+# What matters only in training, or shows in the tensors. Any other option must be off.
+_HARMLESS = re.compile(
+    r"task_type|peft_\w+|auto_mapping|base_model_name_or_path|revision|inference_mode|r|lora_alpha|lora_dropout|"
+    r"(target|exclude)_modules|use_rslora|layers_(to_transform|pattern)|(rank|alpha)_pattern|megatron_core|eva_config|"
+    r"qalora_group_size|runtime_config|ensure_weight_tying|fan_in_fan_out|use_dora|(target_)?modules_to_(save|tie)|"
+    r"(trainable_)?token_indices|init_weights"
+)
+# The other ways to start also change the base model's weights.
+_PLAIN = {"bias": ("none",), "init_lora_weights": (True, "gaussian", "eva", "orthogonal", "mica", "nora")}
+_PEFT_TYPES = ("LORA", "TRAINABLE_TOKENS")
+_PEFT_PREFIX = "base_model.model."
+_FACTORS = ("lora_A.weight", "lora_B.weight")
+_EMBEDDING_FACTORS = ("lora_embedding_A", "lora_embedding_B")
+# After a module's name, these begin the names of what peft has wrapped around it.
+_WRAPPERS = re.compile(
+    r"\.(lora_\w+|base_layer|original_module|modules_to_save|token_adapter|trainable_tokens_\w+)\b.*"
+)
+
+
+class LowRank(NamedTuple):
+    a: Float[np.ndarray, "rank in"]
+    b: Float[np.ndarray, "out rank"]  # with the adapter's scale
+    magnitude: Float[np.ndarray, " out"] | None  # DoRA's: the length that each output's weights are to have
+
+    def factors_for(self, weight: Float[np.ndarray, "out in"]) -> Float[np.ndarray, " out"]:
+        """By which DoRA multiplies each output."""
+        assert self.magnitude is not None
+        lengths = np.linalg.norm(weight + self.b @ self.a, axis=1)
+        return np.divide(self.magnitude, lengths, out=np.ones_like(lengths), where=lengths > 0)
+
+    def merged_into(self, weight: Float[np.ndarray, "out in"]) -> Float[np.ndarray, "out in"]:
+        merged = weight + self.b @ self.a
+        return merged if self.magnitude is None else merged * self.factors_for(weight)[:, None]
+
+
+class StoredAdapter:
+    def __init__(self, files: Checkpoint) -> None:
+        self.options = files.adapter_config()
+        _check_options(self.options)
+        self._tensors = files.index_adapter()
+        if not self._tensors:
+            raise ValueError("It holds no tensor.")
+        self._stored_names = {our_name(name.removeprefix(_PEFT_PREFIX)): name for name in self._tensors}
+        self._owners = set(map(_owner_of, self._stored_names))
+        self._unused = dict(self._stored_names)
+
+    def changes(self, name: str) -> bool:
+        """True if it holds anything for this tensor of the model. Nothing is read."""
+        return find_name(name, self._owners) is not None
+
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        found = find_name(name, self._stored_names)
+        return self._tensors[self._stored_names[found]]().shape if found else None
+
+    def take(self, name: str, shape: tuple[int | None, ...] | None = None) -> np.ndarray | None:
+        """In float32. In `shape`, None is an axis of any length."""
+        found = find_name(name, self._stored_names)
+        if found is None:
+            return None
+        stored_name = self._stored_names[found]
+        self._unused.pop(found, None)
+        tensor = self._tensors[stored_name]()
+        check_float(stored_name, tensor)
+        if shape and not _fits(tensor.shape, shape):
+            raise ValueError(f"{stored_name} has the shape {tensor.shape}; this model's is {shape}.")
+        values = tensor.read(()).astype(np.float32)
+        if not np.isfinite(values).all():
+            raise ValueError(f"Its weights are not finite, in {stored_name}.")
+        return values
+
+    def low_rank(self, module: str, shape: tuple[int, ...], of_embedding: bool = False) -> LowRank | None:
+        """Of a matrix of (outputs, inputs). For an embedding, those are (hidden, vocab)."""
+        names = [f"{module}.{factor}" for factor in (_EMBEDDING_FACTORS if of_embedding else _FACTORS)]
+        found = [find_name(name, self._stored_names) for name in names]
+        if not (found[0] and found[1]):
+            return None
+        a, b = (np.asarray(self.take(name)) for name in names)
+        a, b = a.reshape(len(a), -1), b.reshape(len(b), -1)  # a convolution's have more axes
+        stored_name = self._stored_names[found[0]]
+        if a.shape[1] != shape[1] or b.shape != (shape[0], len(a)):
+            raise ValueError(f"{stored_name} and its B are {a.shape} and {b.shape}; this model's is {shape}.")
+        scale = self._scale(_WRAPPERS.sub("", stored_name.removeprefix(_PEFT_PREFIX)), rank=len(a))
+        if not self.options.get("use_dora"):
+            return LowRank(a, b * scale, None)
+        magnitude = self.take(f"{module}.lora_magnitude_vector")
+        if magnitude is None or magnitude.size != shape[0]:
+            raise ValueError(f"It sets use_dora, but has no lora_magnitude_vector that fits {stored_name}.")
+        return LowRank(a, b * scale, magnitude.ravel())
+
+    def is_copied(self, module: str) -> bool:
+        """True if `modules_to_save` gave the module a copy of its own, which is tied to nothing."""
+        endings = [our_name(f"{name}.") for name in self.options.get("modules_to_save") or ()]
+        return any(f"{module}.".endswith(ending) for ending in endings)
+
+    def token_ids(self, module: str) -> Int[np.ndarray, " tokens"]:
+        """Those whose rows were trained in an embedding or a head."""
+        ids = self.options.get("trainable_token_indices") or self.options.get("token_indices") or []
+        if isinstance(ids, dict):
+            own = [own for name, own in ids.items() if f"{module}.".endswith(our_name(f"{name}."))]
+            ids = own[0] if own else []
+        if not all(isinstance(one, int) and one >= 0 for one in ids):
+            raise ValueError(f"Its trainable_token_indices must be token ids, got {ids!r:.100}.")
+        return np.array(ids, np.int64)
+
+    def check_all_used(self, is_idle: Callable[[str], bool]) -> None:
+        """`is_idle` is true of the tensors of the checkpoint that this engine does not run."""
+        for name, stored_name in self._unused.items():
+            if not is_idle(_owner_of(name)):
+                raise ValueError(f"It holds {stored_name}, which is not supported. {HOW_TO_MERGE}")
+
+    def _scale(self, module: str, rank: int) -> float:
+        alpha = self.options.get("lora_alpha", 8)
+        for pattern, own_alpha in (self.options.get("alpha_pattern") or {}).items():
+            if re.fullmatch(rf"(.*\.)?({pattern})", module):
+                alpha = own_alpha
+                break
+        return alpha / (rank**0.5 if self.options.get("use_rslora") else rank)
+
+
+def _owner_of(name: str) -> str:
+    """The model's tensor that an adapter's tensor changes."""
+    return _WRAPPERS.sub(".weight", name)
+
+
+def _fits(shape: tuple[int, ...], expected: tuple[int | None, ...]) -> bool:
+    return len(shape) == len(expected) and all(want in (None, size) for size, want in zip(shape, expected, strict=True))
+
+
+def _check_options(options: Mapping[str, Any]) -> None:
+    if options.get("peft_type") not in _PEFT_TYPES:
+        raise ValueError(f"Its peft_type is {options.get('peft_type')}; expected LORA. {HOW_TO_MERGE}")
+    for name, value in options.items():
+        if value and not _HARMLESS.fullmatch(name) and value not in _PLAIN.get(name, ()):
+            raise ValueError(f"Its option {name}={value!r} is not supported. {HOW_TO_MERGE}")

@@ -1,0 +1,82 @@
+"""Marks the matrices of a model that its checkpoint holds quantized. Layers that differ in this are not stacked.
+
+An embedding, a router or a tower is not marked. If one is quantized, it is widened as it loads.
+"""
+
+import logging
+import re
+from collections.abc import Callable
+from dataclasses import replace
+
+from intarsia.model.block import Block
+from intarsia.model.blocks.quantized import Quantized
+from intarsia.model.loading.tensor_reader import TensorReader, our_name
+from intarsia.model.params import CheckpointTensor, Role, params_in
+from intarsia.model.spec import ModelSpec
+from intarsia.ops.quantization import Scheme
+
+logger = logging.getLogger(__name__)
+
+# From a tensor's name in each expert, and its declaration.
+_SchemeOf = Callable[[list[str], CheckpointTensor], Scheme | None]
+
+
+def with_expected_schemes(spec: ModelSpec) -> ModelSpec:
+    """As far as the config tells."""
+    if spec.quantization is None:
+        return spec
+    expected = spec.quantization.expected
+    skipped = re.compile("|".join(map(_as_pattern, ("lm_head", *spec.quantization.skipped))))
+
+    def scheme_of(names: list[str], tensor: CheckpointTensor) -> Scheme | None:
+        if skipped.search(names[0].removesuffix(".weight")):
+            return None
+        return replace(expected, group_size=min(expected.group_size, tensor.shape[1]))
+
+    return _with_schemes(spec, scheme_of)
+
+
+def with_stored_schemes(spec: ModelSpec, tensors: TensorReader) -> ModelSpec:
+    def scheme_of(names: list[str], tensor: CheckpointTensor) -> Scheme | None:
+        schemes = set(map(tensors.scheme_of, names))
+        if len(schemes) == 1:
+            return schemes.pop()
+        logger.warning("%s is not quantized alike in all experts, so it is widened in all.", names[0])
+        return None
+
+    return _with_schemes(spec, scheme_of) if spec.quantization else spec
+
+
+def without_schemes(spec: ModelSpec) -> ModelSpec:
+    """Every matrix is then widened as it loads."""
+    return _with_schemes(spec, lambda names, tensor: None)
+
+
+def _with_schemes(spec: ModelSpec, scheme_of: _SchemeOf) -> ModelSpec:
+    def marked(block: Block, prefix: str) -> Block:
+        if isinstance(block, Quantized):
+            block = block.block
+        schemes = {}
+        for param in params_in(block.params()):
+            for tensor in param.tensors if param.role is Role.MATRIX else ():
+                names = [prefix + tensor.name.format(expert) for expert in range(param.experts)]
+                is_table = tensor.split is not None and tensor.split.uneven == "pad"
+                if not is_table and (scheme := scheme_of(names, tensor)):
+                    schemes[tensor.name] = scheme
+        return Quantized(block, tuple(schemes.items())) if schemes else block
+
+    layers = tuple(marked(block, spec.layers.prefix.format(index)) for index, block in enumerate(spec.layers.layers))
+    [head] = spec.embedding.matrix_named(spec.head.tensor).tensors
+    return replace(
+        spec,
+        before_layers=spec.before_layers and marked(spec.before_layers, ""),
+        layers=replace(spec.layers, layers=layers),
+        head=replace(spec.head, scheme=None if spec.head.is_tied else scheme_of([head.name], head)),
+    )
+
+
+def _as_pattern(skipped: str) -> str:
+    if skipped.startswith("re:"):
+        return f"^(?:{skipped.removeprefix('re:')})"
+    name = our_name(skipped + ".").removesuffix(".")
+    return r"(?:^|\.)" + re.escape(name).replace(r"\*", ".*") + r"(?:\.|$)"

@@ -1,0 +1,173 @@
+"""What a checkpoint's `quantization_config` says. A scheme that we lack is refused here, before any weight is fetched.
+
+Which modules are quantized, and in what groups, is in the end read from the weight files. `expected` and `skipped`
+stand in for those files when there are none: for dummy weights, and for `intarsia compile`.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+
+from intarsia.ops.dtypes import FP4, FP8, INT4, POWER_OF_TWO
+from intarsia.ops.quantization import Scheme
+
+WHOLE = 2**30  # as the size of a group or a block: all of that axis
+MXFP4 = Scheme(FP4, 32, POWER_OF_TWO)
+_SUPPORTED = "FP8 (E4M3), MXFP4, and 4-bit integers from compressed-tensors, AWQ or GPTQ"
+_COMPRESSED_FORMATS = (
+    "float-quantized",
+    "naive-quantized",
+    "pack-quantized",
+    "mxfp4-pack-quantized",
+    "mixed-precision",
+)
+
+
+@dataclass(frozen=True)
+class Quantization:
+    method: str  # as vLLM names it
+    expected: Scheme
+    skipped: tuple[str, ...]  # modules: a name with * for any text, or a regular expression after "re:"
+    block_outputs: int = 1  # that share a scale
+    zero_point_offset: int = 0  # what the stored zero points lack
+
+
+def read_quantization(config: Mapping[str, Any]) -> Quantization | None:
+    """From a config.json, or from its text model's part."""
+    parts = config, config.get("text_config") or {}, config.get("vision_config") or {}
+    found = (part.get(key) for part in parts for key in ("quantization_config", "compression_config"))
+    written = next(filter(None, found), None)
+    if written is None:
+        return None
+    dtype = next(filter(None, (part.get(key) for part in parts for key in ("dtype", "torch_dtype"))), "bfloat16")
+    try:
+        method = str(written.get("quant_method") or "no quant_method").lower()
+        if method not in _READERS:
+            _refuse(method)
+        return _READERS[method](written, np.dtype(dtype))
+    except (AttributeError, KeyError, TypeError) as error:
+        raise ValueError(f"The model's quantization_config is not valid ({error!r}).") from error
+
+
+def _fp8(config: Mapping[str, Any], dtype: np.dtype) -> Quantization:
+    _check("fp8", config, fmt=("e4m3",), expert_dtype=("fp8",))
+    outputs, inputs = config.get("weight_block_size") or (WHOLE, WHOLE)
+    return Quantization("fp8", _fp8_scheme(inputs), _names(config, "modules_to_not_convert", "ignored_layers"), outputs)
+
+
+def _modelopt(config: Mapping[str, Any], dtype: np.dtype) -> Quantization:
+    config = config.get("quantization") or config  # hf_quant_config.json has one more level
+    blocks = {"FP8": WHOLE, "FP8_PER_CHANNEL_PER_TOKEN": WHOLE, "FP8_PB_WO": 128}
+    if config.get("quant_algo") not in blocks:
+        _refuse(f"modelopt's {config.get('quant_algo')}")
+    block = blocks[config["quant_algo"]]
+    return Quantization("modelopt", _fp8_scheme(block), _names(config, "ignore", "exclude_modules"), block)
+
+
+def _mxfp4(config: Mapping[str, Any], dtype: np.dtype) -> Quantization:
+    return Quantization("mxfp4", MXFP4, _names(config, "modules_to_not_convert"))
+
+
+def _awq(config: Mapping[str, Any], dtype: np.dtype) -> Quantization:
+    _check("awq", config, bits=(4,), w_bit=(4,), version=("gemm",), format=("gemm",), zero_point=(True,))
+    scheme = Scheme(INT4, _group_size(config), np.dtype(np.float16), has_zero_points=True)
+    return Quantization("awq", scheme, _names(config, "modules_to_not_convert"))
+
+
+def _gptq(config: Mapping[str, Any], dtype: np.dtype) -> Quantization:
+    by_pattern = config.get("dynamic") or {}
+    parts = [config, *filter(None, by_pattern.values())]
+    formats = "gptq", "gptq_v2"
+    for part in parts:
+        _check("gptq", part, bits=(4,), checkpoint_format=formats, format=formats, pack_dtype=("int32",))
+        _check("gptq", part, is_marlin_format=(False,), rotation=(), adapter=())
+    is_symmetric = "sym" in config and all(part.get("sym", True) for part in parts)
+    group_size = _group_size(config)
+    is_reordered = any(part.get("desc_act") for part in parts) and group_size != WHOLE
+    scheme = Scheme(INT4, group_size, np.dtype(np.float16), not is_symmetric, is_reordered)
+    skipped = tuple(f"re:{pattern[2:]}" for pattern in by_pattern if pattern.startswith("-:"))
+    is_version_2 = "gptq_v2" in (config.get("checkpoint_format"), config.get("format"))
+    return Quantization("gptq", scheme, skipped, zero_point_offset=0 if is_version_2 else 1)
+
+
+def _compressed_tensors(config: Mapping[str, Any], dtype: np.dtype) -> Quantization:
+    method = "compressed-tensors"
+    if config.get("transform_config"):
+        _refuse(f"{method} with a transform_config")
+    _check(f"{method}' sparsity", config.get("sparsity_config") or {}, format=("dense",))
+    _check(method, config, format=_COMPRESSED_FORMATS)
+    groups = [group for group in (config.get("config_groups") or {}).values() if group.get("weights")]
+    if not groups:
+        _refuse(f"{method} without quantized weights")
+    for group in groups:
+        _check(method, group, format=_COMPRESSED_FORMATS)
+    expected, *_ = [_compressed_scheme(group["weights"], dtype) for group in groups]
+    block_outputs, _ = groups[0]["weights"].get("block_structure") or (1, 1)
+    return Quantization(method, expected, _names(config, "ignore"), block_outputs)
+
+
+def _compressed_scheme(weights: Mapping[str, Any], dtype: np.dtype) -> Scheme:
+    kind = f"{weights.get('type', 'int')}{weights.get('num_bits', 8)}"
+    is_symmetric = weights.get("symmetric", True)
+    _, group_size = weights.get("block_structure") or (1, _group_size(weights))
+    if kind == "float8" and is_symmetric:
+        return _fp8_scheme(group_size)
+    if kind == "int4" and weights.get("strategy") in ("group", "channel"):
+        return Scheme(INT4, group_size, dtype, not is_symmetric, weights.get("actorder") in ("group", "dynamic", True))
+    if kind == "float4" and weights.get("strategy") == "group" and group_size == MXFP4.group_size:
+        return MXFP4
+    _refuse(f"compressed-tensors' {kind} weights by {weights.get('strategy')}")
+
+
+def _fp8_scheme(group_size: int) -> Scheme:
+    return Scheme(FP8, group_size, np.dtype(np.float32))
+
+
+def _group_size(config: Mapping[str, Any]) -> int:
+    size = config.get("group_size") or config.get("q_group_size") or -1
+    return size if size > 0 else WHOLE
+
+
+def _names(config: Mapping[str, Any], *keys: str) -> tuple[str, ...]:
+    return tuple(name for key in keys for name in config.get(key) or ())
+
+
+def _check(method: str, config: Mapping[str, Any], **allowed: Iterable[Any]) -> None:
+    """Each key must be unset, or have one of its values."""
+    for key, values in allowed.items():
+        value = config.get(key)
+        if value not in (None, {}) and (value.lower() if isinstance(value, str) else value) not in values:
+            _refuse(f"{method} with {key}={value!r}")
+
+
+def _refuse(scheme: str) -> NoReturn:
+    raise ValueError(
+        f"The model's quantization_config names {scheme}, which is not supported. These are: {_SUPPORTED}."
+    )
+
+
+def check_method(asked: str | None, quantization: Quantization | None) -> None:
+    """As in vLLM, the `quantization` option may repeat what the checkpoint says."""
+    if asked in (None, "int8"):
+        return
+    if quantization is None:
+        raise ValueError(
+            f"quantization is {asked}, but the checkpoint is not quantized. Only int8 is made as it loads."
+        )
+    if re.sub("_marlin$", "", str(asked)) != quantization.method:
+        raise ValueError(
+            f"quantization is {asked}, but the checkpoint's is {quantization.method}. Leave the option out."
+        )
+
+
+_READERS: dict[str, Callable[[Mapping[str, Any], np.dtype], Quantization]] = {
+    "fp8": _fp8,
+    "modelopt": _modelopt,
+    "mxfp4": _mxfp4,
+    "awq": _awq,
+    "gptq": _gptq,
+    "compressed-tensors": _compressed_tensors,
+}

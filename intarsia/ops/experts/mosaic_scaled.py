@@ -1,0 +1,88 @@
+"""The grouped matmul in Mosaic GPU, on a quantized checkpoint's weights.
+
+A block of inputs lies within one group. Each block of weights is widened into shared memory, and multiplied from there.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jaxtyping import Float
+
+from intarsia.ops.dtypes import INT4, widened
+from intarsia.ops.experts.contract import Tiles
+from intarsia.ops.matmul.scaled import ScaledMatrix, planes_of, values_in
+from intarsia.ops.mosaic import TILE_ROWS, Copy, Mosaic, along_rows
+
+_MAX_BLOCK_OUTPUTS = 64  # in each plane
+_MAX_BLOCK_INPUTS = 128
+_STAGES = 3
+
+
+def sides_of(stack: ScaledMatrix) -> tuple[int, int]:
+    """What a block's outputs and inputs must divide."""
+    return stack.packed.codes.shape[1], stack.scheme.group_size
+
+
+def multiply_tiles(
+    mosaic: Mosaic, tiles: Tiles, tile_size: int, x: Float[Array, "pairs in"], stack: ScaledMatrix
+) -> Float[Array, "tiles tile_size out"]:
+    scheme = stack.scheme
+    planes = planes_of(scheme)
+    _, plane_outputs, inputs = stack.packed.codes.shape
+    block_outputs = math.gcd(plane_outputs, _MAX_BLOCK_OUTPUTS)
+    block_inputs = math.gcd(scheme.group_size, _MAX_BLOCK_INPUTS)
+    output_blocks = plane_outputs // block_outputs
+    stage_bytes = block_inputs * (tile_size * x.dtype.itemsize + block_outputs)
+    stages = mosaic.stages_that_fit(_STAGES, stage_bytes, other_bytes=block_outputs * block_inputs * x.dtype.itemsize)
+
+    def body(tiles: Any, x: Any, packed: Any, out: Any, *scratch: Any) -> None:
+        x_blocks, code_blocks, weights, barriers = scratch
+        program = lax.axis_index("program")
+        tile = lax.div(program, output_blocks)
+        first_output = lax.rem(program, output_blocks) * block_outputs
+        own_outputs = pl.ds(first_output, block_outputs)
+        expert, start, end = (field[tile] for field in tiles)
+
+        def copies_of(step: Any, stage: Any) -> list[Copy]:
+            own_inputs = pl.ds(step * block_inputs, block_inputs)
+            return [
+                (x.at[pl.ds(pl.multiple_of(start, TILE_ROWS), tile_size), own_inputs], x_blocks.at[stage]),
+                (packed.codes.at[expert, own_outputs, own_inputs], code_blocks.at[stage]),
+            ]
+
+        def product(step: Array, stage: Array, plane: int) -> Array:
+            def load_factors(factors: Any, dtype: Any) -> Array:
+                group = lax.div(step, scheme.group_size // block_inputs)
+                return along_rows(
+                    widened(mosaic.load(factors.at[expert, plane, group, own_outputs]), dtype), weights.shape
+                )
+
+            values = values_in(mosaic.load(code_blocks.at[stage]), plane, scheme, mosaic.chip.has_fp8)
+            values -= load_factors(packed.zero_points, INT4) if scheme.has_zero_points else scheme.midpoint
+            mosaic.store(weights, values * load_factors(packed.scales, scheme.scale_dtype))
+            mosaic.fence()
+            return mosaic.matmul(x_blocks.at[stage], weights, is_b_transposed=True)
+
+        def add_block(step: Array, stage: Array, sums: list[Array]) -> list[Array]:
+            return [earlier + product(step, stage, plane) for plane, earlier in enumerate(sums)]
+
+        @pl.when(start < end)
+        def _() -> None:
+            zeros = [mosaic.full((tile_size, block_outputs), 0) for _ in range(planes)]
+            sums = mosaic.pipeline(barriers, stages, inputs // block_inputs, copies_of, add_block, zeros)
+            for plane, result in enumerate(sums):
+                mosaic.store(out.at[tile, :, pl.ds(plane * plane_outputs + first_output, block_outputs)], result)
+
+    scratch = (
+        mosaic.shared((stages, tile_size, block_inputs), x.dtype, tile_size),
+        mosaic.shared((stages, block_outputs, block_inputs), stack.packed.codes.dtype, block_outputs),
+        mosaic.shared((block_outputs, block_inputs), x.dtype),
+        mosaic.barriers(stages, copies=2),
+    )
+    result = jax.ShapeDtypeStruct((len(tiles.start), tile_size, planes * plane_outputs), jnp.float32)
+    kernel = mosaic.kernel(body, result, scratch, len(tiles.start) * output_blocks, "scaled_matmul")
+    return kernel(tiles, x, stack.packed)[:, :, : stack.outputs]

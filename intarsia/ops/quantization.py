@@ -1,0 +1,99 @@
+"""A quantized checkpoint's weights in one form, whichever library wrote them: (code - zero point) x scale."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from jaxtyping import Float, UInt8
+
+from intarsia.ops.dtypes import FP4, FP8, INT4
+
+INT4_MIDPOINT = 8  # the zero point of symmetric integers
+_ELEMENT_NAMES = {FP8: "FP8", INT4: "int4", FP4: "MXFP4"}
+
+
+@dataclass(frozen=True)
+class Scheme:
+    element: np.dtype  # FP8, INT4 or FP4
+    group_size: int  # neighbouring inputs that share each output's scale
+    scale_dtype: np.dtype
+    has_zero_points: bool = False
+    # GPTQ's activation order: a group's inputs are neighbours only once they have been sorted.
+    is_reordered: bool = False
+
+    @property
+    def name(self) -> str:
+        return _ELEMENT_NAMES[self.element]
+
+    @property
+    def bits(self) -> int:
+        return 8 if self.element == FP8 else 4
+
+    @property
+    def midpoint(self) -> int:
+        """What is subtracted where there are no zero points."""
+        return INT4_MIDPOINT if self.element == INT4 else 0
+
+    def for_inputs(self, inputs: int) -> Self:
+        """With groups that divide a matrix's inputs, or a shard's share of them. The scales are then repeated."""
+        return replace(self, group_size=math.gcd(self.group_size, inputs))
+
+    def bytes_per_output(self, inputs: int) -> int:
+        group_bytes = self.scale_dtype.itemsize + self.has_zero_points
+        return inputs * self.bits // 8 + inputs // self.group_size * group_bytes
+
+
+@dataclass(frozen=True)
+class QuantizedBlock:
+    """Some outputs of a matrix, on the host."""
+
+    scheme: Scheme
+    codes: UInt8[np.ndarray, "out in"]  # one to a byte
+    scales: Float[np.ndarray, "out groups"]
+    zero_points: UInt8[np.ndarray, "out groups"] | None
+
+    @classmethod
+    def join(cls, blocks: Sequence[Self]) -> Self:
+        """Along the outputs."""
+        scheme = blocks[0].scheme
+        codes = np.concatenate([block.codes for block in blocks])
+        scales = np.concatenate([block.scales for block in blocks])
+        zero_points = [block.zero_points for block in blocks if block.zero_points is not None]
+        return cls(scheme, codes, scales, np.concatenate(zero_points) if zero_points else None)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.codes.shape
+
+    @property
+    def size(self) -> int:
+        return self.codes.size
+
+    def padded(self, outputs: int) -> Self:
+        """With more outputs, whose weights are finite."""
+        if outputs == len(self.codes):
+            return self
+        padding = [(0, outputs - len(self.codes)), (0, 0)]
+
+        def pad(array: np.ndarray) -> np.ndarray:
+            return np.pad(array, padding, "edge")
+
+        return replace(self._with_factors(pad), codes=pad(self.codes))
+
+    def regrouped(self, group_size: int) -> Self:
+        """Into smaller groups."""
+        repeated = self._with_factors(lambda factors: factors.repeat(self.scheme.group_size // group_size, axis=1))
+        return replace(repeated, scheme=replace(self.scheme, group_size=group_size))
+
+    def widened(self) -> Float[np.ndarray, "out in"]:
+        """In float32."""
+        values = self.codes.view(self.scheme.element).astype(np.float32).reshape(*self.scales.shape, -1)
+        values -= self.scheme.midpoint if self.zero_points is None else self.zero_points[:, :, None]
+        values *= self.scales.astype(np.float32)[:, :, None]
+        return values.reshape(self.shape)
+
+    def _with_factors(self, change: Callable[[np.ndarray], np.ndarray]) -> Self:
+        zero_points = None if self.zero_points is None else change(self.zero_points)
+        return replace(self, scales=change(self.scales), zero_points=zero_points)

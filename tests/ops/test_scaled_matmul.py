@@ -1,0 +1,145 @@
+"""Each back end's matmul on quantized weights, against float64."""
+
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+
+from intarsia.ops import registry
+from intarsia.ops.dtypes import FP4, FP8, INT4, POWER_OF_TWO, widened
+from intarsia.ops.experts import scaled_check
+from intarsia.ops.experts.contract import Pairs, Routing, grouped_linear
+from intarsia.ops.experts.xla import XlaExperts
+from intarsia.ops.matmul.linear import at_layer, linear
+from intarsia.ops.quantization import Scheme
+from tests.support.backends import AVX2, GPU_BACKENDS, make_attention, make_matmul
+
+SCHEMES = {
+    "FP8": Scheme(FP8, 64, np.dtype("float32")),
+    "int4": Scheme(INT4, 32, np.dtype("bfloat16")),
+    "int4 with zero points": Scheme(INT4, 64, np.dtype("float16"), has_zero_points=True),
+    "MXFP4": Scheme(FP4, 32, POWER_OF_TWO),
+}
+VALUES = {
+    FP8: np.arange(256, dtype=np.uint8).view(FP8).astype(np.float64),
+    INT4: np.arange(16.0),
+    FP4: np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]),
+}
+
+
+def stack_of(name, scheme, matrices, outputs, inputs, may_round=False):
+    """The back end's grouped kernel, the leaf, and the values that it stands for."""
+    experts = registry.choose_experts(make_attention(name))
+    matmul = registry.with_scaled_kernel(make_matmul(name if name in ("cpu", AVX2) else "xla"), experts)
+    weight_format = matmul.scaled_format(scheme, may_round)
+    random = np.random.default_rng(0)
+    blocks = []
+    values = []
+    for _ in range(matrices):
+        block = scaled_check.random_block(random, scheme, outputs, inputs)
+        scales = (block.scales.astype(np.float32) * random.uniform(1, 1.9, block.scales.shape)).astype(scheme.scale_dtype)
+        blocks.append(replace(block, scales=scales))
+        zero_points = block.zero_points if scheme.has_zero_points else np.full(scales.shape, 8 * (scheme.element == INT4))
+        group = np.arange(inputs) // scheme.group_size
+        values.append((VALUES[scheme.element][block.codes] - zero_points[:, group]) * scales.astype(np.float64)[:, group])
+    arrays = [np.stack(one) for one in zip(*map(weight_format.pack, blocks), strict=True)]
+    specs = weight_format.specs((outputs, inputs))
+    assert [(one.shape[1:], one.dtype) for one in arrays] == [(one.shape, one.dtype) for one in specs]
+    return experts, weight_format.leaf(arrays, (outputs, inputs)), np.stack(values)
+
+
+@jax.jit
+def project(x, matrix, live):
+    return linear(x, at_layer(matrix, np.int32(1)), live=live)
+
+
+def normal(*shape):
+    return np.random.default_rng(1).normal(size=shape).astype(np.float32)
+
+
+def assert_close(actual, expected):
+    np.testing.assert_allclose(actual, expected, 0, 3e-6 * np.nanmax(np.abs(expected)), equal_nan=True)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("name", ["xla", "cpu", AVX2])
+def test_every_count_of_live_tokens(name, scheme):
+    _, matrix, values = stack_of(name, SCHEMES[scheme], 2, 203, 1600)  # which is unpacked in several chunks
+    x = normal(70, 1600)
+    for live in [*range(1, 9), 70]:
+        assert_close(project(x, matrix, np.int32(live))[:live], x[:live] @ values[1].T)
+
+
+@pytest.mark.parametrize("group_size", [2, 24, 1200])
+@pytest.mark.parametrize("name", ["cpu", "pallas-triton"])
+def test_groups_of_unusual_sizes(name, group_size):
+    _, matrix, values = stack_of(name, replace(SCHEMES["int4 with zero points"], group_size=group_size), 2, 9, 1200)
+    x = normal(7, 1200)
+    assert_close(project(x, matrix, np.int32(7)), x @ values[1].T)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("name", ["cpu", *GPU_BACKENDS, "pallas-tpu"])
+def test_experts_and_a_dense_layer(name, scheme):
+    outputs = 128 if name == "pallas-mosaic" else 139  # Mosaic leaves odd sizes to XLA
+    kernel, stack, values = stack_of(name, SCHEMES[scheme], 6, outputs, 128)
+
+    @jax.jit
+    def run(x, stack, routing):
+        pairs = Pairs.of(routing, 3, np.int32(18))
+        return pairs.combine(grouped_linear(kernel, x[pairs.token], stack, np.int32(3), pairs), routing.weights)
+
+    x = normal(20, 128)
+    assert_close(project(x[:1], stack, np.int32(1)), x[:1] @ values[1].T)
+    x[18:] = x[3] = np.nan  # padding, and one request that has overflowed
+    chosen = np.stack([np.zeros(20, np.int32), np.arange(20, dtype=np.int32) % 2 + 1], 1)
+    expected = np.einsum("tkoi,ti->to", values[3 + chosen], x)
+    expected[18:] = 0
+    assert_close(run(x, stack, Routing(chosen, np.ones((20, 2), np.float32))), expected)
+
+
+@pytest.mark.parametrize("scheme", ["int4 with zero points", "MXFP4"])
+def test_four_bits_round_their_input_to_a_32767th_of_the_largest(scheme):
+    _, matrix, values = stack_of("cpu", SCHEMES[scheme], 2, 75, 128, may_round=True)
+    x = normal(20, 128) * np.logspace(-20, 20, 20, dtype=np.float32)[:, None]
+    half_step = np.abs(x).max(1, keepdims=True) / 32767 / 2
+    for live in (2, 20):
+        error = np.abs(project(x, matrix, np.int32(live)) - x @ values[1].T)
+        assert (error <= half_step * np.abs(values[1]).sum(1))[:live].all()
+
+
+@pytest.mark.parametrize("may_round", [False, True])
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_tokens_result_does_not_depend_on_its_batch(scheme, may_round):
+    _, matrix, _ = stack_of("cpu", SCHEMES[scheme], 2, 70, 1600, may_round)
+    x = normal(70, 1600)
+    together = project(x, matrix, np.int32(70))
+    for live in range(1, 9):
+        np.testing.assert_array_equal(project(x[57:65], matrix, np.int32(live))[:live], together[57 : 57 + live])
+
+
+@pytest.mark.parametrize("element", [FP8, FP4])
+def test_a_chip_without_fp8_gets_every_finite_value(element):
+    codes = np.flatnonzero(np.isfinite(VALUES[element])).astype(np.uint8)
+    np.testing.assert_array_equal(widened(jax.numpy.asarray(codes), element, has_fp8=False), VALUES[element][codes])
+
+
+class WrongMatrix(XlaExperts):
+    def multiply(self, x, stack, first, group_sizes):
+        return super().multiply(x, stack, 0 * first, group_sizes)
+
+
+largest_error = jax.jit(scaled_check.largest_error, static_argnums=(0, 1, 2))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("name", GPU_BACKENDS)
+def test_the_start_up_check_passes_a_right_kernel(name, scheme):
+    kernel = registry.choose_experts(make_attention(name))
+    assert largest_error(kernel, np.dtype("bfloat16"), SCHEMES[scheme]) <= scaled_check.TOLERANCE
+
+
+def test_the_start_up_check_fails_a_wrong_kernel():
+    assert largest_error(WrongMatrix(), np.dtype("bfloat16"), SCHEMES["int4"]) > 0.1
