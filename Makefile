@@ -18,7 +18,7 @@ OPENVINO := $(VENV)-openvino
 PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 # Tiny models spend their time compiling. The real ones' tests switch LLVM's optimiser back on.
 QUICK := JAX_DISABLE_MOST_OPTIMIZATIONS=1
-TORCH_FREE := $(addprefix tests/ops/test_,attention.py experts.py gpu_plan.py linear.py) \
+TORCH_FREE := $(addprefix tests/ops/test_,attention.py experts.py gpu_plan.py linear.py scaled_matmul.py) \
 	$(addprefix tests/compile_cache/test_,lowering.py targets.py) tests/serving/test_without_torch.py
 FOR_TARGETS := .ci/offline $(TARGETS)/bin/pytest -m every_target
 

@@ -9,7 +9,7 @@ import numpy as np
 import transformers
 from scipy.special import log_softmax
 
-from benchmarks.engines import ENGINES, Intarsia
+from benchmarks.engines import ENGINES, ON_REQUEST, Intarsia
 
 REFERENCE = "transformers float32"
 
@@ -25,7 +25,9 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--positions", type=int, default=512)
     parser.add_argument(
-        "--engines", default="Intarsia(?! AVX2)|flash|stateful|bfloat16", help="A pattern for their names."
+        "--engines",
+        default=f"^(?!.*({ON_REQUEST})).*(Intarsia|flash|stateful|bfloat16)",
+        help="A pattern for their names.",
     )
     args = parser.parse_args()
     text = " ".join((Path(__file__).parents[1] / "LICENSE").read_text().split())

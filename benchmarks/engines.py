@@ -1,6 +1,7 @@
 """Each engine behind two calls: greedy generation of a fixed length, and the logprobs along a text."""
 
 import os
+import re
 import time
 from collections.abc import Callable
 from functools import partial
@@ -8,6 +9,8 @@ from typing import NamedTuple, Protocol
 from unittest import mock
 
 import numpy as np
+
+from benchmarks.quantize import quantized_copy
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 
@@ -100,6 +103,10 @@ def intarsia_for_avx2(model: str, **options: object) -> Engine:
         return Intarsia(model, **options)
 
 
+def intarsia_quantized(model: str, kind: str, **options: object) -> Engine:
+    return Intarsia(quantized_copy(model, kind), **options)
+
+
 def llama_cpp(model: str, kind: str, flash_attention: bool) -> Engine:
     from benchmarks.llama_cpp_peer import LlamaCpp
 
@@ -117,6 +124,7 @@ ENGINES: dict[str, Callable[..., Engine]] = {
     "Intarsia": Intarsia,
     "Intarsia mixed": partial(Intarsia, dtype="mixed"),
     "Intarsia AVX2": intarsia_for_avx2,
+    "Intarsia FP8 cache": partial(Intarsia, kv_cache_dtype="fp8"),
     "llama.cpp F16": partial(llama_cpp, kind="F16", flash_attention=False),
     "llama.cpp F16, flash attention": partial(llama_cpp, kind="F16", flash_attention=True),
     "llama.cpp BF16": partial(llama_cpp, kind="BF16", flash_attention=False),
@@ -130,8 +138,20 @@ ENGINES: dict[str, Callable[..., Engine]] = {
     "llama.cpp Q8_0, flash attention": partial(llama_cpp, kind="Q8_0", flash_attention=True),
     "OpenVINO int8, paged": partial(openvino, kind="int8", pipeline="paged"),
     "OpenVINO int8, stateful": partial(openvino, kind="int8", pipeline="stateful"),
+    "Intarsia FP8 weights": partial(intarsia_quantized, kind="FP8"),
+    "Intarsia FP8 weights, int8 head": partial(intarsia_quantized, kind="FP8", quantization="int8"),
+    "Intarsia int4": partial(intarsia_quantized, kind="int4"),
+    "Intarsia int4, int8 head": partial(intarsia_quantized, kind="int4", quantization="int8"),
+    "llama.cpp Q4_0": partial(llama_cpp, kind="Q4_0", flash_attention=False),
+    "llama.cpp Q4_0, flash attention": partial(llama_cpp, kind="Q4_0", flash_attention=True),
 }
 
 
-def has_8_bit_weights(name: str) -> bool:
-    return "int8" in name or "Q8" in name
+# Those that run only when a pattern asks for them.
+ON_REQUEST = "AVX2|FP8|int4|Q4"
+
+
+def weight_bits(name: str) -> int:
+    if re.search("int4|Q4", name):
+        return 4
+    return 8 if re.search("int8|Q8|FP8 weights", name) else 16

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.engines import CORES, ENGINES, Engine, Prompts, has_8_bit_weights
+from benchmarks.engines import CORES, ENGINES, ON_REQUEST, Engine, Prompts, weight_bits
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LONG = 4096
@@ -105,7 +105,7 @@ def ratios_of(rates: dict[str, dict[str, list[float]]]) -> dict[str, np.ndarray]
     medians = {name: np.array(list(map(statistics.median, of_engine.values()))) for name, of_engine in rates.items()}
     ratios = {}
     for ours in (name for name in medians if name.startswith("Intarsia")):
-        alike = (name for name in medians if has_8_bit_weights(name) == has_8_bit_weights(ours))
+        alike = (name for name in medians if weight_bits(name) == weight_bits(ours))
         peers = [medians[name] for name in alike if not name.startswith("Intarsia")]
         ratios |= {ours: medians[ours] / np.max(peers, 0)} if peers else {}
     return ratios
@@ -129,7 +129,7 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL, help="A model, or a folder of configs/shapes.")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument(
-        "--engines", default="^(?!.*AVX2)", help="A pattern for the names of those to run beside Intarsia."
+        "--engines", default=f"^(?!.*({ON_REQUEST}))", help="A pattern for the names of those to run beside Intarsia."
     )
     parser.add_argument("--workloads", default="", help="A pattern for the names of those to run.")
     parser.add_argument("--plot", help="An image file to write.")

@@ -12,7 +12,7 @@ ARCHITECTURES = {"llama": "llama", "qwen3": "qwen3", "qwen3_moe": "qwen3moe", "q
 
 
 def write_gguf(model_name: str, path: Path, kind: str) -> None:
-    """`kind` is "F16", "BF16" or "Q8_0"."""
+    """`kind` is "F16", "BF16", "Q8_0" or "Q4_0". Beside Q4_0, the embedding and the head have 8 bits."""
     model = transformers.AutoModelForCausalLM.from_pretrained(model_name, dtype="auto")
     config = model.config
     if config.model_type not in ARCHITECTURES or config.rope_parameters["rope_type"] != "default":
@@ -24,7 +24,9 @@ def write_gguf(model_name: str, path: Path, kind: str) -> None:
     for hf_name, parameter in model.named_parameters():
         for name, weight in converted(config, hf_name, parameter.detach().float().numpy()):
             is_matrix = weight.ndim > 1 and not name.endswith(("conv1d.weight", "mlp.gate.weight"))
-            stored = gguf.GGMLQuantizationType[kind if is_matrix else "F32"]
+            is_table = name.endswith(("embed_tokens.weight", "lm_head.weight"))
+            own_kind = "Q8_0" if is_table and kind == "Q4_0" else kind
+            stored = gguf.GGMLQuantizationType[own_kind if is_matrix else "F32"]
             data = gguf.quantize(np.ascontiguousarray(weight), stored)
             writer.add_tensor(names.get_name(name, (".weight", ".bias")), data, raw_dtype=stored)
     writer.write_header_to_file()

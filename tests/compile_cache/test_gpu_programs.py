@@ -247,11 +247,15 @@ def test_the_grouped_matmul_compiles(chip, backend, dtype, is_int8):
 @pytest.mark.parametrize("chip", CHIPS)
 def test_the_quantized_matmul_compiles(chip, backend, scheme, dtype):
     setup = set_up_for(chip, layers=1, scheme=scheme, attention_backend=backend)
-    check = Program("check", scaled_check.largest_error, (setup.model.experts, np.dtype(dtype), setup.model.schemes[0]), ())
+    check = Program(
+        "check", scaled_check.largest_error, (setup.model.experts, np.dtype(dtype), setup.model.schemes[0]), ()
+    )
     assert "scaled_matmul" in check.compile(setup.mesh).as_text()
 
 
-@pytest.mark.parametrize(("dtype", "head_dim"), [("bfloat16", 128), ("bfloat16", 64), ("bfloat16", 512), ("float32", 128)])
+@pytest.mark.parametrize(
+    ("dtype", "head_dim"), [("bfloat16", 128), ("bfloat16", 64), ("bfloat16", 512), ("float32", 128)]
+)
 @pytest.mark.parametrize("backend", GPU_BACKENDS)
 @pytest.mark.parametrize("chip", CHIPS)
 def test_attention_compiles_on_an_fp8_cache(chip, backend, dtype, head_dim):

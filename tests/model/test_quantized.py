@@ -187,7 +187,10 @@ def compressed(**weights):
         ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "modelopt's NVFP4"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt='e5m2'"),
         (compressed(num_bits=8, type="int", strategy="channel"), "int8 weights by channel"),
-        (compressed(num_bits=4, type="float", strategy="tensor_group", group_size=16), "float4 weights by tensor_group"),
+        (
+            compressed(num_bits=4, type="float", strategy="tensor_group", group_size=16),
+            "float4 weights by tensor_group",
+        ),
         (compressed(num_bits=4, strategy="group") | {"transform_config": {"a": 1}}, "transform_config"),
         (compressed(num_bits=8, type="float") | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
         ({"quant_method": "fp8", "weight_block_size": 128}, "quantization_config is not valid"),

@@ -72,14 +72,16 @@ template <class Scale> double scaled_error(int32_t type, int32_t scale_type, std
   std::vector<uint8_t> codes(width * depth), zero_points(width * groups);
   std::vector<Scale> stored_scales(width * groups);
   for (uint8_t& code : codes) code = type == kFp8 ? generator() % 127 + generator() % 2 * 128 : generator() % 16;
-  for (int i = 0; i < width * groups; ++i) stored_scales[i] = scales[i % 7 % 3], zero_points[i] = type == kInt4 ? i % 16 : 0;
+  for (int i = 0; i < width * groups; ++i)
+    stored_scales[i] = scales[i % 7 % 3], zero_points[i] = type == kInt4 ? i % 16 : 0;
   Grouping grouping{group_size, scale_type, type == kInt4};
   std::vector<uint8_t> panels(3 * with_codes(type, [&](auto kind) {
     return ScaledPanel<typename decltype(kind)::Type>::bytes(depth, grouping);
   }));
   pack_scaled(type, {codes.data(), width, depth}, grouping, reinterpret_cast<uint8_t*>(stored_scales.data()),
               zero_points.data(), panels.data());
-  multiply_scaled(type, {panels.data(), depth, width, grouping}, /*may_round=*/true, x.data(), {0, &tokens, 1}, out.data());
+  multiply_scaled(type, {panels.data(), depth, width, grouping}, /*may_round=*/true, x.data(), {0, &tokens, 1},
+                  out.data());
 
   double error = 0;
   for (int i = 0; i < tokens * width; ++i) {

@@ -38,11 +38,17 @@ def stack_of(name, scheme, matrices, outputs, inputs, may_round=False):
     values = []
     for _ in range(matrices):
         block = scaled_check.random_block(random, scheme, outputs, inputs)
-        scales = (block.scales.astype(np.float32) * random.uniform(1, 1.9, block.scales.shape)).astype(scheme.scale_dtype)
+        scales = (block.scales.astype(np.float32) * random.uniform(1, 1.9, block.scales.shape)).astype(
+            scheme.scale_dtype
+        )
         blocks.append(replace(block, scales=scales))
-        zero_points = block.zero_points if scheme.has_zero_points else np.full(scales.shape, 8 * (scheme.element == INT4))
+        zero_points = (
+            block.zero_points if scheme.has_zero_points else np.full(scales.shape, 8 * (scheme.element == INT4))
+        )
         group = np.arange(inputs) // scheme.group_size
-        values.append((VALUES[scheme.element][block.codes] - zero_points[:, group]) * scales.astype(np.float64)[:, group])
+        values.append(
+            (VALUES[scheme.element][block.codes] - zero_points[:, group]) * scales.astype(np.float64)[:, group]
+        )
     arrays = [np.stack(one) for one in zip(*map(weight_format.pack, blocks), strict=True)]
     specs = weight_format.specs((outputs, inputs))
     assert [(one.shape[1:], one.dtype) for one in arrays] == [(one.shape, one.dtype) for one in specs]

@@ -76,12 +76,18 @@ class Hlo:
         return one.size + sum(instructions[name].size for name in one.operands)
 
     def _fusion_cost(self, fused):
+        *_, root = fused.values()
+        if root.is_pallas:  # XLA gives it the address of an operand's slice
+            return 0
+
         def read(value):
             total = 0
             for user in (one for one in fused.values() if value.name in one.operands):
                 is_source = user.operands[0] == value.name
                 if user.opcode == "bitcast":
                     total += read(user)
+                elif user.opcode == "convert" and user is not root:  # it converts only what its users read
+                    total += read(user) * value.size // user.size
                 elif user.opcode in _READS_A_PART and is_source:
                     total += user.size
                 elif not (user.opcode in _UPDATE_OPERAND and is_source):  # which is updated in place
@@ -95,7 +101,6 @@ class Hlo:
                 return fused[value.operands[_UPDATE_OPERAND[value.opcode]]].size
             return value.size
 
-        *_, root = fused.values()
         return written(root) + sum(read(one) for one in fused.values() if one.opcode == "parameter")
 
 

@@ -43,7 +43,9 @@ def save_wide_model(family, folder, **sizes):
 
 def rewrite(source, folder, tensors, quantization_config=None):
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors", "onnx", "runs", "*.bin"))
-    safetensors.torch.save_file({name: one.contiguous().clone() for name, one in tensors.items()}, folder / "model.safetensors")
+    safetensors.torch.save_file(
+        {name: one.contiguous().clone() for name, one in tensors.items()}, folder / "model.safetensors"
+    )
     if quantization_config:
         config = json.loads((folder / "config.json").read_text())
         (folder / "config.json").write_text(json.dumps(config | {"quantization_config": quantization_config}))

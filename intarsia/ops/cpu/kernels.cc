@@ -219,7 +219,8 @@ void intarsia_pack(int32_t type, const void* matrix, int64_t width, int64_t dept
 // The codes are one to a byte. `zero_points` may be null.
 void intarsia_pack_scaled(int32_t type, int32_t scale_type, int64_t width, int64_t depth, int64_t group_size,
                           const uint8_t* codes, const uint8_t* scales, const uint8_t* zero_points, uint8_t* panels) {
-  pack_scaled(type, {codes, width, depth}, {group_size, scale_type, zero_points != nullptr}, scales, zero_points, panels);
+  Grouping grouping{group_size, scale_type, zero_points != nullptr};
+  pack_scaled(type, {codes, width, depth}, grouping, scales, zero_points, panels);
 }
 
 }  // extern "C"

@@ -135,7 +135,8 @@ template <class Codes, class Math> class ScaledMatmul {
     from = panel;
   }
 
-  template <int Lines> NOINLINE void multiply_tile(const Chunk& chunk, int first_vec, int64_t token, Vec* totals) const {
+  template <int Lines>
+  NOINLINE void multiply_tile(const Chunk& chunk, int first_vec, int64_t token, Vec* totals) const {
     const uint32_t* words = inputs_.line(token) + chunk.first_group * group_rows_;
     const Words* rows = chunk.rows + first_vec;
     int64_t stride = inputs_.stride;

@@ -60,7 +60,8 @@ struct Int4Codes {
   template <class Recode> static void pack_nibbles(PanelSource<uint8_t> source, int64_t k, uint8_t* slice, Recode f) {
     for (int place = 0; place < 2 * kLanes; ++place) {
       uint16_t nibbles = 0;
-      UNROLL for (int v = 0; v < kPanelVecs; ++v) nibbles |= f(source.at(v * kLanes + place / 2, k + place % 2)) << 4 * v;
+      UNROLL for (int v = 0; v < kPanelVecs; ++v)
+        nibbles |= f(source.at(v * kLanes + place / 2, k + place % 2)) << 4 * v;
       store(slice + 2 * place, nibbles);
     }
   }

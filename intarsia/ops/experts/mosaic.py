@@ -43,6 +43,8 @@ class MosaicExperts(ExpertKernel):
             return XlaExperts().multiply(x, stack, first, group_sizes)
         pairs = len(x)
         experts = len(group_sizes)
+        if experts == 1:
+            return self._multiply_dense(x, stack, first)
         tile_size = min(padded_rows(ceil_div(pairs, experts) + TILE_ROWS - 1), WARPGROUP_ROWS)
 
         # A group's first tile begins a little early, where a copy may begin.
@@ -54,18 +56,29 @@ class MosaicExperts(ExpertKernel):
         start = (group_starts - leads)[expert] + offset * tile_size
         tiles = Tiles(first + expert, start, end=jnp.where(is_live, start + tile_size, 0))
         x = jnp.pad(x, [(0, tile_size + -pairs % TILE_ROWS), (0, 0)])
-        if isinstance(stack, ScaledMatrix):
-            by_tile = mosaic_scaled.multiply_tiles(self.mosaic, tiles, tile_size, x, stack)
-        else:
-            by_tile = _multiply_tiles(self.mosaic, tiles, tile_size, x, stack)
+        by_tile = self._multiply_tiles(tiles, tile_size, x, stack)
 
         expert, offset, _ = ragged_index(group_sizes, pairs)
         tile, row = jnp.divmod(leads[expert] + offset, tile_size)
         first_tiles = jnp.cumsum(tile_counts) - tile_counts
         return by_tile[first_tiles[expert] + tile, row]
 
+    def _multiply_dense(self, x: Array, stack: Array | ScaledMatrix, matrix: Array) -> Array:
+        """One group's tiles lie end to end, so they need no plan and no gather."""
+        tokens = len(x)
+        tile_size = min(padded_rows(tokens), WARPGROUP_ROWS)
+        start = jnp.arange(0, tokens, tile_size, jnp.int32)
+        tiles = Tiles(jnp.full_like(start, matrix), start, end=start + tile_size)
+        by_tile = self._multiply_tiles(tiles, tile_size, jnp.pad(x, [(0, -tokens % tile_size), (0, 0)]), stack)
+        return by_tile.reshape(len(start) * tile_size, -1)[:tokens]
 
-def _multiply_tiles(mosaic: Mosaic, tiles: Tiles, tile_size: int, x: Array, stack: Array) -> Array:
+    def _multiply_tiles(self, tiles: Tiles, tile_size: int, x: Array, stack: Array | ScaledMatrix) -> Array:
+        if isinstance(stack, ScaledMatrix):
+            return mosaic_scaled.multiply_tiles(self.mosaic, tiles, tile_size, x, stack)
+        return _multiply_plain_tiles(self.mosaic, tiles, tile_size, x, stack)
+
+
+def _multiply_plain_tiles(mosaic: Mosaic, tiles: Tiles, tile_size: int, x: Array, stack: Array) -> Array:
     _, outputs, inputs = stack.shape
     block_outputs = math.gcd(outputs, _MAX_BLOCK_OUTPUTS)
     block_inputs = math.gcd(inputs, _MAX_BLOCK_INPUTS)

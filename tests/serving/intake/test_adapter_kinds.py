@@ -62,9 +62,11 @@ def assert_each_matches(llm, references, ids=(4, 5, 6, 0)):
     prompts = [{"prompt_parts": [list(ids), rows]}] * len(references)
     outputs = llm.generate(prompts, greedy(5, prompt_logprobs=3), lora_request=list(references))
     assert events.compilations() == before
-    for (request, reference), output in zip(references.items(), outputs, strict=True):
+    for reference, output in zip(references.values(), outputs, strict=True):
         reference.assert_same(output, reference.rows(list(ids), rows), count=5)
-        for found, expected in zip(output.prompt_logprobs[1:], reference.logprobs(reference.embed(ids[:-1])), strict=False):
+        for found, expected in zip(
+            output.prompt_logprobs[1:], reference.logprobs(reference.embed(ids[:-1])), strict=False
+        ):
             assert_logprobs(found, expected)
 
 
@@ -197,7 +199,9 @@ def test_an_engine_without_its_tower_ignores_what_is_for_the_tower(start, vision
     llm = start(vision_folder_of("llava"), **ROOM, max_model_len=400, limit_mm_per_prompt={"image": 0})
     [output] = llm.generate([4, 5, 6], greedy(1), lora_request=request)
     inputs = reference.tokenizer("", return_tensors="pt", add_special_tokens=False)
-    assert_logprobs(output.outputs[0].logprobs[0], reference.logprobs({"input_ids": inputs.input_ids.long()}, [4, 5, 6])[-1])
+    assert_logprobs(
+        output.outputs[0].logprobs[0], reference.logprobs({"input_ids": inputs.input_ids.long()}, [4, 5, 6])[-1]
+    )
     assert np.abs(first_logprobs(output) - first_logprobs(llm.generate([4, 5, 6], greedy(1))[0])).max() > TOLERANCE
 
 
