@@ -13,11 +13,11 @@ def quantized_copy(model_name: str, kind: str) -> str:
     """As in published checkpoints, the embedding and the head stay in 16 bits."""
     folder = Path(__file__).parents[1] / "build/quantized" / f"{Path(model_name).name}-{kind}"
     if not (folder / "tokenizer.json").exists():
-        _write(model_name, kind, folder)
+        write_quantized(model_name, kind, folder)
     return str(folder)
 
 
-def _write(model_name: str, kind: str, folder: Path) -> None:
+def write_quantized(model_name: str, kind: str, folder: Path) -> None:
     import transformers
     from compressed_tensors import ModelCompressor
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config

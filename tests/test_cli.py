@@ -76,8 +76,8 @@ def test_vllms_spellings_of_a_mapping(words):
 
 
 def test_what_is_lacking_is_refused_by_name():
-    with pytest.raises(SystemExit, match="quantization 'fp8' is not supported"):
-        main(["serve", "m", "--quantization", "fp8"])
+    with pytest.raises(SystemExit, match="quantization 'gguf' is not supported"):
+        main(["serve", "m", "--quantization", "gguf"])
 
 
 def test_a_port_in_use_is_reported_before_the_model_is_looked_for():

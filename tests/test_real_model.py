@@ -12,6 +12,7 @@ import pytest
 import transformers
 from PIL import Image
 
+from benchmarks.quantize import write_quantized
 from intarsia import LLM
 from tests.support.buckets import one_bucket
 from tests.support.docs import snippets
@@ -88,6 +89,17 @@ def test_float32_gives_transformers_output(tokenizer, exact, shards):
     exact.assert_same(outputs[0], exact.rows(*parts), count=16)
     exact.assert_same(outputs[1], exact.rows(*changed), count=16)
     assert np.abs(first_logprobs(outputs[0]) - first_logprobs(outputs[1])).max() > 2 * TOLERANCE
+
+
+def test_a_copy_that_compressed_tensors_has_quantized(tokenizer, tmp_path):
+    write_quantized(REAL_MODEL, "int4", tmp_path)
+    reference = Reference(tmp_path)
+    ids = tokenizer.encode("The capital of France is")
+    with one_bucket():
+        llm = LLM(str(tmp_path), dtype="float32", **FEW_BUCKETS)
+    [output] = llm.generate(ids, greedy(16))
+    reference.assert_same(output, reference.embed(ids), count=16)
+    assert [scheme.name for scheme in llm._service.model.schemes] == ["int4"]
 
 
 def test_gpt2_from_ids_from_rows_and_with_latent_steps():

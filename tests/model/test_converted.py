@@ -84,6 +84,6 @@ def test_damage_and_a_newer_format_are_named(convert, start):
     largest.write_bytes(largest.read_bytes()[:100])
     with pytest.raises(ValueError, match="is damaged or unreadable"):
         start(folder)
-    (folder / "intarsia.json").write_text(json.dumps({"format": 2}))
-    with pytest.raises(ValueError, match="has the format 2, and this version of Intarsia reads format 1"):
+    (folder / "intarsia.json").write_text(json.dumps({"format": 3}))
+    with pytest.raises(ValueError, match="has the format 3, and this version of Intarsia reads formats up to 2"):
         start(folder)

@@ -95,7 +95,7 @@ def test_an_override_reaches_a_nested_config_and_changes_nothing_else(vision_fol
         ({"architectures": ["DbrxForCausalLM"]}, "DbrxForCausalLM"),
         ({"architectures": None, "model_type": "mamba"}, "model_type 'mamba'"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantization_config names hqq"),
         ({"rope_parameters": {"rope_type": "spiral", "rope_theta": 1e4}}, "spiral"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "mish"}, "mish"),
@@ -111,9 +111,9 @@ def test_what_is_not_supported_is_refused_by_name(start, copy, changes, named):
 
 
 @pytest.mark.parametrize("where", [lambda fields: fields, lambda fields: {"text_config": fields}])
-def test_a_quantized_model_with_images_is_refused(vision_folder_of, where):
+def test_another_scheme_is_refused_in_a_model_with_images(vision_folder_of, where):
     with pytest.raises(ValueError, match="quantization_config"):
-        read_config(vision_folder_of("llava"), where({"quantization_config": {"quant_method": "awq"}}))
+        read_config(vision_folder_of("llava"), where({"quantization_config": {"quant_method": "hqq"}}))
 
 
 def test_gemma_that_is_bidirectional_is_refused(folder_of):

@@ -103,8 +103,8 @@ def test_harmless_vllm_options_are_accepted_with_one_line(caplog):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"quantization": "awq"}, "quantization 'awq' is not supported"),
-        ({"kv_cache_dtype": "fp8"}, "kv_cache_dtype"),
+        ({"quantization": "gguf"}, "quantization 'gguf' is not supported"),
+        ({"kv_cache_dtype": "fp8_e5m2"}, "kv_cache_dtype"),
         ({"max_model_length": 5}, "Is max_model_len meant"),
         ({"dtype": "int8"}, "dtype 'int8'"),
         ({"block_size": 0}, "block_size"),

@@ -5,7 +5,7 @@ import peft
 import pytest
 
 from intarsia import LoRARequest, SamplingParams
-from tests.support import tiny
+from tests.support import quantized, tiny
 from tests.support.adapted import save_adapter
 
 pytestmark = [pytest.mark.usefixtures("fully_optimised"), pytest.mark.long]
@@ -81,5 +81,11 @@ def test_other_kinds_of_model(start, family, options):
 
 @pytest.mark.slow
 def test_with_an_adapter(start, folder_of, tmp_path):
-    save_adapter(folder_of("llama"), tmp_path, peft.LoraConfig(r=3, target_modules="all-linear"))
+    save_adapter(folder_of("llama"), tmp_path, peft.LoraConfig(r=3, target_modules="all-linear", use_dora=True))
     check(start, "llama", LoRARequest("tuned", 1, str(tmp_path)), dtype="mixed", enable_lora=True)
+
+
+@pytest.mark.slow
+def test_with_quantized_weights_and_cache(start, folder_of, tmp_path):
+    packed, _ = quantized.compress(folder_of("llama"), tmp_path, "int4 with zero points", arguments={"group_size": 16})
+    check(start, packed, dtype="auto", kv_cache_dtype="fp8")
