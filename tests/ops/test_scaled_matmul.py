@@ -12,7 +12,7 @@ from intarsia.ops.experts import scaled_check
 from intarsia.ops.experts.contract import Pairs, Routing, grouped_linear
 from intarsia.ops.experts.xla import XlaExperts
 from intarsia.ops.matmul.linear import at_layer, linear
-from intarsia.ops.quantization import Scheme
+from intarsia.ops.quantization import QuantizedBlock, Scheme
 from tests.support.backends import AVX2, GPU_BACKENDS, make_attention, make_matmul
 
 SCHEMES = {
@@ -149,3 +149,15 @@ def test_the_start_up_check_passes_a_right_kernel(name, scheme):
 
 def test_the_start_up_check_fails_a_wrong_kernel():
     assert largest_error(WrongMatrix(), np.dtype("bfloat16"), SCHEMES["int4"]) > 0.1
+
+
+@pytest.mark.parametrize("tokens", [1, 9])
+@pytest.mark.parametrize("name", ["xla", "cpu", AVX2])
+def test_fp8s_subnormal_codes_count(name, tokens):
+    """A checkpoint that was cast with no scale has many. Enough outputs give every thread some."""
+    scheme = SCHEMES["FP8"]
+    codes = np.random.default_rng(0).choice(np.r_[0:8, 128:136].astype(np.uint8), (1024, 64))
+    weight_format = make_matmul(name).scaled_format(scheme, may_round=True)
+    arrays = weight_format.pack(QuantizedBlock(scheme, codes, np.ones((1024, 1), np.float32), None))
+    x = normal(tokens, 64)
+    assert_close(jax.jit(linear)(x, weight_format.leaf(arrays, codes.shape)), x @ VALUES[FP8][codes].T)

@@ -1,4 +1,4 @@
-// The three ways to sum products, and the register tile that matmul and attention share.
+// The ways to sum products, and the register tile that matmul and attention share.
 //
 // Operands are 32-bit words, each of which holds `kDepths` neighbours along the axis that is summed. Every sum runs
 // along that axis in order, whatever the tile. That is why a token's result does not depend on its batch.
@@ -24,6 +24,15 @@ struct FloatMath {
   static float prepare(const float* x, int64_t depth, uint32_t* words) {
     for (int64_t k = 0; k < depth; k += kLanes) store(words + k, load_up_to(x + k, depth - k));
     return 1;
+  }
+};
+
+// For weights that are far too small, as FP8 codes are read. The inputs make up for it, so that no product underflows.
+struct EnlargedFloatMath : FloatMath {
+  static float prepare(const float* x, int64_t depth, uint32_t* words) {
+    constexpr float kFactor = 0x1p64f;
+    for (int64_t k = 0; k < depth; k += kLanes) store(words + k, load_up_to(x + k, depth - k) * kFactor);
+    return 1 / kFactor;
   }
 };
 

@@ -15,8 +15,6 @@ template <class T> struct Kind { using Type = T; };
 template <class T> struct Fastest : Kind<FloatMath> {};
 template <> struct Fastest<TwelveBitPanel> : Kind<std::conditional_t<kHasBFloatDots, BFloatMath, FloatMath>> {};
 template <> struct Fastest<Int8Panel> : Kind<std::conditional_t<kHasIntegerDots, IntegerMath, FloatMath>> {};
-template <> struct Fastest<Int4Codes> : Fastest<Int8Panel> {};
-template <> struct Fastest<Fp4Codes> : Fastest<Int8Panel> {};
 
 // Calls f with the `Kind` of the panel class for a type of weights.
 template <class F> auto with_panel(int32_t type, F f) {
@@ -77,13 +75,23 @@ void pack_scaled(int32_t type, PanelSource<uint8_t> codes, Grouping grouping, co
   });
 }
 
+void multiply_fp8(ScaledStack stack, const float* x, const Batch& batch, float* out) {
+  uint64_t callers_mode = float_mode();
+  set_float_mode(callers_mode & ~kFlushesSubnormalInputs);  // the workers take it over
+  ScaledMatmul<Fp8Codes, EnlargedFloatMath>(stack, x, batch.tokens(), out).run(batch);
+  set_float_mode(callers_mode);
+}
+
+template <class Codes>
+void multiply_four_bits(ScaledStack stack, bool may_round, const float* x, const Batch& batch, float* out) {
+  if (may_round) return ScaledMatmul<Codes, Fastest<Int8Panel>::Type>(stack, x, batch.tokens(), out).run(batch);
+  ScaledMatmul<Codes, FloatMath>(stack, x, batch.tokens(), out).run(batch);
+}
+
 void multiply_scaled(int32_t type, ScaledStack stack, bool may_round, const float* x, const Batch& batch, float* out) {
-  with_codes(type, [&](auto kind) {
-    using Codes = typename decltype(kind)::Type;
-    using Rounding = typename Fastest<Codes>::Type;
-    if (may_round) return ScaledMatmul<Codes, Rounding>(stack, x, batch.tokens(), out).run(batch);
-    ScaledMatmul<Codes, FloatMath>(stack, x, batch.tokens(), out).run(batch);
-  });
+  if (type == kFp8) return multiply_fp8(stack, x, batch, out);
+  if (type == kInt4) return multiply_four_bits<Int4Codes>(stack, may_round, x, batch, out);
+  multiply_four_bits<Fp4Codes>(stack, may_round, x, batch, out);
 }
 
 // An id outside the matrix gets the nearest row, as in XLA's gather.

@@ -35,6 +35,9 @@ template <class Codes, class Math> class ScaledMatmul {
  private:
   using Sum = typename Math::Sum;
   static constexpr bool kHasZeroPoints = Codes::kZeroPoint != 0;
+  // Intel's processors are slow with subnormal numbers, and every tile would meet them again. This makes FP8's normal.
+  static constexpr float kLift = std::is_same_v<Codes, Fp8Codes> ? 8 : 1;
+  static constexpr int kStreamAheadBytes = 2048;
 
   // Some groups of a panel. A row is a word for each of its outputs.
   struct Chunk {
@@ -80,6 +83,7 @@ template <class Codes, class Math> class ScaledMatmul {
   // A few tokens wait for memory, so each slice is used as it arrives.
   template <int Lines> NOINLINE void stream(const Block& block, int64_t index) const {
     ScaledPanel<Codes> panel = open(block.matrix, index);
+    panel.ahead_bytes = kStreamAheadBytes;
     const uint32_t* words = inputs_.line(block.start);
     int64_t stride = inputs_.stride;
     int64_t slices = stack_.grouping.size / 2;
@@ -127,13 +131,16 @@ template <class Codes, class Math> class ScaledMatmul {
       for (int64_t left = stack_.grouping.size / 2; left; --left)
         read_slice<Math>(panel, [&](auto vector_of) INLINED {
           Words row[kPanelVecs];
-          UNROLL for (int v = 0; v < kPanelVecs; ++v) row[v] = vector_of(v);
+          UNROLL for (int v = 0; v < kPanelVecs; ++v) row[v] = lifted(vector_of(v));
           UNROLL for (int v = 0; v < kPanelVecs; ++v) *chunk.rows++ = row[v];
         });
       chunk.factors[group] = panel.next_factors();
+      for (Vec& scales : chunk.factors[group].scales) scales /= kLift;
     }
     from = panel;
   }
+
+  static INLINE Words lifted(Words row) { return kLift == 1 ? row : (Words)((Vec)row * kLift); }
 
   template <int Lines>
   NOINLINE void multiply_tile(const Chunk& chunk, int first_vec, int64_t token, Vec* totals) const {

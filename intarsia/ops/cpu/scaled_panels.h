@@ -24,26 +24,30 @@ struct Factors { Vec scales[kPanelVecs], zero_points[kPanelVecs]; };
 // Each class of codes packs a slice from one code a byte, and reads it as a panel class does. What it reads, less
 // `kZeroPoint` and times `kUnit`, is the code's value.
 
-// FP8 E4M3. Each depth is one vector, in which the outputs of the first half take turns with those of the last.
+// FP8 E4M3. Each depth is one vector, and byte v of each word belongs to the panel's vector v.
+//
+// A code's bits, moved to their places in a float, make its value times 2^-120. That is twice as fast as converting
+// halves. The smallest codes are subnormal there too, so they must not be flushed.
 struct Fp8Codes {
   static constexpr int kSliceBytes = 2 * kVecBytes;
   static constexpr float kZeroPoint = 0;
-  static constexpr float kUnit = kFp8PerHalf;
+  static constexpr float kUnit = 0x1p120f;
 
   static void pack(PanelSource<uint8_t> source, int64_t k, uint8_t* slice) {
     for (int depth = 0; depth < 2; ++depth)
-      for (int place = 0; place < kPanel; ++place) *slice++ = source.at(place / 2 + place % 2 * kPanel / 2, k + depth);
+      for (int lane = 0; lane < kLanes; ++lane)
+        UNROLL for (int v = 0; v < kPanelVecs; ++v) *slice++ = source.at(v * kLanes + lane, k + depth);
   }
 
   const uint8_t* codes;
 
   INLINE Vec floats(int depth, int v) const {
-    typedef int16_t Lanes __attribute__((vector_size(kVecBytes)));
-    Lanes both = load<Lanes>(codes + depth * kVecBytes);
-    Lanes high = v < 2 ? (Lanes)((Pairs)both << 8) : both;
-    Half halves[2 * kLanes];
-    store(halves, (Pairs)(high >> 1) & kFp8InHalf);
-    return widen(halves + v % 2 * kLanes);
+    typedef int16_t SignedPairs __attribute__((vector_size(kVecBytes)));
+    constexpr uint16_t kSignExponentAndMantissa = 0x87f0;
+    Pairs both = load<Pairs>(codes + depth * kVecBytes);
+    SignedPairs on_top = (SignedPairs)(v % 2 ? both : both << 8);
+    Words bfloats = (Words)((Pairs)(on_top >> 4) & kSignExponentAndMantissa);
+    return (Vec)(v < 2 ? bfloats << 16 : bfloats & 0xffff0000);
   }
 };
 

@@ -70,10 +70,6 @@ struct BFloat { uint16_t bits; };
 struct Fp8 { uint8_t bits; };         // E4M3
 struct PowerOfTwo { uint8_t bits; };  // E8M0
 
-// With its sign at the top and the rest of it in these bits, an FP8 number is a half, 256 times too small.
-constexpr uint16_t kFp8InHalf = 0xbf80;
-constexpr float kFp8PerHalf = 256;
-
 template <class T> INLINE T load(const void* p) {
   T value;
   std::memcpy(&value, p, sizeof value);
@@ -112,6 +108,7 @@ INLINE Bytes look_up(Bytes table, Bytes index) { return (Bytes)X86(shuffle_epi8,
 INLINE Words interleave_first(Bytes a, Bytes b) { return (Words)X86(unpacklo_epi8, (Register)a, (Register)b); }
 INLINE Words interleave_last(Bytes a, Bytes b) { return (Words)X86(unpackhi_epi8, (Register)a, (Register)b); }
 INLINE void pause_briefly() { _mm_pause(); }
+constexpr uint64_t kFlushesSubnormalInputs = 1 << 6;
 INLINE uint64_t float_mode() { return _mm_getcsr(); }
 INLINE void set_float_mode(uint64_t mode) { _mm_setcsr(mode); }
 #else
@@ -123,6 +120,7 @@ INLINE Bytes look_up(Bytes table, Bytes index) { return vqtbl1q_u8(table, index)
 INLINE Words interleave_first(Bytes a, Bytes b) { return (Words)vzip1q_u8(a, b); }
 INLINE Words interleave_last(Bytes a, Bytes b) { return (Words)vzip2q_u8(a, b); }
 INLINE void pause_briefly() { asm volatile("isb"); }
+constexpr uint64_t kFlushesSubnormalInputs = 1 << 24;
 INLINE void set_float_mode(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode)); }
 INLINE uint64_t float_mode() {
   uint64_t mode;
@@ -171,8 +169,9 @@ INLINE Words widen_unsigned(const void* p) { return (Words)TO_WORDS((Shorts)WIDE
 INLINE Vec widen(const uint8_t* p) { return __builtin_convertvector((Ints)widen_unsigned(p), Vec); }
 INLINE Vec widen(const PowerOfTwo* p) { return (Vec)(widen_unsigned(p) << 23); }
 INLINE Vec widen(const Fp8* p) {
-  Shorts halves = (Shorts)WIDEN_FEW_BYTES(p) << 7 & kFp8InHalf;
-  return (Vec)WIDEN_HALVES(&halves) * kFp8PerHalf;
+  // With its sign at the top and the rest of it in these bits, an FP8 number is a half, 256 times too small.
+  Shorts halves = (Shorts)WIDEN_FEW_BYTES(p) << 7 & 0xbf80;
+  return (Vec)WIDEN_HALVES(&halves) * 256.f;
 }
 
 // Stores kLanes floats, each rounded to the nearest value of the element type. Ties go to the even one.
