@@ -39,7 +39,7 @@ template <class T> double matmul_error(int32_t type, int tokens, int spread = 1)
   pack(type, matrix.data(), width, depth, panels.data(), sides.data());
   Weights weights{type, panels.data(), sides.data(), depth, width};
   // With this as its largest input, a token's 16-bit integers are exact too.
-  for (int token = 0; token < tokens && type == kInt8; ++token) x[token * depth] = INT16_MAX / 16384.f;
+  for (int token = 0; token < tokens && type == kInt8; ++token) x[token * depth] = IntegerMath::kLargest / 16384.f;
   multiply(weights, /*may_round=*/true, x.data(), {0, &tokens, 1}, out.data());
 
   double error = 0;
@@ -68,7 +68,7 @@ double value_of(int32_t type, uint8_t code) {
 template <class Scale> double scaled_error(int32_t type, int32_t scale_type, std::array<Scale, 3> scales, int tokens) {
   int group_size = 10, groups = 3, depth = groups * group_size, width = 2 * kPanel + 3;
   std::vector<float> x = random_values(tokens * depth), out(tokens * width);
-  for (int token = 0; token < tokens; ++token) x[token * depth] = INT16_MAX / 16384.f;
+  for (int token = 0; token < tokens; ++token) x[token * depth] = IntegerMath::kLargest / 16384.f;
   std::vector<uint8_t> codes(width * depth), zero_points(width * groups);
   std::vector<Scale> stored_scales(width * groups);
   for (uint8_t& code : codes) code = type == kFp8 ? generator() % 127 + generator() % 2 * 128 : generator() % 16;

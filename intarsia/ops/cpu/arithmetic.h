@@ -59,12 +59,13 @@ struct BFloatMath {
 struct IntegerMath {
   static constexpr int kDepths = 2;
   static constexpr uint32_t kOnes = 0x00010001;
+  static constexpr int kLargest = 256 * INT8_MAX + INT8_MAX;  // two signed bytes can hold it, as AMX needs
   using Sum = Words;
 
   static INLINE Sum add(Sum sum, Words a, Words b) { return add_integer_dots(sum, a, b); }
   static INLINE Vec finish(Sum sum) { return __builtin_convertvector((Ints)sum, Vec); }
 
-  static float prepare(const float* x, int64_t depth, uint32_t* words) {
+  static float scale_of(const float* x, int64_t depth) {
     Vec largest = {};
     Vec total = {};
     for (int64_t k = 0; k < depth; k += kLanes) {
@@ -75,7 +76,11 @@ struct IntegerMath {
     // The scale keeps each input within 16 bits, and any sum of products within 32. Rounding adds a half to each input.
     float max_total = .99f * INT32_MAX / INT8_MAX - .5f * depth;
     // A total that is not finite comes first, so that it reaches the scale and with it the results.
-    float scale = std::max({sum_of(total) / max_total, largest_of(largest) / INT16_MAX, FLT_MIN});
+    return std::max({sum_of(total) / max_total, largest_of(largest) / kLargest, FLT_MIN});
+  }
+
+  static float prepare(const float* x, int64_t depth, uint32_t* words) {
+    float scale = scale_of(x, depth);
     for (int64_t k = 0; k < depth; k += kLanes) {
       Ints rounded = to_nearest(load_up_to(x + k, depth - k) * (1 / scale));
       store(words + k / 2, __builtin_convertvector(rounded, Shorts));

@@ -9,6 +9,7 @@
 #include <climits>
 #include <cmath>
 
+#include "amx_attention.h"
 #include "arithmetic.h"
 #include "threads.h"
 
@@ -84,6 +85,8 @@ template <class T, class Math> class Attention : AttentionCall {
   static constexpr int kBlockSlots = 256;
   static constexpr int kBlockGroups = kBlockSlots / kLanes;  // a group is a vector of slots, and lies in one page
   static constexpr int kDepths = Math::kDepths;
+  static constexpr bool kUsesAmx = std::is_same_v<Math, AmxBFloatMath>;
+  static constexpr int kMaxLines = kUsesAmx ? kAmxSize : kTileLines;  // of a tile
   static constexpr int64_t kTaskTokens = 32;
   static constexpr int64_t kNotSplit = -1;
   static constexpr float kLowestScore = -1e30f;
@@ -313,9 +316,19 @@ template <class T, class Math> class Attention : AttentionCall {
     for (; d < padded_dim; d += kLanes) sum_values<Lines, 1>(block, groups, words, d, softmaxes);
   }
 
+  NOINLINE void attend_with_amx(const KeyBlock& block, int groups, int lines, const uint32_t* queries,
+                                const Span* spans, Vec* softmaxes) const {
+    AmxProducts<kBlockSlots> products{lines, groups, padded_dim, page_slots};
+    Vec scores[kMaxLines * kBlockGroups];
+    Words weights[kMaxLines * kBlockGroups / kDepths];
+    products.score(block, queries, query_words(), scores);
+    weigh_lines(block, groups, lines, spans, scores, weights, softmaxes);
+    products.sum_values(block, reinterpret_cast<const uint32_t*>(weights), softmaxes, softmax_vecs());
+  }
+
   NOINLINE void weigh_lines(const KeyBlock& block, int groups, int lines, const Span* spans, Vec* scores,
                             Words* weights, Vec* softmaxes) const {
-    float peaks[kTileLines];
+    float peaks[kMaxLines];
     for (int line = 0; line < lines; ++line)
       peaks[line] = find_peak(scores + line * kBlockGroups, block, groups, spans[line]);
     for (int line = 0; line < lines; ++line, softmaxes += softmax_vecs()) {
@@ -345,7 +358,7 @@ template <class T, class Math> class Attention : AttentionCall {
     int64_t count = task.tokens * group_size();
     uint32_t* queries = for_queries.take<uint32_t>(count * query_words());
     Span* spans = for_spans.take<Span>(count);
-    Vec* softmaxes = for_softmaxes.take<Vec>((count + kTileLines) * softmax_vecs());
+    Vec* softmaxes = for_softmaxes.take<Vec>((count + kMaxLines) * softmax_vecs());
     Vec* of_block = softmaxes + count * softmax_vecs();
     T* cleaned = for_values.take<T>(kBlockSlots * padded_dim);
     for (int64_t token = 0, query = 0; token < task.tokens; ++token)
@@ -355,7 +368,7 @@ template <class T, class Math> class Attention : AttentionCall {
       }
 
     KeyBlock block;
-    int64_t tiles = ceil_div(count, kTileLines);
+    int64_t tiles = ceil_div(count, kMaxLines);
     for (int64_t index = task.first_block; index <= task.last_block; ++index) {
       locate(block, task.seq, kv_head, index, span_of(task), cleaned);
       bool is_first = index == task.first_block;
@@ -366,10 +379,15 @@ template <class T, class Math> class Attention : AttentionCall {
         if (slots_seen <= 0) continue;
         int groups = std::min<int64_t>(block.groups, ceil_div(slots_seen, kLanes));
         Vec* own = softmaxes + start * softmax_vecs();
-        with_constant<kTileLines>(end - start, [&](auto lines) {
-          attend_tile<lines.value>(block, groups, queries + start * query_words(), spans + start,
-                                   is_first ? own : of_block);
-        });
+        Vec* results = is_first ? own : of_block;
+        const uint32_t* words = queries + start * query_words();
+        if constexpr (kUsesAmx) {
+          attend_with_amx(block, groups, end - start, words, spans + start, results);
+        } else {
+          with_constant<kTileLines>(end - start, [&](auto lines) {
+            attend_tile<lines.value>(block, groups, words, spans + start, results);
+          });
+        }
         if (!is_first) fold(own, of_block, end - start);
       }
     }

@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include "amx_matmul.h"
 #include "attention.h"
 #include "matmul.h"
 #include "scaled_matmul.h"
@@ -56,6 +57,14 @@ void multiply(Weights weights, bool may_round, const float* x, const Batch& batc
     using Panel = typename decltype(kind)::Type;
     using Rounding = typename Fastest<Panel>::Type;
     Stack<Panel> stack = weights.as_stack(kind);
+    if constexpr (kIsBuiltForAmx && !std::is_same_v<Rounding, FloatMath>) {
+      constexpr bool kIsExact = std::is_same_v<Rounding, IntegerMath>;
+      using Math = std::conditional_t<kIsExact, AmxIntegerMath, AmxBFloatMath>;
+      // Vectors are faster for a few tokens, but only exact sums have the same bits both ways.
+      bool prefers_vectors = kIsExact && batch.tokens() <= kMaxStreamed;
+      if (may_round && may_use_amx() && !prefers_vectors)
+        return AmxMatmul<Panel, Math>(stack, x, batch.tokens(), out).run(batch);
+    }
     if (may_round) return Matmul<Panel, Rounding>(stack, x, batch.tokens(), out).run(batch);
     Matmul<Panel, FloatMath>(stack, x, batch.tokens(), out).run(batch);
   });
@@ -108,6 +117,9 @@ void attend(int32_t cache_type, const AttentionCall& call) {
   if (cache_type == kFloat32) return Attention<float, FloatMath>(call).run();
   if (cache_type == kFp8) return Attention<Fp8, FloatMath>(call).run();
   if (cache_type == kFloat16) return Attention<Half, FloatMath>(call).run();
+  if constexpr (kIsBuiltForAmx) {
+    if (may_use_amx()) return Attention<BFloat, AmxBFloatMath>(call).run();
+  }
   Attention<BFloat, Fastest<TwelveBitPanel>::Type>(call).run();
 }
 

@@ -117,6 +117,12 @@ template <class Result> INLINE void store_line(float* out, int64_t width, int64_
   }
 }
 
+INLINE void prefetch_outputs(float* out, int64_t width, int64_t tokens, int64_t panel) {
+  for (int64_t token = 0; token < tokens; ++token)
+    UNROLL for (int column = 0; column < kPanel; column += kCacheLineBytes / sizeof(float))
+      __builtin_prefetch(out + token * width + panel * kPanel + column, /*for_write=*/1);
+}
+
 // One walk along a chunk of a panel. A row is a word for each of the panel's outputs.
 struct Pass {
   Words* unpacked;
@@ -208,7 +214,7 @@ template <class Panel, class Math> class Matmul {
       for (int64_t tile = 0; tile < tiles; ++tile) {
         int64_t start = kMaxStreamed + tiled * tile / tiles;
         int64_t lines = kMaxStreamed + tiled * (tile + 1) / tiles - start;
-        if (is_last) prefetch_outputs(block.start + start, lines, index);
+        if (is_last) prefetch_outputs(out_ + (block.start + start) * stack_.width, stack_.width, lines, index);
         for (int v = 0; v < kPanelVecs; v += kTileVecs) {
           pass.prefetch_from += pass.rows * step;
           with_constant<kTileLines>(lines, [&](auto lines) {
@@ -235,12 +241,6 @@ template <class Panel, class Math> class Matmul {
       });
     store_tile(tile, sums);
     from = panel;
-  }
-
-  INLINE void prefetch_outputs(int64_t first_token, int64_t tokens, int64_t index) const {
-    for (int64_t token = first_token; token < first_token + tokens; ++token)
-      UNROLL for (int column = 0; column < kPanel; column += kCacheLineBytes / sizeof(float))
-        __builtin_prefetch(out_ + token * stack_.width + index * kPanel + column, /*for_write=*/1);
   }
 
   INLINE void write(const Panel& panel, int64_t index, int64_t first_token, int64_t tokens, const Sum* sums) const {

@@ -79,6 +79,7 @@ struct Int8Panel : Cursor<2 * kPanel> {
   struct Slice {
     const uint8_t* weights;
     INLINE Words pairs(int v) const { return (Words)WIDEN_BYTES(weights + v * 2 * kLanes); }
+    INLINE Words bytes(int v) const { return (Words)TO_WORDS(load<Shorts>(weights + v * 2 * kLanes)); }
     INLINE Vec floats(int depth, int v) const {
       return __builtin_convertvector((Ints)(depth ? pairs(v) : pairs(v) << 16) >> 16, Vec);
     }

@@ -65,6 +65,7 @@ typedef uint32_t Words __attribute__((vector_size(kVecBytes)));
 typedef uint8_t Bytes __attribute__((vector_size(kVecBytes)));
 typedef uint16_t Pairs __attribute__((vector_size(kVecBytes)));
 typedef uint16_t Shorts __attribute__((vector_size(kVecBytes / 2)));
+typedef uint8_t FewBytes __attribute__((vector_size(kLanes)));
 struct Half { uint16_t bits; };
 struct BFloat { uint16_t bits; };
 struct Fp8 { uint8_t bits; };         // E4M3
@@ -186,7 +187,6 @@ INLINE void narrow(Vec v, BFloat* p) {
 
 // What is too large, or is NaN, becomes the largest finite value.
 INLINE void narrow(Vec v, Fp8* p) {
-  typedef uint8_t FewBytes __attribute__((vector_size(kLanes)));
   constexpr float kLargest = 448, kLeastNormal = 1.f / 64, kLeast = 1.f / 512;
   constexpr int kDroppedBits = 20, kBiasDifference = 120;
   Vec magnitude = (Vec)((Words)v & 0x7fffffff);
