@@ -51,7 +51,8 @@ def _export(folder: str, kind: str) -> Path:
 
 
 def _folder_of(model: str) -> str:
-    """Of a model that transformers has already fetched."""
-    from transformers.utils import cached_file
+    from huggingface_hub import snapshot_download
 
-    return os.path.dirname(cached_file(model, "config.json"))
+    if Path(model).is_dir():
+        return model
+    return snapshot_download(model, allow_patterns=["*.json", "*.txt", "*.safetensors"])

@@ -1,5 +1,6 @@
 // Runs the kernels on five threads and without XLA, so that an emulator can, and prints each one's largest error against plain loops.
 
+#include <csignal>
 #include <cstdio>
 #include <random>
 
@@ -197,7 +198,13 @@ template <class T> void print_errors(int32_t type) {
     std::printf("%g %g ", attention_error<T>(type, 16, 1000, 0), attention_error<T>(type, 5, 9, 2));
 }
 
-int main() {
+// With any argument, it sets a signal stack so small that Linux refuses AMX.
+int main(int arguments, char**) {
+  if (kIsBuiltForAmx && arguments > 1) {
+    static char memory[4096];
+    stack_t stack{memory, 0, sizeof memory};
+    if (sigaltstack(&stack, nullptr) || may_use_amx()) return 1;
+  }
   intarsia_start(5);
   for (bool has_delta_rule : {false, true}) std::printf("%g ", recurrence_error(has_delta_rule));
   print_errors<float>(kFloat32);

@@ -38,7 +38,7 @@ def test_a_product_that_may_round_is_exact_on_its_rounded_input(inputs):
 
 
 @pytest.mark.parametrize("name", NATIVE)
-def test_int8_rounds_its_input_to_a_32767th_of_the_largest(name):
+def test_int8_rounds_its_input_to_16_bits(name):
     x = normal(20, 77, seed=1) * np.logspace(-20, 20, 20, dtype=np.float32)[:, None]
     x[3] = 0
     matrix, values = stacked(make_matmul(name), normal(2, 203, 77), "int8", may_round=True)
@@ -65,11 +65,12 @@ def test_integer_sums_do_not_overflow_and_keep_what_is_not_finite(name):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "int8"])
 @pytest.mark.parametrize("name", NATIVE)
 def test_a_tokens_result_does_not_depend_on_its_batch(name, dtype, may_round):
-    matrix, _ = stacked(make_matmul(name), normal(2, 130, 1100), dtype, may_round)
-    x = normal(150, 1100, seed=1)
+    inputs = 3101  # several chunks, and an odd end
+    matrix, _ = stacked(make_matmul(name), normal(2, 130, inputs), dtype, may_round)
+    x = normal(150, inputs, seed=1)
     together = project(x, matrix, np.int32(150))
-    for live in range(1, 9):
-        np.testing.assert_array_equal(project(x[57:65], matrix, np.int32(live))[:live], together[57 : 57 + live])
+    for live in [*range(1, 10), 16, 17, 33]:
+        np.testing.assert_array_equal(project(x[57:90], matrix, np.int32(live))[:live], together[57 : 57 + live])
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "int8"])

@@ -24,6 +24,7 @@ def test_kernels_match_plain_loops(name, tmp_path):
         pytest.skip(f"needs {' and '.join(missing)}")
     source, program = Path(__file__).with_name("kernel_check.cc"), tmp_path / "check"
     subprocess.run([compiler, *FLAGS, *flags, "-I", jax.ffi.include_dir(), source, "-o", program], check=True)
-    errors = np.array(subprocess.check_output([*emulator, program]).split(), float)
-    assert len(errors) == 52
-    assert errors.max() < 2e-5
+    for arguments in ([], ["without AMX"]) if name == "clang" else ([],):
+        errors = np.array(subprocess.check_output([*emulator, program, *arguments]).split(), float)
+        assert len(errors) == 52
+        assert errors.max() < 2e-5

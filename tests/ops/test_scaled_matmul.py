@@ -106,7 +106,7 @@ def test_experts_and_a_dense_layer(name, scheme):
 
 
 @pytest.mark.parametrize("scheme", ["int4 with zero points", "MXFP4"])
-def test_four_bits_round_their_input_to_a_32767th_of_the_largest(scheme):
+def test_four_bits_round_their_input_to_16_bits(scheme):
     _, matrix, values = stack_of("cpu", SCHEMES[scheme], 2, 75, 128, may_round=True)
     x = normal(20, 128) * np.logspace(-20, 20, 20, dtype=np.float32)[:, None]
     half_step = np.abs(x).max(1, keepdims=True) / 32767 / 2

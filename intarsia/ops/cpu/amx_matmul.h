@@ -34,19 +34,20 @@ template <class Math> struct AmxInputs {
 // The right factors of one step, one for each of the panel's vectors.
 struct Step { Words rows[kPanelVecs][kAmxSize]; };
 
-// Unpacks the panel's next `slices`, or as many as a step has room for. Zeros fill the rest.
-template <class Math, class Panel> INLINE void unpack_step(Panel& panel, int64_t slices, Step& step) {
-  int row = 0;
-  for (; row < kAmxSize && slices > 0; ++row, slices -= Math::kDepths / 2) {
+// Unpacks the panel's next rows into rows `first` to `end` of a step. Zeros follow the last of the `slices_left`.
+template <class Math, class Panel>
+INLINE void unpack_rows(Panel& panel, int64_t& slices_left, Step& step, int first = 0, int end = kAmxSize) {
+  int row = first;
+  for (; row < end && slices_left > 0; ++row, slices_left -= Math::kDepths / 2) {
     auto slice = panel.next();
     if constexpr (Math::kDepths == 2) {
       UNROLL for (int v = 0; v < kPanelVecs; ++v) step.rows[v][row] = slice.pairs(v);
     } else {
-      auto second = slices > 1 ? panel.next() : slice;  // past the end, the inputs are zeros
+      auto second = slices_left > 1 ? panel.next() : slice;  // past the end, the inputs are zeros
       UNROLL for (int v = 0; v < kPanelVecs; ++v) step.rows[v][row] = slice.bytes(v) | second.bytes(v) << 16;
     }
   }
-  for (; row < kAmxSize; ++row)
+  for (; row < end; ++row)
     UNROLL for (int v = 0; v < kPanelVecs; ++v) step.rows[v][row] = Words{};
 }
 
@@ -66,7 +67,6 @@ template <class Panel, class Math> class AmxMatmul {
   static constexpr int kStepSlices = kAmxSize * Math::kDepths / 2;
   static constexpr int kChunkSteps = kChunkRows / kAmxSize;
   static constexpr int kTileTokens = 2 * kAmxSize / Math::kLinesPerToken;
-  static constexpr int kStreamAheadBytes = 2048;
   static constexpr int64_t kMaxPrefetchLines = 8;
 
   struct Chunk {
@@ -81,17 +81,21 @@ template <class Panel, class Math> class AmxMatmul {
   NOINLINE void stream(const Block& block, int64_t index) const {
     AmxShapes shapes(block.tokens * Math::kLinesPerToken, kAmxSize, /*lefts=*/1);
     Panel panel = stack_.open(block.matrix, index);
-    panel.ahead_bytes = kStreamAheadBytes;
     const uint32_t* words = inputs_.line(block.start);
     for_each_sum([](auto v) INLINED { amx_zero<v>(); });
 
-    // A register cannot load what has only just been stored, so the unpacking runs one step ahead.
+    // The next step is unpacked between this one's products, so that the reads from memory never pause.
+    constexpr int kRowsPerProduct = kAmxSize / kAmxSums;
     Step steps[2];
-    for (int64_t i = 0; i <= steps_; ++i) {
-      if (i < steps_) unpack_step<Math>(panel, stack_.slices() - i * kStepSlices, steps[i % 2]);
-      if (i == 0) continue;
-      amx_load<kAmxLeft>(words + (i - 1) * kAmxSize, inputs_.stride);
-      for_each_sum([&](auto v) INLINED { add_right<Math, v>(steps[(i - 1) % 2].rows[v], 1); });
+    int64_t slices_left = stack_.slices();
+    unpack_rows<Math>(panel, slices_left, steps[0]);
+    for (int64_t i = 0; i < steps_; ++i) {
+      amx_load<kAmxLeft>(words + i * kAmxSize, inputs_.stride);
+      for_each_sum([&](auto v) INLINED {
+        if (i + 1 < steps_)
+          unpack_rows<Math>(panel, slices_left, steps[(i + 1) % 2], v * kRowsPerProduct, (v + 1) * kRowsPerProduct);
+        add_right<Math, v>(steps[i % 2].rows[v], 1);
+      });
     }
 
     Words sums[kAmxSize * kPanelVecs];
@@ -130,8 +134,8 @@ template <class Panel, class Math> class AmxMatmul {
 
   NOINLINE void unpack(Panel& from, int64_t first, int64_t count, Step* steps) const {
     Panel panel = from;  // in registers
-    panel.ahead_bytes = kKeepAheadBytes;
-    for (int64_t i = 0; i < count; ++i) unpack_step<Math>(panel, stack_.slices() - (first + i) * kStepSlices, steps[i]);
+    int64_t slices_left = stack_.slices() - first * kStepSlices;
+    for (int64_t i = 0; i < count; ++i) unpack_rows<Math>(panel, slices_left, steps[i]);
     from = panel;
   }
 

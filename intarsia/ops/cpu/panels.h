@@ -36,14 +36,23 @@ template <class T> struct PanelSource {
   }
 };
 
+// Intel's server processors are further from their memory than AMD's, and gain from a prefetch into L1.
+#ifdef __AMX_TILE__
+constexpr int kAheadBytes = 4096;
+INLINE void prefetch_weights(const void* p) { __builtin_prefetch(p); }
+#else
+constexpr int kAheadBytes = 768;
+INLINE void prefetch_weights(const void* p) { prefetch_to_l2(p); }
+#endif
+
 // Where a reader is in its panel. It prefetches ahead of itself, on into the next panel.
 template <int SliceBytes> struct Cursor {
   static constexpr int kSliceBytes = SliceBytes;
   const uint8_t* position;
-  int ahead_bytes = 768;
+  int ahead_bytes = kAheadBytes;
 
   INLINE const uint8_t* advance() {
-    UNROLL for (int at = 0; at < SliceBytes; at += kCacheLineBytes) prefetch_to_l2(position + ahead_bytes + at);
+    UNROLL for (int at = 0; at < SliceBytes; at += kCacheLineBytes) prefetch_weights(position + ahead_bytes + at);
     position += SliceBytes;
     return position - SliceBytes;
   }

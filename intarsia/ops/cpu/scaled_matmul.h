@@ -37,7 +37,7 @@ template <class Codes, class Math> class ScaledMatmul {
   static constexpr bool kHasZeroPoints = Codes::kZeroPoint != 0;
   // Intel's processors are slow with subnormal numbers, and every tile would meet them again. This makes FP8's normal.
   static constexpr float kLift = std::is_same_v<Codes, Fp8Codes> ? 8 : 1;
-  static constexpr int kStreamAheadBytes = 2048;
+  static constexpr int kStreamAheadBytes = std::max(2048, kAheadBytes);
 
   // Some groups of a panel. A row is a word for each of its outputs.
   struct Chunk {
