@@ -241,7 +241,7 @@ def _load_tokenizer(options: EngineConfig, checkpoint: Checkpoint, folder: Path)
         return None
     if options.tokenizer:
         checkpoint = checkpoint.beside(options.tokenizer)
-        folder = checkpoint.small_files()
+        folder = checkpoint.tokenizer_files()
     if Tokenizer.is_in(folder):
         hub_name = checkpoint.name if checkpoint.is_on_hub else None
         return Tokenizer(folder, hub_name)

@@ -59,11 +59,15 @@ class Checkpoint:
 
     def small_files(self) -> Path:
         """The folder with the config, the generation defaults, the tokenizer and the processor."""
-        folder = self._source.fetch(select_small_files(self._source.files))
+        folder = self.tokenizer_files()
         converted.read_manifest(folder)  # a newer format is refused before anything else is read
         if _ADAPTER_CONFIG in self._source.files:
             logger.warning("%s holds a PEFT adapter, which is applied only if lora_modules names it.", self.name)
         return folder
+
+    def tokenizer_files(self) -> Path:
+        """The same folder when only its tokenizer is wanted, which may well be an adapter's."""
+        return self._source.fetch(select_small_files(self._source.files))
 
     def tensor_reader(self, folder: Path, quantization: Quantization | None = None) -> TensorReader:
         """Fetches the weights. `folder` is what `small_files` gave."""
