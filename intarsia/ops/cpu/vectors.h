@@ -137,7 +137,7 @@ INLINE Bytes in_every_run(const uint8_t* table) {
   return load<Bytes>(runs);
 }
 
-// Dot products of the two halves of each word. They do twice the work of a float multiply-add in the same time.
+// Dot products of the two halves of each word. On AMD they do twice the work of a float multiply-add in the same time.
 #ifdef __AVX512BF16__
 constexpr bool kHasBFloatDots = true;
 INLINE Vec add_bfloat_dots(Vec sum, Words a, Words b) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
