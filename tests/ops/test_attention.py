@@ -9,10 +9,18 @@ import pytest
 from jax.experimental.pallas import tpu as pltpu
 
 from intarsia.ops import registry
+from intarsia.ops.attention import gpu_plan
 from intarsia.ops.attention.contract import NO_WINDOW, AttentionCall, RaggedBatch
 from tests.support.backends import AVX2, BACKENDS, GPU_BACKENDS, HAS_TRITON, checking_interpreter, make_attention
 
 SEQS = 5
+
+
+@pytest.fixture
+def few_splits(name, monkeypatch):
+    """Mosaic's interpreter is slow to start even an idle program, and short decodes leave most splits idle."""
+    if name == "pallas-mosaic":
+        monkeypatch.setattr(gpu_plan, "_SPLITS_PER_STEP", 8)
 
 
 def dense(q, k, v, last_visible, window, scale, soft_cap, sinks):
@@ -129,16 +137,19 @@ def test_the_cpu_kernel_gives_the_same_bits_in_any_chunks(name, page, cache, win
     ids=str,
 )
 @pytest.mark.parametrize("name", ["pallas-tpu", *GPU_BACKENDS])
+@pytest.mark.usefixtures("few_splits")
 def test_pallas_interpreted(name, page, dtype, shape, options):
     check_steps(make_attention(name, page, dtype, **options), *shape, dtype=dtype)
 
 
 @pytest.mark.parametrize("name", ["pallas-tpu", *GPU_BACKENDS, "xla"])
+@pytest.mark.usefixtures("few_splits")
 def test_a_step_of_one_token(name):
     check_steps(make_attention(name), 4, 2, 64, tokens=1, steps=40)
 
 
 @pytest.mark.parametrize("name", ["cpu", "xla", *GPU_BACKENDS, "pallas-tpu"])
+@pytest.mark.usefixtures("few_splits")
 def test_sinks(name):
     sinks = np.array([-90, 0, 2, 5, 7, 200], np.float32)
     long_decodes = {"steps": 50, "capacity": 1200} if name == "cpu" else {"steps": 4, "tokens": 40}
@@ -241,6 +252,7 @@ def test_long_decodes_whose_keys_the_cpu_kernel_shares_out(page):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", [*GPU_BACKENDS, "pallas-tpu"])
+@pytest.mark.usefixtures("few_splits")
 def test_pallas_kernels_on_an_fp8_cache(name, dtype):
     check_steps(make_attention(name, 32, "float8_e4m3fn"), 4, 2, 64, dtype=dtype, tokens=40, steps=3, capacity=100)
 
