@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 importlib.import_module("intarsia.compile_cache.source")
 
 if TYPE_CHECKING:
-    from intarsia.model.towers.user_tower import Encoder
+    from intarsia.model.towers.encoder import Encoder
     from intarsia.model.training import load_differentiable
     from intarsia.serving.api.async_llm import AsyncEngineArgs, AsyncLLM
     from intarsia.serving.api.llm import LLM
@@ -54,7 +54,7 @@ _HOMES = {
     "CompletionOutput": "serving.outputs",
     "EmbeddingRequestOutput": "serving.api.pooling",
     "EmbedsPrompt": "serving.prompt_types",
-    "Encoder": "model.towers.user_tower",
+    "Encoder": "model.towers.encoder",
     "EngineStoppedError": "serving.errors",
     "ImageRows": "serving.intake.images.rows",
     "InputError": "serving.errors",

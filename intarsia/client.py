@@ -49,8 +49,8 @@ def json_body(body: Mapping[str, Any]) -> dict[str, Any]:
         body: The request's fields. Arrays and `bytes` may be at any depth.
 
     Returns:
-        A copy in which `bytes` are base64, and so are the arrays under `prompt_embeds`, `data`, `image_embeds` and
-        `image_positions`. Any other array, such as one of token ids, becomes a list.
+        A copy in which `bytes` are base64, and so are the arrays under `prompt_embeds`, `data`, `image_embeds`,
+        `image_positions` and `audio_embeds`. Any other array, such as one of token ids, becomes a list.
 
     Raises:
         InputError: If an array under one of those keys does not hold numbers.

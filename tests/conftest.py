@@ -24,6 +24,14 @@ SMALL = {
     "use_tqdm_on_load": False,
 }
 VISION = {"max_model_len": 400, "max_num_encoder_patches": 1, "encoder_cache_bytes": 100 * 48 * 4}
+VISION_BY_FAMILY = {
+    # Their rows are wider by the deepstack.
+    "qwen3-vl": {"encoder_cache_bytes": 100 * 4 * 48 * 4},
+    "qwen3-vl-moe": {"encoder_cache_bytes": 100 * 2 * 48 * 4},
+    # An image must fit one step.
+    "gemma4-large": {"max_num_batched_tokens": 80},
+    "gemma4-unified": {"max_num_batched_tokens": 80},
+}
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -119,6 +127,26 @@ def vision_of(start, vision_folder_of):
     """A family's tiny vision model, running, and its reference."""
     from tests.support.tiny_vision import VisionReference
 
+    @functools.cache
+    def running(name):
+        options = VISION | VISION_BY_FAMILY.get(name, {})
+        return start(vision_folder_of(name), **options), VisionReference(vision_folder_of(name))
+
+    return running
+
+
+@pytest.fixture(scope="session")
+def audio_folder_of(tmp_path_factory):
+    from tests.support import tiny_audio
+
+    return functools.cache(lambda family: tiny_audio.save_model(family, tmp_path_factory.mktemp(family)))
+
+
+@pytest.fixture(scope="session")
+def audio_of(start, audio_folder_of):
+    """A family's tiny audio model, running, and its reference."""
+    from tests.support.tiny_audio import reference_for
+
     return functools.cache(
-        lambda name: (start(vision_folder_of(name), **VISION), VisionReference(vision_folder_of(name)))
+        lambda name: (start(audio_folder_of(name), max_model_len=400), reference_for(name, audio_folder_of(name)))
     )

@@ -45,8 +45,11 @@ def run(
     if url and peer:
         raise ValueError("--peer compares with an engine in this process, and cannot go with --url.")
     options = EngineConfig.from_arguments(**engine_args)
-    folder = Checkpoint(options.model, options.revision, options.download_dir, options.hf_token).small_files()
-    hf_config, spec = read_config(folder, options.hf_overrides or {})
+    checkpoint = Checkpoint(
+        options.model, options.revision, options.download_dir, options.hf_token, options.hf_overrides
+    )
+    folder = checkpoint.small_files()
+    hf_config, spec = read_config(folder, options.hf_overrides or {}, checkpoint.links)
     random = np.random.default_rng()  # unseeded, so that a second run finds nothing in a server's prefix cache
 
     def prompts(count: int) -> list[np.ndarray]:

@@ -1,20 +1,23 @@
 """`intarsia convert`: writes a model as a self-contained Orbax checkpoint."""
 
+import json
 import logging
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 from tqdm.auto import tqdm
 
-from intarsia.model.loading import converted
+from intarsia.model.loading import converted, linked
 from intarsia.model.loading.checkpoint import Checkpoint, select_small_files
-from intarsia.model.loading.hf_config import read_config, with_stored_head
+from intarsia.model.loading.hf_config import read_config, read_config_json, with_stored_head
 from intarsia.model.loading.hub import files_in
 from intarsia.model.loading.quantized.schemes import without_schemes
 from intarsia.model.params import Role, params_in
 from intarsia.model.spec import ModelSpec
 from intarsia.ops.matmul.formats import quantize_int8
+from intarsia.serving.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -29,19 +32,33 @@ def run(
 ) -> None:
     checkpoint = Checkpoint(model, revision, download_dir, hf_token)
     source = checkpoint.small_files()
-    _, spec = read_config(source, {})
+    _, spec = read_config(source, {}, checkpoint.links)
     quantization = quantization or (converted.read_manifest(source) or {}).get("quantization")
-    files = [source / name for name in select_small_files(files_in(source)) if name != converted.MANIFEST]
     tensors = _tensors(checkpoint, source, spec, bool(quantization))
-    converted.write(folder, tensors, files, quantization, has_quantized_source=spec.quantization is not None)
+    with tempfile.TemporaryDirectory() as scratch:
+        files = _small_files(checkpoint, source, Path(scratch))
+        converted.write(folder, tensors, files, quantization, has_quantized_source=spec.quantization is not None)
     logger.info("Wrote %s. Serve it with: intarsia serve %s", folder, folder)
+
+
+def _small_files(checkpoint: Checkpoint, source: Path, scratch: Path) -> list[Path]:
+    """The result stands alone, so it gets what the model would take from other repositories."""
+    files = {name: source / name for name in select_small_files(files_in(source))}
+    if linked.TEXT in checkpoint.links and not Tokenizer.is_in(source):
+        other = checkpoint.links[linked.TEXT].small_files()
+        files = {name: other / name for name in select_small_files(files_in(other))} | files
+    if checkpoint.links:
+        config = read_config_json(source, checkpoint.links) | dict.fromkeys(linked.LINK_KEYS.values())
+        files["config.json"] = scratch / "config.json"
+        files["config.json"].write_text(json.dumps(config, indent=2))
+    return [path for name, path in files.items() if name != converted.MANIFEST]
 
 
 def _tensors(checkpoint: Checkpoint, source: Path, spec: ModelSpec, int8: bool) -> Iterator[tuple[str, np.ndarray]]:
     """As the checkpoint has them: not fused, packed or sharded, so that any mesh and back end can load them."""
     read = checkpoint.tensor_reader(source, spec.quantization)
     of_language_model = params_in(without_schemes(with_stored_head(spec, read)).params())
-    of_tower = params_in(spec.vision.params()) if spec.vision else []
+    of_tower = params_in([modality.params() for modality in spec.modalities])
     tensors = {name: tensor for param in of_language_model + of_tower for name, tensor in param.named_tensors()}
     matrices = {name for param in of_language_model if param.role is Role.MATRIX for name, _ in param.named_tensors()}
     copied: set[str] = set()  # several experts may be stored in one tensor

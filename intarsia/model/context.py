@@ -4,11 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 from flax import struct
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float, Int
 
 from intarsia.model.sharding import sum_shards
@@ -32,6 +32,7 @@ class PagedKV:
     soft_cap: float | None = None
     has_sinks: bool = False
     is_shared: bool = False  # it uses the cache of the last layer with this window that has one of its own
+    is_causal: bool = False  # even within a bidirectional span
 
     def shard_heads(self, shards: int) -> int:
         return self.heads // shards
@@ -104,6 +105,13 @@ class CurrentLayer:
         return values[0] + stride * self.turn if stride else jnp.int32(values[0])
 
 
+class AddedRows(NamedTuple):
+    """Rows that join the residual between two layers. A token that gets none has zeros."""
+
+    first_layer: int  # whose input gets the first of them; the others go to the layers after it
+    rows: Float[Array, "tokens layers hidden"]
+
+
 @dataclass(kw_only=True)
 class LayerContext(ABC):
     ids: Int[Array, " tokens"] | None = None  # for a model that reads them beside its rows
@@ -119,6 +127,7 @@ class LayerContext(ABC):
     # What blocks leave for later layers of the same step. Its names and shapes are set before the first layer.
     carried: dict[str, Any] = field(default_factory=dict)
     layer: CurrentLayer | None = None  # set by the stack
+    added_rows: AddedRows | None = None
 
     def linear(self, projection: Projection, x: Float[Array, "tokens in"]) -> Float[Array, "tokens out"]:
         y = linear(x, projection.weight, live=self.live)
@@ -163,6 +172,14 @@ class LayerContext(ABC):
     def enter_layer(self, x: Array) -> Array:
         """Sees what each layer is about to get, and may record or change it."""
         return x
+
+    def with_added_rows(self, x: Float[Array, "tokens hidden"], before_layer: Int[Array, ""] | int) -> Array:
+        if self.added_rows is None:
+            return x
+        first_layer, rows = self.added_rows
+        index = before_layer - first_layer
+        own = lax.dynamic_index_in_dim(rows, index, axis=1, keepdims=False)
+        return jnp.where((index >= 0) & (index < rows.shape[1]), x + own, x)
 
     @property
     def kv(self) -> PagedKV:

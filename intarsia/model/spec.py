@@ -14,6 +14,8 @@ from intarsia.model.context import LayerContext, State
 from intarsia.model.params import Tree
 from intarsia.model.quantization import Quantization
 from intarsia.model.stack import Stack
+from intarsia.model.towers.audio import Audio
+from intarsia.model.towers.modality import Modality
 from intarsia.model.towers.vision import Vision
 from intarsia.ops.matmul.linear import Matrix
 
@@ -29,6 +31,7 @@ class ModelSpec:
     before_layers: Block | None = None  # such as learned positions
     pad_id: int | None = None  # set if the model reads ids beside its rows: the id of a row that came without one
     vision: Vision | None = None
+    audio: Audio | None = None
     quantization: Quantization | None = None
 
     @classmethod
@@ -39,8 +42,20 @@ class ModelSpec:
         return cls(embedding, stack, head, max(lengths, default=hf.max_position_embeddings))
 
     def with_vision(self, vision: Vision | None, is_tied: bool | None) -> "ModelSpec":
-        """In a model with images, the outer config says whether the head is tied."""
-        return replace(self, vision=vision, head=replace(self.head, is_tied=bool(is_tied)))
+        return replace(self.with_tied_head(is_tied), vision=vision)
+
+    def with_tied_head(self, is_tied: bool | None) -> "ModelSpec":
+        """In a model with a tower, the outer config says whether the head is tied."""
+        return replace(self, head=replace(self.head, is_tied=bool(is_tied)))
+
+    @property
+    def modalities(self) -> list[Modality]:
+        return [modality for modality in (self.vision, self.audio) if modality]
+
+    @property
+    def added_layers(self) -> int:
+        """How many of the first layers may have rows added to their outputs, as by Qwen3-VL's deepstack."""
+        return self.vision.row_width // self.hidden_size - 1 if self.vision else 0
 
     @property
     def vocab_size(self) -> int:
@@ -78,6 +93,7 @@ class ModelSpec:
         if self.before_layers:
             x = self.before_layers(weights["before_layers"], x, context)
         x = self.layers(weights["layers"], x, context)
+        x = context.with_added_rows(x, before_layer=len(self.layers.layers))
         return self.head.norm(weights["head"]["norm"], x, context)
 
     def logits(self, weights: Tree, hidden: Float[Array, "tokens hidden"]) -> Float[Array, "tokens vocab"]:

@@ -100,7 +100,10 @@ def _run_layer(body: Body, context: LayerContext, weights: Tree, turn: Array, ca
     x, state, carried = carry
     layer = CurrentLayer(body.indices, turn, body.block.state())
     own = replace(context, state=state, carried=carried, layer=layer)
-    x = body.block(weights, own.enter_layer(x), own)
+    x = own.enter_layer(x)
+    if own.added_rows:
+        x = own.with_added_rows(x, layer.index)
+    x = body.block(weights, x, own)
     return x, own.state, own.carried
 
 

@@ -50,7 +50,7 @@ def load_differentiable(
     """
     checkpoint = Checkpoint(os.fspath(model), revision)
     folder = checkpoint.small_files()
-    _, spec = read_config(folder, {})
+    _, spec = read_config(folder, {}, checkpoint.links)
     read = checkpoint.tensor_reader(folder, spec.quantization)
     spec = without_schemes(with_stored_head(spec, read))
     # Not `on_cpu`, which holds 16-bit weights as integers, and those have no gradient.

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
-from fastapi.responses import StreamingResponse
+from fastapi.responses import PlainTextResponse, StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic_core import to_json
 from starlette.exceptions import HTTPException
@@ -18,7 +18,7 @@ from starlette.requests import ClientDisconnect
 from intarsia import __version__
 from intarsia.server import schemas
 from intarsia.server.admission import Admission, Claim
-from intarsia.server.body import parse, read_body
+from intarsia.server.body import parse, parse_upload, read_body
 from intarsia.server.chat import ChatWriter
 from intarsia.server.chat_request import ChatRequest
 from intarsia.server.completion_request import CompletionRequest
@@ -29,12 +29,15 @@ from intarsia.server.fields import IGNORED_HEADER
 from intarsia.server.metrics import Metrics
 from intarsia.server.middleware import AuthenticationMiddleware, RequestIdMiddleware
 from intarsia.server.openapi import OpenApiDocument
+from intarsia.server.protocol import RequestBody
 from intarsia.server.reply import Reply
 from intarsia.server.settings import Settings
 from intarsia.server.tokens import DetokenizeRequest, EmbedTokensRequest, TokenizeRequest
+from intarsia.server.transcription_request import TranscriptionRequest
+from intarsia.server.transcriptions import TranscriptionReply, TranscriptWriter
 from intarsia.server.writers import Writer
 from intarsia.serving.errors import BusyError, EngineStoppedError, InputError
-from intarsia.serving.intake.images.urls import MOST_FETCHES
+from intarsia.serving.intake.media.urls import MOST_FETCHES
 from intarsia.serving.service import Service
 
 logger = logging.getLogger(__name__)
@@ -72,20 +75,25 @@ class _Handler:
         self._metrics = metrics
         self._admission = Admission(service, settings)
 
-    async def run_model(self, request: Request, writer_type: type[Writer[Any]]) -> Response:
+    async def run_model(
+        self, request: Request, writer_type: type[Writer[Any]], reply_type: type[Reply] = Reply
+    ) -> Response:
         request_id = request.scope["request_id"]
         with self._admission.claim() as claim:
 
             def prepare(content: Any) -> Reply:
-                return Reply(content, writer_type, self._service, self._settings, request_id, claim)
+                return reply_type(content, writer_type, self._service, self._settings, request_id, claim)
 
-            reply = await _process_body(request, claim, prepare)
+            reply = await _process_body(request, writer_type.body_type, claim, prepare)
             reply.start(lambda: _wait_for_disconnect(request), self._metrics)
 
         headers = reply.body.response_headers()
         if reply.is_streaming:
             return StreamingResponse(reply.stream_response(), headers=headers, media_type="text/event-stream")
-        return await _json_response(await reply.full_response(), headers)
+        content = await reply.full_response()
+        if isinstance(content, str):
+            return PlainTextResponse(content, headers=headers)
+        return await _json_response(content, headers)
 
     async def convert_tokens(self, request: Request, body_type: type[TokenRequest]) -> Response:
         def respond(content: Any) -> tuple[dict[str, Any], dict[str, str]]:
@@ -93,7 +101,7 @@ class _Handler:
             return body.respond(self._service, self._settings), body.response_headers()
 
         with self._admission.claim() as claim:
-            response, headers = await _process_body(request, claim, respond)
+            response, headers = await _process_body(request, body_type, claim, respond)
         return await _json_response(response, headers)
 
 
@@ -123,13 +131,18 @@ def _add_post_routes(app: FastAPI, handler: _Handler) -> None:
 
     @app.post("/v1/chat/completions", **document.route(ChatRequest, schemas.ChatCompletion, _CHAT_EXAMPLE))
     async def chat_completions(request: Request) -> Response:
-        """Answers messages, whose parts may be text, rows, pictures or image embeddings."""
+        """Answers messages, whose parts may be text, rows, pictures, audio, or the embeddings of those."""
         return await handler.run_model(request, ChatWriter)
 
     @app.post("/v1/embeddings", **document.route(EmbeddingRequest, schemas.Embeddings, {"input": "Hello"}))
     async def embeddings(request: Request) -> Response:
         """Pools the final hidden states of text, ids or rows."""
         return await handler.run_model(request, EmbeddingWriter)
+
+    @app.post("/v1/audio/transcriptions", **document.route(TranscriptionRequest, schemas.Transcription, {}))
+    async def transcriptions(request: Request) -> Response:
+        """Writes down the speech in an audio file."""
+        return await handler.run_model(request, TranscriptWriter, TranscriptionReply)
 
     @app.post("/v1/embed_tokens", **document.route(EmbedTokensRequest, schemas.Embeds, {"input": "Hello"}))
     async def embed_tokens(request: Request) -> Response:
@@ -187,11 +200,16 @@ def _add_status_routes(app: FastAPI, service: Service, settings: Settings, metri
         return Response(metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
 
-async def _process_body(request: Request, claim: Claim, process: Callable[[Any], Result]) -> Result:
+async def _process_body(
+    request: Request, body_type: type[RequestBody], claim: Claim, process: Callable[[Any], Result]
+) -> Result:
     """Receives the body on the event loop. Parsing, decoding and checking it are slow, and go to a reader thread."""
     received = await read_body(request, claim)
-    loop = asyncio.get_running_loop()
-    return await loop.run_in_executor(_READERS, lambda: process(parse(received)))
+
+    def parse_and_process() -> Result:
+        return process(parse_upload(received, body_type.declared_fields()) if body_type.is_form else parse(received))
+
+    return await asyncio.get_running_loop().run_in_executor(_READERS, parse_and_process)
 
 
 async def _json_response(content: Any, headers: dict[str, str]) -> Response:

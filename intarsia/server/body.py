@@ -5,9 +5,12 @@ the response ends.
 """
 
 import re
+from collections.abc import Container
+from contextlib import suppress
 from typing import Any
 
 from fastapi import Request
+from pydantic_core import from_json
 
 from intarsia.server.admission import Claim
 from intarsia.server.errors import ApiError, compressed_body, malformed_body
@@ -17,6 +20,7 @@ from intarsia.server.multipart import Form
 MAX_BODY_BYTES = 2**30
 _COMPRESSIONS = re.compile(r"\b(gzip|deflate|br|zstd|compress)\b", re.IGNORECASE)
 _ATTACHMENT_PREFIX = "attachment:"
+_LONGEST_SCALAR = 64
 
 # A body that has arrived but is not parsed yet: the chunks of its JSON, or a multipart form.
 RawBody = list[bytes] | Form
@@ -52,6 +56,23 @@ def parse(received: RawBody) -> Any:
     if isinstance(received, Form):
         return _parse_form(received)
     return parse_json(received)
+
+
+def parse_upload(received: RawBody, declared: Container[str]) -> dict[str, Any]:
+    """Empties `received`, and returns a form's fields: `file` as bytes, and the rest as text.
+
+    Validation converts the declared ones. Any other is read as JSON if it can be, to see whether it changes anything.
+    """
+    if not isinstance(received, Form):
+        raise malformed_body("The body must be a multipart form, with the audio in the field file.")
+    fields: dict[str, Any] = {}
+    for name, content in received.take_fields().items():
+        name = name.removesuffix("[]")
+        fields[name] = content if name == "file" else content.decode(errors="replace") or None
+        if name not in declared:
+            with suppress(ValueError):
+                fields[name] = from_json(content[:_LONGEST_SCALAR])
+    return fields
 
 
 def _reserve(claim: Claim, size: int) -> None:

@@ -113,6 +113,11 @@ ROUTE_SPECIFIC: Refused = {
     "encoding_format": ("float",),
 }
 
+# Refused by the route for transcriptions, which alone has them.
+NOT_IN_TRANSCRIPTS: Refused = dict.fromkeys(
+    ("timestamp_granularities", "include", "to_language", "known_speaker_names", "known_speaker_references"), ()
+)
+
 # Accepted and ignored on every route, since they do not change the result.
 HARMLESS = {
     *generate_options.HARMLESS,
@@ -198,12 +203,26 @@ ALTERNATIVES = {
 }
 
 _CACHE_HINTS = {"cache_control", "prompt_cache_breakpoint"}
-_OTHER_MEDIA = ("input_audio", "audio_url", "audio_embeds", "video_url", "video_embeds", "file")
+_OTHER_MEDIA = ("video_url", "video_embeds", "file")
 _PART = FieldRules(
-    accepted={"type", "text", "refusal", "token_ids", "data", "name", "image_embeds", "uuid", *_CACHE_HINTS},
+    accepted={
+        "type",
+        "text",
+        "refusal",
+        "token_ids",
+        "data",
+        "name",
+        "image_embeds",
+        "audio_embeds",
+        "uuid",
+        *_CACHE_HINTS,
+    },
     refused=dict.fromkeys(_OTHER_MEDIA, ()),
-    # The model's processor decides a picture's size, whatever `detail` says.
-    nested={"image_url": FieldRules({"url", "detail"})},
+    nested={
+        "image_url": FieldRules({"url", "detail"}),  # the processor decides a picture's size, whatever `detail` says
+        "audio_url": FieldRules({"url"}),
+        "input_audio": FieldRules({"data", "format"}),
+    },
 )
 _MESSAGE = FieldRules(
     accepted={

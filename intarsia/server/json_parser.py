@@ -22,7 +22,16 @@ GZIP_MAGIC = b"\x1f\x8b"
 _WINDOW = 2**20
 _MIN_BASE64_LENGTH = 4096
 _BASE64_START = re.compile(rb'"[A-Za-z0-9+/]{%d}' % _MIN_BASE64_LENGTH)
-_KEYS_ABOVE_TENSORS = ("body", "prompt_embeds", "prompt_parts", "messages", "content", "image_embeds")
+_KEYS_ABOVE_TENSORS = (
+    "body",
+    "prompt_embeds",
+    "prompt_parts",
+    "messages",
+    "content",
+    "image_embeds",
+    "input_audio",
+    "audio_embeds",
+)
 
 
 def parse_json(chunks: list[bytes]) -> Any:

@@ -1,4 +1,4 @@
-"""A request as a multipart form: its JSON in the field `request`, and each tensor raw in a field of its own."""
+"""A request as a multipart form: a file upload, or JSON in the field `request` with each tensor raw beside it."""
 
 import io
 from typing import Any
@@ -41,14 +41,19 @@ class Form:
 
     def take(self) -> tuple[bytes, dict[str, bytes]]:
         """Empties the form. Returns the request's JSON, and the other fields by name."""
-        if not self._is_complete:
-            raise _form_error("ends too early")
-        if "request" not in self._fields:
+        fields = self.take_fields()
+        if "request" not in fields:
             raise _form_error("needs a field named request, with the JSON")
-        fields = {name: content.getvalue() for name, content in self._fields.items()}
-        self.clear()
         request_json = fields.pop("request")
         return request_json, fields
+
+    def take_fields(self) -> dict[str, bytes]:
+        """Empties the form."""
+        if not self._is_complete:
+            raise _form_error("ends too early")
+        fields = {name: content.getvalue() for name, content in self._fields.items()}
+        self.clear()
+        return fields
 
     def clear(self) -> None:
         self._fields = {}
@@ -67,7 +72,9 @@ class Form:
 
     def _on_headers_finished(self) -> None:
         name = _field_name(self._header_values)
-        if name is None or name in self._fields or len(self._fields) == _MAX_FIELDS:
+        # A list's items come under one name that ends in brackets. No route takes one, so the last is enough to refuse.
+        is_repeat = name in self._fields and not str(name).endswith("[]")
+        if name is None or is_repeat or len(self._fields) == _MAX_FIELDS:
             raise _form_error(f"needs a different name for each field, and may have {_MAX_FIELDS}")
         self._header_values = b""
         self._current_field = io.BytesIO()

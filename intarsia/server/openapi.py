@@ -6,6 +6,7 @@ from fastapi import FastAPI
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
+from intarsia.server.protocol import RequestBody
 from intarsia.server.schemas import Error
 
 _REF_TEMPLATE = "#/components/schemas/{model}"
@@ -27,12 +28,13 @@ class OpenApiDocument:
         app.openapi = self._build  # type: ignore[method-assign]
 
     def route(
-        self, body_type: type[BaseModel], response_type: type[BaseModel], example: dict[str, Any]
+        self, body_type: type[RequestBody], response_type: type[BaseModel], example: dict[str, Any]
     ) -> dict[str, Any]:
         """Registers a route's body, and returns the keyword arguments for its `app.post`."""
         self._body_types.append(body_type)
         schema = {"$ref": _REF_TEMPLATE.format(model=body_type.__name__)}
-        request_body = {"required": True, "content": {"application/json": {"schema": schema, "example": example}}}
+        media_type = "multipart/form-data" if body_type.is_form else "application/json"
+        request_body = {"required": True, "content": {media_type: {"schema": schema, "example": example}}}
 
         responses: dict[int, Any] = {}
         for status, description in _ERRORS.items():

@@ -42,12 +42,29 @@ Tensor = str | SkipJsonSchema[InstanceOf[Base64] | InstanceOf[bytes]]
 Texts = Annotated[list[str], Field(fail_fast=True)]
 
 
+class InputAudio(TypedDict, total=False):
+    """The base64 of an audio file. Its format is read from the file."""
+
+    data: Tensor | None
+    format: str | None
+
+
 @with_config(extra="allow")
 class Part(TypedDict, total=False):
     """Has the field that its type names; `prompt_embeds` has `data`. Tensors are the base64 of a tensor file."""
 
     type: Literal[
-        "text", "refusal", "token_ids", "prompt_embeds", "image_url", "image_embeds", "soft_prompt", "encoder"
+        "text",
+        "refusal",
+        "token_ids",
+        "prompt_embeds",
+        "image_url",
+        "image_embeds",
+        "soft_prompt",
+        "encoder",
+        "input_audio",
+        "audio_url",
+        "audio_embeds",
     ]
     text: str | None
     token_ids: Ids | None
@@ -55,6 +72,9 @@ class Part(TypedDict, total=False):
     name: str | None
     image_url: str | dict[str, Any] | None
     image_embeds: Tensor | dict[str, Any] | None
+    input_audio: InputAudio | None
+    audio_url: str | dict[str, Any] | None
+    audio_embeds: Tensor | dict[str, Any] | None
     uuid: str | None
 
 
@@ -80,10 +100,11 @@ class RequestBody(BaseModel):
     """A null means the same as leaving the field out."""
 
     model: str | None = None
-    cache_salt: str | None = Field(None, description="Only requests with the same salt share cached pages and images.")
+    cache_salt: str | None = Field(None, description="Only requests with the same salt share cached pages and media.")
     mm_processor_kwargs: dict[str, Any] | None = None
 
     generates_tokens: ClassVar[bool] = False
+    is_form: ClassVar[bool] = False  # True if its fields come as those of a multipart form, and not as JSON
     _ignored_fields: list[str] = PrivateAttr(default_factory=list)
 
     @classmethod

@@ -29,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 # The limit on the body is not enough: a tensor file of a few bytes can declare many rows, by repeating one.
 MAX_DECODED_BYTES = 2**31
+END_OF_STREAM = b"data: [DONE]\n\n"
 
 # The index of the prompt, its output, and one of that output's completions.
 _Result = tuple[int, RequestOutput, CompletionOutput]
@@ -90,7 +91,7 @@ class Reply:
             self._disconnect_watcher = asyncio.create_task(wait_for_disconnect())
             self._disconnect_watcher.add_done_callback(partial(_abort, self._stream))
 
-    async def full_response(self) -> dict[str, Any]:
+    async def full_response(self) -> Any:
         results = [result async for result in self._results()]
         responses = await asyncio.to_thread(self._write_each, results)
         # Each of these responses has one choice. The other fields are taken from the first.
@@ -110,10 +111,10 @@ class Reply:
                     else:
                         yield self._write_events(writer, output, completion)
             if options and options.include_usage:
-                yield _event(self._envelope | {"choices": [], "usage": self._total_usage()})
+                yield event(self._envelope | {"choices": [], "usage": self._total_usage()})
         except (InputError, EngineStoppedError) as error:
-            yield _event(ApiError.of(error).body())
-        yield b"data: [DONE]\n\n"
+            yield event(ApiError.of(error).body())
+        yield END_OF_STREAM
 
     def _prepare(self, params: SamplingParams, claim: Claim) -> list[Generation]:
         body = self.body
@@ -173,7 +174,7 @@ class Reply:
         usage = None
         if options and options.include_usage and options.continuous_usage_stats:
             usage = _usage(len(output.prompt_token_ids), completion_tokens)
-        return _event(self._envelope | fields | {"usage": usage})
+        return event(self._envelope | fields | {"usage": usage})
 
     def _total_usage(self) -> dict[str, Any]:
         completion_tokens = sum(sum(writer.token_counts) for writer in self._writers)
@@ -216,5 +217,5 @@ def _usage(prompt_tokens: int, completion_tokens: int) -> dict[str, Any]:
     }
 
 
-def _event(content: dict[str, Any]) -> bytes:
+def event(content: dict[str, Any]) -> bytes:
     return b"data: " + to_json(content) + b"\n\n"

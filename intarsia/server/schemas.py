@@ -87,3 +87,12 @@ class Embeddings(BaseModel):
     model: str
     data: list[Embedding]
     usage: Usage
+
+
+class Transcription(BaseModel):
+    """With the response_format text, the response is the text alone. Only verbose_json has the last two."""
+
+    text: str
+    usage: dict[str, str | int]
+    duration: float | None = None
+    language: str | None = None

@@ -12,7 +12,7 @@ from intarsia.serving.vllm_options import IGNORED, LACKING, check_lacking
 
 logger = logging.getLogger(__name__)
 
-_DEFAULT_IMAGE_LIMIT = 999
+_DEFAULT_MEDIA_LIMIT = 999
 
 
 @dataclass(frozen=True)
@@ -62,13 +62,16 @@ class EngineConfig:
     gpu_memory_utilization: float = option(0.92, "The share of an accelerator's memory to use.")
     enable_prefix_caching: bool = option(True, "Share KV pages between prompts that begin alike.")
     enable_prompt_embeds: bool = option(True, "Accept rows in prompts.")
-    enable_mm_embeds: bool = option(True, "Accept embeddings in place of images.")
-    limit_mm_per_prompt: dict[str, Any] | None = option(None, 'As in {"image": 4}. At 0, no tower is loaded.')
+    enable_mm_embeds: bool = option(True, "Accept embeddings in place of images and audio.")
+    limit_mm_per_prompt: dict[str, Any] | None = option(
+        None, 'As in {"image": 4, "audio": 1}. At 0, no tower is loaded.'
+    )
     mm_processor_kwargs: dict[str, Any] | None = option(None, "Options for the model's image processor.")
+    max_audio_seconds: int = option(600, "The longest clip that is decoded.", least=1)
     max_num_encoder_patches: int | None = option(None, "Encoded per step. Default: 1024 on CPU, else 16384.", least=1)
-    encoder_cache_bytes: int | None = option(None, "For encoded images. Default: room for 16384 rows.", least=1)
+    encoder_cache_bytes: int | None = option(None, "For encoded rows. Default: room for 16384 rows.", least=1)
     allowed_local_media_path: str | None = option(None, "The folder that file URLs may read from.")
-    allowed_media_domains: list[str] | None = option(None, "The hosts of image URLs. Default: any public one.")
+    allowed_media_domains: list[str] | None = option(None, "The hosts of media URLs. Default: any public one.")
     chat_template: str | None = option(None, "A Jinja template or its file, in place of the model's.")
     soft_prompts: dict[str, Any] | None = option(None, "NAME=PATH of PEFT prompt-tuning folders or tensor files.")
     encoders: list[Any] | None = option(None, "Your own, each as FILE.py:NAME or MODULE:NAME.")
@@ -104,11 +107,14 @@ class EngineConfig:
             raise ValueError(f"gpu_memory_utilization must be in (0, 1], got {self.gpu_memory_utilization}.")
 
     def _check_media_limits(self) -> None:
-        if not is_integer_from(0, self.image_limit):
-            raise ValueError(f"limit_mm_per_prompt must give a count from 0 up, got {self.image_limit!r}.")
+        for limit in map(self.media_limit, ("image", "audio")):
+            if not is_integer_from(0, limit):
+                raise ValueError(f"limit_mm_per_prompt must give a count from 0 up, got {limit!r}.")
         unknown = set(self.limit_mm_per_prompt or ()) - {"image", "video", "audio"}
         if unknown:
-            raise ValueError(f"limit_mm_per_prompt has the unknown keys {sorted(unknown)}; expected 'image'.")
+            raise ValueError(
+                f"limit_mm_per_prompt has the unknown keys {sorted(unknown)}; expected 'image' or 'audio'."
+            )
 
     def _check_hosts(self) -> None:
         if self.node_rank >= self.nnodes:
@@ -118,13 +124,12 @@ class EngineConfig:
         if self.master_port >= 2**16:
             raise ValueError(f"master_port must be below 65536, got {self.master_port}.")
 
-    @property
-    def image_limit(self) -> int:
-        """How many images a prompt may have. As in vLLM, both {"image": 4} and {"image": {"count": 4}} set it."""
+    def media_limit(self, kind: str) -> int:
+        """How many of a kind a prompt may have. As in vLLM, both {"image": 4} and {"image": {"count": 4}} set it."""
         limits = self.limit_mm_per_prompt or {}
-        limit = limits.get("image", _DEFAULT_IMAGE_LIMIT)
+        limit = limits.get(kind, _DEFAULT_MEDIA_LIMIT)
         if isinstance(limit, dict):
-            return limit.get("count", _DEFAULT_IMAGE_LIMIT)
+            return limit.get("count", _DEFAULT_MEDIA_LIMIT)
         return limit
 
     @classmethod

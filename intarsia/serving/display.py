@@ -8,18 +8,18 @@ from typing import NamedTuple
 _MAX_CHARACTERS = 2000
 _CELL_STYLE = "text-align:left;vertical-align:top;white-space:pre-wrap"
 # The colours are translucent, so that they suit light and dark themes.
-_COLOURS = {"text": "#8882", "rows": "#e8803055", "image": "#3090e055"}
-_UNITS = {"text": "ids", "rows": "rows", "image": "image rows"}
+_COLOURS = {"text": "#8882", "rows": "#e8803055", "image": "#3090e055", "audio": "#40b06055"}
+_UNITS = {"text": "ids", "rows": "rows", "image": "image rows", "audio": "audio rows"}
 
 
 class Stretch(NamedTuple):
     """Neighbouring positions of a prompt that are of one kind and lie in one prefill chunk, or in the cached prefix.
 
     Attributes:
-        kind: "text", "rows" or "image".
+        kind: "text", "rows", "image" or "audio".
         start: The first position.
         end: The position after the last.
-        text: The decoded tokens. None for rows and images, and if no tokenizer is loaded.
+        text: The decoded tokens. None for the other kinds, and if no tokenizer is loaded.
     """
 
     kind: str

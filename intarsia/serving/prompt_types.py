@@ -11,13 +11,14 @@ class _Options(TypedDict, total=False):
 
 
 class TextPrompt(_Options):
-    """A prompt of text, which may have images.
+    """A prompt of text, which may have images and audio.
 
     Attributes:
-        prompt: The text, with one placeholder for each image.
+        prompt: The text, with one placeholder for each image or clip.
         multi_modal_data: Optional. `{"image": ...}`, with one image or a list: pictures, embeddings or `ImageRows`.
-        multi_modal_uuids: Optional. `{"image": [...]}`, with a name or None for each image. While the engine holds an
-            image under its name, a later prompt may give None in its place.
+            Likewise `{"audio": ...}`, whose clips are `(samples, rate)`, a file's bytes, or embeddings.
+        multi_modal_uuids: Optional. Under the same keys, a name or None for each image or clip. While the engine holds
+            one under its name, a later prompt may give None in its place.
         mm_processor_kwargs: Optional. Options for the model's image processor, which override the engine's.
         cache_salt: Optional. Only prompts with the same salt share cached prefixes and images.
     """
@@ -26,10 +27,10 @@ class TextPrompt(_Options):
 
 
 class TokensPrompt(_Options):
-    """A prompt of token ids, which may have images.
+    """A prompt of token ids, which may have images and audio.
 
     Attributes:
-        prompt_token_ids: The ids, with one placeholder id for each image. No special tokens are added.
+        prompt_token_ids: The ids, with one placeholder for each image or clip. No special tokens are added.
         multi_modal_data: Optional, as in `TextPrompt`.
         multi_modal_uuids: Optional, as in `TextPrompt`.
         mm_processor_kwargs: Optional, as in `TextPrompt`.

@@ -3,9 +3,8 @@
 import atexit
 import itertools
 import logging
-import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from operator import methodcaller
@@ -14,17 +13,15 @@ from typing import Any
 
 import numpy as np
 from jaxtyping import Float
-from PIL import Image
 
 from intarsia.compile_cache import events
+from intarsia.model.loading import linked
 from intarsia.model.loading.checkpoint import Checkpoint
-from intarsia.model.towers.user_tower import UserTower
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.device.adapter_weights import naming_adapter, read_adapter
 from intarsia.serving.device.hosts.relay import Relay
 from intarsia.serving.device.startup import Setup, load_device, run_worker_unless_first, set_up
 from intarsia.serving.engine.adapter_slots import Adapter
-from intarsia.serving.engine.encoding import Encoding
 from intarsia.serving.engine.loop import Engine
 from intarsia.serving.engine.step import LOOK_UP_IDS, Device
 from intarsia.serving.engine.thread import EngineThread
@@ -32,22 +29,19 @@ from intarsia.serving.errors import InputError
 from intarsia.serving.generation import Generation
 from intarsia.serving.intake.adapters import Adapters, LoRARequest
 from intarsia.serving.intake.chat_template import find_templates
+from intarsia.serving.intake.encoders.source import EncoderSource
 from intarsia.serving.intake.generation_defaults import GenerationDefaults
-from intarsia.serving.intake.images.inputs import split_images
-from intarsia.serving.intake.images.reader import ImageReader
-from intarsia.serving.intake.images.rows import ImageRows
 from intarsia.serving.intake.reader import PromptReader
 from intarsia.serving.intake.requests import Intake
 from intarsia.serving.intake.soft_prompts import load_soft_prompt
 from intarsia.serving.intake.tokenization import Tokenization
 from intarsia.serving.reasoning_parsers import load_thinking
 from intarsia.serving.sampling_params import SamplingParams
+from intarsia.serving.senses import make_senses
 from intarsia.serving.thinking_budget import ThinkingBudget, check_thinking_budget
 from intarsia.serving.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
-
-_SLOT_WAIT_SECONDS = 0.01  # while running requests hold every adapter slot
 
 
 @dataclass(frozen=True)
@@ -88,7 +82,7 @@ class Service:
         self.tokenizer = _load_tokenizer(options, setup.checkpoint, setup.folder)
         self.defaults = _read_generation_defaults(options, setup, self.tokenizer)
         self.thinking = load_thinking(options.reasoning_parser, setup.facts.model_type, self.tokenizer)
-        self._images = _make_image_reader(options, setup)
+        self.senses = make_senses(options, setup, self.tokenizer)
         reader = self._make_prompt_reader(options, setup)
         self.adapters = Adapters(options, partial(_read_adapter, setup))
 
@@ -104,16 +98,23 @@ class Service:
     def _make_prompt_reader(self, options: EngineConfig, setup: Setup) -> PromptReader:
         templates = None
         if self.tokenizer is not None:
-            has_images = self._images is not None
-            templates = find_templates(options.chat_template, setup.folder, self.tokenizer, has_images)
+            has_processor = bool(self.model.spec.modalities)
+            templates = find_templates(options.chat_template, setup.folder, self.tokenizer, has_processor)
 
         soft_prompts = {}
         for name, source in (options.soft_prompts or {}).items():
             soft_prompts[name] = load_soft_prompt(name, source, setup.checkpoint, self.limits)
 
-        encoders = {tower.name: tower for tower in self.model.towers if isinstance(tower, UserTower)}
+        audio = self.model.spec.audio
         return PromptReader(
-            self.limits, self.tokenizer, options.enable_prompt_embeds, self._images, templates, soft_prompts, encoders
+            self.limits,
+            self.tokenizer,
+            options.enable_prompt_embeds,
+            self.senses.media,
+            templates,
+            soft_prompts,
+            EncoderSource(self.senses.encoders, options.max_audio_seconds),
+            adds_special_tokens=audio is None or audio.adds_special_tokens,
         )
 
     def _start_engine(self, options: EngineConfig, setup: Setup) -> EngineThread:
@@ -161,6 +162,11 @@ class Service:
                 requests.append(request)
         self.thread.submit(requests)
 
+    def number_in_order(self, generation: Generation) -> None:
+        """Redraws the id and the seeds of one that was prepared beside others, so that a run can be repeated."""
+        generation.request_id = self.new_id()
+        generation.draw_seeds(self._intake.seeds)
+
     def default_params(self) -> SamplingParams:
         return SamplingParams(**self.defaults.sampling)
 
@@ -193,37 +199,11 @@ class Service:
             rows[start : start + len(batch)] = padded_rows[: len(batch)]
         return rows
 
-    def encode_images(
-        self, images: Any, options: Mapping[str, Any], lora: LoRARequest | None = None
-    ) -> list[ImageRows]:
-        if self._images is None:
-            raise InputError("This model takes no images.", "images")
-        adapter = self.adapters.find(lora)
-        encoded = []
-        for index, image in enumerate(split_images(images, self._images.vision, "images")):
-            field = f"images[{index}]"
-            if not isinstance(image, Image.Image):
-                raise InputError(f"{field} must be a PIL image or an array of pixels.", "images")
-            encoding, (grid, positions) = self._images.prepare(image, field, options)
-            assert isinstance(encoding, Encoding)
-            encoded.append(ImageRows(self._run_encoder(encoding, adapter), positions, grid))
-        return encoded
-
-    def _run_encoder(self, encoding: Encoding, adapter: Adapter | None) -> Float[np.ndarray, "rows hidden"]:
-        outputs = []
-        # Each input is a call of its own, so that running requests get their steps in between.
-        for encoder_input in encoding.inputs:
-            while (result := self.thread.call(methodcaller("encode", encoder_input, adapter))) is None:
-                time.sleep(_SLOT_WAIT_SECONDS)
-            padded_rows = np.asarray(result, np.float32)[0]
-            outputs.append(padded_rows[: encoder_input.rows])
-        return np.concatenate(outputs)[encoding.order]
-
     def statistics(self) -> dict[str, float]:
         scheduler = self.thread.engine.scheduler
         return vars(self.thread.engine.counters) | {
             "running": len(scheduler.running),
-            "waiting": len(scheduler.waiting),
+            "waiting": scheduler.waiting_count,
             "preemptions": scheduler.preemptions,
             "cache_usage": scheduler.cache.usage,
             "relayed_bytes": self._hosts.sent_bytes,
@@ -242,6 +222,9 @@ def _load_tokenizer(options: EngineConfig, checkpoint: Checkpoint, folder: Path)
     if options.tokenizer:
         checkpoint = checkpoint.beside(options.tokenizer)
         folder = checkpoint.tokenizer_files()
+    elif linked.TEXT in checkpoint.links and not Tokenizer.is_in(folder):
+        checkpoint = checkpoint.links[linked.TEXT]
+        folder = checkpoint.tokenizer_files()
     if Tokenizer.is_in(folder):
         hub_name = checkpoint.name if checkpoint.is_on_hub else None
         return Tokenizer(folder, hub_name)
@@ -256,10 +239,3 @@ def _load_tokenizer(options: EngineConfig, checkpoint: Checkpoint, folder: Path)
 def _read_generation_defaults(options: EngineConfig, setup: Setup, tokenizer: Tokenizer | None) -> GenerationDefaults:
     eos_of_tokenizer = tokenizer.eos_id if tokenizer else None
     return GenerationDefaults.read(options, setup.folder, eos_of_tokenizer, setup.facts.eos_token_id)
-
-
-def _make_image_reader(options: EngineConfig, setup: Setup) -> ImageReader | None:
-    vision = setup.model.spec.vision
-    if not vision:
-        return None
-    return ImageReader(vision, setup.folder, options, setup.limits)

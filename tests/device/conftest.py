@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from intarsia.model.towers.vision_tower import VisionTower
+from intarsia.model.towers.built_in import BuiltInTower
 from tests.support.device import ENGINE
 
 # Several processes share the GPU.
@@ -19,7 +19,7 @@ def start_checked(start, record_property):
     def start_checked(model, **options):
         llm = engines.enter_context(start(model, **ENGINE | options))
         served = llm._service.model
-        towers = [tower.attention for tower in served.towers if isinstance(tower, VisionTower)]
+        towers = [tower.attention for tower in served.towers if isinstance(tower, BuiltInTower)]
         names = {kernel.name for kernel in (served.attention, served.experts, served.recurrent, *towers)}
         record_property("back end", ", ".join(sorted(names)))
         assert "xla" not in names, "a kernel fell back"

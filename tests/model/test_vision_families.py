@@ -10,9 +10,12 @@ from intarsia.model.loading.checkpoint import Checkpoint
 from intarsia.model.loading.hf_config import read_config
 from intarsia.model.params import params_in
 from tests.support.reference import TOLERANCE, first_logprobs, greedy
+from tests.support.tiny import quick_and_slow
 from tests.support.tiny_vision import PLACEHOLDERS, VisionReference, picture, rename_weights
 
-FAMILIES = ["llava", "llava-next", "idefics3", "gemma3", "qwen"]
+QUICK = ["llava", "llava-next", "idefics3", "gemma3", "qwen", "qwen3-vl", "gemma4-large"]
+SLOW = ["qwen3-vl-moe", "qwen3.5", "qwen3.5-moe", "gemma4", "gemma4-unified"]
+FAMILIES = QUICK + SLOW
 SIZES = [(50, 23), (17, 61), (90, 61), (5, 4)]
 
 
@@ -21,7 +24,7 @@ def prompt_of(family, images):
     return {"prompt": "See\n" + ", ".join([mark] * len(images)) + " now", "multi_modal_data": {"image": images}}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", quick_and_slow(QUICK, SLOW))
 def test_pictures_match_transformers_and_compile_nothing(vision_of, family):
     (llm, reference), pictures = vision_of(family), [picture(*size, seed) for seed, size in enumerate(SIZES)]
     groups = [[one] for one in pictures] + [[picture(*SIZES[0], 9)], pictures[:2]]
@@ -34,7 +37,7 @@ def test_pictures_match_transformers_and_compile_nothing(vision_of, family):
     assert np.abs(first_logprobs(outputs[0]) - first_logprobs(outputs[4])).max() > 2 * TOLERANCE
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", quick_and_slow(QUICK, SLOW))
 def test_encoded_rows_stand_for_their_picture_in_every_form(vision_of, family, tmp_path):
     (llm, reference), pictures = vision_of(family), [picture(*size) for size in SIZES[:2]]
     first, second = llm.encode_images(pictures)
@@ -69,7 +72,7 @@ def test_weights_load_under_any_of_their_names(vision_folder_of, tmp_path, famil
     spec = read_config(folders[0], {})[1]
     params = params_in([spec.params(), spec.vision.params()])
     tensors = {name: tensor for param in params for name, tensor in param.named_tensors()}
-    assert any("patch_embed" in name for name in tensors) and any("embed_tokens" in name for name in tensors)
+    assert any("patch_" in name for name in tensors) and any("embed_tokens" in name for name in tensors)
     for name, tensor in tensors.items():
         wanted = name, tensor.stored_shape, (slice(None),)
         np.testing.assert_array_equal(renamed(*wanted), saved(*wanted))

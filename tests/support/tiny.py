@@ -205,7 +205,7 @@ def randomised(model):
         centre = 1.0 if is_scale else 0.0
         if name.endswith("A_log"):
             centre = -2.5  # so that a recurrent state remembers dozens of positions
-        inputs = tensor.shape[-1] if tensor.ndim == 3 else tensor[0].numel()
+        inputs = tensor.shape[-1] if tensor.ndim == 3 else tensor[:1].numel() if tensor.ndim else 1
         spread = 1.5 / inputs**0.5 if tensor.ndim > 1 else 0.3
         # Exact in bfloat16, as a real checkpoint's are.
         tensor.data = torch.normal(centre, spread, tensor.shape).bfloat16().float()

@@ -20,7 +20,12 @@ _TEMPLATE = (
 )
 _TOWER = {"hidden_size": 40, "intermediate_size": 56, "num_hidden_layers": 3, "num_attention_heads": 2, "patch_size": 4}
 _PINPOINTS = [[16, 32], [32, 16], [32, 32], [48, 16], [16, 48]]
-PLACEHOLDERS = {"gemma3": "<start>", "qwen": "<start><image><end>"}
+_QWENS = ("qwen", "qwen3-vl", "qwen3-vl-moe", "qwen3.5", "qwen3.5-moe")
+PLACEHOLDERS = {"gemma3": "<start>"} | dict.fromkeys(_QWENS, "<start><image><end>")
+_QWEN_IDS = {"image_token_id": IMAGE, "vision_start_token_id": START, "vision_end_token_id": END}
+_QWEN_TOWER = {"depth": 3, "hidden_size": 32, "intermediate_size": 56, "num_heads": 2, "patch_size": 4}
+_QWEN_TOWER |= {"out_hidden_size": tiny.HIDDEN}
+_GEMMA4_IDS = {"image_token_id": IMAGE, "boi_token_id": START, "eoi_token_id": END}
 
 
 def _text(family, **changes):
@@ -35,6 +40,38 @@ def _llava(size):
     tower = transformers.CLIPVisionConfig(**_TOWER, image_size=size)
     config = transformers.LlavaConfig(vision_config=tower, text_config=_text("llama"), image_token_index=IMAGE)
     return config, transformers.CLIPImageProcessorPil(**_clip(size))
+
+
+def _qwen_processor():
+    return transformers.Qwen2VLImageProcessorPil(patch_size=4, min_pixels=64, max_pixels=64 * 200)
+
+
+def _qwen3(kind, text, **tower):
+    tower |= _QWEN_TOWER | {"num_position_embeddings": 25}
+    return kind(vision_config=tower, text_config=text, **_QWEN_IDS), _qwen_processor()
+
+
+def _qwen3_vl_text(**more):
+    rope = {"rope_type": "default", "rope_theta": 50.0, "mrope_section": [4, 3, 1]}
+    return tiny.SHAPE | {"max_position_embeddings": 8192, "head_dim": 16, "rope_parameters": rope} | more
+
+
+def _gemma4_processor():
+    return transformers.Gemma4ImageProcessorPil(patch_size=4, pooling_kernel_size=2, max_soft_tokens=70)
+
+
+def _gemma4(text, **tower):
+    tower |= _TOWER | {"num_key_value_heads": 1, "head_dim": 16, "pooling_kernel_size": 2}
+    tower |= {"position_embedding_size": 300}
+    return transformers.Gemma4Config(vision_config=tower, text_config=text, **_GEMMA4_IDS), _gemma4_processor()
+
+
+def _gemma4_unified():
+    heads = {"head_dim": 16, "global_head_dim": 32, "num_global_key_value_heads": 1, "attention_k_eq_v": True}
+    text = tiny.SHAPE | heads | {"pad_token_id": 0, "max_position_embeddings": 8192, "sliding_window": 7}
+    text["layer_types"] = ["sliding_attention", "full_attention", "full_attention"]
+    sizes = {"patch_size": 4, "pooling_kernel_size": 2, "mm_embed_dim": 40, "output_proj_dims": 40}
+    return transformers.Gemma4UnifiedConfig(text_config=text, vision_config=sizes, **_GEMMA4_IDS), _gemma4_processor()
 
 
 # The config and the image processor.
@@ -73,16 +110,29 @@ FAMILIES = {
     ),
     "qwen": lambda: (
         transformers.Qwen2_5_VLConfig(
-            vision_config={"depth": 3, "hidden_size": 32, "intermediate_size": 56, "num_heads": 2, "patch_size": 4}
-            | {"window_size": 24, "out_hidden_size": tiny.HIDDEN, "fullatt_block_indexes": [1]},
+            vision_config=_QWEN_TOWER | {"window_size": 24, "fullatt_block_indexes": [1]},
             text_config=tiny.SHAPE
             | {"max_position_embeddings": 8192, "rope_parameters": {"rope_theta": 50.0, "mrope_section": [1, 2, 3]}},
-            image_token_id=IMAGE,
-            vision_start_token_id=START,
-            vision_end_token_id=END,
+            **_QWEN_IDS,
         ),
-        transformers.Qwen2VLImageProcessorPil(patch_size=4, min_pixels=64, max_pixels=64 * 200),
+        _qwen_processor(),
     ),
+    # Its deepstack reaches the tower's last layer, and the language model's.
+    "qwen3-vl": lambda: _qwen3(transformers.Qwen3VLConfig, _qwen3_vl_text(), deepstack_visual_indexes=[1, 0, 2]),
+    "qwen3-vl-moe": lambda: _qwen3(
+        transformers.Qwen3VLMoeConfig,
+        _qwen3_vl_text(num_experts=6, num_experts_per_tok=2, moe_intermediate_size=20),
+        deepstack_visual_indexes=[1],
+    ),
+    "qwen3.5": lambda: _qwen3(transformers.Qwen3_5Config, _text("qwen3.5")),
+    "qwen3.5-moe": lambda: _qwen3(transformers.Qwen3_5MoeConfig, _text("qwen3.5-moe")),
+    # Like the small sizes, E2B and E4B.
+    "gemma4": lambda: _gemma4(_text("gemma4-shared"), use_clipped_linears=True),
+    # Like 26B and 31B.
+    "gemma4-large": lambda: _gemma4(
+        _text("gemma4-moe", use_bidirectional_attention="vision", pad_token_id=0), standardize=True
+    ),
+    "gemma4-unified": _gemma4_unified,
 }
 
 
@@ -93,7 +143,12 @@ def picture(width, height, seed=0):
 def save_model(family, folder):
     config, processor = FAMILIES[family]()
     torch.manual_seed(0)
-    tiny.randomised(transformers.AutoModelForImageTextToText.from_config(config)).save_pretrained(folder)
+    model = tiny.randomised(transformers.AutoModelForImageTextToText.from_config(config))
+    for name, bound in model.named_buffers():  # of Gemma 4's clipped layers
+        if name.endswith(("_min", "_max")):
+            bound.data = (bound.abs() + 1) * (1 if name.endswith("_max") else -1)
+    model.lm_head.weight.data[IMAGE] = 0  # transformers could not be fed an answer that has this token
+    model.save_pretrained(folder)
     processor.save_pretrained(folder)
     tiny.save_tokenizer(folder, _SPECIALS, _TEMPLATE.replace("IMAGE", PLACEHOLDERS.get(family, "<image>")))
     return folder
@@ -117,6 +172,16 @@ def rename_weights(folder, style):
     safetensors.torch.save_file({key: value.clone() for key, value in weights.items()}, folder / "model.safetensors")
 
 
+def _joined_patches(patches, positions):
+    """What the unified model's processor makes of them: squares of 8 pixels with their x and y, padded as before."""
+    width, height = (positions.max(0).values + 1).tolist()
+    picture = patches[: height * width].reshape(height, width, 4, 4, 3).transpose(1, 2).reshape(4 * height, -1, 3)
+    places = [(x, y) for y in range(height // 2) for x in range(width // 2)]
+    squares = torch.stack([picture[8 * y : 8 * y + 8, 8 * x : 8 * x + 8].flatten() for x, y in places])
+    padding = (0, 0, 0, len(patches) // 4 - len(places))
+    return torch.nn.functional.pad(squares, padding), torch.nn.functional.pad(torch.tensor(places), padding, value=-1)
+
+
 class VisionReference:
     def __init__(self, folder):
         self.model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype="float32")
@@ -126,7 +191,10 @@ class VisionReference:
         self.kind = self.model.config.model_type
 
     def inputs(self, text, images, **options):
-        if self.kind == "qwen2_5_vl":  # its processor cannot be made without torchvision
+        # These processors cannot be made without torchvision.
+        if self.kind.startswith("gemma4"):
+            return self._gemma4_inputs(text, images, **options)
+        if self.kind.startswith("qwen"):
             pixels = self.images(images, return_tensors="pt")
             counts = iter(pixels["image_grid_thw"].prod(1) // 4)
             ids = self.tokenizer(re.sub("<image>", lambda _: "<image>" * int(next(counts)), text), return_tensors="pt")
@@ -134,12 +202,22 @@ class VisionReference:
         inputs = self._processor()(text=text, images=[images], return_tensors="pt", **options)
         return {name: value for name, value in inputs.items() if "token_type" not in name and name != "attention_mask"}
 
-    def logprobs(self, inputs, more=()):
+    def forward(self, inputs, more=(), **options):
         ids = torch.cat([inputs["input_ids"], torch.tensor([more], dtype=torch.long)], 1)
         is_image = (ids == self.model.config.image_token_id).long()
-        kinds = {"gemma3": {"token_type_ids": is_image}, "qwen2_5_vl": {"mm_token_type_ids": is_image}}
-        logits = self.model(**inputs | kinds.get(self.kind, {}) | {"input_ids": ids}).logits
-        return logits[0].log_softmax(-1).numpy()
+        kinds = {"token_type_ids": is_image} if self.kind == "gemma3" else {}
+        if self.kind.startswith(("qwen", "gemma4")):
+            kinds = {"mm_token_type_ids": is_image}
+        if self.kind == "gemma4_unified":
+            # Left to itself, its forward lets an image see ahead in full layers too, unlike these masks and vLLM's.
+            embeds = torch.zeros(*ids.shape, 1)
+            kinds["attention_mask"] = self.model.create_masks_for_generate(
+                self.model.config, embeds, None, None, None, **kinds
+            )
+        return self.model(**inputs | kinds | {"input_ids": ids}, **options)
+
+    def logprobs(self, inputs, more=()):
+        return self.forward(inputs, more).logits[0].log_softmax(-1).numpy()
 
     def assert_same(self, output, text, images, count=8, **options):
         """The same prompt ids, all `count` greedy tokens, and their logprobs within the tolerance."""
@@ -148,6 +226,15 @@ class VisionReference:
         assert output.prompt_token_ids == inputs["input_ids"][0].tolist()
         assert_complete(choice, count)
         assert_greedy(choice, self.logprobs(inputs, choice.token_ids[:-1])[-count:])
+
+    def _gemma4_inputs(self, text, images, **options):
+        inputs = dict(self.images(images, return_tensors="pt", **options))
+        counts = iter(inputs.pop("num_soft_tokens_per_image"))
+        text = re.sub("<image>", lambda _: f"<start>{'<image>' * int(next(counts))}<end>", text)
+        if self.kind == "gemma4_unified":
+            pairs = [_joined_patches(*pair) for pair in zip(*inputs.values(), strict=True)]
+            inputs = dict(zip(inputs, map(torch.stack, zip(*pairs, strict=True)), strict=True))
+        return {"input_ids": self.tokenizer(text, return_tensors="pt")["input_ids"], **inputs}
 
     def _processor(self):
         config = self.model.config

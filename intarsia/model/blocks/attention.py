@@ -31,6 +31,7 @@ class Attention(Block):
     window: int | None = None
     scale: float | None = None  # of the scores; by default head_dim ** -0.5
     soft_cap: float | None = None
+    is_causal: bool = False  # even within a bidirectional span
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:
@@ -70,7 +71,9 @@ class Attention(Block):
 
     def state(self) -> PagedKV:
         scale = self.scale or self.head_dim**-0.5
-        return PagedKV(self.heads, self.kv_heads, self.head_dim, scale, self.window, self.soft_cap)
+        return PagedKV(
+            self.heads, self.kv_heads, self.head_dim, scale, self.window, self.soft_cap, is_causal=self.is_causal
+        )
 
     def __call__(self, weights: Tree, x: Float[Array, "tokens hidden"], context: LayerContext) -> Array:
         q, k, v = self.project(weights, x, context)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -70,12 +70,14 @@ class Rope(Block):
 
     def table(self, positions: Int[Array, "tokens axes"]) -> Float[Array, "2 tokens head_dim/2"]:
         """Cosines and sines."""
-        axis_of_frequency = np.zeros(1, int)
-        if self.mrope_section:
-            axis_of_frequency = np.repeat(np.arange(len(self.mrope_section)), self.mrope_section)
-        angles = positions[:, axis_of_frequency].astype(jnp.float32) * self.frequencies()
+        angles = positions[:, self.axis_of_frequency()].astype(jnp.float32) * self.frequencies()
         gain = self.attention_factor if self.rope_type == "yarn" else 1.0
         return gain * jnp.stack([jnp.cos(angles), jnp.sin(angles)])
+
+    def axis_of_frequency(self) -> Int[np.ndarray, " #head_dim/2"]:
+        if not self.mrope_section:
+            return np.zeros(1, int)
+        return np.repeat(np.arange(len(self.mrope_section)), self.mrope_section)
 
     def frequencies(self) -> Float[np.ndarray, " head_dim/2"]:
         plain = self.rope_theta ** (-2 * np.arange(self.head_dim // 2) / self.head_dim)
@@ -97,6 +99,20 @@ class Rope(Block):
                 high = math.ceil(high)
             return np.interp(np.arange(len(plain)), [max(low, 0), min(high, self.head_dim - 1)], [0, 1])
         return np.full(len(plain), float(self.rope_type in ("linear", "proportional")))
+
+
+@dataclass(frozen=True)
+class InterleavedRope(Rope):
+    """The frequencies follow time, y and x in turn, until y and x have had their sections."""
+
+    @classmethod
+    def like(cls, rope: Rope | None, default_section: tuple[int, ...]) -> "InterleavedRope":
+        assert rope
+        return replace(cls(**vars(rope)), mrope_section=rope.mrope_section or default_section)
+
+    def axis_of_frequency(self) -> Int[np.ndarray, " head_dim/2"]:
+        turn, axis = np.divmod(np.arange(self.head_dim // 2), 3)
+        return np.where(turn < np.take(self.mrope_section, axis), axis, 0)
 
 
 def _yarn_attention_factor(parameters: Mapping[str, Any]) -> float:

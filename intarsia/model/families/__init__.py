@@ -6,6 +6,7 @@ from typing import Any
 from intarsia.model.families import (
     gemma,
     gemma4,
+    gemma4_vision,
     gemma_vision,
     glm,
     gpt2,
@@ -18,18 +19,31 @@ from intarsia.model.families import (
     mistral,
     nemotron_h,
     qwen,
+    qwen2_5_vl,
+    qwen2_audio,
     qwen3_5,
-    qwen_vision,
+    qwen3_asr,
+    qwen3_vl,
+    ultravox,
 )
 from intarsia.model.spec import ModelSpec
 
 
-def text_half(hf: Any) -> ModelSpec:
-    """Of a checkpoint whose towers we lack."""
-    model_type = hf.text_config.model_type
-    if model_type not in FAMILIES:
-        raise ValueError(f"The model_type {model_type!r} in text_config is not supported.")
-    return FAMILIES[model_type](hf.text_config).with_vision(None, hf.tie_word_embeddings)
+def on_language_model(add_tower: Callable[[Any, ModelSpec], ModelSpec]) -> Callable[[Any], ModelSpec]:
+    """A family that puts a tower before whichever language model its `text_config` names."""
+
+    def family(hf: Any) -> ModelSpec:
+        model_type = hf.text_config.model_type
+        if model_type not in FAMILIES:
+            raise ValueError(f"The model_type {model_type!r} in text_config is not supported.")
+        return add_tower(hf, FAMILIES[model_type](hf.text_config))
+
+    return family
+
+
+def _no_tower(hf: Any, language_model: ModelSpec) -> ModelSpec:
+    """For a checkpoint whose tower we lack."""
+    return language_model.with_tied_head(hf.tie_word_embeddings)
 
 
 # By the config's model_type.
@@ -37,9 +51,9 @@ FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
     "gemma2": gemma.gemma2,
     "gemma3": gemma_vision.gemma3_vision,
     "gemma3_text": gemma.gemma3,
-    "gemma4": text_half,
+    "gemma4": on_language_model(gemma4_vision.gemma4_vision),
     "gemma4_text": gemma4.gemma4,
-    "gemma4_unified": text_half,
+    "gemma4_unified": on_language_model(gemma4_vision.gemma4_unified_vision),
     "gemma4_unified_text": gemma4.gemma4,
     "glm4_moe": glm.glm4_moe,
     "gpt2": gpt2.gpt2,
@@ -53,19 +67,26 @@ FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
     "ministral": mistral.mistral,
     "ministral3": mistral.ministral3,
     "mistral": mistral.mistral,
-    "mistral3": text_half,
+    "mistral3": on_language_model(_no_tower),
     "mixtral": mistral.mixtral,
     "nemotron_h": nemotron_h.nemotron_h,
     "qwen2": qwen.qwen2,
-    "qwen2_5_vl": qwen_vision.qwen2_5_vl,
+    "qwen2_5_vl": qwen2_5_vl.qwen2_5_vl,
+    "qwen2_audio": on_language_model(qwen2_audio.qwen2_audio),
     "qwen3": qwen.qwen3,
-    "qwen3_5": text_half,
-    "qwen3_5_moe": text_half,
+    "qwen3_5": on_language_model(qwen3_vl.qwen3_5_vision),
+    "qwen3_5_moe": on_language_model(qwen3_vl.qwen3_5_vision),
     "qwen3_5_moe_text": qwen3_5.qwen3_5_moe,
     "qwen3_5_text": qwen3_5.qwen3_5,
+    "qwen3_asr": on_language_model(qwen3_asr.qwen3_asr),
     "qwen3_moe": qwen.qwen3_moe,
     "qwen3_next": qwen3_5.qwen3_next,
+    "qwen3_vl": on_language_model(qwen3_vl.qwen3_vl),
+    "qwen3_vl_moe": on_language_model(qwen3_vl.qwen3_vl),
+    "qwen3_vl_moe_text": qwen3_vl.qwen3_vl_moe_text,
+    "qwen3_vl_text": qwen3_vl.qwen3_vl_text,
     "smolvlm": idefics3.idefics3,
+    "ultravox": on_language_model(ultravox.ultravox),
 }
 # The language models that read each layer's own config.
 WITH_PER_LAYER_CONFIG = ("gemma4_text", "gemma4_unified_text")

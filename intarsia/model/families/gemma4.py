@@ -40,9 +40,12 @@ def _layer(hf: Any, index: int) -> Block:
     is_shared = index >= hf.num_hidden_layers - hf.num_kv_shared_layers
     width = own.intermediate_size * (2 if is_shared and own.use_double_wide_mlp else 1)
     mlp = GatedMLP.named("mlp", own.hidden_size, width, own.hidden_activation)
+    attention = _attention(own, hf.layer_types[index], is_shared)
+    # An image's rows see each other in the sliding layers alone.
+    is_causal = hf.use_bidirectional_attention == "vision" and attention.window is None
     return Gemma4Layer(
         attention_norm=RMSNorm.of(own, "input_layernorm"),
-        attention=_attention(own, hf.layer_types[index], is_shared),
+        attention=replace(attention, is_causal=is_causal),
         post_attention_norm=RMSNorm.of(own, "post_attention_layernorm"),
         mlp_norm=RMSNorm.of(own, "pre_feedforward_layernorm"),
         mlp=mlp,

@@ -33,6 +33,7 @@ def gemma3_vision(hf: Any) -> ModelSpec:
         norm=RMSNorm("multi_modal_projector.mm_soft_emb_norm", vit.width, hf.vision_config.layer_norm_eps, offset=1.0),
         start_id=hf.boi_token_id,
         end_id=hf.eoi_token_id,
+        is_bidirectional=True,
     )
     spec = gemma3(hf.text_config).with_vision(vision, hf.tie_word_embeddings)
     # With images, transformers does not apply final_logit_softcapping.
@@ -46,8 +47,6 @@ class Gemma3Vision(FramedTileVision):
     norm: RMSNorm
     start_id: int
     end_id: int
-
-    is_bidirectional = True
 
     @property
     def placeholder_id(self) -> int:

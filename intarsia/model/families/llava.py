@@ -67,6 +67,9 @@ class LlavaVision(TileVision):
         features = self.vit(weights["vit"], x, context)[-self.tile_rows :]
         return self.projector(weights["projector"], features, context)
 
+    def by_row(self, received: Array) -> Array:
+        return received[-self.tile_rows :]
+
 
 @dataclass(frozen=True)
 class LlavaNextVision(LlavaVision):
@@ -80,6 +83,9 @@ class LlavaNextVision(LlavaVision):
     def __call__(self, weights: Tree, x: Array, context: LayerContext) -> Array:
         rows = super().__call__(weights, x, context)
         return jnp.concatenate([rows, weights["newline"][None].astype(rows.dtype)])
+
+    def by_row(self, received: Array) -> Array:
+        return jnp.append(super().by_row(received), 0)
 
     def buckets(self, max_rows: int) -> tuple[int, ...]:
         return (self.tile_rows + 1,)

@@ -19,14 +19,14 @@ def qwen2(hf: Any) -> ModelSpec:
 
 
 def qwen3(hf: Any) -> ModelSpec:
-    layers = [PreNormLayer.of(hf, _normed_attention(hf, kind), GatedMLP.of(hf)) for kind in hf.layer_types]
+    layers = [PreNormLayer.of(hf, normed_attention(hf, kind), GatedMLP.of(hf)) for kind in hf.layer_types]
     return ModelSpec.of(hf, Embedding.of(hf), layers, Head.of(hf))
 
 
 def qwen3_moe(hf: Any) -> ModelSpec:
     def layer(index: int) -> PreNormLayer:
         mlp = qwen_experts(hf, hf.norm_topk_prob) if has_experts(hf, index) else GatedMLP.of(hf)
-        return PreNormLayer.of(hf, _normed_attention(hf, SLIDING), mlp)  # all slide, if it has a window
+        return PreNormLayer.of(hf, normed_attention(hf, SLIDING), mlp)  # all slide, if it has a window
 
     return ModelSpec.of(hf, Embedding.of(hf), [layer(index) for index in range(hf.num_hidden_layers)], Head.of(hf))
 
@@ -40,7 +40,7 @@ def has_experts(hf: Any, index: int) -> bool:
     return index not in hf.mlp_only_layers and hf.num_experts > 0 and (index + 1) % hf.decoder_sparse_step == 0
 
 
-def _normed_attention(hf: Any, layer_type: str) -> Attention:
+def normed_attention(hf: Any, layer_type: str) -> Attention:
     attention = Attention.of(hf, layer_type, qkv_bias=hf.attention_bias, out_bias=hf.attention_bias)
     q_norm = RMSNorm.of(hf, "self_attn.q_norm", attention.head_dim)
     k_norm = RMSNorm.of(hf, "self_attn.k_norm", attention.head_dim)

@@ -17,11 +17,14 @@ from intarsia.model.blocks.layer import PreNormLayer
 from intarsia.model.blocks.linear import Linear
 from intarsia.model.blocks.mlp import GatedMLP
 from intarsia.model.blocks.norm import RMSNorm
+from intarsia.model.blocks.rope import InterleavedRope
 from intarsia.model.blocks.vocabulary import Embedding, Head
 from intarsia.model.context import LayerContext, Projection
 from intarsia.model.families.qwen import has_experts, qwen_experts
 from intarsia.model.params import Split, Tree
 from intarsia.model.spec import ModelSpec
+
+_DEFAULT_MROPE_SECTION = (11, 11, 10)
 
 
 def qwen3_5(hf: Any) -> ModelSpec:
@@ -48,12 +51,11 @@ def _hybrid(hf: Any, delta_net: Block, mlp: Callable[[int], Block]) -> ModelSpec
             return delta_net
         bias = hf.attention_bias
         attention = GatedAttention.of(hf, layer_type, qkv_bias=bias, out_bias=bias, partial_rope=True)
-        assert attention.rope
         return replace(
             attention,
             q_norm=norm("self_attn.q_norm", hf.head_dim),
             k_norm=norm("self_attn.k_norm", hf.head_dim),
-            rope=replace(attention.rope, mrope_section=()),  # in a text, the three axes are equal
+            rope=InterleavedRope.like(attention.rope, _DEFAULT_MROPE_SECTION),
         )
 
     layers = [

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from intarsia.formats.json_file import read_json
-from intarsia.model.loading import converted, weight_files
+from intarsia.model.loading import converted, linked, weight_files
 from intarsia.model.loading.hub import HubRepository, files_in
 from intarsia.model.loading.tensor_reader import TensorReader
 from intarsia.model.quantization import Quantization
@@ -48,6 +48,7 @@ class Checkpoint:
     revision: str | None = None
     download_dir: str | None = None
     token: str | bool | None = field(default=None, repr=False)
+    hf_overrides: Mapping[str, Any] | None = field(default=None, compare=False)  # they may name other repositories
 
     @property
     def is_on_hub(self) -> bool:
@@ -55,7 +56,7 @@ class Checkpoint:
 
     def beside(self, name: str | os.PathLike[str]) -> "Checkpoint":
         """Another folder or repository, such as an adapter's, with the same token and download folder."""
-        return replace(self, name=os.fspath(name), revision=None)
+        return replace(self, name=os.fspath(name), revision=None, hf_overrides=None)
 
     def small_files(self) -> Path:
         """The folder with the config, the generation defaults, the tokenizer and the processor."""
@@ -67,19 +68,23 @@ class Checkpoint:
 
     def tokenizer_files(self) -> Path:
         """The same folder when only its tokenizer is wanted, which may well be an adapter's."""
-        return self._source.fetch(select_small_files(self._source.files))
+        return self._small_folder
 
     def tensor_reader(self, folder: Path, quantization: Quantization | None = None) -> TensorReader:
         """Fetches the weights. `folder` is what `small_files` gave."""
-        if manifest := converted.read_manifest(folder):
-            location = self.name if converted.is_url(self.name) else str(folder)
-            return TensorReader(location, converted.index_tensors(location, manifest), quantization)
-        names = self._weight_file_names(folder)
-        folder = self._source.fetch(names)
         tensors: dict[str, weight_files.OpenTensor] = {}
-        for name in names:
-            tensors |= weight_files.index_file(folder / name)
-        return TensorReader(self.name, tensors, quantization)
+        for part, other in self.links.items():
+            tensors |= linked.tensors_of_part(part, other._index(other.small_files()))
+        own = self._index(folder)
+        if self.links and any(".lora_A." in name for name in own):
+            raise ValueError(f"{self.name} holds LoRA weights that have not been merged into its models. Merge them.")
+        return TensorReader(self.name, tensors | own, quantization)
+
+    @cached_property
+    def links(self) -> dict[str, "Checkpoint"]:
+        """The other checkpoints that hold parts of this model, by the name of that part's config."""
+        config = read_json(self._small_folder / "config.json") | dict(self.hf_overrides or {})
+        return {part: self.beside(name) for part, name in linked.links_in(config).items()}
 
     def adapter_config(self) -> dict[str, Any]:
         return read_json(self._fetch_file(_ADAPTER_CONFIG))
@@ -89,6 +94,16 @@ class Checkpoint:
 
     def adapter_tensors(self) -> dict[str, np.ndarray]:
         return weight_files.read_floats(self.index_adapter())
+
+    def _index(self, folder: Path) -> dict[str, weight_files.OpenTensor]:
+        if manifest := converted.read_manifest(folder):
+            return converted.index_tensors(self.name if converted.is_url(self.name) else str(folder), manifest)
+        names = self._weight_file_names(folder)
+        folder = self._source.fetch(names)
+        tensors: dict[str, weight_files.OpenTensor] = {}
+        for name in names:
+            tensors |= weight_files.index_file(folder / name)
+        return tensors
 
     def _weight_file_names(self, folder: Path) -> list[str]:
         named_in_config = read_json(folder / "config.json").get("transformers_weights")
@@ -108,6 +123,10 @@ class Checkpoint:
         raise ValueError(f"{self.name} has no {' or '.join(names)}.")
 
     @cached_property
+    def _small_folder(self) -> Path:
+        return self._source.fetch(select_small_files(self._source.files))
+
+    @cached_property
     def _source(self) -> _LocalFolder | HubRepository:
         if converted.is_url(self.name):
             return _LocalFolder(Path(converted.local_copy(self.name).name))
@@ -118,6 +137,10 @@ class Checkpoint:
         if folder.exists() or looks_like_path:
             raise ValueError(f"{self.name!r} is not a folder. Give a model's folder, or its name on the hub.")
         return HubRepository(self.name, self.revision, self.download_dir, self.token)
+
+
+def has_processor(folder: Path) -> bool:
+    return any(folder.glob("*processor_config.json"))
 
 
 def select_small_files(files: Iterable[str]) -> list[str]:

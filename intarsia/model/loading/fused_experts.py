@@ -4,13 +4,50 @@ Blocks name them apart. This finds such a name within a tensor of the other kind
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import numpy as np
 
 from intarsia.model.loading.quantized.tensor import QuantizedTensor
-from intarsia.model.loading.weight_files import StoredTensor
+from intarsia.model.loading.weight_files import Index, OpenTensor, StoredTensor
 
 _OF_ONE_EXPERT = re.compile(r"(?P<experts>.*experts)\.(?P<number>\d+)\.(?P<module>\w+)\.(?P<kind>weight\w*|bias)")
 _HALVES = {"gate_proj": 0, "up_proj": 1}  # of gate_up_proj
+
+
+def with_experts_upright(tensors: Mapping[str, OpenTensor]) -> dict[str, OpenTensor]:
+    """Qwen3-VL stores its fused experts with either axis first, and only their shapes tell which."""
+    upright = dict(tensors)
+    for name in tensors:
+        experts, _, module = name.rpartition(".")
+        # gpt-oss, which alone has biases, always has the inputs first, and its blocks say so.
+        if module != "gate_up_proj" or f"{name}_bias" in tensors or f"{experts}.down_proj" not in tensors:
+            continue
+        down = f"{experts}.down_proj"
+        if _has_inputs_first(tensors[name](), tensors[down]()):
+            upright |= {own: partial(_swapped, tensors[own]) for own in tensors if own.startswith((name, down))}
+    return upright
+
+
+def _has_inputs_first(gate_up: StoredTensor, down: StoredTensor) -> bool:
+    if len(down.shape) != 3:
+        return False
+    experts, inner, hidden = down.shape
+    return gate_up.shape == (experts, hidden, 2 * inner)
+
+
+def _swapped(open_tensor: OpenTensor) -> StoredTensor:
+    """The last two of three axes."""
+    stored = open_tensor()
+    if len(stored.shape) != 3:
+        return stored
+
+    def read(index: Index) -> np.ndarray:
+        experts, outputs, inputs, *_ = *index, *[slice(None)] * 3
+        return stored.read((experts, inputs, outputs)).swapaxes(1, 2)
+
+    return StoredTensor((stored.shape[0], stored.shape[2], stored.shape[1]), stored.dtype, read)
 
 
 def find_among_experts(name: str, find: Callable[[str], StoredTensor | None]) -> StoredTensor | None:

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from intarsia.formats.json_file import read_json
-from intarsia.model.families import FAMILIES, WITH_PER_LAYER_CONFIG
+from intarsia.model.families import FAMILIES, WITH_PER_LAYER_CONFIG, ultravox
+from intarsia.model.loading.checkpoint import Checkpoint
+from intarsia.model.loading.linked import LINK_KEYS
 from intarsia.model.loading.quantized.schemes import with_expected_schemes, with_stored_schemes
 from intarsia.model.loading.tensor_reader import TensorReader
 from intarsia.model.quantization import read_quantization
@@ -18,31 +20,49 @@ logger = logging.getLogger(__name__)
 _MODELOPT_CONFIG = "hf_quant_config.json"
 _ROPE = ("rope_parameters", "rope_scaling", "rope_theta")  # the last two are transformers 4's words
 _ARCHITECTURE_ENDINGS = ("forcausallm", "forconditionalgeneration", "lmheadmodel", "model", "textmodel")
-_NOT_OF_THE_TEXT_MODEL = ("model_type", "architectures", "text_config", "vision_config")
+_TOWER_CONFIGS = ("vision_config", "audio_config")
+_NOT_OF_THE_TEXT_MODEL = ("model_type", "architectures", "text_config", *_TOWER_CONFIGS)
 
 
-def read_config(folder: Path, overrides: Mapping[str, Any]) -> tuple[Any, ModelSpec]:
+def read_config(
+    folder: Path, overrides: Mapping[str, Any], links: Mapping[str, Checkpoint] | None = None
+) -> tuple[Any, ModelSpec]:
     """Whichever version of transformers wrote it."""
-    return parse_config(folder, read_config_json(folder), overrides)
+    return parse_config(folder, read_config_json(folder, links), overrides)
 
 
-def read_config_json(folder: Path) -> dict[str, Any]:
-    """ModelOpt may keep its quantization_config in a file of its own."""
+def read_config_json(folder: Path, links: Mapping[str, Checkpoint] | None = None) -> dict[str, Any]:
+    """With the parts that are kept elsewhere. `links` is the checkpoint's."""
     config = read_json(folder / "config.json")
+    for part, other in (links or {}).items():
+        try:
+            config[part] = read_config_json(other.small_files())
+        except ValueError as error:
+            key = LINK_KEYS[part]
+            raise ValueError(f"The model's {key} cannot be loaded; hf_overrides can name another. {error}") from error
+    if config.get("model_type") == "qwen3_asr" and "thinker_config" in config:
+        config = _out_of_thinker(config)
+    # ModelOpt may keep its quantization_config in a file of its own.
     if not config.get("quantization_config") and (folder / _MODELOPT_CONFIG).exists():
         config["quantization_config"] = {"quant_method": "modelopt"} | read_json(folder / _MODELOPT_CONFIG)
     return config
 
 
+def _out_of_thinker(config: dict[str, Any]) -> dict[str, Any]:
+    """Qwen3-ASR's first checkpoints nest their config, and name its parts' types as transformers does not."""
+    thinker = config.pop("thinker_config")
+    for part, model_type in (("audio_config", "qwen3_asr_encoder"), ("text_config", "qwen3")):
+        thinker[part] = thinker.get(part, {}) | {"model_type": model_type}
+    return thinker | config
+
+
 def parse_config(folder: Path, as_written: Mapping[str, Any], overrides: Mapping[str, Any]) -> tuple[Any, ModelSpec]:
     """The folder is only named in errors."""
-    import transformers
-
     written = _overridden(as_written, overrides)
     family = _find_family(written.get("model_type"), written.get("architectures"))
     quantization = read_quantization(written)
     try:
-        hf_config = transformers.AutoConfig.for_model(**written)
+        hf_config = _as_transformers_config(written)
     except Exception as error:  # transformers' validators raise classes of their own
         raise ValueError(f"{folder / 'config.json'} is not a valid config: {error}") from error
     # Only now, when transformers has brought the file's many spellings into one form.
@@ -53,6 +73,23 @@ def parse_config(folder: Path, as_written: Mapping[str, Any], overrides: Mapping
         text.standardize_rope_params()
     _check_supported(hf_config.get_text_config())
     return hf_config, with_expected_schemes(replace(family(hf_config), quantization=quantization))
+
+
+def _as_transformers_config(written: dict[str, Any]) -> Any:
+    import transformers
+
+    if written["model_type"] != "ultravox":
+        return transformers.AutoConfig.for_model(**written)
+    # transformers has no class for it.
+    parts = {
+        part: transformers.AutoConfig.for_model(**{"model_type": default_type} | (written.get(part) or {}))
+        for part, default_type in (("text_config", "llama"), ("audio_config", "whisper"))
+    }
+    config = transformers.PreTrainedConfig(**ultravox.CONFIG_DEFAULTS | written | dict.fromkeys(parts))
+    config.model_type = written["model_type"]
+    config.audio_config = parts["audio_config"]
+    config.text_config = parts["text_config"].get_text_config()
+    return config
 
 
 def as_stored(spec: ModelSpec, tensors: TensorReader) -> ModelSpec:
@@ -78,15 +115,15 @@ def _check_supported(hf: Any) -> None:
 def _overridden(written: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """A nested config keeps the fields that are not named, and a language model's gets those at the top too."""
     changes = {name: value for name, value in overrides.items() if name not in _ROPE}
-    for name in ("text_config", "vision_config"):
+    for name in ("text_config", *_TOWER_CONFIGS):
         _check_mapping(changes.get(name, {}), name)
     if isinstance(written.get("text_config"), dict):
         of_text = {name: value for name, value in changes.items() if name not in _NOT_OF_THE_TEXT_MODEL}
         changes["text_config"] = _overridden(written["text_config"], of_text | changes.get("text_config", {}))
     elif "text_config" in changes:  # Qwen2.5-VL's older configs are flat
         return _overridden(written, changes.pop("text_config") | changes)
-    if "vision_config" in changes:
-        changes["vision_config"] = (written.get("vision_config") or {}) | changes["vision_config"]
+    for name in changes.keys() & _TOWER_CONFIGS:
+        changes[name] = (written.get(name) or {}) | changes[name]
     return {**written, **changes}
 
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 import numpy as np
 
 from intarsia.model.blocks.quantized import ORDER
-from intarsia.model.loading.fused_experts import find_among_experts, find_in_gate_up
+from intarsia.model.loading.fused_experts import find_among_experts, find_in_gate_up, with_experts_upright
 from intarsia.model.loading.quantized.layouts import open_quantized
 from intarsia.model.loading.quantized.tensor import QuantizedTensor
 from intarsia.model.loading.weight_files import Index, OpenTensor, StoredTensor, check_float
@@ -16,11 +16,16 @@ from intarsia.model.quantization import Quantization
 from intarsia.ops.quantization import QuantizedBlock, Scheme
 
 _RENAMINGS = (
-    # Models with a vision tower nest their parts in several ways, which differ between the hub and transformers 5.
+    # Qwen3-ASR's first checkpoints.
+    (r"^thinker\.", ""),
+    (r"^audio_tower\.proj([12])\.", r"multi_modal_projector.linear_\1."),
+    # Models with a tower nest their parts in several ways, which differ between the hub and transformers 5.
     (r"^(model\.)?language_model\.lm_head\.", "lm_head."),
     (r"^(model\.)?(language_model|text_model)\.(model\.)?", "model."),
     (r"^(model\.)?(vision_tower\.vision_model|vision_tower|vision_model|visual)\.", "vision."),
-    (r"^model\.(multi_modal_projector|connector|image_newline)", r"\1"),
+    (r"^model\.(multi_modal_projector|connector|image_newline|audio_tower|embed_vision|vision_embedder)", r"\1"),
+    (r"^embed_vision\.(patch_|pos_)", r"vision_embedder.\1"),
+    (r"^embed_vision\.multimodal_embedder\.", "embed_vision."),
     # Nemotron's and Mixtral's names on the hub, which transformers changes as it loads them.
     (r"^backbone\.", "model."),
     (r"\.block_sparse_moe\.", ".mlp."),
@@ -41,7 +46,7 @@ class TensorReader:
 
     def __init__(self, place: str, tensors: Mapping[str, OpenTensor], quantization: Quantization | None = None) -> None:
         self._place = place
-        self._tensors = {our_name(name): tensor for name, tensor in tensors.items()}
+        self._tensors = with_experts_upright({our_name(name): tensor for name, tensor in tensors.items()})
         self._quantization = quantization
 
     @property
@@ -51,7 +56,10 @@ class TensorReader:
     def __call__(self, name: str, shape: tuple[int, ...], index: Index) -> np.ndarray:
         if name.endswith(ORDER):
             return self._open_quantized(name.removesuffix(ORDER)).order()[index]
-        return _checked_shape(name, self._open(name), shape).read(index)
+        tensor = self._open(name)
+        if tensor.shape == () and shape == (1,):  # blocks declare a scalar as a vector of one
+            return tensor.read(()).reshape(shape)
+        return _checked_shape(name, tensor, shape).read(index)
 
     def scheme_of(self, name: str) -> Scheme | None:
         tensor = self._open(name) if self._quantization else None

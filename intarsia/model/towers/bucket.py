@@ -3,6 +3,8 @@
 from typing import NamedTuple
 
 VISION_TOWER = "image"
+AUDIO_TOWER = "model.audio"  # a user's encoder may be called "audio", and none has a dot in its name
+BUILT_IN_TOWERS = (VISION_TOWER, AUDIO_TOWER)
 
 
 class Bucket(NamedTuple):
@@ -14,9 +16,9 @@ class Bucket(NamedTuple):
     batch_sizes: tuple[int, ...]
 
     @classmethod
-    def of_vision(cls, rows: int) -> "Bucket":
-        """One tile or picture has patches enough to fill any device, so there is no batching."""
-        return cls(VISION_TOWER, rows, rows, (1,))
+    def built_in(cls, tower: str, rows: int) -> "Bucket":
+        """One tile, picture or stretch of sound has tokens enough to fill a device, so there is no batching."""
+        return cls(tower, rows, rows, (1,))
 
     def program_name(self, batch_size: int) -> str:
         return f"encoder_{self.tower}_{self.number}x{batch_size}"

@@ -8,10 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Int, UInt8
+from jaxtyping import Bool, Float, Int, UInt8
 
-from intarsia.model.params import Tree
-from intarsia.model.towers.context import Groups, TowerContext
+from intarsia.model.towers.context import Groups, Scoring, TowerContext
 from intarsia.model.towers.vision import UNSPLIT, Grid, Layout, ProcessedImage, Vision
 from intarsia.model.towers.vit import Vit
 from intarsia.ops.attention.kernel import AttentionKernel
@@ -30,10 +29,18 @@ class TileVision(Vision):
     def input_specs(self, bucket: int) -> tuple[jax.ShapeDtypeStruct, ...]:
         return (jax.ShapeDtypeStruct((self.vit.side**2, 3, self.vit.patch**2), np.uint8),)
 
-    def encode(self, weights: Tree, kernel: AttentionKernel, patches: Array, *more: Array) -> Array:
+    def context(self, kernel: AttentionKernel, patches: Array, *more: Array) -> TowerContext:
         tokens = self.vit.tokens
         groups: dict[int | None, Groups] = {None: Groups(jnp.array([tokens]), tokens)}
-        return self(weights, patches, TowerContext(kernel=kernel, groups=groups, positions=jnp.arange(tokens)[:, None]))
+        return TowerContext(kernel=kernel, groups=groups, positions=jnp.arange(tokens)[:, None])
+
+    def scoring(self, is_wanted: Bool[Array, ""]) -> Scoring | None:
+        return Scoring(is_wanted, self.vit.has_class_token) if self.has_scores else None
+
+    def by_row(self, received: Float[Array, " tokens"]) -> Float[Array, " rows"]:
+        side = int(self.tile_rows**0.5)
+        pool = self.vit.side // side
+        return received.reshape(side, pool, side, pool).sum((1, 3)).ravel()
 
     def to_calls(self, processed: Mapping[str, Any], buckets: tuple[int, ...]) -> ProcessedImage:
         return self.tiles_to_calls(processed["pixel_values"], UNSPLIT)

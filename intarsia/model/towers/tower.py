@@ -1,7 +1,7 @@
 """What the device needs of anything that makes rows."""
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from jax import Array
 from jax import ShapeDtypeStruct as Spec
@@ -11,6 +11,11 @@ from jaxtyping import Float
 from intarsia.model.loading.tensor_reader import ReadTensor
 from intarsia.model.params import Tree
 from intarsia.model.towers.bucket import Bucket
+
+
+class Encoded(NamedTuple):
+    rows: Float[Array, "batch rows width"]
+    scores: Float[Array, "batch rows"] | None = None  # of a vision tower; zeros unless its inputs asked for them
 
 
 class Tower(Protocol):
@@ -31,7 +36,7 @@ class Tower(Protocol):
     def activation_elements(self) -> int:
         """A generous bound on the temporaries of its largest call, or 0 if that is unknown."""
 
-    def __call__(self, weights: Tree, *inputs: Array) -> Float[Array, "batch rows hidden"]: ...
+    def __call__(self, weights: Tree, *inputs: Array) -> Encoded: ...
 
 
 def batched(specs: Sequence[Spec], batch_size: int) -> tuple[Spec, ...]:

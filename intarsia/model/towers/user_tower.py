@@ -1,15 +1,10 @@
 """A user's own encoder as a `Tower`."""
 
 import hashlib
-import importlib
 import os
-import re
-import runpy
-import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import numpy as np
@@ -20,48 +15,14 @@ from jax.sharding import Mesh
 from intarsia.model.loading.tensor_reader import ReadTensor
 from intarsia.model.params import Tree
 from intarsia.model.sharding import replicated
-from intarsia.model.towers.bucket import VISION_TOWER, Bucket
-from intarsia.model.towers.tower import batched
-
-
-@dataclass(frozen=True, kw_only=True)
-class Encoder:
-    """Makes rows of a request's data inside the engine, batched and cached as images are. See docs/encoders.md.
-
-    Attributes:
-        name: What a request's `{"type": "encoder", "name": ...}` part calls it.
-        prepare: Runs on the host. From a request's data to an array, or a tuple of them, padded to one of the buckets.
-            A ValueError that it raises reaches the client.
-        module: Runs on the device. A Flax module, or `f(weights, *inputs)`. It takes a batch of inputs, and gives
-            (batch, rows, hidden).
-        buckets: For each, the shape and type of one example's inputs: a `jax.ShapeDtypeStruct`, or a tuple of them.
-        weights: A tree of arrays, or the folder of its Orbax checkpoint. An NNX module may bring its own.
-        takes: Whether `prepare` gets the request's data as a NumPy "array" or as "bytes".
-        count_rows: From one example's padded inputs to how many of its rows count. By default, all do.
-        batch_sizes: Each bucket is compiled once for each of these.
-    """
-
-    name: str
-    prepare: Callable[[Any], Any]
-    module: Any
-    buckets: Sequence[Any]
-    weights: Any = None
-    takes: Literal["array", "bytes"] = "array"
-    count_rows: Callable[..., int] | None = None
-    batch_sizes: Sequence[int] = (1, 8)
+from intarsia.model.towers.bucket import Bucket
+from intarsia.model.towers.encoder import Encoder, as_tuple
+from intarsia.model.towers.tower import Encoded, batched
 
 
 class UserTower:
-    def __init__(self, given: Encoder | str, hidden_size: int) -> None:
-        """`given` may be FILE.py:NAME or MODULE:NAME. Every bucket is traced, so that a fault shows at start-up."""
-        encoder = _import(given) if isinstance(given, str) else given
-        if not isinstance(encoder, Encoder):
-            raise ValueError(f"encoders must hold intarsia.Encoder objects, got {type(encoder).__name__}.")
-        is_plain_name = encoder.name != VISION_TOWER and re.fullmatch(r"[\w-]+", encoder.name)
-        if not is_plain_name or min(encoder.batch_sizes, default=0) < 1:
-            raise ValueError(
-                f"The encoder {encoder.name!r} needs batch_sizes, and a plain name other than {VISION_TOWER!r}."
-            )
+    def __init__(self, encoder: Encoder, hidden_size: int) -> None:
+        """Every bucket is traced, so that a fault shows at start-up."""
         self.encoder = encoder
         self.name = encoder.name
         self.buckets: dict[Bucket, tuple[Spec, ...]] = {}
@@ -79,8 +40,8 @@ class UserTower:
     def __repr__(self) -> str:
         return f"UserTower({self._digest.hexdigest()})"
 
-    def __call__(self, weights: Tree, *inputs: Array) -> Array:
-        return self._apply(weights, *inputs)
+    def __call__(self, weights: Tree, *inputs: Array) -> Encoded:
+        return Encoded(self._apply(weights, *inputs))
 
     def weight_specs(self) -> Tree:
         return jax.eval_shape(lambda tree: tree, self._weights)
@@ -96,27 +57,11 @@ class UserTower:
         for batch_size in self.encoder.batch_sizes:
             lowered = jax.jit(self.__call__).lower(self._weights, *batched(specs, batch_size))
             self._digest.update(lowered.as_text().encode())
-            shape = lowered.out_info.shape
+            shape = lowered.out_info.rows.shape
             if len(shape) != 3 or shape[0] != batch_size or shape[1] == 0 or shape[2] != hidden_size:
                 raise ValueError(f"it gives the shape {shape}; expected ({batch_size}, rows, {hidden_size})")
         bucket = Bucket(self.name, len(self.buckets), shape[1], tuple(sorted(self.encoder.batch_sizes)))
         self.buckets[bucket] = specs
-
-
-def as_tuple(inputs: Any) -> tuple[Any, ...]:
-    return inputs if isinstance(inputs, tuple) else (inputs,)
-
-
-def _import(reference: str) -> Any:
-    place, _, attribute = reference.rpartition(":")
-    try:
-        if place.endswith(".py"):
-            sys.path.append(str(Path(place).resolve().parent))  # for the modules beside it
-            return runpy.run_path(place, run_name=Path(place).stem)[attribute]
-        return getattr(importlib.import_module(place), attribute)
-    except Exception as error:  # the user's code may raise anything
-        message = f"The encoder {reference!r} is no FILE.py:NAME or MODULE:NAME that loads: {error!r}"
-        raise ValueError(message) from error
 
 
 def _function_and_weights(encoder: Encoder) -> tuple[Callable[..., Array], Tree]:

@@ -2,17 +2,16 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
-from intarsia.model.block import Block
-from intarsia.model.params import Tree
-from intarsia.model.stack import Stack
+from intarsia.model.towers.context import Scoring, TowerContext
+from intarsia.model.towers.modality import Modality
 from intarsia.ops.attention.kernel import AttentionKernel
 
 Grid = tuple[int, int, int]
@@ -40,18 +39,17 @@ class ProcessedImage(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Vision(Block):
-    """As a block, the tower and its projector: from patches to rows."""
+class Vision(Modality):
+    """As a block, from patches to rows."""
 
-    hidden_size: int
-    token_id: int  # what the model's processor writes for each row
+    # True if an image's rows all see each other in the language model.
+    is_bidirectional: bool = field(default=False, kw_only=True)
 
-    is_bidirectional: ClassVar[bool] = False  # True if an image's rows all see each other in the language model
+    processor_class: ClassVar[str] = "AutoImageProcessor"  # of transformers
 
     @property
-    def layers(self) -> Stack:
-        [stack] = self.find(Stack)
-        return stack
+    def has_scores(self) -> bool:
+        return bool(self.layer_states())
 
     @property
     def placeholder_id(self) -> int:
@@ -72,10 +70,12 @@ class Vision(Block):
         """Of one call. The first is the patches, as bytes by channel."""
 
     @abstractmethod
-    def encode(
-        self, weights: Tree, kernel: AttentionKernel, patches: Float[Array, "patches pixels"], *more: Array
-    ) -> Float[Array, "rows hidden"]:
-        """Calls the block, in a context made of the other inputs."""
+    def context(self, kernel: AttentionKernel, patches: Float[Array, "patches pixels"], *more: Array) -> TowerContext:
+        """Made of a call's other inputs."""
+
+    @abstractmethod
+    def by_row(self, received: Float[Array, " tokens"]) -> Float[Array, " rows"]:
+        """Sums the attention that the tower's tokens get over each row's own."""
 
     @abstractmethod
     def to_calls(self, processed: Mapping[str, Any], buckets: tuple[int, ...]) -> ProcessedImage:
@@ -88,6 +88,13 @@ class Vision(Block):
     @abstractmethod
     def whole_layout(self, grid: Grid | None, rows: int) -> Layout:
         """Of embeddings that came without positions. Raises ValueError if they need some."""
+
+    def flatten(self, pixels: Float[Array, "patches 3 places"]) -> Float[Array, "patches pixels"]:
+        """Each patch as the block takes it."""
+        return pixels.reshape(len(pixels), -1)
+
+    def scoring(self, is_wanted: Bool[Array, ""]) -> Scoring | None:
+        return Scoring(is_wanted, from_class_token=False) if self.has_scores else None
 
     def processor_options(self, processor: Any, given: Mapping[str, Any], buckets: tuple[int, ...]) -> dict[str, Any]:
         return dict(given)

@@ -17,6 +17,7 @@ from intarsia.model.blocks.positions import LearnedPositions
 from intarsia.model.context import LayerContext
 from intarsia.model.params import Param, Role, Tree
 from intarsia.model.stack import Stack
+from intarsia.model.towers.context import TowerContext
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,8 @@ class Vit(Block):
         x = self.positions(weights["positions"], x, context)
         if self.first_norm:
             x = self.first_norm(weights["first_norm"], x, context)
-        x = self.layers(weights["layers"], x, context)
+        assert isinstance(context, TowerContext)
+        x = context.run(self.layers, weights["layers"], x)
         if self.final_norm:
             x = self.final_norm(weights["final_norm"], x, context)
         return x

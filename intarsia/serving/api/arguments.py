@@ -4,7 +4,7 @@ A caller may give one prompt or many, and one `SamplingParams` or `LoRARequest` 
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from numbers import Integral
@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from intarsia.serving.api.output_stream import check_all_first
+from intarsia.serving.api.preparing import Preparation, prepare_all
 from intarsia.serving.errors import InputError
 from intarsia.serving.generation import Generation
 from intarsia.serving.intake.requests import naming
@@ -71,14 +72,14 @@ def generations_of(
         generation.index = index
         return generation
 
-    def preparations() -> Iterator[Callable[[], Generation]]:
+    def preparations() -> Iterator[Preparation]:
         for index, prompt in enumerate(prompts):
             settings = next(all_settings, None)  # None if they have run out before the prompts
             yield partial(prepare, index, prompt, settings)
 
     if isinstance(prompts, list):
-        return check_all_first(list(preparations()))
-    return (preparation() for preparation in preparations())
+        return check_all_first(service, list(preparations()))
+    return prepare_all(service, preparations())
 
 
 def _check_count(name: str, given: Any, prompt_count: int) -> None:

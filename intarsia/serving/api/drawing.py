@@ -43,8 +43,7 @@ def _stretch(prompt: Prompt, start: int, end: int, tokenizer: Tokenizer | None) 
     """The positions must lie within one span, or outside all spans."""
     spans = [span for span, _, _ in prompt.overlaps(start, end)]
     if spans:
-        kind = "image" if spans[0].placement.shown_id else "rows"
-        return Stretch(kind, start, end)
+        return Stretch(spans[0].placement.modality, start, end)
     if tokenizer is None:
         return Stretch("text", start, end)
     text = tokenizer.backend.decode(prompt.ids[start:end].tolist(), skip_special_tokens=False)

@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 
 from intarsia.serving.api.arguments import Prompts, as_prompts, generations_of
 from intarsia.serving.api.drawing import draw
+from intarsia.serving.api.encoding import encode_audio, encode_images
 from intarsia.serving.api.output_stream import OutputStream
 from intarsia.serving.api.pooling import EmbeddingOutput, EmbeddingRequestOutput, pooled, pooling_params
 from intarsia.serving.config import EngineConfig
@@ -203,7 +204,7 @@ class LLM:
 
         Args:
             messages: One conversation, which is a list of OpenAI-style messages, or a list of conversations. A
-                message's content is text, or a list of parts: text, rows, images and more. See docs/chat.md.
+                message's content is text, or a list of parts: text, rows, images, audio and more. See docs/chat.md.
             sampling_params: One for all conversations, or one for each. Default: `get_default_sampling_params()`.
             use_tqdm: Whether to show a progress bar, or a callable like `tqdm` that makes one.
             lora_request: One adapter for all conversations, or an adapter or None for each. Needs `enable_lora`.
@@ -308,6 +309,7 @@ class LLM:
         *,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
         lora_request: LoRARequest | None = None,
+        return_scores: bool = False,
     ) -> list[ImageRows]:
         """Runs the vision tower alone, so that an image's rows can be stored or pruned before they go into a prompt.
 
@@ -315,6 +317,7 @@ class LLM:
             images: One picture or a list of them. Each is a PIL image or an array of pixels.
             mm_processor_kwargs: Options for the image processor.
             lora_request: An adapter whose changes to the tower and its projector apply.
+            return_scores: Whether to fill in `ImageRows.scores`, by which rows can be ranked for pruning.
 
         Returns:
             For each picture, the rows that it would have in a prompt, with their layout. A single picture gives a
@@ -324,7 +327,27 @@ class LLM:
             InputError: If the model takes no images, or if a picture or an option is bad.
             EngineStoppedError: If the engine has failed or has been closed.
         """
-        return self._service.encode_images(images, mm_processor_kwargs or {}, lora_request)
+        return encode_images(self._service, images, mm_processor_kwargs or {}, lora_request, return_scores)
+
+    def encode_audio(
+        self, audio: Any, *, lora_request: LoRARequest | None = None
+    ) -> list[Float[np.ndarray, "rows hidden"]]:
+        """Runs the audio encoder alone, so that a clip's rows can be stored or changed before they go into a prompt.
+
+        Args:
+            audio: One clip or a list of them. Each is `(samples, rate)`, samples at the model's rate, or the bytes
+                of a file.
+            lora_request: An adapter whose changes to the tower and its projector apply.
+
+        Returns:
+            For each clip, the rows that it would have in a prompt: a float32 array of shape (N, hidden), which can
+            stand for the clip. A single clip gives a list of one.
+
+        Raises:
+            InputError: If the model takes no audio, or if a clip is bad.
+            EngineStoppedError: If the engine has failed or has been closed.
+        """
+        return encode_audio(self._service, audio, lora_request)
 
     def get_tokenizer(self) -> Any:
         """Returns the model's transformers tokenizer. It is a copy, so changing it does not affect the engine.

@@ -2,9 +2,10 @@
 
 import queue
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from functools import partial
 
+from intarsia.serving.api.preparing import Preparation, prepare_all
 from intarsia.serving.generation import Generation
 from intarsia.serving.outputs import RequestOutput
 from intarsia.serving.service import Service
@@ -18,26 +19,24 @@ def is_enough(service: Service, prompts: int, row_bytes: int) -> bool:
     return prompts >= _PROMPTS_PER_SLOT * service.limits.slots or row_bytes >= _MAX_ROW_BYTES
 
 
-def check_all_first(preparations: Sequence[Callable[[], Generation]]) -> Iterator[Generation]:
+def check_all_first(service: Service, preparations: Sequence[Preparation]) -> Iterator[Generation]:
     """Prepares every prompt now, so that a bad one raises before any has started.
 
     The results are kept until their rows fill the memory budget. Later prompts are prepared again in their turn.
     """
     kept: deque[Generation] = deque()
     kept_bytes = 0
-    for prepare in preparations:
-        generation = prepare()
+    for generation in prepare_all(service, preparations):
         if kept_bytes < _MAX_ROW_BYTES:
             kept.append(generation)
             kept_bytes += generation.row_bytes
-    return _kept_then_rest(kept, preparations[len(kept) :])
+    return _kept_then_rest(kept, prepare_all(service, preparations[len(kept) :]))
 
 
-def _kept_then_rest(kept: deque[Generation], rest: Sequence[Callable[[], Generation]]) -> Iterator[Generation]:
+def _kept_then_rest(kept: deque[Generation], rest: Iterator[Generation]) -> Iterator[Generation]:
     while kept:
         yield kept.popleft()  # popped, so that its rows are freed once it has finished
-    for prepare in rest:
-        yield prepare()
+    yield from rest
 
 
 class OutputStream:

@@ -27,7 +27,7 @@ class AdapterWeights(NamedTuple):
     embedding: Leaves
     head: Leaves
     head_size: int  # the tokens that it may generate
-    tower: Leaves
+    towers: dict[str, Leaves]  # by name, of those that it changes
 
 
 @contextmanager
@@ -74,24 +74,28 @@ def read_adapter(files: Checkpoint, model: ServedModel, limits: Limits, read: Re
     embedding, head = vocabulary.read_vocabulary(stored, spec, read)
     if head.values is not None and spec.head.scheme:
         raise ValueError(f"It changes {spec.head.tensor}, which this checkpoint holds quantized. {HOW_TO_MERGE}")
-    tower = model.vision_tower
+    towers = {
+        tower.name: leaves
+        for tower in model.built_in_towers
+        if (leaves := replaced.packed_tower(stored, tower.modality.params(), read, tower.formats))
+    }
     weights = AdapterWeights(
         slot,
         replaced.packed_table(embedding.values, spec, model.formats, model.shards),
         replaced.packed_table(head.values, spec, model.formats, model.shards),
         head.vocab_size,
-        replaced.packed_tower(stored, tower.vision.params(), read, tower.formats) if tower else {},
+        towers,
     )
 
-    served = [spec.params(), tower and tower.vision.params()]
+    served = [spec.params(), *(tower.modality.params() for tower in model.built_in_towers)]
     served_names = {name for param in params_in(served) for name, _ in param.named_tensors()} | {spec.head.tensor}
     aliases = served_names | {name.partition(".")[2] for name in served_names}  # as a bare model names them
     stored.check_all_used(lambda name: name not in aliases and _is_in_checkpoint(read, name))
     _check_fits(weights, model.shards, limits.adapter_room.weight_bytes)
 
     has_own_head = bool(weights.head) or head.vocab_size != spec.embedding.vocab_size
-    tower_key = digest_of(weights.tower) if weights.tower else b""
-    key = digest_of([weights._replace(tower={}), tower_key, embedding.vocab_size])
+    tower_key = digest_of(towers) if towers else b""
+    key = digest_of([weights._replace(towers={}), tower_key, embedding.vocab_size])
     return Adapter(key, weights, embedding.vocab_size, has_own_head, tower_key)
 
 
@@ -100,9 +104,10 @@ def _is_in_checkpoint(read: ReadTensor, name: str) -> bool:
 
 
 def _check_fits(weights: AdapterWeights, shards: int, room: int | None) -> None:
-    needed = size_in_bytes([weights.embedding, weights.head]) // shards + size_in_bytes(weights.tower)
+    needed = size_in_bytes([weights.embedding, weights.head]) // shards + size_in_bytes(weights.towers)
     if room is not None and needed > room:
-        parts = " and ".join(part for part in ("embedding", "head", "tower") if getattr(weights, part))
+        own = {"embedding": weights.embedding, "head": weights.head, "tower": weights.towers}
+        parts = " and ".join(part for part, leaves in own.items() if leaves)
         raise ValueError(
             f"Its own {parts} would take {needed} bytes on each device, where a slot has {room}. "
             "Name it in lora_modules, or raise max_lora_weight_bytes."
@@ -114,7 +119,7 @@ def _most_bytes(adapter: StoredAdapter, model: ServedModel) -> int:
     tables = [adapter.changes(spec.embedding.tensor), adapter.changes(spec.head.tensor)]
     table_count = 2 * any(tables) if spec.head.is_tied else sum(tables)
     total = table_count * size_in_bytes(weight_specs(spec.embedding.params(), model.formats, model.shards))
-    if tower := model.vision_tower:
-        changed = [param for param in params_in(tower.vision.params()) if replaced.is_changed(adapter, param)]
+    for tower in model.built_in_towers:
+        changed = [param for param in params_in(tower.modality.params()) if replaced.is_changed(adapter, param)]
         total += size_in_bytes(weight_specs(changed, tower.formats))
     return total

@@ -8,10 +8,11 @@ from intarsia.model.loading.loader import Formats
 from intarsia.model.params import valid_shard_counts
 from intarsia.model.quantization import check_method
 from intarsia.model.spec import ModelSpec
+from intarsia.model.towers.built_in import AudioTower, VisionTower
 from intarsia.model.towers.context import for_towers
+from intarsia.model.towers.encoder import listener_among, load_encoders
 from intarsia.model.towers.tower import Tower
 from intarsia.model.towers.user_tower import UserTower
-from intarsia.model.towers.vision_tower import VisionTower
 from intarsia.ops.dtypes import FP8
 from intarsia.ops.matmul.kernel import MatmulKernel
 from intarsia.ops.registry import choose_attention, choose_experts, choose_matmul, choose_recurrent
@@ -86,15 +87,18 @@ def _choose_dtypes(dtype: str, stored_dtype: str | None, platform: str, matmul: 
 
 
 def _choose_towers(options: EngineConfig, model: ServedModel, cache_dtype: np.dtype) -> tuple[Tower, ...]:
-    towers: list[Tower] = [UserTower(given, model.spec.hidden_size) for given in options.encoders or ()]
-    if len({tower.name for tower in towers}) < len(towers):
-        raise ValueError("Two of the encoders have the same name.")
+    encoders = load_encoders(options.encoders or ())
+    formats = Formats(model.matmul, model.weight_dtype, may_round=True)
+    kernel = replace(for_towers(model.attention), cache_dtype=cache_dtype)  # FP8 would save a tower nothing
+    towers: list[Tower] = []
     vision = model.spec.vision
-    if vision and options.image_limit:
+    if vision and options.media_limit("image"):
         # A picture that is resized to fit leaves a quarter of the context for the text and the answer.
         context = options.max_model_len or model.spec.max_positions
         max_rows = max(min(encoder_cache_rows(options, model), context * 3 // 4), 1)
-        formats = Formats(model.matmul, model.weight_dtype, may_round=True)
-        kernel = replace(for_towers(model.attention), cache_dtype=cache_dtype)  # FP8 would save a tower nothing
-        towers.insert(0, VisionTower(vision, kernel, formats, model.activation_dtype, vision.buckets(max_rows)))
+        towers.append(VisionTower(vision, kernel, formats, model.activation_dtype, vision.buckets(max_rows)))
+    audio = model.spec.audio
+    if audio and options.media_limit("audio") and not listener_among(encoders):
+        towers.append(AudioTower(audio, kernel, formats, model.activation_dtype, tuple(audio.frames_by_bucket())))
+    towers += [UserTower(encoder, model.spec.hidden_size) for encoder in encoders if not encoder.on_host]
     return tuple(towers)

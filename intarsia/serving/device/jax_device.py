@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float, Int, Shaped
 from intarsia.model.loading.adapters.replaced import Leaves
 from intarsia.model.params import Tree
 from intarsia.model.spec import ModelSpec
-from intarsia.model.towers.bucket import VISION_TOWER
+from intarsia.model.towers.tower import Encoded
 from intarsia.serving.device.adapter_weights import AdapterWeights
 from intarsia.serving.device.programs.backbone import ADAPTER_EMBEDDINGS
 from intarsia.serving.engine.limits import Limits
@@ -67,7 +67,7 @@ class JaxDevice:
     ) -> None:
         self._weights = weights
         self._programs = programs
-        self.backbone, self.sampler, self._no_embeds, self._no_masks = programs["allocate"]()
+        self.backbone, self.sampler, self._no_embeds, self._no_added_rows, self._no_masks = programs["allocate"]()
         head_size = self._scalar(limits.base_vocab_size) if limits.adapter_slots else None
         base = _Outer(weights["embedding"], spec.head_matrix(weights), head_size, tower_weights)
         self._outer = dict.fromkeys(range(NO_ADAPTER, limits.adapter_slots), base)
@@ -75,13 +75,13 @@ class JaxDevice:
         if limits.has_adapter_embeddings:
             self._backbone_weights[ADAPTER_EMBEDDINGS] = [base.embedding] * limits.adapter_slots
 
-    def encode(self, step: Encode) -> Array:
+    def encode(self, step: Encode) -> Encoded:
         for setup in step.setups:
             self._apply(setup)
         program = self._programs[step.bucket.program_name(len(step.destinations))]
         weights = self._outer[step.adapter_slot].towers[step.bucket.tower]
-        self.backbone, rows = program(weights, self.backbone, step.destinations, step.inputs)
-        return rows
+        self.backbone, encoded = program(weights, self.backbone, step.destinations, step.inputs)
+        return encoded
 
     def look_up(self, ids: Int[np.ndarray, " ids"]) -> Array:
         return self._programs["look_up"](self._weights, ids)
@@ -91,9 +91,10 @@ class JaxDevice:
             self._apply(setup)
         size = len(step.tokens)
         embeds = self._no_embeds[size] if step.embeds is None else step.embeds
+        added_rows = self._no_added_rows.get(size) if step.added_rows is None else step.added_rows
         records = _words(step.tokens), _words(step.sequences)
         self.backbone, results = self._programs[f"backbone_{size}"](
-            self._backbone_weights, self.backbone, self.sampler.last_token, *records, embeds
+            self._backbone_weights, self.backbone, self.sampler.last_token, *records, embeds, added_rows
         )
         return _Computed(*results)
 
@@ -125,8 +126,8 @@ class JaxDevice:
     def _outer_of(self, adapter: AdapterWeights) -> _Outer:
         base = self._outer[NO_ADAPTER]
         towers = dict(base.towers)
-        if adapter.tower:
-            towers[VISION_TOWER] = _with_leaves(towers[VISION_TOWER], adapter.tower)
+        for name, leaves in adapter.towers.items():
+            towers[name] = _with_leaves(towers[name], leaves)
         embedding = _with_leaves(base.embedding, adapter.embedding)
         return _Outer(embedding, _with_leaves(base.head, adapter.head), self._scalar(adapter.head_size), towers)
 

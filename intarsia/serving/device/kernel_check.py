@@ -15,8 +15,9 @@ from jax.sharding import Mesh
 from intarsia.compile_cache.programs import Program, load_or_compile
 from intarsia.model.context import PagedKV, State
 from intarsia.model.params import params_in
+from intarsia.model.towers.bucket import VISION_TOWER
+from intarsia.model.towers.built_in import BuiltInTower
 from intarsia.model.towers.tower import Tower
-from intarsia.model.towers.vision_tower import VisionTower
 from intarsia.ops.attention import check as attention_check
 from intarsia.ops.attention.check import AttentionShape
 from intarsia.ops.attention.kernel import AttentionKernel
@@ -41,11 +42,11 @@ def with_checked_kernels(model: ServedModel, mesh: Mesh, memory: int | None = No
     """`memory` is what each device has free. The weights must not have been loaded yet."""
 
     def checked_tower(tower: Tower) -> Tower:
-        if not isinstance(tower, VisionTower):
+        if not isinstance(tower, BuiltInTower):
             return tower
-        states = (layer.state() for layer in tower.vision.layers.layers)
-        shapes = _shapes(states, 1, model.activation_dtype)
-        return replace(tower, attention=_checked_attention(tower.attention, shapes, 0, mesh, "the vision tower"))
+        shapes = _shapes(tower.modality.layer_states(), 1, model.activation_dtype)
+        subject = "the vision tower" if tower.name == VISION_TOWER else "the audio tower"
+        return replace(tower, attention=_checked_attention(tower.attention, shapes, 0, mesh, subject))
 
     cache_bytes = min(_LARGE_CACHE_BYTES, memory // 3) if model.on_gpu and memory else 0
     shapes = _shapes(model.spec.states(), model.shards, model.activation_dtype)

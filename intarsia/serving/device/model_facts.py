@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from intarsia.compile_cache.remembered import remembered
+from intarsia.model.loading.checkpoint import Checkpoint
 from intarsia.model.loading.hf_config import parse_config, read_config_json
 from intarsia.model.spec import ModelSpec
 
@@ -20,9 +21,11 @@ class ModelFacts:
     eos_token_id: int | list[int] | None
 
 
-def read_facts(folder: Path, overrides: Mapping[str, Any]) -> tuple[ModelFacts, Callable[[], Any]]:
+def read_facts(
+    folder: Path, overrides: Mapping[str, Any], links: Mapping[str, Checkpoint] | None = None
+) -> tuple[ModelFacts, Callable[[], Any]]:
     """Also returns a function that makes the transformers config, for a user who asks for it."""
-    inputs = read_config_json(folder), copy.deepcopy(overrides)
+    inputs = read_config_json(folder, links), copy.deepcopy(overrides)
     facts = remembered("config", inputs, lambda: _facts_of(*_parse(folder, inputs)))
     return facts, partial(_make_hf_config, folder, inputs)
 
@@ -37,4 +40,5 @@ def _make_hf_config(folder: Path, inputs: tuple[Any, Any]) -> Any:
 
 def _facts_of(hf_config: Any, spec: ModelSpec) -> ModelFacts:
     eos_token_id = getattr(hf_config, "eos_token_id", None) or hf_config.get_text_config().eos_token_id
-    return ModelFacts(spec, hf_config.model_type, str(hf_config.dtype).removeprefix("torch."), eos_token_id)
+    dtype = hf_config.dtype or hf_config.get_text_config().dtype
+    return ModelFacts(spec, hf_config.model_type, str(dtype).removeprefix("torch."), eos_token_id)

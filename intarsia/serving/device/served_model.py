@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -9,8 +10,8 @@ from intarsia.model.cache_layout import CacheLayout
 from intarsia.model.loading import loader
 from intarsia.model.params import Tree, params_in
 from intarsia.model.spec import ModelSpec
+from intarsia.model.towers.built_in import BuiltInTower
 from intarsia.model.towers.tower import Tower
-from intarsia.model.towers.vision_tower import VisionTower
 from intarsia.ops.attention.kernel import AttentionKernel
 from intarsia.ops.experts.contract import ExpertKernel
 from intarsia.ops.matmul.kernel import MatmulKernel
@@ -70,8 +71,8 @@ class ServedModel:
         return " and ".join([*names, "int8" if self.is_int8 else self.weight_dtype.name])
 
     @property
-    def vision_tower(self) -> VisionTower | None:
-        return next((tower for tower in self.towers if isinstance(tower, VisionTower)), None)
+    def built_in_towers(self) -> list[BuiltInTower[Any]]:
+        return [tower for tower in self.towers if isinstance(tower, BuiltInTower)]
 
     @cached_property
     def cache_layout(self) -> CacheLayout:

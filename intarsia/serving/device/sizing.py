@@ -69,7 +69,7 @@ def encoder_cache_rows(options: EngineConfig, model: ServedModel) -> int:
 
 
 def _row_bytes(model: ServedModel) -> int:
-    return model.spec.hidden_size * model.activation_dtype.itemsize
+    return (1 + model.spec.added_layers) * model.spec.hidden_size * model.activation_dtype.itemsize
 
 
 def state_bytes(model: ServedModel) -> int:
@@ -131,6 +131,7 @@ def _limits_for_one_page(options: EngineConfig, model: ServedModel, slots: int, 
         has_state=bool(model.cache_layout.recurrent_depths),
         state_snapshots=snapshots,
         pad_id=spec.pad_id,
+        added_width=spec.added_layers * spec.hidden_size,
         adapter_slots=options.max_loras if options.enable_lora else 0,
         adapter_rank=options.max_lora_rank,
         layers=len(spec.layers.layers),

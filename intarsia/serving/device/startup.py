@@ -16,7 +16,7 @@ from jax.sharding import Mesh
 from intarsia.compile_cache.programs import load_or_compile
 from intarsia.compile_cache.source import source_digest
 from intarsia.compile_cache.targets import Target
-from intarsia.model.loading.checkpoint import Checkpoint
+from intarsia.model.loading.checkpoint import Checkpoint, has_processor
 from intarsia.model.loading.converted import read_manifest
 from intarsia.model.loading.dummy import DummyReader
 from intarsia.model.loading.hf_config import as_stored
@@ -25,6 +25,7 @@ from intarsia.model.loading.tensor_reader import ReadTensor
 from intarsia.model.params import Param, Role, Tree
 from intarsia.model.sharding import make_mesh
 from intarsia.model.spec import ModelSpec
+from intarsia.model.towers.encoder import Encoder, load_encoders
 from intarsia.ops import host
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.device import hardware
@@ -54,6 +55,7 @@ class Setup:
     model: ServedModel
     limits: Limits
     read_tensor: ReadTensor
+    encoders: tuple[Encoder, ...]  # the user's
 
 
 def run_worker_unless_first(options: EngineConfig) -> None:
@@ -75,12 +77,18 @@ def set_up(options: EngineConfig, target: Target | None = None, with_weights: bo
         raise ValueError("A process can run only one model that spans several hosts.")
     device = devices_by_host[0][0]
 
-    checkpoint = Checkpoint(options.model, options.revision, options.download_dir, options.hf_token)
+    checkpoint = Checkpoint(
+        options.model, options.revision, options.download_dir, options.hf_token, options.hf_overrides
+    )
     folder = checkpoint.small_files()
     if manifest := read_manifest(folder):
         options = replace(options, quantization=manifest["quantization"] or options.quantization)
-    facts, make_hf_config = read_facts(folder, options.hf_overrides or {})
+    facts, make_hf_config = read_facts(folder, options.hf_overrides or {}, checkpoint.links)
     spec = facts.spec
+    encoders = load_encoders(options.encoders or ())
+    options = replace(options, encoders=list(encoders))
+    if spec.vision and with_weights:
+        options = _without_tower_if_no_processor(options, folder)
     valid_shard_counts = check_shards(spec, options.tensor_parallel_size)
     hosts.check_same(_facts_that_hosts_share(options, spec, device))
 
@@ -109,9 +117,17 @@ def set_up(options: EngineConfig, target: Target | None = None, with_weights: bo
         if (corrected := as_stored(model.spec, stored)) != model.spec:
             model, limits = checked_and_sized(replace(model, spec=corrected))
     else:
-        read = DummyReader([spec.params(), spec.vision and spec.vision.params()])
+        read = DummyReader([spec.params(), *(modality.params() for modality in spec.modalities)])
     hosts.check_same(vars(limits) | vars(model))
-    return Setup(checkpoint, folder, facts, make_hf_config, hosts, mesh, model, limits, read)
+    return Setup(checkpoint, folder, facts, make_hf_config, hosts, mesh, model, limits, read, encoders)
+
+
+def _without_tower_if_no_processor(options: EngineConfig, folder: Path) -> EngineConfig:
+    """Models that were tuned on text alone are often saved without one."""
+    if not options.media_limit("image") or options.load_format == "dummy" or has_processor(folder):
+        return options
+    logger.warning("%s has no preprocessor_config.json, so it takes an image only as embeddings.", options.model)
+    return replace(options, limit_mm_per_prompt=(options.limit_mm_per_prompt or {}) | {"image": 0})
 
 
 def load_device(options: EngineConfig, setup: Setup) -> JaxDevice:

@@ -16,7 +16,7 @@ class Adapter:
     weights: Any  # as the device takes them
     vocab_size: int  # the ids that it can read
     has_own_head: bool = False
-    tower_key: bytes = b""  # a hash of what it changes in the vision tower; empty if nothing
+    tower_key: bytes = b""  # a hash of what it changes in the model's towers; empty if nothing
 
 
 def digest_of(tree: Any) -> bytes:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int
 
-from intarsia.model.towers.bucket import VISION_TOWER, Bucket
+from intarsia.model.towers.bucket import BUILT_IN_TOWERS, Bucket
 from intarsia.serving.engine.encoding import EncoderInput, Encoding
 from intarsia.serving.engine.limits import Limits
 from intarsia.serving.engine.request import Request
@@ -118,6 +118,6 @@ class EncoderCache:
 
 
 def _key_of(request: Request, encoding: Encoding) -> _Key:
-    is_of_vision = any(one.bucket.tower == VISION_TOWER for one in encoding.inputs)
-    tower = request.adapter.tower_key if request.adapter and is_of_vision else b""
+    is_built_in = any(one.bucket.tower in BUILT_IN_TOWERS for one in encoding.inputs)
+    tower = request.adapter.tower_key if request.adapter and is_built_in else b""
     return _Key(request.prompt.cache_salt, tower, encoding.key)

@@ -24,6 +24,9 @@ from intarsia.serving.engine.step import (
 )
 from intarsia.serving.sampling_params import MAX_LISTED_IDS
 
+# A run of rows, after the index of its first among the tokens.
+_Upload = tuple[int, Float[np.ndarray, "rows width"]]
+
 
 class ForwardBuilder:
     def __init__(self, scheduler: Scheduler) -> None:
@@ -45,16 +48,24 @@ class ForwardBuilder:
             used["state_read"], tokens["state_write"][: plan.token_count] = self._cache.route_states(plan)
 
         setups: list[Setup] = []
-        embeds = None
+        uploads = []
         for chunk, offset in plan.chunks_with_offsets():
             if chunk.is_first:
                 setups += self._setups(chunk)
             own = tokens[offset : offset + chunk.end - chunk.start]
-            for start, rows in self._fill_chunk(chunk, own):
-                if embeds is None:
-                    embeds = np.zeros((len(tokens), self._limits.hidden_size), self._limits.activation_dtype)
-                embeds[offset + start : offset + start + len(rows)] = rows
-        return Forward(setups, tokens, sequences, embeds)
+            uploads += [(offset + start, rows) for start, rows in self._fill_chunk(chunk, own)]
+        hidden = self._limits.hidden_size
+        embeds = self._joined(len(tokens), [(start, rows[:, :hidden]) for start, rows in uploads])
+        added = [(start, rows[:, hidden:]) for start, rows in uploads if rows.shape[1] > hidden]
+        return Forward(setups, tokens, sequences, embeds, self._joined(len(tokens), added))
+
+    def _joined(self, length: int, uploads: list[_Upload]) -> Float[np.ndarray, "tokens width"] | None:
+        if not uploads:
+            return None
+        joined = np.zeros((length, uploads[0][1].shape[1]), self._limits.activation_dtype)
+        for start, rows in uploads:
+            joined[start : start + len(rows)] = rows
+        return joined
 
     def _tokens(self, plan: Plan) -> Shaped[np.ndarray, " tokens"]:
         """Padded to a bucket, and complete but for what only a chunk's own prompt says."""
@@ -85,10 +96,8 @@ class ForwardBuilder:
         decodes["source"][positions[:count] < self._slots.prompt_len[slots[:count]]] = LATENT
         return tokens
 
-    def _fill_chunk(
-        self, chunk: Chunk, tokens: Shaped[np.ndarray, " tokens"]
-    ) -> list[tuple[int, Float[np.ndarray, "rows hidden"]]]:
-        """Completes the chunk's tokens. Returns the rows to upload, each run with its start among those tokens."""
+    def _fill_chunk(self, chunk: Chunk, tokens: Shaped[np.ndarray, " tokens"]) -> list[_Upload]:
+        """Completes the chunk's tokens, and returns the rows to upload."""
         prompt = chunk.request.prompt
         known = len(tokens) - len(chunk.draft_tokens)
         tokens["id"][:known] = chunk.request.ids(chunk.start, chunk.start + known)

@@ -38,6 +38,7 @@ class Limits:
     state_snapshots: int = 0  # how many copies of that state the prefix cache can hold
     pad_id: int | None = None  # as in `ModelSpec`
     vision_buckets: tuple[int, ...] = ()  # rows per call of the vision tower, if one is loaded
+    added_width: int = 0  # how much wider than `hidden_size` a row of the vision tower is
     encoder_rows: int = 0  # in the encoder cache
     encoder_budget: int = 0  # patches per step
     adapter_slots: int = 0

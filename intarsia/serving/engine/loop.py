@@ -13,6 +13,7 @@ from intarsia.serving.engine.counters import Counters, Durations
 from intarsia.serving.engine.encoding import EncoderInput
 from intarsia.serving.engine.forward_builder import ForwardBuilder
 from intarsia.serving.engine.limits import Limits
+from intarsia.serving.engine.parked import failure_of
 from intarsia.serving.engine.plan import Plan
 from intarsia.serving.engine.prompt import Prompt
 from intarsia.serving.engine.request import Request
@@ -29,6 +30,7 @@ from intarsia.serving.engine.step import (
     Computed,
     Device,
     Encode,
+    Encoded,
     Sample,
     Sampled,
 )
@@ -78,16 +80,26 @@ class Engine:
         self.scheduler.add(request)
 
     def abort(self, request: Request) -> None:
-        if request in self.scheduler.running or request in self.scheduler.waiting:
+        if self.scheduler.holds(request):
             self._finish(request, "abort")
             self.notify()
+
+    def unpark(self, request: Request) -> None:
+        if request not in self.scheduler.parked.requests:  # it has been aborted
+            return
+        request.error = failure_of(request)
+        if request.error:
+            self._finish(request, "error")
+            self.notify()
+        else:
+            self.scheduler.put_first(request)
 
     def close(self) -> None:
         """Lets go of the device's memory, whoever still holds the engine."""
         self._in_flight = None
         del self._device
 
-    def encode(self, one: EncoderInput, adapter: Adapter | None = None) -> ArrayLike | None:
+    def encode(self, one: EncoderInput, adapter: Adapter | None = None) -> Encoded | None:
         """For a caller who wants the rows themselves. They stay out of the encoder cache.
 
         None if the adapter must wait for a slot.
@@ -129,7 +141,7 @@ class Engine:
             request.notify()
         self._to_notify.clear()
 
-    def _launch_encoder(self, call: Encode) -> ArrayLike:
+    def _launch_encoder(self, call: Encode) -> Encoded:
         return self._device.encode(replace(call, setups=self.scheduler.adapters.claim_upload(call.adapter_slot)))
 
     def _launch_backbone(self, plan: Plan) -> Computed:

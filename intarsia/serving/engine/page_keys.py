@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from intarsia.serving.engine.encoding import Encoding
+from intarsia.serving.engine.host_rows import HostRows
 from intarsia.serving.engine.latent import LatentRows
 from intarsia.serving.engine.prompt import Prompt, Span
 from intarsia.serving.threads import in_shares
@@ -73,13 +74,13 @@ class PageKeys:
 
 def _is_plain(span: Span) -> bool:
     """Whether each row's result depends only on the rows up to it, so that spans that begin alike share pages."""
-    if isinstance(span.rows, Encoding):
+    if isinstance(span.rows, Encoding | HostRows):
         return False
     return not span.placement.is_bidirectional and span.placement.positions is None
 
 
 def _marker(span: Span) -> int:
-    if isinstance(span.rows, Encoding):
+    if isinstance(span.rows, Encoding | HostRows):
         return _ENCODED_MARKER
     if isinstance(span.rows, LatentRows):  # they follow from what is before them, so the marker is all their key
         return _LATENT_MARKER
@@ -90,8 +91,9 @@ def _marker(span: Span) -> int:
 def _span_key(span: Span) -> bytes:
     """A hash of the whole span. For an encoding it is of the inputs, so a hit needs no encoder."""
     placement = span.placement
-    key = hashlib.sha256(repr((len(span.rows), placement.is_bidirectional, placement.extent, _marker(span))).encode())
-    key.update(span.rows.key if isinstance(span.rows, Encoding) else span.rows[:].view(np.uint8).data)
+    facts = len(span.rows), placement.is_bidirectional, placement.extent, _marker(span)
+    key = hashlib.sha256(repr(facts).encode())
+    key.update(span.rows.key if isinstance(span.rows, Encoding | HostRows) else span.rows[:].view(np.uint8).data)
     if placement.positions is not None:
         key.update(placement.positions.tobytes())
     return key.digest()

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from intarsia.serving.engine.encoding import Encoding
+from intarsia.serving.engine.host_rows import HostRows
 from intarsia.serving.engine.latent import LatentRows
 
 
@@ -20,12 +21,13 @@ class Placement:
     # For the rotary embedding: each row's position from the span's own, and how far on the next token is.
     positions: Int[np.ndarray, "rows 3"] | None = None
     extent: int = 0
+    modality: str = "rows"  # or "image" or "audio"; only for showing it
 
 
 @dataclass(frozen=True, eq=False)
 class Span:
     start: int
-    rows: Float[np.ndarray, "rows hidden"] | Encoding | LatentRows
+    rows: Float[np.ndarray, "rows hidden"] | Encoding | HostRows | LatentRows
     placement: Placement = Placement()
 
     @property

@@ -6,9 +6,10 @@ import numpy as np
 from jaxtyping import Int
 
 from intarsia.serving.engine.adapter_slots import AdapterSlots
-from intarsia.serving.engine.cache_manager import CacheManager
+from intarsia.serving.engine.cache_manager import CacheManager, PrefixHit
 from intarsia.serving.engine.encoder_cache import EncoderCache
 from intarsia.serving.engine.limits import Limits
+from intarsia.serving.engine.parked import ParkedRequests
 from intarsia.serving.engine.plan import Chunk, Plan
 from intarsia.serving.engine.request import Request
 from intarsia.serving.engine.slots import SlotTable
@@ -25,6 +26,7 @@ class Scheduler:
         self.encoder_cache = EncoderCache(limits)
         self.adapters = AdapterSlots(limits.adapter_slots)
         self.waiting: OrderedDict[Request, None] = OrderedDict()
+        self.parked = ParkedRequests()
         self.running: dict[Request, int] = {}  # to its slot, oldest first
         self.preemptions = 0
         self._prefilling: dict[Request, int] = {}  # until the step with its last chunk has ended
@@ -33,8 +35,22 @@ class Scheduler:
     def add(self, request: Request) -> None:
         self.waiting[request] = None
 
+    def put_first(self, request: Request) -> None:
+        """For one that has had its turn before, and was preempted or parked."""
+        self.remove(request)
+        self.add(request)
+        self.waiting.move_to_end(request, last=False)
+
+    def holds(self, request: Request) -> bool:
+        return request in self.running or request in self.waiting or request in self.parked.requests
+
+    @property
+    def waiting_count(self) -> int:
+        return len(self.waiting) + len(self.parked.requests)
+
     def remove(self, request: Request) -> None:
         self.waiting.pop(request, None)
+        self.parked.requests.discard(request)
         self._prefilling.pop(request, None)
         slot = self.running.pop(request, None)
         if slot is not None:
@@ -79,10 +95,7 @@ class Scheduler:
         return decodes[self.slots.is_live[decodes]]
 
     def _preempt_newest(self) -> None:
-        request = next(reversed(self.running))
-        self.remove(request)
-        self.add(request)
-        self.waiting.move_to_end(request, last=False)
+        self.put_first(next(reversed(self.running)))
         self.preemptions += 1
 
     def _make_room_for_span(self, decodes: Int[np.ndarray, " decodes"]) -> Int[np.ndarray, " kept"]:
@@ -141,15 +154,15 @@ class Scheduler:
 
     def _admit(self) -> int | None:
         """Gives the next waiting request a slot, if its whole prefill has room."""
-        if not self.waiting or not self.slots.has_free_slot:
+        candidate = self._next_with_its_rows() if self.slots.has_free_slot else None
+        if candidate is None:
             return None
-        request = next(iter(self.waiting))
+        request, hit = candidate
         adapter_slot: int | None = NO_ADAPTER
         if request.adapter:
             adapter_slot = self.adapters.assign(request.adapter, self.slots.adapters_in_use())
         if adapter_slot is None:
             return None
-        hit = self.cache.lookup(request)
         # Waiting a step or two for a page that another prefill is computing beats computing it twice.
         if any(self.cache.will_publish(slot, other, hit) for other, slot in self._prefilling.items()):
             return None
@@ -162,3 +175,12 @@ class Scheduler:
         self.running[request] = slot
         self._prefilling[request] = slot
         return slot
+
+    def _next_with_its_rows(self) -> tuple[Request, PrefixHit] | None:
+        while self.waiting:
+            request = next(iter(self.waiting))
+            hit = self.cache.lookup(request)
+            if not self.parked.park_if_lacking_rows(request, hit.length):
+                return request, hit
+            del self.waiting[request]
+        return None

@@ -108,7 +108,7 @@ class Encode:
     bucket: Bucket
     inputs: tuple[np.ndarray, ...]
     destinations: Int[np.ndarray, "batch rows"]
-    adapter_slot: int = NO_ADAPTER  # whose vision tower it is
+    adapter_slot: int = NO_ADAPTER  # whose tower it is
     setups: Sequence[SetAdapter] = ()
 
 
@@ -118,6 +118,7 @@ class Forward:
     tokens: Shaped[np.ndarray, " tokens"]
     sequences: Shaped[np.ndarray, " seqs"]
     embeds: Float[np.ndarray, "tokens hidden"] | None  # None when the step uploads no rows
+    added_rows: Float[np.ndarray, "tokens added_width"] | None = None  # for the outputs of the first layers
 
 
 @dataclass(frozen=True)
@@ -127,6 +128,16 @@ class Sample:
     entries: Shaped[np.ndarray, " entries"]
     token_masks: UInt32[np.ndarray, "entries words"] | None  # a set bit rules a token out
     adapter_slot: int = NO_ADAPTER  # whose head it is
+
+
+class Encoded(Protocol):
+    """An `Encode`'s result. Making NumPy arrays of it waits for the device."""
+
+    @property
+    def rows(self) -> ArrayLike: ...
+
+    @property
+    def scores(self) -> ArrayLike | None: ...
 
 
 class Computed(Protocol):
@@ -151,8 +162,7 @@ class Sampled(Protocol):
 class Device(Protocol):
     """Calls return at once and run in order. The caller never touches a value again after passing it."""
 
-    def encode(self, step: Encode) -> ArrayLike:
-        """Also returns the rows. Making them a NumPy array waits for the device."""
+    def encode(self, step: Encode) -> Encoded: ...
 
     def look_up(self, ids: Int[np.ndarray, " LOOK_UP_IDS"]) -> ArrayLike: ...
 

@@ -24,6 +24,7 @@ class EngineThread:
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._unreceived: set[Request] = set()
         self._lock = threading.Lock()
+        engine.scheduler.parked.wake = lambda request: self._commands.put(partial(engine.unpark, request))
         self._thread = threading.Thread(target=self._run, name="intarsia-engine", daemon=True)
         self._thread.start()
 
@@ -53,7 +54,7 @@ class EngineThread:
         """The requests that are unfinished, and the bytes of their rows."""
         unreceived, scheduler = list(self._unreceived), self.engine.scheduler
         on_the_way = sum(prompt.row_bytes for prompt in {request.prompt for request in unreceived})
-        requests = len(unreceived) + len(scheduler.waiting) + len(scheduler.running)
+        requests = len(unreceived) + scheduler.waiting_count + len(scheduler.running)
         return requests, on_the_way + self.engine.counters.row_bytes
 
     def check(self) -> None:
@@ -65,7 +66,7 @@ class EngineThread:
         with self._lock:
             self.stopped = self.stopped or reason
         scheduler = self.engine.scheduler
-        for request in (*self._unreceived, *scheduler.waiting, *scheduler.running):
+        for request in (*self._unreceived, *scheduler.waiting, *scheduler.parked.requests, *scheduler.running):
             request.notify()
         self._commands.put(None)
 

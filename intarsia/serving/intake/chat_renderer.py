@@ -2,14 +2,17 @@
 
 import re
 import secrets
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Container, Mapping
 from functools import lru_cache, partial
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from intarsia.serving.errors import InputError
 from intarsia.serving.intake.chat import Conversation
 from intarsia.serving.intake.chat_template import ChatTemplate, ContentSupport, ListSupport, TemplateError, Templates
+from intarsia.serving.intake.media.kinds import MEDIA, not_taken
+from intarsia.serving.intake.media.placeholders import Placeholder
 from intarsia.serving.intake.messages import Message, read_messages, with_wrapped_arguments
 from intarsia.serving.intake.parts import TOKEN_BREAK, DataPart, Part
 from intarsia.serving.tokenizer import Tokenizer
@@ -18,18 +21,26 @@ from intarsia.serving.tokenizer import Tokenizer
 _SECRET = secrets.token_hex(12)
 _BREAK = f"<{_SECRET}>"
 _FORMATS = ("auto", "string", "openai")
-# A message's content on its way to the template: texts, and None for each image that the template is to place.
-_Texts = list[str | None]
+
+
+class _Media(NamedTuple):
+    """An image or a clip that the template is to place."""
+
+    kind: str
+
+
+# A message's content on its way to the template.
+_Texts = list[str | _Media]
 
 
 class ChatRenderer:
     def __init__(
-        self, tokenizer: Tokenizer, templates: Templates | None, placeholder: str | None, image_text: str | None
+        self, tokenizer: Tokenizer, templates: Templates | None, placeholders: Mapping[str, Placeholder]
     ) -> None:
-        """`image_text` is all that stands for an image in a text, and `placeholder` the token in it that grows."""
+        """`placeholders` has the kinds of media that the model takes."""
         self._templates = templates
-        self._placeholder = placeholder
-        self._image_text = image_text or ""
+        self._placeholders = placeholders
+        self._tokens = {kind: placeholder.token for kind, placeholder in placeholders.items() if placeholder.token}
         self._template_of = lru_cache(16)(partial(ChatTemplate, tokenizer=tokenizer))
 
     def render(self, chat: Conversation, leads: Callable[[Part], bool]) -> tuple[list[Part], list[Part]]:
@@ -43,17 +54,15 @@ class ChatRenderer:
                 if message["role"] == "developer":
                     message["role"] = "system"
 
-        parts = [part for message in messages for part in message["content"]]
-        images = [part for part in parts if isinstance(part, DataPart) and part.kind == "image"]
-        rows = [part for part in parts if isinstance(part, DataPart) and part.kind != "image"]
-        if images and not self._placeholder:
-            field = images[0].field
-            raise InputError(f"{field} is an image, but this model takes only text and rows.", field)
+        parts = [part for message in messages for part in message["content"] if isinstance(part, DataPart)]
+        for part in parts:
+            if part.kind in MEDIA and part.kind not in self._tokens:
+                raise not_taken(part.kind, self._tokens, part.field, part.field)
 
-        contents = self._as_texts(messages, len(images))
+        contents = self._as_texts(messages, Counter(part.kind for part in parts))
         messages = [self._escape_placeholders(message | {"content": None}) for message in messages]
         text = self._apply(template, chat, messages, contents)
-        rendered = self._split(text, images, rows)
+        rendered = self._split(text, parts)
         self._check_all_texts_show(template, chat, messages, contents)
         return leading, rendered
 
@@ -69,24 +78,25 @@ class ChatRenderer:
             raise InputError("The model has no chat template; give one with chat_template.", "messages")
         return self._template_of(source)
 
-    def _as_texts(self, messages: list[Message], image_count: int) -> list[_Texts]:
+    def _as_texts(self, messages: list[Message], counts: Counter[str]) -> list[_Texts]:
         """Writes each message's content for the template, with a numbered marker for each part of rows."""
         texts = [part for message in messages for part in message["content"] if isinstance(part, str)]
-        typed_count = sum(text.count(self._placeholder) for text in texts) if self._placeholder else 0
-        # A user who types one placeholder for each image has said where they go. Any other typed one is plain text.
-        user_places_images = 0 < typed_count == image_count
+        # A user who types one placeholder for each image or clip has said where they go. Any other is plain text.
+        placed_by_user = {
+            kind for kind, token in self._tokens.items() if 0 < sum(text.count(token) for text in texts) == counts[kind]
+        }
         contents = []
         row_count = 0
         for message in messages:
             content: _Texts = []
             for part in message["content"]:
                 if isinstance(part, str):
-                    content.append(part if user_places_images else self._escape_placeholders(part))
-                elif part.kind != "image":
+                    content.append(self._escape_placeholders(part, keep=placed_by_user))
+                elif part.kind not in MEDIA:
                     content.append(_rows_marker(row_count))
                     row_count += 1
-                elif not user_places_images:
-                    content.append(None)
+                elif part.kind not in placed_by_user:
+                    content.append(_Media(part.kind))
             contents.append(content)
         return contents
 
@@ -95,8 +105,7 @@ class ChatRenderer:
     ) -> str:
         shown = []
         for message, texts in zip(messages, contents, strict=True):
-            support = template.content_support(message["role"])
-            shown.append(message | {"content": self._content(texts, support, chat)})
+            shown.append(message | {"content": self._content(texts, template, message["role"], chat)})
         variables = self._escape_placeholders({"tools": chat.tools or None, **(chat.chat_template_kwargs or {})})
         variables["add_generation_prompt"] = chat.add_generation_prompt
         variables["continue_final_message"] = chat.continue_final_message
@@ -112,20 +121,30 @@ class ChatRenderer:
                 cause = str(error)
         raise InputError(f"The chat template refused the messages: {cause}", "messages")
 
-    def _content(self, texts: _Texts, support: ContentSupport, chat: Conversation) -> str | list[dict[str, str]]:
+    def _content(
+        self, texts: _Texts, template: ChatTemplate, role: str, chat: Conversation
+    ) -> str | list[dict[str, str]]:
         """Gives one message's content as a string or as a list, whichever the template renders in full."""
+        support = template.content_support(role)
+        media = [text for text in texts if isinstance(text, _Media)]
+        is_placed = all(template.places(kind, self._tokens[kind]) for (kind,) in media)
         separator = chat.part_separator
-        if separator is not None:
+        if not is_placed or (media and chat.chat_template_content_format == "string"):
+            texts = [self._with_media_as_text(texts, separator)]
+        elif separator is not None:
             texts = _join_neighbours(texts, separator)
         elif support.lists is ListSupport.ONE_PART:
             texts = _join_neighbours(texts, "\n")
 
         if _is_sent_as_list(texts, support, chat.chat_template_content_format):
-            return [{"type": "image"} if text is None else {"type": "text", "text": text} for text in texts]
-        if separator is None:  # as in vLLM: images first, and newlines between
+            return [{"type": "text", "text": text} if isinstance(text, str) else {"type": text.kind} for text in texts]
+        return self._with_media_as_text(texts, separator)
+
+    def _with_media_as_text(self, texts: _Texts, separator: str | None) -> str:
+        if separator is None:  # as in vLLM: media first, and newlines between
             separator = "\n"
-            texts = sorted(texts, key=lambda text: text is not None)
-        return separator.join(self._image_text if text is None else text for text in texts)
+            texts = sorted(texts, key=lambda text: isinstance(text, str))
+        return separator.join(text if isinstance(text, str) else self._placeholders[text.kind].text for text in texts)
 
     def _check_all_texts_show(
         self, template: ChatTemplate, chat: Conversation, messages: list[Message], contents: list[_Texts]
@@ -140,7 +159,7 @@ class ChatRenderer:
         for index, (message, texts) in enumerate(zip(messages, contents, strict=True)):
             marked: _Texts = []
             for text in texts:
-                if text and not text.isspace() and "tool_calls" not in message:
+                if isinstance(text, str) and text.strip() and "tool_calls" not in message:
                     text = f"{text}{_SECRET}-{len(owners)}-"
                     owners.append(index)
                 marked.append(text)
@@ -153,23 +172,28 @@ class ChatRenderer:
                 role = messages[index]["role"][:32]
                 raise InputError(f"The chat template leaves out text of messages[{index}] ({role}).", "messages")
 
-    def _escape_placeholders(self, value: Any) -> Any:
+    def _escape_placeholders(self, value: Any, keep: Container[str] = ()) -> Any:
         """Puts a break inside each typed placeholder, so that it is tokenized as ordinary characters."""
-        if isinstance(value, str) and self._placeholder:
-            return value.replace(self._placeholder, self._placeholder[:1] + _BREAK + self._placeholder[1:])
+        if isinstance(value, str):
+            for kind, token in self._tokens.items():
+                if kind not in keep:
+                    value = value.replace(token, token[:1] + _BREAK + token[1:])
+            return value
         if isinstance(value, dict):
             return {self._escape_placeholders(key): self._escape_placeholders(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [self._escape_placeholders(item) for item in value]
         return value
 
-    def _split(self, text: str, images: list[DataPart], rows: list[DataPart]) -> list[Part]:
+    def _split(self, text: str, given: list[DataPart]) -> list[Part]:
         """Cuts the rendered text at its markers and placeholders, and puts the parts there."""
+        rows = [part for part in given if part.kind not in MEDIA]
         unplaced = {_rows_marker(number): [part] for number, part in enumerate(rows)}
         patterns = [rf"<{_SECRET}(?::\d+)?>"]
-        if images and self._placeholder:
-            unplaced[self._placeholder] = images[::-1]
-            patterns.append(re.escape(self._placeholder))
+        for kind, token in self._tokens.items():
+            if media := [part for part in reversed(given) if part.kind == kind]:
+                unplaced[token] = media
+                patterns.append(re.escape(token))
         any_marker = "|".join(patterns)
         first, *rest = re.split(f"({any_marker})", text)
         parts: list[Part] = [first]
@@ -179,7 +203,7 @@ class ChatRenderer:
             elif unplaced[marker]:
                 parts += [unplaced[marker].pop(), text_after]
             else:
-                raise InputError("The chat template repeats an image or a prompt_embeds part.", "messages")
+                raise InputError("The chat template repeats an image, a clip or a prompt_embeds part.", "messages")
         for left_out in unplaced.values():
             if left_out:
                 raise InputError(f"The chat template leaves out {left_out[0].field}.", "messages")
@@ -209,10 +233,11 @@ def _take_parts(messages: list[Message], is_taken: Callable[[Part], bool]) -> li
 def _is_sent_as_list(texts: _Texts, support: ContentSupport, content_format: str) -> bool:
     if content_format != "auto":
         return content_format == "openai"
+    if any(isinstance(text, _Media) for text in texts):
+        return True
     if support.lists is ListSupport.NOTHING:
         return False
-    is_one_text = len(texts) <= 1 and None not in texts
-    return not (is_one_text and support.takes_string)
+    return not (len(texts) <= 1 and support.takes_string)
 
 
 def _rows_marker(number: int) -> str:
@@ -220,11 +245,11 @@ def _rows_marker(number: int) -> str:
 
 
 def _join_neighbours(texts: _Texts, separator: str) -> _Texts:
-    """Joins each run of texts into one. Images stay where they are."""
+    """Joins each run of texts into one. Media stay where they are."""
     joined: _Texts = []
-    for is_image, run in groupby(texts, lambda text: text is None):
-        if is_image:
-            joined += run
+    for is_text, run in groupby(texts, lambda text: isinstance(text, str)):
+        if is_text:
+            joined.append(separator.join(map(str, run)))
         else:
-            joined.append(separator.join(text or "" for text in run))
+            joined += run
     return joined

@@ -44,6 +44,7 @@ class ChatTemplate:
         self.source = source
         self._tokenizer = tokenizer
         self.content_support = lru_cache(16)(self._probe_role)
+        self.places = lru_cache(16)(self._probe_media)
 
     def render(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         try:
@@ -65,6 +66,13 @@ class ChatTemplate:
         if role != "user" and not takes_string and lists is ListSupport.NOTHING:
             return self.content_support("user")  # the template may have refused the probe's conversation itself
         return ContentSupport(takes_string, lists)
+
+    def _probe_media(self, kind: str, placeholder: str) -> bool:
+        """True if the template writes the placeholder for a part of this type. One for text alone does not."""
+        content = [{"type": kind}, {"type": "text", "text": _PROBES[0]}]
+        with suppress(TemplateError):
+            return placeholder in self.render([{"role": "user", "content": content}], {})
+        return False
 
     def _shows(self, role: str, content: Any, texts: tuple[str, ...]) -> bool:
         """True if each text is rendered, and not just inside the repr of a list."""

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple, TypeAlias
 from PIL import Image
 
 from intarsia.serving.errors import InputError
-from intarsia.serving.intake.images.inputs import Url
+from intarsia.serving.intake.audio.inputs import EncodedFile
 from intarsia.serving.intake.images.rows import ImageRows
+from intarsia.serving.intake.media.kinds import MEDIA
+from intarsia.serving.intake.media.urls import Url
 from intarsia.serving.intake.tensors import to_array
 
 
@@ -20,7 +22,7 @@ class DataPart:
     content: Any
     field: str  # names the part in errors
     name: str | None = None  # of the soft prompt or the encoder
-    uuid: str | None = None  # of an image
+    uuid: str | None = None  # of an image or a clip
 
 
 Part: TypeAlias = str | DataPart
@@ -46,6 +48,9 @@ _PART_TYPES = {
     "image_url": _PartType("image", "image_url"),
     "image_embeds": _PartType("image", "image_embeds"),
     "image_pil": _PartType("image", "image_pil"),
+    "input_audio": _PartType("audio", "input_audio"),
+    "audio_url": _PartType("audio", "audio_url"),
+    "audio_embeds": _PartType("audio", "audio_embeds"),
 }
 
 
@@ -74,11 +79,11 @@ def _read_typed_part(given: Mapping[str, Any], field: str) -> Part:
     part_type = _PART_TYPES[type_name]
     content = given.get(part_type.content_key)
 
-    if part_type.kind == "image":
+    if part_type.kind in MEDIA:
         uuid = given.get("uuid")
         if not isinstance(uuid, str | None):
             raise InputError(f"{field}.uuid must be text.", field)
-        return DataPart("image", _image_content(type_name, content, field), field, uuid=uuid)
+        return DataPart(part_type.kind, _media_content(type_name, content, field), field, uuid=uuid)
     if content is None or (part_type.kind == "text" and not isinstance(content, str)):
         raise InputError(f"{field} is of type {type_name}, and so needs {part_type.content_key!r}.", field)
     if part_type.kind == "text":
@@ -92,9 +97,9 @@ def _read_typed_part(given: Mapping[str, Any], field: str) -> Part:
 
 
 def _implied_type(given: Mapping[str, Any]) -> str | None:
-    """Only an image may leave its type out."""
+    """Only media may leave their type out."""
     for type_name, part_type in _PART_TYPES.items():
-        if part_type.kind == "image" and part_type.content_key in given:
+        if part_type.kind in MEDIA and part_type.content_key in given:
             return type_name
     return None
 
@@ -112,12 +117,16 @@ def _check_no_other_content(given: Mapping[str, Any], type_name: str, field: str
             )
 
 
-def _image_content(type_name: str, content: Any, field: str) -> Any:
-    if type_name == "image_url":
+def _media_content(type_name: str, content: Any, field: str) -> Any:
+    if type_name.endswith("_url"):
         url = content.get("url") if isinstance(content, Mapping) else content
         if not isinstance(url, str | None):
-            raise InputError(f"{field}.image_url must be a URL, or an object with a url.", field)
+            raise InputError(f"{field}.{type_name} must be a URL, or an object with a url.", field)
         return Url(url) if url else None
-    if type_name == "image_embeds" and not isinstance(content, Mapping | ImageRows | None):
-        return {"image_embeds": content}  # a bare array could be taken for pixels
+    if type_name.endswith("_embeds") and not isinstance(content, Mapping | ImageRows | None):
+        return {type_name: content}  # a bare array could be taken for pixels or samples
+    if type_name == "input_audio" and isinstance(content, Mapping) and content.keys() <= {"data", "format"}:
+        data = content.get("data")  # the file itself says what its format is
+        is_empty = data is None or (isinstance(data, str) and not data)
+        return None if is_empty else EncodedFile(data)
     return content

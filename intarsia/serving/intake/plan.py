@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from intarsia.serving.engine.encoding import Encoding
+from intarsia.serving.engine.host_rows import HostRows
 from intarsia.serving.engine.latent import LatentRows
 from intarsia.serving.engine.prompt import Placement, Prompt, Span
 from intarsia.serving.errors import InputError
@@ -18,7 +19,7 @@ class Segment:
 
     field: str  # names the input in errors
     ids: Int[np.ndarray, " tokens"] | None = None
-    rows: Float[np.ndarray, "tokens hidden"] | Encoding | LatentRows | None = None
+    rows: Float[np.ndarray, "tokens hidden"] | Encoding | HostRows | LatentRows | None = None
     placement: Placement | None = None  # a segment that has one cannot be cut
 
     def __len__(self) -> int:
@@ -70,6 +71,12 @@ class PromptPlan:
             return self
         latent = Segment("latent_steps", rows=LatentRows(count, hidden_size, self.dtype))
         return replace(self, segments=[*self.segments, latent])
+
+    def check_encoders(self) -> None:
+        """For a prompt that no engine is to run, and so to fail."""
+        for segment in self.segments:
+            if isinstance(segment.rows, HostRows) and segment.rows.failure:
+                raise InputError(segment.rows.failure, segment.field)
 
     def ids(self) -> Int[np.ndarray, " tokens"]:
         """Rows that came without ids show the id of their placement."""

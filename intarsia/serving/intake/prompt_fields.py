@@ -48,7 +48,9 @@ def _check_combination(keys: set[str]) -> None:
     if "prompt_parts" in keys and len(content) > 1:
         raise InputError(f"prompt_parts stands alone, but the prompt has {' and '.join(content)}.", "prompt_parts")
     if "prompt_embeds" in keys and keys & {"multi_modal_data", "multi_modal_uuids"}:
-        raise InputError("Images have no place in prompt_embeds; use prompt_parts for both.", "multi_modal_data")
+        raise InputError(
+            "Images and audio have no place in prompt_embeds; use prompt_parts for both.", "multi_modal_data"
+        )
     if "prompt_is_token_ids" in keys and not keys >= {"prompt_embeds", "prompt_token_ids"}:
         raise InputError("prompt_is_token_ids needs both prompt_embeds and prompt_token_ids.", "prompt_is_token_ids")
 

@@ -3,14 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from intarsia.model.towers.user_tower import UserTower
 from intarsia.serving.engine.limits import Limits
 from intarsia.serving.errors import InputError, context_length_is
 from intarsia.serving.intake.chat import Conversation
 from intarsia.serving.intake.chat_renderer import ChatRenderer
 from intarsia.serving.intake.chat_template import Templates
-from intarsia.serving.intake.images.placeholders import ImagePlaceholders
-from intarsia.serving.intake.images.reader import ImageReader
+from intarsia.serving.intake.encoders.source import EncoderSource
+from intarsia.serving.intake.media.kinds import MEDIA, not_taken
+from intarsia.serving.intake.media.placeholders import fill_placeholders
+from intarsia.serving.intake.media.reader import MediaReader
 from intarsia.serving.intake.parts import DataPart, Part, kind_of, read_part
 from intarsia.serving.intake.plan import PromptPlan, Segment
 from intarsia.serving.intake.planner import Planner
@@ -18,7 +19,6 @@ from intarsia.serving.intake.prompt_fields import read_fields, read_salt
 from intarsia.serving.intake.soft_prompts import SoftPrompt
 from intarsia.serving.intake.sources import (
     EmbedsPromptSource,
-    EncoderSource,
     IdSource,
     PromptContext,
     RowSource,
@@ -37,18 +37,21 @@ class PromptReader:
         limits: Limits,
         tokenizer: Tokenizer | None,
         accepts_rows: bool,
-        images: ImageReader | None,
+        media: Mapping[str, MediaReader[Any]],
         chat_template: Templates | None,
         soft_prompts: Mapping[str, SoftPrompt],
-        encoders: Mapping[str, UserTower],
+        encoders: EncoderSource,
+        adds_special_tokens: bool,
     ) -> None:
+        """`adds_special_tokens` is for a text whose request does not say."""
         self._limits = limits
         self._tokenizer = tokenizer
-        self._images = images
-        self._placeholders = ImagePlaceholders(images.vision if images else None, tokenizer)
+        self._media = media
+        self._adds_special_tokens = adds_special_tokens
         self._chat = None
         if tokenizer:
-            self._chat = ChatRenderer(tokenizer, chat_template, self._placeholders.token, self._placeholders.text)
+            placeholders = {kind: reader.placeholder for kind, reader in media.items()}
+            self._chat = ChatRenderer(tokenizer, chat_template, placeholders)
 
         self._ids = IdSource(limits.vocab_size)
         self._soft_prompts = SoftPromptSource(soft_prompts)
@@ -59,10 +62,9 @@ class PromptReader:
             "rows": rows,
             "embeds_prompt": EmbedsPromptSource(self._ids, rows),
             "soft_prompt": self._soft_prompts,
-            "encoder": EncoderSource(encoders),
+            "encoder": encoders,
+            **media,
         }
-        if images:
-            sources["image"] = images
         self._planner = Planner(limits, tokenizer, sources)
 
     def read(self, given: Any, tokenization: Tokenization, latent_steps: int = 0) -> PromptPlan:
@@ -77,13 +79,15 @@ class PromptReader:
         context_length = max(self._limits.max_model_len, _MAX_TOKENIZED + 1)
         explanation = f"The longest context that is tokenized is {context_length} tokens."
         limit = LengthLimit(context_length, explanation, Tokenization(add_special_tokens))
-        return self._read(given, limit, latent_steps=0).ids().tolist()
+        plan = self._read(given, limit, latent_steps=0)
+        plan.check_encoders()
+        return plan.ids().tolist()
 
     def _read(self, given: Any, limit: LengthLimit, latent_steps: int) -> PromptPlan:
         fields = given.extras if isinstance(given, Conversation) else read_fields(given)
         context = PromptContext(limit, read_salt(fields.get("cache_salt")), fields.get("mm_processor_kwargs"))
         requested = limit.tokenization.add_special_tokens
-        add_special_tokens = requested is None or bool(requested)
+        add_special_tokens = self._adds_special_tokens if requested is None else bool(requested)
 
         text = None
         pinned = 0  # leading positions that survive truncation from the left
@@ -100,14 +104,14 @@ class PromptReader:
             field = "prompt"
             text = fields.get("prompt")
             ids = DataPart("ids", fields["prompt_token_ids"], "prompt_token_ids")
-            [parts] = self._placeholders.fill([ids], fields)
+            [parts] = fill_placeholders([ids], fields, self._media)
             segments = self._plan(parts, field, context)
         else:
             field = "prompt"
             text = fields["prompt"]
             if not isinstance(text, str):
                 raise InputError(f"prompt must be text, got {type(text).__name__}.", field)
-            [parts] = self._placeholders.fill([text], fields)
+            [parts] = fill_placeholders([text], fields, self._media)
             segments = self._plan(parts, field, context, add_special_tokens)
             if self._tokenizer and add_special_tokens:
                 pinned = len(self._tokenizer.leading_ids)  # as in a tokenizer's own truncation, a text keeps its BOS
@@ -139,8 +143,8 @@ class PromptReader:
         return False
 
     def _processor_adds_special_tokens(self, rendered: list[Part]) -> bool:
-        """As in transformers, only a model with a processor adds them, and only if the template wrote no BOS."""
-        if self._images is None or self._tokenizer is None:
+        """As in transformers, only a model with images adds them, and only if the template wrote no BOS."""
+        if "image" not in self._media or self._tokenizer is None:
             return False
         bos = self._tokenizer.bos_text
         return not (bos and str(rendered[0]).startswith(bos))
@@ -153,8 +157,8 @@ class PromptReader:
         if not isinstance(given, list | tuple):
             raise InputError(f"prompt_parts must be a list, got {type(given).__name__}.", "prompt_parts")
         parts = [read_part(part, f"prompt_parts[{index}]") for index, part in enumerate(given)]
-        groups = self._placeholders.fill(parts, fields)
-        self._check_images([part for group in groups for part in group], "prompt_parts")
+        groups = fill_placeholders(parts, fields, self._media)
+        self._check_media([part for group in groups for part in group], "prompt_parts")
         bos_index = _opening_text_index(parts) if add_special_tokens else None
 
         segments = []
@@ -172,15 +176,16 @@ class PromptReader:
     def _plan(
         self, parts: Sequence[Part], field: str, context: PromptContext, add_special_tokens: bool = False
     ) -> list[Segment]:
-        self._check_images(parts, field)
+        self._check_media(parts, field)
         return self._planner.plan(parts, field, context, add_special_tokens)
 
-    def _check_images(self, parts: Sequence[Part], field: str) -> None:
-        images = [part for part in parts if isinstance(part, DataPart) and part.kind == "image"]
-        if self._images:
-            self._images.check_count(len(images), field)
-        elif images:
-            raise InputError(f"{images[0].field} is an image, but this model takes only text and rows.", field)
+    def _check_media(self, parts: Sequence[Part], field: str) -> None:
+        for kind in MEDIA:
+            own = [part for part in parts if isinstance(part, DataPart) and part.kind == kind]
+            if kind in self._media:
+                self._media[kind].check_count(len(own), field)
+            elif own:
+                raise not_taken(kind, self._media, own[0].field, field)
 
 
 def _opening_text_index(parts: Sequence[Part]) -> int | None:

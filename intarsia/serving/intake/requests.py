@@ -55,7 +55,7 @@ class Intake:
         if tokenizer:
             self._grammars = GrammarCompiler(tokenizer, limits.vocab_size, list(defaults.eos_ids), thinking)
         self._caches_prefixes = options.enable_prefix_caching
-        self._seeds = random.Random(options.seed)
+        self.seeds = random.Random(options.seed)
         self._last_compiled: _CompiledParams | None = None
 
     def requests(
@@ -113,7 +113,7 @@ class Intake:
         params = compiled.params
         self._check_vocabulary(prompt, adapter)
         page_keys = self._page_keys(prompt, adapter)
-        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+        seed = self.seeds.getrandbits(64) if params.seed is None else params.seed
         max_tokens = self._max_tokens(params, len(prompt))
         tap = self._tapped_layer(params.hidden_states_layer)
         params_of_others = params

@@ -1,4 +1,4 @@
-"""The sources of spans, one for each kind of part that is not text. Images have theirs in `images/reader.py`."""
+"""The sources of spans, one for each kind of part that is not text. Media and encoders have theirs in their folders."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,10 +8,8 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 from jaxtyping import Float
 
-from intarsia.model.towers.user_tower import UserTower
 from intarsia.serving.engine.constraints import check_ids
 from intarsia.serving.errors import InputError
-from intarsia.serving.intake.own_encoder import read_encoder_input
 from intarsia.serving.intake.parts import DataPart
 from intarsia.serving.intake.plan import Segment
 from intarsia.serving.intake.prompt_fields import read_vector
@@ -32,6 +30,12 @@ class PromptContext:
     mm_processor_kwargs: Any
     pixels: int = 0
     encoder_bytes: int = 0
+
+    def add_encoder_bytes(self, size: int, field: str) -> None:
+        """The request's size is no bound, since a few bytes of data can be padded or decoded into many."""
+        self.encoder_bytes += size
+        if self.encoder_bytes > _MAX_ENCODER_BYTES:
+            raise InputError(f"The prompt's encoder inputs take over {_MAX_ENCODER_BYTES} bytes.", field)
 
 
 class SpanSource(Protocol):
@@ -107,24 +111,10 @@ class SoftPromptSource:
         return [Segment(part.field, rows=self.find(part).rows)]
 
     def find(self, part: DataPart) -> SoftPrompt:
-        return _find_by_name(self.soft_prompts, part)
+        return find_by_name(self.soft_prompts, part)
 
 
-@dataclass(frozen=True)
-class EncoderSource:
-    encoders: Mapping[str, UserTower]
-
-    def plan(self, part: DataPart, context: PromptContext) -> list[Segment]:
-        tower = _find_by_name(self.encoders, part)
-        encoding = read_encoder_input(tower, part.content, part.field)
-        # The request's size is no bound, since a few bytes of data can be padded to a large bucket.
-        context.encoder_bytes += encoding.nbytes
-        if context.encoder_bytes > _MAX_ENCODER_BYTES:
-            raise InputError(f"The prompt's encoder inputs take over {_MAX_ENCODER_BYTES} bytes.", part.field)
-        return [Segment(part.field, rows=encoding)]
-
-
-def _find_by_name(loaded: Mapping[str, Loaded], part: DataPart) -> Loaded:
+def find_by_name(loaded: Mapping[str, Loaded], part: DataPart) -> Loaded:
     if part.name is None or part.name not in loaded:
         names = ", ".join(loaded) or "none"
         raise InputError(f"{part.field} names no {part.kind} that is loaded; these are: {names}.", part.field)

@@ -12,7 +12,7 @@ from intarsia import AsyncLLM, ImageRows, InputError, TableStage
 from intarsia.model.towers.user_tower import UserTower
 from intarsia.serving.api import async_llm
 from intarsia.serving.api.tables import stage as stage_module
-from intarsia.serving.intake.own_encoder import read_encoder_input
+from intarsia.serving.intake.encoders.on_device import DeviceEncoder
 from tests.support.payloads import torch_file
 from tests.support.reference import greedy
 from tests.support.tiny import HIDDEN
@@ -110,5 +110,5 @@ def test_a_bug_in_an_encoder_is_logged_with_its_place_and_without_the_data(caplo
 
     tower = UserTower(replace(SIGNAL, prepare=buggy_prepare), HIDDEN)
     with pytest.raises(InputError, match="refused by the encoder 'signal': KeyError$"):
-        read_encoder_input(tower, np.array([271828.0]), "data")
+        DeviceEncoder(tower).rows_of(np.array([271828.0]), None, "data")
     assert "in buggy_prepare" in caplog.text and "271828" not in caplog.text

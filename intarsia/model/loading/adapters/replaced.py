@@ -1,4 +1,4 @@
-"""The weights that an adapter replaces: an embedding, a head, and those of a vision tower and its projector.
+"""The weights that an adapter replaces: an embedding, a head, and those of a tower and its projector.
 
 Each is merged on the host, and packed as the base model's is. A program takes its weights as arguments, so it runs on
 these as it does on those, and an adapter that has none costs nothing.

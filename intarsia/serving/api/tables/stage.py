@@ -3,12 +3,15 @@
 import secrets
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 import pyarrow as pa
 
 from intarsia.serving.api.output_stream import OutputStream
+from intarsia.serving.api.preparing import Preparation, prepare_all
 from intarsia.serving.api.tables.records import (
     PROMPT_COLUMNS,
     Record,
@@ -128,20 +131,32 @@ class TableStage:
         return pa.Table.from_pylist(results, schema)
 
     def _generations(self, service: Service, table: Any, results: list[dict[str, Any]]) -> Iterator[Generation]:
-        """Yields a generation for each good record. For a bad one, it writes the error into `results`."""
+        """A generation for each good record. For a bad one, it writes the error into `results`."""
         stage_params = self._params or service.default_params()
         stage_params = replace(stage_params, output_kind=RequestOutputKind.FINAL_ONLY)
-        for index in range(len(table)):
-            record = Record(table, index)
+
+        @contextmanager
+        def noting_errors(index: int) -> Iterator[None]:
             try:
-                prompt, tokenization = as_prompt(self._prompt_of(record))
-                params = params_from_columns(record, stage_params)
-                [generation] = service.prepare([prompt], params, tokenization, lora=self._lora)
+                yield
             except (InputError, BusyError) as error:
                 results[index]["error"] = str(error)
-                continue
-            generation.index = index
-            yield generation
+
+        def prepare(index: int, given: Any, params: SamplingParams) -> Generation | None:
+            with noting_errors(index):
+                prompt, tokenization = as_prompt(given)
+                [generation] = service.prepare([prompt], params, tokenization, lora=self._lora)
+                generation.index = index
+                return generation
+            return None
+
+        def preparations() -> Iterator[Preparation]:
+            for index in range(len(table)):
+                record = Record(table, index)
+                with noting_errors(index):
+                    yield partial(prepare, index, self._prompt_of(record), params_from_columns(record, stage_params))
+
+        return prepare_all(service, preparations())
 
     def _prompt_of(self, record: Record) -> Any:
         if self._prompt_function is None:

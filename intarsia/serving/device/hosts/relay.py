@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from intarsia.serving.device.hosts.group import Group, Notice
-from intarsia.serving.engine.step import Computed, Device, Encode, Forward, Sample, Sampled
+from intarsia.serving.engine.step import Computed, Device, Encode, Encoded, Forward, Sample, Sampled
 
 if TYPE_CHECKING:
     from intarsia.serving.device.jax_device import JaxDevice
@@ -25,7 +25,7 @@ class Relay:
         self._device = device
         self._group = group
 
-    def encode(self, step: Encode) -> ArrayLike:
+    def encode(self, step: Encode) -> Encoded:
         return self._run_on_all_hosts("encode", step)
 
     def look_up(self, ids: np.ndarray) -> ArrayLike:

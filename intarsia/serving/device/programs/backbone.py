@@ -10,14 +10,14 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from intarsia.model.cache_layout import KVShape
-from intarsia.model.context import PagedKV, SlotState
+from intarsia.model.context import AddedRows, PagedKV, SlotState
 from intarsia.model.loading.adapters.slots import SlotWeights, with_adapters
 from intarsia.model.params import Tree
-from intarsia.model.towers.tower import Tower
+from intarsia.model.towers.tower import Encoded, Tower
 from intarsia.ops.attention.contract import NO_WINDOW, HeadShape, RaggedBatch
 from intarsia.ops.recurrent.contract import StateRoutes
 from intarsia.ops.tokenwise.lora import TableBatch
-from intarsia.serving.device.programs.paged_context import PagedContext, PagedState, RecurrentPools
+from intarsia.serving.device.programs.paged_context import PagedContext, PagedState, RecurrentPools, seen_by
 from intarsia.serving.device.programs.records import unpack
 from intarsia.serving.device.served_model import ServedModel
 from intarsia.serving.engine.step import LATENT, LOOKED_UP, SAMPLED, SEQUENCE, token_record
@@ -33,7 +33,7 @@ class BackboneState:
     # Of one size for every bucket, so that samplers need not be compiled for each.
     hidden: Float[Array, "budget hidden"]
     last_hidden: Float[Array, "slots hidden"]  # what a latent step feeds
-    encoded: Float[Array, "encoder_rows hidden"] | None
+    encoded: Float[Array, "encoder_rows hidden+added_width"] | None
     adapters: SlotWeights | None  # with a leading axis of adapter slots
 
 
@@ -45,6 +45,7 @@ def backbone(
     token_words: Int[Array, "tokens fields"],
     sequence_words: Int[Array, "seqs fields"],
     uploaded: Float[Array, "tokens hidden"],
+    uploaded_added: Float[Array, "tokens added_width"] | None,
 ) -> tuple[BackboneState, tuple[Array, Array, Array]]:
     """The new state, and what `Computed` reads."""
     tokens = unpack(token_words, token_record(len(state.page_table)))
@@ -62,6 +63,7 @@ def backbone(
         ids=ids,
         positions=tokens["position"],
         rotary_tables=model.spec.rotary_tables(tokens["position"]),
+        added_rows=_added_rows(state, tokens["source"], uploaded_added, x.shape[1]),
         live=starts[-1],
         shards=model.shards,
         state=PagedState(state.caches, state.recurrent, tapped=x),
@@ -103,7 +105,7 @@ def _attention_plans(model: ServedModel, batch: RaggedBatch) -> dict[PagedKV, An
         if isinstance(kv, PagedKV) and kv not in plans:
             heads = kv.shard_heads(model.shards), kv.shard_kv_heads(model.shards)
             shape = HeadShape(*heads, kv.head_dim, model.activation_dtype)
-            plans[kv] = model.attention.plan(batch, jnp.int32(kv.window or NO_WINDOW), shape)
+            plans[kv] = model.attention.plan(seen_by(kv, batch), jnp.int32(kv.window or NO_WINDOW), shape)
     return plans
 
 
@@ -120,8 +122,22 @@ def _input_rows(
     x = jnp.where(source == LOOKED_UP, look_up(model, weights, ids), uploaded)
     x = jnp.where(source == LATENT, state.last_hidden[tokens["slot"]], x)
     if state.encoded is not None:
-        x = jnp.where(source >= 0, state.encoded[tokens["source"]], x)
+        x = jnp.where(source >= 0, state.encoded[tokens["source"], : x.shape[1]], x)
     return x
+
+
+def _added_rows(
+    state: BackboneState,
+    source: Int[Array, " tokens"],
+    uploaded: Float[Array, "tokens added_width"] | None,
+    hidden: int,
+) -> AddedRows | None:
+    if uploaded is None:
+        return None
+    rows = uploaded
+    if state.encoded is not None:
+        rows = jnp.where(source[:, None] >= 0, state.encoded[source, hidden:], uploaded)
+    return AddedRows(first_layer=1, rows=rows.reshape(len(rows), -1, hidden))
 
 
 def _is_finite_by_sequence(
@@ -137,10 +153,13 @@ def look_up(model: ServedModel, weights: Tree, ids: Int[Array, " tokens"]) -> Fl
 
 def encode(
     tower: Tower, weights: Tree, state: BackboneState, destinations: Int[Array, "batch rows"], inputs: tuple[Array, ...]
-) -> tuple[BackboneState, Float[Array, "batch rows hidden"]]:
+) -> tuple[BackboneState, Encoded]:
     assert state.encoded is not None
-    rows = tower(weights, *inputs).astype(state.encoded.dtype)
-    return replace(state, encoded=state.encoded.at[destinations].set(rows, mode="drop")), rows
+    rows, scores = tower(weights, *inputs)
+    rows = rows.astype(state.encoded.dtype)
+    # Where the vision tower's rows are wider, any other tower's add nothing at the layers.
+    widened = jnp.pad(rows, [(0, 0), (0, 0), (0, state.encoded.shape[1] - rows.shape[2])])
+    return replace(state, encoded=state.encoded.at[destinations].set(widened, mode="drop")), Encoded(rows, scores)
 
 
 def set_pages(state: BackboneState, slot: Int[Array, ""], pages: Int[Array, "kv_groups max_pages"]) -> BackboneState:

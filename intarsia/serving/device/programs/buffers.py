@@ -24,14 +24,15 @@ class Buffers(NamedTuple):
     sampler: SamplerState
     # Zeros by bucket, which stand in for an upload when a step has no rows, or no token masks.
     no_embeds: dict[int, Any]
+    no_added_rows: dict[int, Any]  # empty unless the model adds rows at its layers
     no_masks: dict[int, Any]
 
 
 def buffer_specs(model: ServedModel, limits: Limits) -> Buffers:
     """On one shard. Only caches, states and adapters are split; all shards keep the rest, and sample alike."""
 
-    def rows(count: int) -> Any:
-        return Spec((count, limits.hidden_size), limits.activation_dtype)
+    def rows(count: int, width: int = limits.hidden_size) -> Any:
+        return Spec((count, width), limits.activation_dtype)
 
     caches: Any = {
         shape: model.attention.cache_spec(depth, limits.pages, *shape)
@@ -47,7 +48,7 @@ def buffer_specs(model: ServedModel, limits: Limits) -> Buffers:
         page_table=ints(limits.kv_groups, limits.slots, limits.page_table_width),
         hidden=rows(limits.token_budget),
         last_hidden=rows(limits.slots),
-        encoded=rows(limits.encoder_rows) if limits.encoder_rows else None,
+        encoded=rows(limits.encoder_rows, limits.hidden_size + limits.added_width) if limits.encoder_rows else None,
         adapters=adapters,
     )
     bias: Any = Spec((limits.slots, limits.vocab_size), np.float32)
@@ -58,8 +59,9 @@ def buffer_specs(model: ServedModel, limits: Limits) -> Buffers:
         listed_ids=ints(limits.slots, MAX_LISTED_IDS),
     )
     no_embeds = {size: rows(size) for size in limits.token_buckets.sizes}
+    no_added_rows = {size: rows(size, limits.added_width) for size in no_embeds if limits.added_width}
     no_masks = {size: Spec((size, limits.mask_words), np.uint32) for size in limits.sampler_buckets.sizes}
-    return Buffers(backbone, sampler, no_embeds, no_masks)
+    return Buffers(backbone, sampler, no_embeds, no_added_rows, no_masks)
 
 
 def recurrent_specs(model: ServedModel, entries: int) -> dict[SlotState, RecurrentPools]:

@@ -56,7 +56,7 @@ def describe(model: ServedModel, limits: Limits) -> list[Program]:
 
 
 def _small_programs(model: ServedModel, limits: Limits, weights: Any, specs: Buffers) -> Iterator[Program]:
-    yield Program("allocate", allocate, (model.attention, specs), (), outputs=Buffers(_STATE, _SAME, _SAME, _SAME))
+    yield Program("allocate", allocate, (model.attention, specs), (), outputs=Buffers(_STATE, *[_SAME] * 4))
     yield Program(
         "set_pages",
         set_pages,
@@ -93,13 +93,14 @@ def _backbones(model: ServedModel, limits: Limits, weights: Any, specs: Buffers)
     for size, embeds in specs.no_embeds.items():
         tokens = words_of(size, token_record(limits.kv_groups))
         sequences = words_of(limits.sequences_in(size), SEQUENCE)
+        added_rows = specs.no_added_rows.get(size)
         yield Program(
             f"backbone_{size}",
             backbone,
             static=(model,),
-            arguments=(weights, specs.backbone, specs.sampler.last_token, tokens, sequences, embeds),
+            arguments=(weights, specs.backbone, specs.sampler.last_token, tokens, sequences, embeds, added_rows),
             donated=(1,),
-            inputs=(_SPLIT, _STATE, _SAME, _SAME, _SAME, _SAME),
+            inputs=(_SPLIT, _STATE, _SAME, _SAME, _SAME, _SAME, _SAME),
             outputs=(_STATE, _SAME),
         )
 

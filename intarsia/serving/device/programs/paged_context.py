@@ -27,6 +27,11 @@ class PagedState(NamedTuple):
     tapped: Float[Array, "tokens hidden"]  # what entered the layer that each token taps
 
 
+def seen_by(kv: PagedKV, batch: RaggedBatch) -> RaggedBatch:
+    """The batch as a kind of layer attends over it."""
+    return replace(batch, last_visible=jnp.minimum(batch.last_visible, batch.positions)) if kv.is_causal else batch
+
+
 @dataclass(kw_only=True)
 class PagedContext(LayerContext):
     state: PagedState
@@ -47,7 +52,9 @@ class PagedContext(LayerContext):
     def attend(self, q: Array, k: Array, v: Array, sinks: Array | None = None) -> Array:
         assert self.layer
         kv = self.kv
-        batch = replace(self.batch, page_table=self.batch.page_table[self.layer.pick(self.layout.group_of)])
+        batch = replace(
+            seen_by(kv, self.batch), page_table=self.batch.page_table[self.layer.pick(self.layout.group_of)]
+        )
         window = jnp.int32(kv.window or NO_WINDOW)
         # A layer that shares its cache writes the same keys and values once more, which spares every kernel a mode.
         call = AttentionCall(batch, kv.scale, kv.soft_cap, q, k, v, self._place, window, sinks, self.plans[kv])

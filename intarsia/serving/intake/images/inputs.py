@@ -13,17 +13,13 @@ from intarsia.model.towers.vision import Grid, Vision
 from intarsia.serving.errors import InputError
 from intarsia.serving.intake.images import pictures
 from intarsia.serving.intake.images.rows import ImageRows
+from intarsia.serving.intake.media.urls import Url
 from intarsia.serving.intake.tensors import to_array
 
-_KEYS = ("image_embeds", "image_grid_thw", "image_positions")
+_KEYS = ("image_embeds", "image_grid_thw", "image_positions", "image_scores")  # the last is only for the user
 _LARGEST_GRID = 2**15
 _MAX_IMAGES_IN_BATCH = 2**16
 _MAX_TRIPLE_VALUES = 2**22
-
-
-@dataclass(frozen=True)
-class Url:
-    url: str
 
 
 @dataclass(frozen=True)
@@ -59,16 +55,16 @@ def _split_item(given: Any, vision: Vision, field: str) -> list[SingleImage]:
     array = to_array(given, field)
     if array.ndim == 4:
         return [pictures.from_array(pixels, field) for pixels in array]
-    if _is_pixels(array, vision.hidden_size):
+    if _is_pixels(array, vision.row_width):
         return [pictures.from_array(array, field)]
     return [Embeddings(rows) for rows in _batch_of_rows(array, vision, field)]
 
 
-def _is_pixels(array: np.ndarray, hidden_size: int) -> bool:
+def _is_pixels(array: np.ndarray, row_width: int) -> bool:
     """Floats could also be embeddings, even ones of the wrong width, which deserve an error that says so."""
     if not is_float(array.dtype):
         return True
-    if array.ndim != 3 or array.shape[2] == hidden_size:
+    if array.ndim != 3 or array.shape[2] == row_width:
         return False
     has_channels = array.shape[2] in pictures.CHANNEL_COUNTS or array.shape[0] == 3
     if not has_channels or not 0 < array.size <= 4 * pictures.MAX_PIXELS:
@@ -77,11 +73,12 @@ def _is_pixels(array: np.ndarray, hidden_size: int) -> bool:
 
 
 def _batch_of_rows(array: np.ndarray, vision: Vision, field: str) -> Float[np.ndarray, "images rows hidden"]:
-    width = vision.hidden_size
+    width = vision.row_width
+    deepstack = ", and then the deepstack's features," if width > vision.hidden_size else ","
     if array.ndim not in (2, 3) or array.shape[-1] != width or not array.size or not is_float(array.dtype):
         raise InputError(
             f"{field} is {array.dtype.name} of the shape {array.shape}; expected floats of the shape (N, {width}) or "
-            f"(images, N, {width}), from after the projector, with at least one row.",
+            f"(images, N, {width}), from after the projector{deepstack} with at least one row.",
             field,
         )
     if array.ndim == 3 and len(array) > _MAX_IMAGES_IN_BATCH:  # a few bytes can declare any shape

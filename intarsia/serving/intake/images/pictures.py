@@ -11,8 +11,8 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from intarsia.serving.errors import InputError
+from intarsia.serving.intake.media.urls import check_bytes
 
-MAX_BYTES = 2**28
 MAX_PIXELS = 178_956_970  # vLLM's and Pillow's limit
 # Processors that scale the short edge up would make a thin strip enormous.
 MAX_ASPECT = 200
@@ -93,11 +93,6 @@ def to_rgb(picture: Image.Image, field: str) -> Image.Image:
         return picture.convert("RGB")
     except ValueError:
         raise InputError(f"{field} has the colour mode {picture.mode}, which cannot be made RGB.", field) from None
-
-
-def check_bytes(size: int, field: str) -> None:
-    if size > MAX_BYTES:
-        raise InputError(f"{field} is larger than {MAX_BYTES} bytes.", field)
 
 
 def _check_size(size: tuple[int, ...], field: str) -> None:

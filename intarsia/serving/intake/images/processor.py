@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float
 from PIL import Image
 
-from intarsia.model.towers.bucket import Bucket
+from intarsia.model.towers.bucket import VISION_TOWER, Bucket
 from intarsia.model.towers.vision import Layout, Vision
 from intarsia.serving.engine.encoding import EncoderInput, Encoding
 from intarsia.serving.errors import InputError
@@ -23,9 +23,11 @@ class ImageProcessor:
         self._vision = vision
         self._buckets = buckets
         self._defaults = defaults
-        self._processor = _load_processor(folder)
+        self._processor = _load_processor(folder, vision.processor_class)
 
-    def process(self, picture: Image.Image, field: str, kwargs: Mapping[str, Any]) -> tuple[Encoding, Layout]:
+    def process(
+        self, picture: Image.Image, field: str, kwargs: Mapping[str, Any], wants_scores: bool
+    ) -> tuple[Encoding, Layout]:
         kwargs = self._with_defaults(kwargs)
         try:
             options = self._vision.processor_options(self._processor, kwargs, self._buckets)
@@ -38,9 +40,11 @@ class ImageProcessor:
         with as_input_error(field):
             image = self._vision.to_calls(processed, self._buckets)
 
-        bucket = Bucket.of_vision(image.bucket)
+        bucket = Bucket.built_in(VISION_TOWER, image.bucket)
         inputs = tuple(
-            EncoderInput.of(bucket, (normalisation, *call), image.rows_per_call, image.patches_per_call)
+            EncoderInput.of(
+                bucket, (np.array(wants_scores), normalisation, *call), image.rows_per_call, image.patches_per_call
+            )
             for call in image.calls
         )
         return Encoding(inputs, image.order), image.layout
@@ -79,11 +83,12 @@ def as_input_error(field: str) -> Iterator[None]:
         raise InputError(f"{field} {error}.", field) from None
 
 
-def _load_processor(folder: Path) -> Any:
+def _load_processor(folder: Path, class_name: str) -> Any:
     import transformers
 
+    options = {"backend": "pil", "trust_remote_code": False} if class_name.startswith("Auto") else {}
     try:
-        return transformers.AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
+        return getattr(transformers, class_name).from_pretrained(folder, **options)
     except Exception as error:
         raise ValueError(
             f"The image processor in {folder} cannot be loaded; with an image limit of 0 in limit_mm_per_prompt, none "

@@ -11,21 +11,24 @@ import numpy as np
 from jaxtyping import Float, Int
 from PIL import Image
 
+from intarsia.model.loading.checkpoint import has_processor
 from intarsia.model.towers.vision import Layout, Vision
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.engine.encoding import Encoding
 from intarsia.serving.engine.limits import Limits
 from intarsia.serving.engine.prompt import Placement
-from intarsia.serving.errors import InputError, context_length_is
+from intarsia.serving.errors import InputError
 from intarsia.serving.intake.images import pictures
-from intarsia.serving.intake.images.inputs import Embeddings, Url, split_images
+from intarsia.serving.intake.images.inputs import Embeddings, SingleImage, split_images
 from intarsia.serving.intake.images.processor import ImageProcessor, as_input_error
-from intarsia.serving.intake.images.processor_cache import ProcessorCache
-from intarsia.serving.intake.images.urls import UrlReader
+from intarsia.serving.intake.media.placeholders import Placeholder
+from intarsia.serving.intake.media.reader import MediaReader
+from intarsia.serving.intake.media.urls import Url
 from intarsia.serving.intake.parts import DataPart
 from intarsia.serving.intake.plan import Segment
 from intarsia.serving.intake.raw_rows import own_copy
 from intarsia.serving.intake.sources import PromptContext
+from intarsia.serving.tokenizer import Tokenizer
 
 _MAX_PROMPT_PIXELS = 2**31  # the request's size is no bound, since a few bytes can take seconds to decode
 
@@ -35,24 +38,22 @@ class PreparedImage(NamedTuple):
     layout: Layout
 
 
-class ImageReader:
-    def __init__(self, vision: Vision, folder: Path, options: EngineConfig, limits: Limits) -> None:
+class ImageReader(MediaReader[PreparedImage]):
+    kind = "image"
+
+    def __init__(
+        self, vision: Vision, folder: Path, tokenizer: Tokenizer | None, options: EngineConfig, limits: Limits
+    ) -> None:
+        super().__init__(_placeholder(vision, tokenizer), options, limits)
         self.vision = vision
-        self._limits = limits
-        self._options = options
-        self._urls = UrlReader(tuple(options.allowed_media_domains or ()), options.allowed_local_media_path)
-        self._cache: ProcessorCache[PreparedImage] = ProcessorCache()
         self._processor = None
-        expects_processor = options.load_format != "dummy" or any(folder.glob("*processor_config.json"))
-        if options.image_limit and expects_processor:
+        if limits.vision_buckets and has_processor(folder):
             self._processor = ImageProcessor(vision, folder, limits.vision_buckets, options.mm_processor_kwargs or {})
             # Bad options should fail the start, and not every request.
             self.prepare(Image.new("RGB", (64, 48)), "A trial image for mm_processor_kwargs", {})
 
-    def check_count(self, count: int, field: str) -> None:
-        limit = self._options.image_limit
-        if 0 < limit < count:
-            raise InputError(f"The prompt has {count} images; limit_mm_per_prompt is {limit}.", field)
+    def split(self, given: Any, field: str) -> list[SingleImage]:
+        return split_images(given, self.vision, field)
 
     def plan(self, part: DataPart, context: PromptContext) -> list[Segment | str]:
         """Returns the image's rows, with the text and tokens that the model puts around and between them."""
@@ -76,25 +77,23 @@ class ImageReader:
         options: Mapping[str, Any],
         salt: str | None = None,
         uuid: str | None = None,
+        wants_scores: bool = False,
     ) -> PreparedImage:
         """Decodes a picture and runs the processor on it, unless the result is cached."""
         processor = self._require_processor(field)
         with pictures.turn_to_decode(image):
             image = pictures.to_rgb(image, field)
-            settings = ascii((image.size, options)).encode()
+            settings = ascii((image.size, options, wants_scores)).encode()
             digest = hashlib.sha256(settings + image.tobytes()).digest()
             prepared = self._cache.get(salt, digest)
             if prepared is None:
-                prepared = PreparedImage(*processor.process(image, field, options))
+                prepared = PreparedImage(*processor.process(image, field, options, wants_scores))
         self._cache.put(salt, digest, prepared, prepared.rows.nbytes, uuid)
         return prepared
 
     def _prepare_part(self, part: DataPart, context: PromptContext) -> PreparedImage:
         field = part.field
-        images = split_images(part.content, self.vision, field)
-        if len(images) > 1:
-            raise InputError(f"{field} holds {len(images)} images; send each as a part of its own.", field)
-        image = images[0] if images else None
+        image = self._single(part)
         if image is None:
             return self._cache.get_by_uuid(context.cache_salt, part.uuid, field)
         if isinstance(image, Embeddings):
@@ -113,16 +112,13 @@ class ImageReader:
 
     def _require_processor(self, field: str) -> ImageProcessor:
         if self._processor is None:
-            cause = "the model has no processor" if self._options.image_limit else "limit_mm_per_prompt is 0"
+            is_allowed = self._options.media_limit(self.kind)
+            cause = "the model has no processor" if is_allowed else "limit_mm_per_prompt is 0"
             raise InputError(f"{field} is a picture, but {cause}: only embeddings are accepted.", field)
         return self._processor
 
     def _prepare_embeddings(self, image: Embeddings, field: str) -> PreparedImage:
-        if not self._options.enable_mm_embeds:
-            raise InputError(f"{field} holds embeddings, which enable_mm_embeds=False has switched off.", field)
-        context_length = self._limits.max_model_len
-        if len(image.rows) >= context_length:
-            raise InputError(f"{field} has {len(image.rows)} rows. {context_length_is(context_length)}", field)
+        self._check_embeddings(len(image.rows), field)
         if image.grid and image.positions is not None:
             return PreparedImage(image.rows, Layout(image.grid, image.positions))
         with as_input_error(field):
@@ -143,7 +139,7 @@ class ImageReader:
         if len(indices) != len(rows):
             rows = rows[indices]
         self._check_fits_engine(rows, field)
-        placement = Placement(self.vision.token_id, self.vision.is_bidirectional)
+        placement = Placement(self.vision.token_id, self.vision.is_bidirectional, modality=self.kind)
         if rotary := self.vision.rotary(prepared.layout):
             positions, extent = rotary
             placement = replace(placement, positions=positions[indices], extent=extent)
@@ -163,3 +159,14 @@ class ImageReader:
                 f"{limits.encoder_rows}.",
                 field,
             )
+
+
+def _placeholder(vision: Vision, tokenizer: Tokenizer | None) -> Placeholder:
+    ids = (vision.placeholder_id,)
+    row_id = None if vision.token_id == vision.placeholder_id else vision.token_id
+    if tokenizer is None:
+        return Placeholder(ids, row_id=row_id)
+    backend = tokenizer.backend
+    text = backend.decode(vision.placeholder_ids, False).replace(" ", "")
+    row_token = None if row_id is None else backend.id_to_token(row_id)
+    return Placeholder(ids, backend.id_to_token(vision.placeholder_id), text, row_id, row_token)

@@ -218,7 +218,7 @@ ROWS = np.ones((6, HIDDEN), np.float32)
         ("llava", prompt_of([ROWS] * 1000, "<image>" * 1000), "limit_mm_per_prompt is 999"),
         ("llava", prompt_of(picture(16, 16), mm_processor_kwargs={"colour": 1}), "'colour'.* unknown"),
         ("llava", prompt_of(picture(16, 16), mm_processor_kwargs={"crop_size": 8}), "the tower takes 16 square"),
-        ("llava", {"prompt": "a", "multi_modal_data": {"video": ROWS}}, "only key is 'image'"),
+        ("llava", {"prompt": "a", "multi_modal_data": {"video": ROWS}}, "dicts of 'image' or 'audio'"),
         ("llava", {"prompt_embeds": ROWS, "multi_modal_data": {"image": ROWS}}, "use prompt_parts"),
         ("llava-next", prompt_of({"image_embeds": ROWS, "image_grid_thw": [[1, 1, 2]] * 2}), "do not divide"),
         ("qwen", prompt_of(ROWS), "image_grid_thw"),

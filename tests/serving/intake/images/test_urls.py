@@ -12,8 +12,8 @@ import trustme
 
 from intarsia import InputError
 from intarsia.serving.errors import BusyError
-from intarsia.serving.intake.images import pictures, urls
-from intarsia.serving.intake.images.urls import UrlReader, is_public
+from intarsia.serving.intake.media import urls
+from intarsia.serving.intake.media.urls import UrlReader, is_public
 
 PUBLIC = "93.184.216.34"
 NAMES = {"public.test": [PUBLIC], "inside.test": ["10.0.0.7"], "both.test": [PUBLIC, "127.0.0.1"]}
@@ -111,7 +111,7 @@ def test_a_dripping_server_runs_out_of_time_and_a_long_file_out_of_bytes(dialled
     with pytest.raises(InputError, match="within 0.3 seconds"):
         UrlReader().read("http://public.test/drip", "url")
     monkeypatch.undo()
-    monkeypatch.setattr(pictures, "MAX_BYTES", 10)
+    monkeypatch.setattr(urls, "MAX_BYTES", 10)
     with pytest.raises(InputError, match="larger than 10 bytes"):
         UrlReader().read("data:image/png;base64," + "A" * 40, "url")
 

@@ -1,4 +1,4 @@
-"""Keeps prepared images for later requests, which find them by content, or by a uuid in place of the payload."""
+"""Keeps prepared media for later requests, which find them by content, or by a uuid in place of the payload."""
 
 import hashlib
 import threading
@@ -15,7 +15,8 @@ _MAX_UUIDS = 2**17
 class ProcessorCache(Generic[Content]):
     """A thread-safe LRU cache in which no cache salt sees another's entries."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_bytes: int | None = None) -> None:
+        self._max_bytes = max_bytes or _MAX_BYTES
         self._lock = threading.RLock()
         # From (salt, digest) to (content, bytes).
         self._entries: OrderedDict[tuple[str | None, bytes], tuple[Content, int]] = OrderedDict()
@@ -45,16 +46,16 @@ class ProcessorCache(Generic[Content]):
                 elif (content := self.get(salt, digest)) is not None:
                     self._digest_by_uuid.move_to_end(key)
                     return content
-        raise InputError(f"{field} has only a uuid, which {cause}; send the image too.", field)
+        raise InputError(f"{field} has only a uuid, which {cause}; send its content too.", field)
 
-    def put(self, salt: str | None, digest: bytes, content: Content, size: int, uuid: str | None) -> None:
+    def put(self, salt: str | None, digest: bytes, content: Content, size: int, uuid: str | None = None) -> None:
         key = (salt, digest)
         with self._lock:
             if key in self._entries:
                 self._evict(key)
             self._entries[key] = (content, size)
             self._bytes += size
-            while self._bytes > _MAX_BYTES:
+            while self._bytes > self._max_bytes:
                 self._evict(next(iter(self._entries)))
             if uuid is not None:
                 self._record_uuid(_uuid_key(salt, uuid), digest)

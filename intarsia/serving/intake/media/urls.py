@@ -1,4 +1,4 @@
-"""Gets the bytes behind an image's URL. A client chooses the URL, so it reaches only what the operator allows."""
+"""Gets the bytes behind a media URL. A client chooses the URL, so it reaches only what the operator allows."""
 
 import http.client
 import ipaddress
@@ -14,9 +14,9 @@ from urllib.request import url2pathname
 
 from intarsia import __version__
 from intarsia.serving.errors import BusyError, InputError
-from intarsia.serving.intake.images import pictures
 from intarsia.serving.intake.tensors import decode_base64
 
+MAX_BYTES = 2**28  # of a file
 SECONDS = 5.0  # for a whole download, redirects included
 MOST_FETCHES = 64
 _fetches = threading.BoundedSemaphore(MOST_FETCHES)
@@ -24,6 +24,16 @@ _MAX_REDIRECTS = 5
 _REDIRECT_STATUSES = (301, 302, 303, 307, 308)
 _UNQUOTED_CHARACTERS = "%/:=&?~+!$,;'@()*[]"
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
+
+
+@dataclass(frozen=True)
+class Url:
+    url: str
+
+
+def check_bytes(size: int, field: str) -> None:
+    if size > MAX_BYTES:
+        raise InputError(f"{field} is larger than {MAX_BYTES} bytes.", field)
 
 
 @dataclass(frozen=True)
@@ -61,7 +71,7 @@ class UrlReader:
             raise InputError(f"{field} is outside allowed_local_media_path.", field)
         if not path.is_file():
             raise InputError(f"{field} names no file.", field)
-        pictures.check_bytes(path.stat().st_size, field)
+        check_bytes(path.stat().st_size, field)
         return path.read_bytes()
 
 
@@ -76,7 +86,7 @@ class _Download:
 
     def run(self, url: str) -> bytes:
         if not _fetches.acquire(blocking=False):
-            raise BusyError(f"{MOST_FETCHES} images are being fetched. Try again later, or send a data URL.")
+            raise BusyError(f"{MOST_FETCHES} URLs are being fetched. Try again later, or send a data URL.")
         threading.Thread(target=self._work, args=(url,), daemon=True, name="intarsia-fetch").start()
         try:
             return self._result.result(SECONDS)
@@ -108,8 +118,8 @@ class _Download:
                     continue
                 if response.status != 200:
                     raise InputError(f"{field} could not be read: the status was {response.status}.", field)
-                pictures.check_bytes(response.length or 0, field)
-                return response.read(pictures.MAX_BYTES + 1)
+                check_bytes(response.length or 0, field)
+                return response.read(MAX_BYTES + 1)
         raise InputError(f"{field} redirects more than {_MAX_REDIRECTS} times.", field)
 
     def _make_client(self, url: SplitResult) -> http.client.HTTPConnection:
@@ -159,8 +169,8 @@ def _read_data_url(url: str, field: str) -> bytes:
     payload_start = url.find(",") + 1
     padding = url[-2:].count("=")
     characters = len(url) - payload_start - padding
-    pictures.check_bytes(characters * 3 // 4, field)
-    return decode_base64(url, field, "a picture")
+    check_bytes(characters * 3 // 4, field)
+    return decode_base64(url, field, "a file")
 
 
 def is_public(text: str) -> bool:

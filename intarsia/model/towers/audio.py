@@ -1,0 +1,88 @@
+"""What a family says about its audio: how a clip is cut, and how each window of it becomes rows."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+from jaxtyping import Float, Int
+
+from intarsia.model.towers.context import TowerContext
+from intarsia.model.towers.log_mel import LogMel
+from intarsia.model.towers.modality import Modality
+
+_FEWEST_FRAMES = 256  # of a bucket
+
+
+class Window(NamedTuple):
+    """A stretch of a clip that the tower encodes without the rest."""
+
+    features: Float[np.ndarray, "frames mel_bins"]
+    heard: int  # how many of those frames are the clip's; any more are only there for a convolution to read
+
+
+@dataclass(kw_only=True)
+class AudioContext(TowerContext):
+    # Of the `Window` in this call, in frames. Its features are padded with zeros.
+    given: Int[Array, ""]
+    heard: Int[Array, ""]
+
+
+@dataclass(frozen=True)
+class Audio(Modality):
+    """As a block, from a window's features to its rows, in an `AudioContext`."""
+
+    mel_bins: int
+
+    placeholder: ClassVar[str]  # the text that grows into a clip's rows
+    placeholder_text: ClassVar[str]  # all that a user types for one clip
+    adds_special_tokens: ClassVar[bool] = True  # to a text prompt, as the model's processor does
+    transcript_tag: ClassVar[str] = ""  # if the model first names the language, what it writes after that
+
+    @property
+    @abstractmethod
+    def window_frames(self) -> int:
+        """The most that one call takes."""
+
+    @abstractmethod
+    def rows_in(self, frames: int) -> int: ...
+
+    @abstractmethod
+    def tokens_in(self, frames: int) -> int:
+        """That pass through the tower's layers, which is what a call costs."""
+
+    @abstractmethod
+    def cut(self, samples: Float[np.ndarray, " samples"], log_mel: LogMel) -> list[Window]:
+        """As the model's processor does."""
+
+    @property
+    def fewest_frames(self) -> int:
+        return _FEWEST_FRAMES
+
+    def transcription_prompt(self, context: str, language: str | None) -> tuple[str, str] | None:
+        """The texts before and after a clip. None for a model that is asked in a chat."""
+        return None
+
+    def frames_by_bucket(self) -> dict[int, int]:
+        """By the rows that a call gives, smallest first."""
+        doublings = (self.fewest_frames << power for power in range(self.window_frames.bit_length()))
+        sizes = [*(frames for frames in doublings if frames < self.window_frames), self.window_frames]
+        return {self.rows_in(frames): frames for frames in sizes}
+
+    def input_specs(self, bucket: int) -> tuple[jax.ShapeDtypeStruct, ...]:
+        """The features, and the two lengths of an `AudioContext`."""
+        features = jax.ShapeDtypeStruct((self.frames_by_bucket()[bucket], self.mel_bins), np.float32)
+        return features, jax.ShapeDtypeStruct((2,), np.int32)
+
+    def to_call(self, window: Window) -> tuple[int, tuple[np.ndarray, ...]]:
+        """The smallest bucket that holds the window, and the inputs of its program."""
+        given = len(window.features)
+        bucket, frames = next((rows, frames) for rows, frames in self.frames_by_bucket().items() if frames >= given)
+        features = np.pad(window.features, [(0, frames - given), (0, 0)])
+        return bucket, (features, np.array([given, window.heard], np.int32))
+
+    def in_windows(self, features: Float[np.ndarray, "frames mel_bins"]) -> list[Window]:
+        stretches = np.split(features, range(self.window_frames, len(features), self.window_frames))
+        return [Window(stretch, len(stretch)) for stretch in stretches]
