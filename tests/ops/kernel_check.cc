@@ -177,7 +177,7 @@ double tokenwise_error() {
   std::vector<float> x = random_values(size), y = random_values(size), normed(size), gated(size), turned(size);
   std::vector<float> adapted = y;
   rms_norm_line(x.data(), size, .5f, y.data(), normed.data());
-  activate_line(x.data(), y.data(), size, /*is_gelu=*/false, gated.data());
+  activate_line(x.data(), y.data(), size, Activation::kSilu, gated.data());
   rotate_line(x.data(), size, y.data(), y.data() + pairs, pairs, turned.data());
   add_lora_line<1>(x.data(), size, y.data(), x.data(), size, adapted.data());
   double squares = 0, dot = 0, error = 0;

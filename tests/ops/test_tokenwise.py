@@ -6,6 +6,7 @@ import pytest
 import scipy.special
 
 from intarsia.ops import registry
+from intarsia.ops.tokenwise.xla import exact_gelu
 from tests.support.backends import BACKENDS, make_attention
 
 RANDOM = np.random.default_rng(0)
@@ -52,8 +53,9 @@ def test_a_rope_over_part_of_each_head(kernel):
     [
         (jax.nn.silu, scipy.special.expit),
         (jax.nn.gelu, lambda x: (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2),
+        (exact_gelu, scipy.special.ndtr),
     ],
-    ids=["silu", "gelu"],
+    ids=["silu", "tanh gelu", "gelu"],
 )
 def test_activations_from_tiny_to_huge(kernel, function, share):
     gate = np.float32([[0, np.nan, *np.logspace(-8, 12, 100), *-np.logspace(-8, 12, 100)]])

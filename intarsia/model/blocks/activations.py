@@ -1,17 +1,18 @@
 """Activation functions, by transformers' names."""
 
 from collections.abc import Callable
-from functools import partial
 
 import jax
 from jax import Array
+
+from intarsia.ops.tokenwise.xla import exact_gelu
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
     "swish": jax.nn.silu,
     "relu": jax.nn.relu,
     "relu2": lambda x: jax.nn.relu(x) ** 2,
-    "gelu": partial(jax.nn.gelu, approximate=False),
+    "gelu": exact_gelu,
     "gelu_pytorch_tanh": jax.nn.gelu,
     "gelu_new": jax.nn.gelu,
     "gelu_fast": jax.nn.gelu,

@@ -156,9 +156,10 @@ ffi::Error rotate(Floats x, Floats table, ffi::Result<Floats> out) {
   });
 }
 
-ffi::Error activate(Floats x, ffi::Result<Floats> out, bool is_gelu, bool is_gated) {
+ffi::Error activate(Floats x, ffi::Result<Floats> out, int32_t function, bool is_gated) {
   return map_lines(x, out, [=](int64_t, const float* line, int64_t size, float* result) {
-    activate_line(line, is_gated ? line + size / 2 : nullptr, is_gated ? size / 2 : size, is_gelu, result);
+    const float* ups = is_gated ? line + size / 2 : nullptr;
+    activate_line(line, ups, is_gated ? size / 2 : size, Activation{function}, result);
   });
 }
 
@@ -322,5 +323,5 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(intarsia_rms_norm, rms_norm,
     ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Ret<Floats>().Attr<float>("eps"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(intarsia_rotate, rotate, ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Ret<Floats>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(intarsia_activate, activate,
-    ffi::Ffi::Bind().Arg<Floats>().Ret<Floats>().Attr<bool>("is_gelu").Attr<bool>("is_gated"));
+    ffi::Ffi::Bind().Arg<Floats>().Ret<Floats>().Attr<int32_t>("function").Attr<bool>("is_gated"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(intarsia_reserve, reserve, ffi::Ffi::Bind().Ret<ffi::AnyBuffer>());

@@ -56,11 +56,31 @@ void rotate_line(const float* x, int64_t size, const float* cosines, const float
   std::copy(x + 2 * pairs, x + size, out + 2 * pairs);
 }
 
-// SiLU, or GELU as tanh approximates it. Unless `ups` is null, they multiply the result.
-void activate_line(const float* x, const float* ups, int64_t size, bool is_gelu, float* out) {
+// The normal distribution's, within 1e-7, by formula 26.2.17 of Abramowitz and Stegun.
+INLINE Vec cumulative_normal(Vec x) {
+  constexpr float kSeries[] = {.319381530f, -.356563782f, 1.781477937f, -1.821255978f, 1.330274429f};
+  constexpr float kPeakDensity = .398942280f;
+  Vec t = 1.f / (1.f + .2316419f * larger(x, -x));
+  Vec series = {};
+  UNROLL for (int term = 4; term >= 0; --term) series = (series + kSeries[term]) * t;
+  Vec tail = kPeakDensity * power_of_two(-.5f * kLog2E * x * x) * series;
+  return x < 0.f ? tail : 1.f - tail;
+}
+
+// In the order of ops/tokenwise/cpu.py.
+enum class Activation : int32_t { kSilu, kTanhGelu, kGelu };
+
+// What the activation multiplies its input by.
+INLINE Vec share_let_through(Activation activation, Vec x) {
+  if (activation == Activation::kGelu) return cumulative_normal(x);
+  return logistic(activation == Activation::kTanhGelu ? 1.59576912f * (x + .044715f * x * x * x) : x);
+}
+
+// Unless `ups` is null, they multiply the result.
+void activate_line(const float* x, const float* ups, int64_t size, Activation activation, float* out) {
   for (int64_t i = 0; i < size; i += kLanes) {
     Vec v = load_up_to(x + i, size - i);
-    Vec activated = v * logistic(is_gelu ? 1.59576912f * (v + .044715f * v * v * v) : v);
+    Vec activated = v * share_let_through(activation, v);
     store_up_to(out + i, size - i, ups ? activated * load_up_to(ups + i, size - i) : activated);
   }
 }

@@ -9,9 +9,13 @@ from jax import Array
 
 from intarsia.ops.cpu.build import Library
 from intarsia.ops.tokenwise.lora import LoraBatch
-from intarsia.ops.tokenwise.xla import Activation, Tokenwise
+from intarsia.ops.tokenwise.xla import Activation, Tokenwise, exact_gelu
 
-_NATIVE_ACTIVATIONS = (jax.nn.silu, jax.nn.gelu)
+_NATIVE_ACTIVATIONS = (jax.nn.silu, jax.nn.gelu, exact_gelu)  # in the order of the C++ enum
+
+
+def _number_of(function: Activation) -> np.int32:
+    return np.int32(_NATIVE_ACTIVATIONS.index(function))
 
 
 @dataclass(frozen=True)
@@ -35,12 +39,12 @@ class CpuTokenwise(Tokenwise):
     def activate(self, function: Activation, x: Array) -> Array:
         if function not in _NATIVE_ACTIVATIONS:
             return super().activate(function, x)
-        return self._call("activate", x.shape[-1], x, is_gelu=function is jax.nn.gelu, is_gated=False)
+        return self._call("activate", x.shape[-1], x, function=_number_of(function), is_gated=False)
 
     def activate_and_mul(self, function: Activation, gate_up: Array) -> Array:
         if function not in _NATIVE_ACTIVATIONS:
             return super().activate_and_mul(function, gate_up)
-        return self._call("activate", gate_up.shape[-1] // 2, gate_up, is_gelu=function is jax.nn.gelu, is_gated=True)
+        return self._call("activate", gate_up.shape[-1] // 2, gate_up, function=_number_of(function), is_gated=True)
 
     def add_lora(self, lora: LoraBatch, x: Array, y: Array) -> Array:
         result = jax.ShapeDtypeStruct(y.shape, y.dtype)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
@@ -11,6 +12,10 @@ from intarsia.ops import sampling
 from intarsia.ops.tokenwise.lora import LoraBatch
 
 Activation = Callable[[Array], Array]
+
+
+def exact_gelu(x: Array) -> Array:
+    return jax.nn.gelu(x, approximate=False)
 
 
 @dataclass(frozen=True)

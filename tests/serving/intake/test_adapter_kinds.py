@@ -219,7 +219,11 @@ def test_an_accelerator_sets_aside_what_its_named_adapters_replace(vision_folder
     adapter = adapter_weights.read_adapter(
         setup.checkpoint.beside(paths["usual"]), setup.model, setup.limits, setup.read_tensor
     )
-    assert setup.limits.adapter_room.weight_bytes == sum(array.nbytes for array in adapter.weights.towers.values()) > 0
+    assert (
+        setup.limits.adapter_room.weight_bytes
+        == sum(array.nbytes for array in adapter.weights.towers["image"].values())
+        > 0
+    )
 
     plain, unnamed = set_up_with("text"), set_up_with()
     assert plain.limits == unnamed.limits and not plain.limits.has_adapter_embeddings

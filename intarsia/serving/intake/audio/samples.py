@@ -17,8 +17,13 @@ from intarsia.serving.intake.audio.inputs import Waveform
 Samples = Float[np.ndarray, " samples"]
 
 _FORMAT_NAMES = "WAV, FLAC, MP3, Ogg, M4A, WebM, AAC, AIFF or CAF"
-# FFmpeg reads more formats, but some of them are playlists, which would make it open other files and URLs.
-_OPTIONS = {"format_whitelist": "wav,flac,mp3,ogg,mov,matroska,aac,aiff,caf", "protocol_whitelist": "none"}
+_OPTIONS = {
+    # FFmpeg reads more formats, but some of them are playlists, which would make it open other files and URLs.
+    "format_whitelist": "wav,flac,mp3,ogg,mov,matroska,aac,aiff,caf",
+    "protocol_whitelist": "none",
+    # Searching a WAV file's samples for another codec would take as long as decoding them.
+    "max_probe_packets": "1",
+}
 _MOST_PACKETS_PER_SECOND = 400  # Opus at its finest
 _SLACK_SECONDS = 0.25  # codecs pad a clip at both ends
 _UNKNOWN_WAV_SIZE = 0x7FFF0000  # a program that streams a WAV file declares at least this, or 0
@@ -55,6 +60,8 @@ def _from_file(data: bytes, rate: int, max_seconds: int, field: str) -> Samples:
         try:
             packets = _read_packets(container, max_seconds, field)
             _check_complete(data, container, packets, field)
+            if container.format.name == "mp3":  # files that were joined have tags between their frames
+                packets = [packet for packet in packets if not bytes(packet).startswith((b"ID3", b"TAG"))]
             frames = (frame for packet in packets for frame in packet.decode())
             return _resampled(_within(frames, max_seconds, field), rate)
         except InputError:
