@@ -16,7 +16,7 @@ from tests.support.reference import Reference, greedy
 PRINTS = {
     "README.md": [None],
     "docs/datasets.md": [None, "generated_text"],
-    "docs/encoders.md": [r"\(3, 576\)", "17 positions"],
+    "docs/encoders.md": [r"\(3, 576\)", "17 positions", r"\[5, 5, 5, 5, 5, 5, 5, 5\]"],
     "docs/images.md": ["[Cc]at"],
     "docs/python.md": [r"(\w+\W+){8}"],
     "docs/rows.md": [r"\(576,\)"],

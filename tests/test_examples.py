@@ -1,3 +1,4 @@
+import shutil
 from pathlib import Path
 
 import nbclient
@@ -14,6 +15,11 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
         ("batch_from_embeddings", ["> Tokyo<", "16 cached", "Italy  Rome"]),
         ("image_features", ["(32, 576)", "cat"]),
         ("new_sense", ["step 2: loss", "untrained:", "of 8 held-out digits", "8 Axes"]),
+        pytest.param(
+            "ears",
+            ["step 2: loss", "untrained: 0.0% of 8 held-out clips", "\ntrained: "],
+            marks=pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng"),
+        ),
     ],
 )
 def test_notebooks_run(name, expected, monkeypatch):

@@ -14,6 +14,7 @@ from PIL import Image
 
 from benchmarks.quantize import write_quantized
 from intarsia import LLM
+from tests.support import tiny_audio
 from tests.support.buckets import one_bucket
 from tests.support.docs import snippets
 from tests.support.payloads import encoded
@@ -147,3 +148,22 @@ def test_smolvlm_from_a_photo_and_from_its_rows():
     assert ask({"type": "image_embeds", "image_embeds": encoded(rows.rows)}).outputs[0].text == whole.outputs[0].text
     strip, two_tiles = photo.crop((0, 50, 451, 250)), {"size": {"longest_edge": 1024}}
     reference.assert_same(ask(strip, **two_tiles), text, [strip], count=6, **two_tiles)
+
+
+def test_whispers_encoder_and_smollm2_as_an_ultravox(tmp_path):
+    name = "openai/whisper-tiny"
+    options = {"text_model_id": REAL_MODEL, "audio_model_id": name, "hidden_size": 256, "projector_ln_mid": True}
+    folder = tiny_audio.save_projector(tmp_path, transformers.AutoConfig.from_pretrained(name), 576, options)
+    reference = tiny_audio.Ultravox(folder)
+    with one_bucket():
+        llm = LLM(folder, dtype="float32", **FEW_BUCKETS)
+
+    # On a whole window, transformers' own forward is the reference.
+    whole = tiny_audio.clip(30)
+    features = reference.extractor(whole, sampling_rate=tiny_audio.RATE, return_tensors="pt").input_features
+    expected = reference.projector(reference.whisper(features).last_hidden_state[0]).detach()
+    np.testing.assert_allclose(llm.encode_audio(whole)[0], expected, 0, TOLERANCE)
+
+    text, short = "<|im_start|>user\n<|audio|><|im_end|>\n", tiny_audio.clip(3.217)
+    [output] = llm.generate({"prompt": text, "multi_modal_data": {"audio": tiny_audio.as_file(short)}}, greedy(4))
+    tiny_audio.assert_same(reference, output, text, [short])

@@ -1,5 +1,7 @@
 """The real serving programs, lowered for chips whose compilers are not installed."""
 
+import json
+
 import jax
 import pytest
 from jax.sharding import AbstractDevice, AbstractMesh
@@ -11,7 +13,7 @@ from intarsia.serving.device import sizing
 from intarsia.serving.device.choosing import choose_model
 from intarsia.serving.device.programs.catalog import describe
 from tests.support.backends import HAS_TRITON
-from tests.support.shapes import QUANTIZED, SHAPES, WITH_OTHER_KERNELS, first_layers
+from tests.support.shapes import QUANTIZED, SHAPES, WITH_OTHER_KERNELS, WITH_TOWERS, first_layers
 
 TPUS = ["TPU v5 lite", "TPU v6 lite", "TPU7x"]
 H100 = "NVIDIA H100 80GB HBM3"
@@ -77,6 +79,15 @@ def test_a_gpus_backbone_has_no_loop_and_no_conditional(model, layers, bucket, o
     assert_two_all_reduces_a_layer(text, chosen)
     if chosen.recurrent.name != "xla" or not chosen.cache_layout.recurrent_depths:  # Mosaic has no recurrent kernel
         assert "stablehlo.while" not in text and "stablehlo.case" not in text
+
+
+@pytest.mark.parametrize("chip", [TPUS[1], H100])
+@pytest.mark.parametrize("model", [slow(model) for model in WITH_TOWERS])
+def test_towers_at_their_real_widths(tmp_path, chip, model):
+    config, program = WITH_TOWERS[model]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    text, _ = lowered(program, chip, tmp_path)
+    assert any(kernel in text for kernel in ("tpu_custom_call", "triton", "mosaic_gpu"))
 
 
 def test_a_gpus_sampler_has_no_loop():

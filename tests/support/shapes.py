@@ -22,3 +22,19 @@ QUANTIZED = {
     "gptq": {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": True},
     "mxfp4": {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn.o_proj"]},
 }
+
+
+# A config whose tower has its family's real widths, and the name of one of that tower's programs.
+WITH_TOWERS = {
+    "qwen3-vl": ({"model_type": "qwen3_vl"}, "encoder_image_256x1"),
+    "gemma4": (
+        {"model_type": "gemma4", "vision_config": {"use_clipped_linears": True, "standardize": True}},
+        "encoder_image_280x1",
+    ),
+    "ultravox": (
+        {"model_type": "ultravox", "text_config": {"max_position_embeddings": 8192}, "num_projector_layers": 1},
+        "encoder_model.audio_188x1",
+    ),
+    "qwen2-audio": ({"model_type": "qwen2_audio"}, "encoder_model.audio_750x1"),
+    "qwen3-asr": ({"model_type": "qwen3_asr"}, "encoder_model.audio_416x1"),
+}
