@@ -33,6 +33,7 @@ _PRESENT = [
 ]
 # Absent even if a newer version of one of those comes to need them.
 _ABSENT = [
+    "av",
     "cachetools",
     "fastapi",
     "llguidance",
