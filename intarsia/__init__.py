@@ -14,9 +14,12 @@ if TYPE_CHECKING:
     from intarsia.model.towers.encoder import Encoder
     from intarsia.model.training import load_differentiable
     from intarsia.serving.api.async_llm import AsyncEngineArgs, AsyncLLM
+    from intarsia.serving.api.beam_search import BeamSearchOutput, BeamSearchSequence
+    from intarsia.serving.api.input_stream import StreamingInput
     from intarsia.serving.api.llm import LLM
     from intarsia.serving.api.pooling import EmbeddingRequestOutput
     from intarsia.serving.api.tables.stage import TableStage as TableStage
+    from intarsia.serving.beam_params import BeamSearchParams
     from intarsia.serving.errors import EngineStoppedError, InputError
     from intarsia.serving.intake.adapters import LoRARequest
     from intarsia.serving.intake.images.rows import ImageRows
@@ -29,6 +32,9 @@ __all__ = [
     "LLM",
     "AsyncEngineArgs",
     "AsyncLLM",
+    "BeamSearchOutput",
+    "BeamSearchParams",
+    "BeamSearchSequence",
     "CompletionOutput",
     "EmbeddingRequestOutput",
     "EmbedsPrompt",
@@ -41,6 +47,7 @@ __all__ = [
     "RequestOutput",
     "RequestOutputKind",
     "SamplingParams",
+    "StreamingInput",
     "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
@@ -51,6 +58,9 @@ __all__ = [
 _HOMES = {
     "AsyncEngineArgs": "serving.api.async_llm",
     "AsyncLLM": "serving.api.async_llm",
+    "BeamSearchOutput": "serving.api.beam_search",
+    "BeamSearchParams": "serving.beam_params",
+    "BeamSearchSequence": "serving.api.beam_search",
     "CompletionOutput": "serving.outputs",
     "EmbeddingRequestOutput": "serving.api.pooling",
     "EmbedsPrompt": "serving.prompt_types",
@@ -64,6 +74,7 @@ _HOMES = {
     "RequestOutput": "serving.outputs",
     "RequestOutputKind": "serving.sampling_params",
     "SamplingParams": "serving.sampling_params",
+    "StreamingInput": "serving.api.input_stream",
     "StructuredOutputsParams": "serving.sampling_params",
     "TableStage": "serving.api.tables.stage",  # not in __all__, since `import *` should not need pyarrow
     "TextPrompt": "serving.prompt_types",

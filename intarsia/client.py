@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from intarsia.serving.intake.tensors import TENSOR_FIELDS, encode_base64, to_array, to_file
+from intarsia.serving.intake.tensors import STEERING_ROWS, TENSOR_FIELDS, encode_base64, to_array, to_file
 
 __all__ = ["decode_rows", "encode_rows", "json_body", "multipart_body"]
 
@@ -50,7 +50,8 @@ def json_body(body: Mapping[str, Any]) -> dict[str, Any]:
 
     Returns:
         A copy in which `bytes` are base64, and so are the arrays under `prompt_embeds`, `data`, `image_embeds`,
-        `image_positions` and `audio_embeds`. Any other array, such as one of token ids, becomes a list.
+        `image_positions` and `audio_embeds`, and the `rows` of `steering`. Any other array, such as one of token ids,
+        becomes a list.
 
     Raises:
         InputError: If an array under one of those keys does not hold numbers.
@@ -95,7 +96,8 @@ def multipart_body(body: Mapping[str, Any]) -> tuple[bytes, dict[str, str]]:
 def _replace_binary(value: Any, as_text: Callable[[bytes], str], key: str = "") -> Any:
     """Copies a value, with `as_text` applied to its bytes and tensors. `key` is the dict key that it stands under."""
     if isinstance(value, Mapping):
-        return {name: _replace_binary(item, as_text, name) for name, item in value.items()}
+        inner_keys: dict[Any, Any] = {STEERING_ROWS: "data"} if key == "steering" else {}
+        return {name: _replace_binary(item, as_text, inner_keys.get(name, name)) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [_replace_binary(item, as_text, key) for item in value]
     if isinstance(value, bytes):

@@ -19,6 +19,7 @@ PRINTS = {
     "docs/encoders.md": [r"\(3, 576\)", "17 positions", r"\[5, 5, 5, 5, 5, 5, 5, 5\]"],
     "docs/images.md": ["[Cc]at"],
     "docs/python.md": [r"(\w+\W+){8}"],
+    "docs/reaching-in.md": ["terrible|bad|awful|horrible"],
     "docs/rows.md": [r"\(576,\)"],
     "docs/structured.md": ["^(yes|no)$"],
     "CONTRIBUTING.md": [None],

@@ -1,3 +1,4 @@
+import runpy
 import shutil
 from pathlib import Path
 
@@ -33,3 +34,15 @@ def test_notebooks_run(name, expected, monkeypatch):
         o.get("text") or o.get("data", {}).get("text/html") or o.get("data", {}).get("text/plain", "") for o in outputs
     )
     assert [text for text in expected if text.lower() not in shown.lower()] == []
+
+
+def test_steering_moves_the_mood_with_its_scale(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    effects = runpy.run_path(EXAMPLES / "steer.py")["effects"]
+    assert effects == sorted(effects) and effects[0] < 0 < effects[-1]
+    assert (tmp_path / "steering.png").stat().st_size
+
+
+def test_the_reward_rises_in_the_training_loop():
+    rewards = runpy.run_path(EXAMPLES / "train_in_a_loop.py")["mean_rewards"]
+    assert rewards[-1] > rewards[0] + 0.2

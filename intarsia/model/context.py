@@ -1,15 +1,16 @@
 """What blocks compute with. Serving, training and the towers each have a context of their own."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from intarsia.model.sharding import sum_shards
 from intarsia.ops.experts.contract import ExpertKernel, Pairs, grouped_linear
@@ -106,10 +107,11 @@ class CurrentLayer:
 
 
 class AddedRows(NamedTuple):
-    """Rows that join the residual between two layers. A token that gets none has zeros."""
+    """Rows that join the residual before some layers, for a tower's deepstack and for steering."""
 
-    first_layer: int  # whose input gets the first of them; the others go to the layers after it
-    rows: Float[Array, "tokens layers hidden"]
+    table: Float[Array, "rows hidden"]
+    # 0 for nothing, or a place in the table, plus 1. The last layer is the final norm.
+    places: Int[Array, "layers+1 tokens"]
 
 
 @dataclass(kw_only=True)
@@ -127,7 +129,8 @@ class LayerContext(ABC):
     # What blocks leave for later layers of the same step. Its names and shapes are set before the first layer.
     carried: dict[str, Any] = field(default_factory=dict)
     layer: CurrentLayer | None = None  # set by the stack
-    added_rows: AddedRows | None = None
+    added_rows: Sequence[AddedRows] = ()
+    may_branch: bool = False  # True where a conditional costs less than a pass over the residual
 
     def linear(self, projection: Projection, x: Float[Array, "tokens in"]) -> Float[Array, "tokens out"]:
         y = linear(x, projection.weight, live=self.live)
@@ -174,14 +177,20 @@ class LayerContext(ABC):
         return x
 
     def with_added_rows(self, x: Float[Array, "tokens hidden"], before_layer: Int[Array, ""] | int) -> Array:
-        if self.added_rows is None:
-            return x
-        first_layer, rows = self.added_rows
-        index = before_layer - first_layer
-        own = lax.dynamic_index_in_dim(rows, index, axis=1, keepdims=False)
-        return jnp.where((index >= 0) & (index < rows.shape[1]), x + own, x)
+        for table, places in self.added_rows:
+            own = places[before_layer]
+            x = self.only_if(own.any(), partial(_add_rows, table, own), x)
+        return x
+
+    def only_if(self, is_needed: Bool[Array, ""], change: Callable[[Array], Array], x: Array) -> Array:
+        """`change` must leave `x` as it is where it is not needed, since it may run all the same."""
+        return lax.cond(is_needed, change, lambda x: x, x) if self.may_branch else change(x)
 
     @property
     def kv(self) -> PagedKV:
         assert self.layer and isinstance(self.layer.state, PagedKV), "a block that attends must declare a PagedKV"
         return self.layer.state
+
+
+def _add_rows(table: Float[Array, "rows hidden"], places: Int[Array, " tokens"], x: Array) -> Array:
+    return jnp.where(places[:, None] > 0, x + table[jnp.maximum(places - 1, 0)], x)

@@ -190,9 +190,13 @@ def logprobs(
     token: Int[Array, " entries"],
     listed: Int[Array, "entries listed"],
     top: int,
+    ranked_by: Float[Array, "entries vocab"] | None = None,
 ) -> tuple[Int[Array, " entries"], Int[Array, "entries top"], Float[Array, "entries 1+top+listed"]]:
-    """Returns the token's rank, the `top` best ids, and the logprobs of the token, the best ids and the listed ids."""
-    top_ids = _best_ids(logits, top)
+    """Returns the token's rank, the `top` best ids, and the logprobs of the token, the best ids and the listed ids.
+
+    The best ids are those of `ranked_by`, if it is given.
+    """
+    top_ids = best_ids(logits if ranked_by is None else ranked_by, top)
     ids = jnp.concatenate([token[:, None], top_ids, listed], axis=1)
     picked_logits = jnp.take_along_axis(logits, ids, axis=1)
     token_logit = picked_logits[:, :1]
@@ -200,7 +204,7 @@ def logprobs(
     return rank, top_ids, picked_logits - jax.nn.logsumexp(logits, axis=1, keepdims=True)
 
 
-def _best_ids(logits: Float[Array, "entries vocab"], top: int) -> Int[Array, "entries top"]:
+def best_ids(logits: Float[Array, "entries vocab"], top: int) -> Int[Array, "entries top"]:
     """What `lax.top_k` gives, which on a GPU would sort all the logits. The best tokens lie in the best blocks."""
     if not top:
         return jnp.zeros((len(logits), 0), jnp.int32)

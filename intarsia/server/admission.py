@@ -14,7 +14,7 @@ Claim = Callable[[int, int], None]
 
 
 class Admission:
-    """Counts the engine's requests and their rows, and the bodies that are still on their way to the engine."""
+    """Counts the engine's requests and their rows, the bodies on their way to it, and what clients have loaded."""
 
     def __init__(self, service: Service, settings: Settings) -> None:
         self._service = service
@@ -44,6 +44,7 @@ class Admission:
 
     def _check_room(self, requests: int, size: int) -> None:
         held_requests, held_bytes = self._service.thread.load()
+        held_bytes += self._service.adapters.added_bytes + self._service.soft_prompts.added_bytes
         for claimed_requests, claimed_bytes in self._claims.values():
             held_requests += claimed_requests
             held_bytes += claimed_bytes

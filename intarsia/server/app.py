@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import PlainTextResponse, StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -23,6 +24,7 @@ from intarsia.server.chat import ChatWriter
 from intarsia.server.chat_request import ChatRequest
 from intarsia.server.completion_request import CompletionRequest
 from intarsia.server.completions import CompletionWriter
+from intarsia.server.control_routes import add_control_routes
 from intarsia.server.embeddings import EmbeddingRequest, EmbeddingWriter
 from intarsia.server.errors import ApiError
 from intarsia.server.fields import IGNORED_HEADER
@@ -47,7 +49,16 @@ TokenRequest = TokenizeRequest | DetokenizeRequest | EmbedTokensRequest
 
 # These threads parse requests. At most half of them can be waiting for a URL, so the others keep working.
 _READERS = ThreadPoolExecutor(2 * MOST_FETCHES, thread_name_prefix="intarsia-reader")
-_HANDLED_ERRORS = (ApiError, BusyError, InputError, EngineStoppedError, HTTPException, ClientDisconnect, Exception)
+_HANDLED_ERRORS = (
+    ApiError,
+    BusyError,
+    InputError,
+    EngineStoppedError,
+    HTTPException,
+    RequestValidationError,
+    ClientDisconnect,
+    Exception,
+)
 _DESCRIPTION = (
     "An OpenAI-compatible server whose prompts may hold embedding rows. Tensors are the base64 of a tensor file."
 )
@@ -61,7 +72,10 @@ def create_app(service: Service, settings: Settings) -> FastAPI:
     _add_middleware(app, settings)
     for error_type in _HANDLED_ERRORS:
         app.add_exception_handler(error_type, _handle_error)
-    _add_post_routes(app, _Handler(service, settings, metrics))
+    admission = Admission(service, settings)
+    document = OpenApiDocument(app)
+    _add_post_routes(app, document, _Handler(service, settings, metrics, admission))
+    add_control_routes(app, document, service, settings, admission)
     _add_status_routes(app, service, settings, metrics)
     return app
 
@@ -69,11 +83,11 @@ def create_app(service: Service, settings: Settings) -> FastAPI:
 class _Handler:
     """Serves the routes that take a body."""
 
-    def __init__(self, service: Service, settings: Settings, metrics: Metrics) -> None:
+    def __init__(self, service: Service, settings: Settings, metrics: Metrics, admission: Admission) -> None:
         self._service = service
         self._settings = settings
         self._metrics = metrics
-        self._admission = Admission(service, settings)
+        self._admission = admission
 
     async def run_model(
         self, request: Request, writer_type: type[Writer[Any]], reply_type: type[Reply] = Reply
@@ -121,9 +135,7 @@ def _add_middleware(app: FastAPI, settings: Settings) -> None:
     app.add_middleware(RequestIdMiddleware)
 
 
-def _add_post_routes(app: FastAPI, handler: _Handler) -> None:
-    document = OpenApiDocument(app)
-
+def _add_post_routes(app: FastAPI, document: OpenApiDocument, handler: _Handler) -> None:
     @app.post("/v1/completions", **document.route(CompletionRequest, schemas.Completion, _COMPLETION_EXAMPLE))
     async def completions(request: Request) -> Response:
         """Continues text, token ids, rows, or parts that mix them."""
@@ -173,14 +185,18 @@ def _add_status_routes(app: FastAPI, service: Service, settings: Settings, metri
             "permission": [],
             "root": root,
             "max_model_len": service.limits.max_model_len,
+            "encoders": [{"name": name, "takes": own.encoder.takes} for name, own in service.senses.encoders.items()],
+            "soft_prompts": [
+                {"name": name, "rows": len(one.rows)} for name, one in service.soft_prompts.by_name.copy().items()
+            ],
         }
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
-        """The names that requests may use."""
+        """The names that requests may use: of the model and its adapters, and of the encoders and soft prompts."""
         cards = [model_card(name, service.model_name, parent=None) for name in settings.served_model_name]
         for name, path in service.adapters.paths.items():
-            cards.append(model_card(name, str(path), parent=settings.served_model_name[0]))
+            cards.append(model_card(name, path or name, parent=settings.served_model_name[0]))
         return {"object": "list", "data": cards}
 
     @app.get("/version")

@@ -5,7 +5,17 @@ from typing import Annotated, Any
 from pydantic import Field, field_validator
 
 from intarsia.server.generation_request import GenerationRequest
-from intarsia.server.protocol import MAX_CHOICES, MAX_PARTS, MAX_PROMPTS, Ids, Part, RequestBody, Tensor, Texts
+from intarsia.server.protocol import (
+    MAX_CHOICES,
+    MAX_PARTS,
+    MAX_PROMPTS,
+    Ids,
+    Part,
+    PositionIds,
+    RequestBody,
+    Tensor,
+    Texts,
+)
 from intarsia.server.settings import Settings
 from intarsia.serving.errors import InputError
 from intarsia.serving.intake.tensors import Base64
@@ -24,6 +34,7 @@ class PromptFields(RequestBody):
     )
     prompt_token_ids: Ids | None = None
     prompt_is_token_ids: Annotated[list[bool], Field(fail_fast=True)] | None = None
+    position_ids: PositionIds | None = Field(None, description="Of one prompt_embeds: (T,) or (3, T).")
     prompt_parts: Annotated[list[Part], Field(fail_fast=True, max_length=MAX_PARTS)] | None = Field(
         None, description="One prompt, of parts that are joined with nothing between."
     )
@@ -76,6 +87,10 @@ class PromptFields(RequestBody):
 
     def _embeds_prompts(self, embeds: list[Any]) -> list[dict[str, Any]]:
         prompts = [{"prompt_embeds": tensor} for tensor in embeds]
+        if self.position_ids is not None:
+            if len(prompts) != 1:
+                raise InputError("position_ids go with one prompt_embeds, or into a part of that type.", "position_ids")
+            prompts[0]["position_ids"] = self.position_ids
         if self.prompt_token_ids is None and self.prompt_is_token_ids is None:
             return prompts
         if len(prompts) != 1:

@@ -33,7 +33,7 @@ class EmbeddingRequest(PromptFields, ChatFields, EngineRequest):
         if not self.messages:
             self.refuse_chat_fields()
             return self.take_plain_prompts(settings, "input")
-        if self.prompt or self.prompt_embeds or self.prompt_parts or self.prompt_token_ids:
+        if self.prompt or self.prompt_embeds or self.prompt_parts or self.prompt_token_ids or self.position_ids:
             raise InputError("messages cannot be sent with another input.", "messages")
         return [self.take_conversation(settings)]
 

@@ -3,10 +3,11 @@
 import json
 from typing import Any
 
+from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from intarsia.serving.errors import BusyError, EngineStoppedError, InputError
+from intarsia.serving.errors import BusyError, EngineStoppedError, InputError, NotLoadedError
 
 _ERROR_TYPES = {
     400: "BadRequestError",
@@ -30,12 +31,17 @@ class ApiError(Exception):
         match error:
             case ApiError():
                 return error
+            case NotLoadedError():
+                return cls(404, str(error), error.param)
             case InputError():
                 return cls(400, str(error), error.param)
             case BusyError():
                 return cls(429, str(error))
             case EngineStoppedError():
                 return cls(503, str(error))
+            case RequestValidationError():  # of a query's parameter
+                problem = error.errors()[0]
+                return cls(400, f"{problem['loc'][-1]}: {problem['msg']}.", str(problem["loc"][-1]))
             case HTTPException():
                 return cls(error.status_code, error.detail)
         return cls(500, "The server failed on this request; its log has the details.")

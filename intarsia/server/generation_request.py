@@ -2,12 +2,14 @@
 
 import dataclasses
 from abc import abstractmethod
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, NotRequired
 
-from pydantic import BaseModel, Field, SkipValidation
+from pydantic import BaseModel, Field, SkipValidation, StrictInt, with_config
+from typing_extensions import TypedDict
 
-from intarsia.server.protocol import MAX_CHOICES, EngineRequest, Ids, Texts
+from intarsia.server.protocol import MAX_CHOICES, MAX_PARTS, EngineRequest, Ids, Tensor, Texts
 from intarsia.server.settings import Settings
+from intarsia.serving.beam_params import BeamSampling
 from intarsia.serving.errors import InputError, context_length_is
 from intarsia.serving.sampling_params import RequestOutputKind, SamplingParams
 from intarsia.serving.service import Service
@@ -28,6 +30,16 @@ class JsonSchema(BaseModel):
 class ResponseFormat(BaseModel):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
+
+
+@with_config(extra="allow")  # so that `SamplingParams` sees an unknown key, and refuses it
+class SteeringEntry(TypedDict):
+    """Adds `scale` times `rows` to what enters a layer. One row without `positions` is added everywhere."""
+
+    layer: StrictInt
+    rows: Tensor | list[Any]
+    positions: NotRequired[Ids | None]
+    scale: NotRequired[float | None]
 
 
 class GenerationRequest(EngineRequest):
@@ -67,8 +79,14 @@ class GenerationRequest(EngineRequest):
     allowed_token_ids: Ids | None = None
     bad_words: Texts | None = None
     return_hidden_states: Literal["all", "last", "mean"] | None = Field(None, description="As a base64 .npy file.")
-    hidden_states_layer: int | None = None
+    hidden_states_layer: int | Ids | None = None
+    return_attention: StrictInt | None = Field(None, description="A layer's index. As a base64 .npy file.")
+    steering: Annotated[list[SteeringEntry], Field(fail_fast=True, max_length=MAX_PARTS)] | None = None
     latent_steps: int | None = Field(None, description="How often to feed the last hidden state back before sampling.")
+    soft_steps: int | None = Field(None, description="How often to feed a mix of the likeliest tokens before sampling.")
+    soft_top_k: int | None = None
+    use_beam_search: bool = Field(False, description="The choices are the best n sequences of a search with n beams.")
+    length_penalty: float = 1.0
     thinking_token_budget: int | None = Field(None, description="The most tokens of reasoning; -1 for no limit.")
     response_format: ResponseFormat | None = None
     structured_outputs: dict[str, Any] | None = Field(None, description="One of json, regex, choice and grammar.")
@@ -95,6 +113,8 @@ class GenerationRequest(EngineRequest):
         # With no default from the model, this is None, for no limit, in place of the default of `SamplingParams`.
         requested.setdefault("max_tokens", defaults.get("max_tokens"))
         requested["output_kind"] = RequestOutputKind.DELTA if self.stream else RequestOutputKind.FINAL_ONLY
+        if self.use_beam_search:  # the model's defaults are for drawing tokens
+            return BeamSampling(length_penalty=self.length_penalty, **requested)
         return SamplingParams(**(defaults | requested))
 
     def merged_structured_outputs(self) -> dict[str, Any] | None:
@@ -124,8 +144,14 @@ class GenerationRequest(EngineRequest):
             raise InputError("best_of is not supported, unless it equals n.", "best_of")
         if self.stream_options and not self.stream:
             raise InputError("stream_options needs stream to be true.", "stream_options")
-        if self.hidden_states_layer not in (None, -1) and not settings.enable_hidden_states_layer:
+        if self.length_penalty != 1 and not self.use_beam_search:
+            raise InputError("length_penalty needs use_beam_search.", "length_penalty")
+        if settings.enable_hidden_states_layer:
+            return
+        if self.hidden_states_layer not in (None, -1, [-1]):
             raise InputError("hidden_states_layer needs --enable-hidden-states-layer.", "hidden_states_layer")
+        if self.return_attention is not None:
+            raise InputError("return_attention needs --enable-hidden-states-layer.", "return_attention")
 
     def _requested_sampling(self, service: Service, settings: Settings) -> dict[str, Any]:
         """The fields of `SamplingParams` that the request sets. Most have the same name in the body."""

@@ -13,7 +13,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from intarsia.server.errors import ApiError, compressed_body, malformed_body
-from intarsia.serving.intake.tensors import TENSOR_FIELDS, Base64
+from intarsia.serving.intake.tensors import STEERING_ROWS, TENSOR_FIELDS, Base64
 
 MAX_VALUES = 2**24
 GZIP_MAGIC = b"\x1f\x8b"
@@ -31,6 +31,7 @@ _KEYS_ABOVE_TENSORS = (
     "image_embeds",
     "input_audio",
     "audio_embeds",
+    "steering",
 )
 
 
@@ -66,6 +67,8 @@ def map_tensor_fields(value: Any, replace: Callable[[str], Any], key: str = "bod
 
     It follows only the keys that can lead to a tensor, since a schema or a tool may use the same field names.
     """
+    if isinstance(value, dict) and key == "steering" and isinstance(value.get(STEERING_ROWS), str):
+        return value | {STEERING_ROWS: replace(value[STEERING_ROWS])}
     if isinstance(value, dict) and key in _KEYS_ABOVE_TENSORS:
         return {name: map_tensor_fields(item, replace, name) for name, item in value.items()}
     if isinstance(value, list) and key in _KEYS_ABOVE_TENSORS:

@@ -12,7 +12,7 @@ from intarsia.server.schemas import Error
 _REF_TEMPLATE = "#/components/schemas/{model}"
 _ERRORS = {
     400: "The request is at fault; `param` names the field.",
-    404: "No such model.",
+    404: "No such model, or a route that its flag has not enabled.",
     413: "The request is too large ever to be served.",
     429: "Too much is waiting. Try again later.",
     503: "The engine has stopped.",
@@ -28,20 +28,23 @@ class OpenApiDocument:
         app.openapi = self._build  # type: ignore[method-assign]
 
     def route(
-        self, body_type: type[RequestBody], response_type: type[BaseModel], example: dict[str, Any]
+        self, body_type: type[RequestBody], response_type: type[BaseModel] | None, example: dict[str, Any]
     ) -> dict[str, Any]:
-        """Registers a route's body, and returns the keyword arguments for its `app.post`."""
+        """Registers a route's body, and returns the arguments for its `app.post`. A response of None is text."""
         self._body_types.append(body_type)
         schema = {"$ref": _REF_TEMPLATE.format(model=body_type.__name__)}
         media_type = "multipart/form-data" if body_type.is_form else "application/json"
         request_body = {"required": True, "content": {media_type: {"schema": schema, "example": example}}}
 
-        responses: dict[int, Any] = {}
-        for status, description in _ERRORS.items():
-            responses[status] = {"model": Error, "description": description}
+        responses = self.errors()
         can_stream = "stream" in body_type.model_fields
         responses[200] = {"model": response_type, "content": {"text/event-stream": {}} if can_stream else {}}
+        if response_type is None:
+            responses[200] = {"content": {"text/plain": {}}}
         return {"responses": responses, "openapi_extra": {"requestBody": request_body}}
+
+    def errors(self) -> dict[int | str, dict[str, Any]]:
+        return {status: {"model": Error, "description": description} for status, description in _ERRORS.items()}
 
     def _build(self) -> dict[str, Any]:
         document = self._fastapi_document()

@@ -39,6 +39,7 @@ _LOGPROB_BYTES = 450
 Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
 # A client sends a string. Parsing the body may turn it into a `Base64` view, or the bytes of a multipart field.
 Tensor = str | SkipJsonSchema[InstanceOf[Base64] | InstanceOf[bytes]]
+PositionIds = Ids | Annotated[list[Ids], Field(fail_fast=True)]
 Texts = Annotated[list[str], Field(fail_fast=True)]
 
 
@@ -62,6 +63,7 @@ class Part(TypedDict, total=False):
         "image_embeds",
         "soft_prompt",
         "encoder",
+        "latent",
         "input_audio",
         "audio_url",
         "audio_embeds",
@@ -76,6 +78,8 @@ class Part(TypedDict, total=False):
     audio_url: str | dict[str, Any] | None
     audio_embeds: Tensor | dict[str, Any] | None
     uuid: str | None
+    position_ids: PositionIds | None
+    steps: StrictInt | None
 
 
 @with_config(extra="allow")
@@ -92,6 +96,10 @@ _NESTED_FIELDS = {
     "name",
     "parameters",
     "json_schema",
+    "layer",
+    "rows",
+    "positions",
+    "scale",
     "schema",
 }
 

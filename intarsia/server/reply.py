@@ -124,10 +124,10 @@ class Reply:
         def admit(row_bytes: int, positions: int) -> None:
             size = row_bytes + positions * body.bytes_per_position(params, vocab_size)
             if size > MAX_DECODED_BYTES:
-                is_only_rows = size == row_bytes and not params.return_hidden_states
+                is_only_rows = size == row_bytes and not params.return_hidden_states and not params.steering
                 raise InputError(
-                    f"The request comes to {size} bytes or more in prompt_embeds, pixels, hidden states and prompt "
-                    f"logprobs, over all its choices; expected at most {MAX_DECODED_BYTES}.",
+                    f"The request comes to {size} bytes or more in prompt_embeds, pixels, steering, hidden states, "
+                    f"attention and prompt logprobs, over all its choices; expected at most {MAX_DECODED_BYTES}.",
                     "prompt_embeds" if is_only_rows else None,
                 )
             claim(len(prompts) * params.n, size)
@@ -137,7 +137,7 @@ class Reply:
     def _lora_request(self) -> LoRARequest | None:
         """`model` may name a LoRA adapter. If the base model has the same name, the base model wins."""
         model = self.body.model
-        if model in self._service.adapters.paths and model not in self._settings.served_model_name:
+        if model and model not in self._settings.served_model_name:
             return LoRARequest(model)
         return None
 

@@ -30,6 +30,7 @@ class Choice(BaseModel):
     logprobs: dict[str, Any] | None
     token_ids: list[int] | None = Field(description="With `return_token_ids`.")
     hidden_states: str | None = Field(None, description="With `return_hidden_states`: the base64 of a .npy file.")
+    attention: str | None = Field(None, description="With `return_attention`: the base64 of a .npy file.")
 
 
 class TextChoice(Choice):
@@ -96,3 +97,8 @@ class Transcription(BaseModel):
     usage: dict[str, str | int]
     duration: float | None = None
     language: str | None = None
+
+
+class Updated(BaseModel):
+    success: bool
+    message: str

@@ -24,7 +24,12 @@ class Settings:
     tool_call_parser: str | None = option(None, "The format of the model's tool calls.", tuple(TOOL_FORMATS))
     # Off by default: each of these two lets a client work out some of the model's weights.
     enable_embed_tokens: bool = option(False, "Offer POST /v1/embed_tokens.")
-    enable_hidden_states_layer: bool = option(False, "Let a request set hidden_states_layer.")
+    enable_hidden_states_layer: bool = option(False, "Let a request set hidden_states_layer or return_attention.")
+    # Off by default: with either of these, one client changes the server for all.
+    allow_runtime_lora_updating: bool = option(
+        False, "Offer the routes that load and unload adapters and soft prompts."
+    )
+    server_dev_mode: bool = option(False, "Offer the routes that pause the engine, reset its cache and update weights.")
     allowed_origins: list[str] | None = option(None, "The origins of web pages that may call the server, or *.")
     max_waiting_requests: int = option(2**16, "Samples that may be waiting or running; then 429.", least=1)
     max_waiting_bytes: int = option(2**32, "Bytes of bodies, rows and pixels that may be held; then 429.", least=1)
@@ -49,6 +54,9 @@ class Settings:
         given.setdefault("served_model_name", [arguments["model"]])
         if "api_key" not in given:
             given["api_key"] = _keys_in_environment() or None
+        for name in ("allow_runtime_lora_updating", "server_dev_mode"):  # vLLM has these as variables
+            if os.environ.get(f"VLLM_{name.upper()}", "").strip().lower() in ("1", "true"):
+                given.setdefault(name, True)
         match given.get("allowed_origins"):
             case [str(first), *_] if first.startswith("["):  # vLLM takes the origins as one JSON list
                 given["allowed_origins"] = json.loads(first)

@@ -46,8 +46,8 @@ class Writer(ABC, Generic[Body]):
         return None
 
     def is_slow_to_write(self, output: RequestOutput, completion: CompletionOutput) -> bool:
-        """Prompt logprobs and hidden states can be large, so they are not written on the event loop."""
-        if completion.hidden_states is not None:
+        """Prompt logprobs, hidden states and attention can be large, so they are not written on the event loop."""
+        if completion.hidden_states is not None or completion.attention is not None:
             return True
         return bool(output.prompt_logprobs) and completion.index not in self.started
 
@@ -67,6 +67,8 @@ class ChoiceWriter(Writer[GenerationBody]):
         fields: dict[str, Any] = {}
         if completion.hidden_states is not None:
             fields["hidden_states"] = to_npy_text(completion.hidden_states)
+        if completion.attention is not None:
+            fields["attention"] = to_npy_text(completion.attention)
         fields["index"] = self._prompt_index * self._body.n + completion.index
         fields["finish_reason"] = completion.finish_reason
         fields["stop_reason"] = completion.stop_reason

@@ -87,6 +87,16 @@ class EngineConfig:
     reasoning_parser: str | None = option(None, "For a model that thinks before it answers.", tuple(REASONING_FORMATS))
     async_scheduling: bool = option(True, "Launch each step before reading the one before it.")
     max_logprobs: int = option(20, "The most logprobs per position; -1 for the whole vocabulary.", least=-1)
+    logprobs_mode: str = option(
+        "raw_logprobs",
+        "processed_logprobs are those that tokens are drawn from, after penalties, temperature, top-k and top-p.",
+        ("raw_logprobs", "processed_logprobs"),
+    )
+    max_steering_rows: int = option(4096, "Different rows that running requests may steer with.", least=1)
+    max_hidden_states_layers: int | None = option(
+        None, "Layers whose inputs one step can return. Default: all on CPU, else as many as 256 MiB hold.", least=1
+    )
+    uuid_cache_bytes: int = option(2**30, "For rows and encoder data that later requests name by uuid.", least=1)
     generation_config: str = option("auto", "Sampling defaults: auto (the model's), vllm (neutral) or a folder.")
     override_generation_config: dict[str, Any] | None = option(None, "Sampling defaults to lay on top.")
     use_tqdm_on_load: bool = option(True, "Show progress while loading and compiling.")

@@ -22,6 +22,10 @@ class InputError(ValueError):
         self.outputs: list[Any] = []
 
 
+class NotLoadedError(InputError):
+    """What was to be unloaded is not there. Over HTTP it is a 404."""
+
+
 class EngineStoppedError(RuntimeError):
     """The engine has failed or has been closed. It never runs again, so start a new one."""
 

@@ -8,6 +8,8 @@ from bisect import bisect_left
 from collections.abc import Callable
 from functools import cached_property
 
+from intarsia.serving.beam_params import BeamSampling
+from intarsia.serving.engine.beams import NO_SEQUENCE
 from intarsia.serving.engine.request import Request
 from intarsia.serving.outputs import CompletionOutput, Logprob, RequestOutput
 from intarsia.serving.sampling_params import RequestOutputKind
@@ -32,9 +34,9 @@ class Generation:
         self.lora_request = lora_request
         self.index = 0  # the prompt's place in its call, which the caller sets
 
-        # The engine's prompt ends with a position for each latent step. Outputs leave those out.
+        # The engine's prompt ends with a position for each latent or soft step. Outputs leave those out.
         prompt = requests[0].prompt
-        prompt_len = len(prompt) - self.params.latent_steps
+        prompt_len = requests[0].sent_length
         self.prompt_ids: list[int] = prompt.ids[:prompt_len].tolist()
         self.has_id = prompt.has_id[:prompt_len]
         self.row_bytes = prompt.row_bytes
@@ -100,6 +102,9 @@ class Generation:
         if self.awaits_scores and not prefill_is_over:
             return None  # the first request scores the prompt, and every output must have those scores
 
+        if isinstance(self.params, BeamSampling) and not self._drop_empty_beams():
+            return None
+
         changed = self._advance_samples()
         if not changed:
             return None
@@ -122,6 +127,14 @@ class Generation:
             lora_request=self.lora_request,
             index=self.index,
         )
+
+    def _drop_empty_beams(self) -> bool:
+        """A search may find fewer sequences than it has beams. False until it has ended."""
+        if not all(request.finish_reason for request in self.requests):
+            return False
+        self.requests = [request for request in self.requests if request.finish_reason != NO_SEQUENCE]
+        self._samples = self._samples[: len(self.requests)]
+        return True
 
     def _advance_samples(self) -> list["_Sample"]:
         """Returns the samples that have changed."""
@@ -200,6 +213,8 @@ class _Sample:
         collector = self.request.hidden_states
         if collector and self.finish_reason:
             output.hidden_states = collector.result(token_end)
+        if self.finish_reason:
+            output.attention = self.request.attention
         return output
 
     @cached_property

@@ -45,7 +45,9 @@ class CompletionOutput:
         stop_reason: The stop string or stop token id that ended it, or what the error was. Otherwise None, as after
             the model's own end of text.
         hidden_states: In the sample's last output, if `return_hidden_states` asked for them. They are float32, of
-            shape (positions, hidden) for "all" and (hidden,) for "last" and "mean".
+            shape (positions, hidden) for "all" and (hidden,) for "last" and "mean". A list of layers adds a first axis.
+        attention: In the sample's last output, if `return_attention` asked for it: how the prompt's last position
+            attends in that layer, as float32 of shape (heads, prompt).
     """
 
     index: int
@@ -56,6 +58,7 @@ class CompletionOutput:
     finish_reason: str | None = None
     stop_reason: int | str | None = None
     hidden_states: np.ndarray | None = field(default=None, compare=False)
+    attention: np.ndarray | None = field(default=None, compare=False)
 
     def finished(self) -> bool:
         """Returns True if this sample has ended, for whatever reason."""

@@ -49,10 +49,13 @@ class EmbedsPrompt(TypedDict):
         prompt_token_ids: Optional. One id for each row, which penalties and prompt logprobs then use.
         prompt_is_token_ids: Optional, and needs `prompt_token_ids`. Per position: True to use the id, and False to use
             the row. The other of the two is ignored.
+        position_ids: Optional. The rows' rotary positions, of shape `(T,)` or `(3, T)`. What follows goes on from the
+            largest plus one.
         cache_salt: Optional. Only prompts with the same salt share cached prefixes.
     """
 
     prompt_embeds: Any
     prompt_token_ids: NotRequired[list[int]]
     prompt_is_token_ids: NotRequired[list[bool]]
+    position_ids: NotRequired[Any]
     cache_salt: NotRequired[str]

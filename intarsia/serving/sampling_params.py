@@ -14,6 +14,7 @@ from intarsia.serving.errors import InputError
 logger = logging.getLogger(__name__)
 
 MAX_LISTED_IDS = 128
+MAX_SOFT_TOP_K = 128
 # The keys of `extra_args` that vLLM hands to its cache connectors.
 CONNECTOR_ARGS = ("kv_transfer_params", "ec_transfer_params")
 
@@ -54,7 +55,9 @@ _NUMBER_RULES = {
     "seed": _NumberRule(Integral, lambda x: True, "an integer", may_be_none=True),
     "max_tokens": _NumberRule(Integral, lambda x: x >= 1, "an integer from 1 up", may_be_none=True),
     "latent_steps": _NumberRule(Integral, lambda x: x >= 0, "an integer from 0 up"),
-    "hidden_states_layer": _NumberRule(Integral, lambda x: True, "an integer", may_be_none=True),
+    "soft_steps": _NumberRule(Integral, lambda x: x >= 0, "an integer from 0 up"),
+    "soft_top_k": _NumberRule(Integral, lambda x: 1 <= x <= MAX_SOFT_TOP_K, f"an integer from 1 to {MAX_SOFT_TOP_K}"),
+    "return_attention": _NumberRule(Integral, lambda x: not isinstance(x, bool), "a layer's index", may_be_none=True),
     "min_tokens": _NumberRule(Integral, lambda x: x >= 0, "an integer from 0 up"),
     "thinking_token_budget": _NumberRule(Integral, lambda x: x >= -1, "an integer from 0 up, or -1", may_be_none=True),
     "logprobs": _LOGPROBS_RULE,
@@ -161,9 +164,17 @@ class SamplingParams:
         return_hidden_states: Fills `CompletionOutput.hidden_states`. "all" gives a row for every position that was
             fed, "last" the last of those rows, and "mean" their mean.
         hidden_states_layer: Which hidden states, as an index into transformers' `hidden_states`: 0 is the input, and
-            -1, the default, is after the final norm. Needs `return_hidden_states`.
+            -1, the default, is after the final norm. A list of indices adds a leading axis. Needs
+            `return_hidden_states`.
+        return_attention: The index of a layer, whose attention at the prompt's last position fills
+            `CompletionOutput.attention`.
+        steering: A list of dicts. Each adds `scale` (1) times `rows` to what enters its `layer`, which is an index into
+            transformers' `hidden_states`. One row without `positions` is added everywhere. See docs/reaching-in.md.
         latent_steps: After the prompt, feeds the final hidden state back as the next row this many times before
             sampling. The steps count toward the context, and not toward `max_tokens`.
+        soft_steps: After those, this many times, feeds a mix of the embeddings of the likeliest tokens, weighted by
+            their probabilities at `temperature`, or at 1 if that is 0. They count as latent steps do.
+        soft_top_k: How many tokens a soft step mixes, up to 128.
         extra_args: Accepted for vLLM's sake. `kv_transfer_params` and `ec_transfer_params` are refused, and other
             keys are logged and ignored.
         output_kind: What each output of a stream holds. `LLM.generate` ignores it.
@@ -200,8 +211,12 @@ class SamplingParams:
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
     return_hidden_states: str | None = None
-    hidden_states_layer: int | None = None
+    hidden_states_layer: int | list[int] | None = None
+    return_attention: int | None = None
+    steering: list[dict[str, Any]] | None = None
     latent_steps: int = 0
+    soft_steps: int = 0
+    soft_top_k: int = 10
     extra_args: dict[str, Any] | None = None
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
@@ -213,7 +228,13 @@ class SamplingParams:
         self._check_hidden_states()
         if self.structured_outputs is not None:
             self.structured_outputs = as_structure(self.structured_outputs)
+        self.steering = _as_steering(self.steering)
         _check_extra_args(self.extra_args)
+
+    @property
+    def steps_after_prompt(self) -> int:
+        """The latent and soft steps together."""
+        return self.latent_steps + self.soft_steps
 
     def clone(self) -> "SamplingParams":
         """Returns a copy that has its own lists and `logit_bias`.
@@ -274,7 +295,10 @@ class SamplingParams:
     def _check_hidden_states(self) -> None:
         if self.return_hidden_states not in (None, "all", "last", "mean"):
             raise InputError("return_hidden_states must be 'all', 'last' or 'mean'.", "return_hidden_states")
-        if self.hidden_states_layer is not None and not self.return_hidden_states:
+        if self.hidden_states_layer is None:
+            return
+        self.hidden_states_layer = _as_layers(self.hidden_states_layer)
+        if not self.return_hidden_states:
             raise InputError("hidden_states_layer needs return_hidden_states.", "hidden_states_layer")
 
 
@@ -317,6 +341,34 @@ def _check_extra_args(extra_args: Any) -> None:
             warn_of_ignored(f"extra_args.{name}")
         elif value:
             raise InputError(f"extra_args.{name} is not supported.", "extra_args")
+
+
+def _as_layers(given: Any) -> int | list[int]:
+    if isinstance(given, Integral):
+        return int(given)
+    layers = list(given) if isinstance(given, Iterable) else []
+    if not layers or not all(isinstance(layer, Integral) for layer in layers):
+        raise InputError("hidden_states_layer must be an integer, or a list of at least one.", "hidden_states_layer")
+    return [int(layer) for layer in layers]
+
+
+def _as_steering(given: Any) -> list[dict[str, Any]] | None:
+    """Copies the dicts, without the keys that are None. Their arrays are read once the model is known."""
+    if given is None:
+        return None
+    if not isinstance(given, list | tuple) or not all(isinstance(entry, Mapping) for entry in given):
+        raise InputError("steering must be a list of dicts, each with a layer and rows.", "steering")
+    entries = [{key: value for key, value in entry.items() if value is not None} for entry in given]
+    for index, entry in enumerate(entries):
+        field = f"steering[{index}]"
+        if not {"layer", "rows"} <= entry.keys() <= {"layer", "rows", "positions", "scale"}:
+            raise InputError(f"{field} must have a layer and rows, and may have positions and a scale.", "steering")
+        if not isinstance(entry["layer"], Integral) or isinstance(entry["layer"], bool):
+            raise InputError(f"{field}.layer must be an integer.", "steering")
+        scale: Any = entry.get("scale", 1)
+        if not (isinstance(scale, Real) and scale < 1e38 and -scale < 1e38):
+            raise InputError(f"{field}.scale must be a finite number.", "steering")
+    return entries or None
 
 
 def _as_strings(name: str, given: Any, max_count: int) -> list[str]:

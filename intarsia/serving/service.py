@@ -18,11 +18,10 @@ from intarsia.compile_cache import events
 from intarsia.model.loading import linked
 from intarsia.model.loading.checkpoint import Checkpoint
 from intarsia.serving.config import EngineConfig
-from intarsia.serving.device.adapter_weights import naming_adapter, read_adapter
 from intarsia.serving.device.hosts.relay import Relay
 from intarsia.serving.device.startup import Setup, load_device, run_worker_unless_first, set_up
-from intarsia.serving.engine.adapter_slots import Adapter
 from intarsia.serving.engine.loop import Engine
+from intarsia.serving.engine.request import Request
 from intarsia.serving.engine.step import LOOK_UP_IDS, Device
 from intarsia.serving.engine.thread import EngineThread
 from intarsia.serving.errors import InputError
@@ -31,15 +30,20 @@ from intarsia.serving.intake.adapters import Adapters, LoRARequest
 from intarsia.serving.intake.chat_template import find_templates
 from intarsia.serving.intake.encoders.source import EncoderSource
 from intarsia.serving.intake.generation_defaults import GenerationDefaults
+from intarsia.serving.intake.media.processor_cache import ProcessorCache
 from intarsia.serving.intake.reader import PromptReader
 from intarsia.serving.intake.requests import Intake
-from intarsia.serving.intake.soft_prompts import load_soft_prompt
+from intarsia.serving.intake.soft_prompts import SoftPrompts
+from intarsia.serving.intake.sources import RowSource
+from intarsia.serving.intake.streams import StreamContext
 from intarsia.serving.intake.tokenization import Tokenization
 from intarsia.serving.reasoning_parsers import load_thinking
 from intarsia.serving.sampling_params import SamplingParams
 from intarsia.serving.senses import make_senses
 from intarsia.serving.thinking_budget import ThinkingBudget, check_thinking_budget
 from intarsia.serving.tokenizer import Tokenizer
+from intarsia.serving.updates.adapter_reader import AdapterReader
+from intarsia.serving.updates.control import Control
 
 logger = logging.getLogger(__name__)
 
@@ -83,10 +87,13 @@ class Service:
         self.defaults = _read_generation_defaults(options, setup, self.tokenizer)
         self.thinking = load_thinking(options.reasoning_parser, setup.facts.model_type, self.tokenizer)
         self.senses = make_senses(options, setup, self.tokenizer)
+        self.soft_prompts = SoftPrompts(options.soft_prompts or {}, setup.checkpoint, self.limits)
         reader = self._make_prompt_reader(options, setup)
-        self.adapters = Adapters(options, partial(_read_adapter, setup))
+        adapter_reader = AdapterReader(setup)
+        self.adapters = Adapters(options, adapter_reader)
 
         self.thread = self._start_engine(options, setup)
+        self.control = Control(self.thread, setup, self.senses, adapter_reader)
         self._intake = Intake(options, self.limits, reader, self.tokenizer, self.defaults, self.thinking)
         self._request_ids = itertools.count()
 
@@ -101,19 +108,16 @@ class Service:
             has_processor = bool(self.model.spec.modalities)
             templates = find_templates(options.chat_template, setup.folder, self.tokenizer, has_processor)
 
-        soft_prompts = {}
-        for name, source in (options.soft_prompts or {}).items():
-            soft_prompts[name] = load_soft_prompt(name, source, setup.checkpoint, self.limits)
-
+        by_uuid: ProcessorCache[Any] = ProcessorCache(options.uuid_cache_bytes)
         audio = self.model.spec.audio
         return PromptReader(
             self.limits,
             self.tokenizer,
-            options.enable_prompt_embeds,
+            RowSource(self.limits, options.enable_prompt_embeds, by_uuid),
             self.senses.media,
             templates,
-            soft_prompts,
-            EncoderSource(self.senses.encoders, options.max_audio_seconds),
+            self.soft_prompts.by_name,
+            EncoderSource(self.senses.encoders, options.max_audio_seconds, by_uuid),
             adds_special_tokens=audio is None or audio.adds_special_tokens,
         )
 
@@ -145,13 +149,29 @@ class Service:
         self.thread.check()
         adapter = self.adapters.find(lora)
         check_thinking_budget(params, self.thinking)
-        generations = []
-        for requests in self._intake.requests(prompts, params, tokenization, admit, adapter):
-            if params.thinking_token_budget is not None and self.thinking and self.tokenizer:
-                for request in requests:
-                    request.grammar = ThinkingBudget(request, self.thinking, self.limits.mask_words, self.tokenizer)
-            generations.append(Generation(self.new_id(), requests, self.tokenizer, self.thread.abort, lora))
-        return generations
+        by_prompt = self._intake.requests(prompts, params, tokenization, admit, adapter)
+        return [self._generation_of(requests, lora) for requests in by_prompt]
+
+    def prepare_piece(
+        self,
+        stream: StreamContext,
+        prompt: Any,
+        params: SamplingParams,
+        tokenization: Tokenization,
+        lora: LoRARequest | None,
+    ) -> Generation:
+        """As `prepare`, for a prompt that goes on from what the stream holds."""
+        self.thread.check()
+        # One stream has one adapter, even if another has since been loaded in its place.
+        adapter = stream.request.adapter if stream.request else self.adapters.find(lora)
+        check_thinking_budget(params, self.thinking)
+        return self._generation_of([self._intake.next_piece(stream, prompt, params, tokenization, adapter)], lora)
+
+    def _generation_of(self, requests: list[Request], lora: LoRARequest | None) -> Generation:
+        if requests[0].params.thinking_token_budget is not None and self.thinking and self.tokenizer:
+            for request in requests:
+                request.grammar = ThinkingBudget(request, self.thinking, self.limits.mask_words, self.tokenizer)
+        return Generation(self.new_id(), requests, self.tokenizer, self.thread.abort, lora)
 
     def submit(self, generations: Sequence[Generation], notify: Callable[[int], None]) -> None:
         """Starts the generations. When one is worth polling, the engine's thread calls `notify` with its place here."""
@@ -203,17 +223,12 @@ class Service:
         scheduler = self.thread.engine.scheduler
         return vars(self.thread.engine.counters) | {
             "running": len(scheduler.running),
-            "waiting": scheduler.waiting_count,
+            "waiting": scheduler.waiting_count + len(self.thread.engine.held),
             "preemptions": scheduler.preemptions,
             "cache_usage": scheduler.cache.usage,
             "relayed_bytes": self._hosts.sent_bytes,
             "compilations": events.compilations(),
         }
-
-
-def _read_adapter(setup: Setup, request: LoRARequest) -> Adapter:
-    with naming_adapter(request.lora_name):
-        return read_adapter(setup.checkpoint.beside(request.lora_path), setup.model, setup.limits, setup.read_tensor)
 
 
 def _load_tokenizer(options: EngineConfig, checkpoint: Checkpoint, folder: Path) -> Tokenizer | None:

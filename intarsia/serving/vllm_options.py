@@ -142,7 +142,6 @@ LACKING: dict[str, tuple[Any, ...]] = {
     "cpu_offload_gb": (0,),
     "data_parallel_size": (1,),
     "decode_context_parallel_size": (1,),
-    "logprobs_mode": ("raw_logprobs",),
     "lora_dtype": ("auto",),
     "model_impl": ("auto", "vllm"),
     "pipeline_parallel_size": (1,),

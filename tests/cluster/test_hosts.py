@@ -19,8 +19,10 @@ import pytest
 from intarsia.client import decode_rows, json_body
 from intarsia.commands import convert
 from intarsia.serving.device.hosts.joining import HEARTBEAT_SECONDS
+from tests.support import tiny
 from tests.support.adapted import save_adapter
-from tests.support.reference import TOLERANCE
+from tests.support.plain_loop import PlainLoop
+from tests.support.reference import TOLERANCE, Reference
 from tests.support.serving import read_metrics, wait_for
 from tests.support.tiny import HIDDEN
 from tests.support.tiny_encoder import KERNEL, signal_part
@@ -101,7 +103,7 @@ def test_the_same_output_until_a_host_is_killed(folder_of, reference, tmp_path, 
     adapted = save_adapter(folder_of("llama"), tmp_path / "lora", lora)
     convert.run(str(folder_of("llama")), str(tmp_path / "converted"))
     command = ["serve", tmp_path / "converted", *SMALL, "-tp=4", "--enable-lora", "--num-gpu-blocks-override=40"]
-    command += ["--encoders=tests.support.tiny_encoder:SIGNAL"]
+    command += ["--encoders=tests.support.tiny_encoder:SIGNAL", "--server-dev-mode", "--enable-hidden-states-layer"]
     rows = reference.random_rows(37)
     with hosts(tmp_path, [*command, f"--lora-modules=lora={tmp_path / 'lora'}"], command) as started:
         url = address(started)
@@ -122,6 +124,14 @@ def test_the_same_output_until_a_host_is_killed(folder_of, reference, tmp_path, 
         choice, _ = relayed({"prompt_embeds": rows, "latent_steps": 2, "max_tokens": 1, "return_hidden_states": "last"})
         expected = reference.states(reference.with_latent_steps(rows, 2))[-1]
         np.testing.assert_allclose(decode_rows(choice["hidden_states"]), expected, 0, TOLERANCE)
+
+        tiny.randomised((new := Reference(folder_of("llama"))).model).save_pretrained(tmp_path / "new")
+        httpx.post(f"{url}/update_weights_from_disk", json={"model_path": str(tmp_path / "new")}, timeout=60)
+        steering = [{"layer": 1, "rows": rows[0]}]
+        choice, _ = relayed({"prompt_embeds": rows, "steering": steering, "return_attention": 2, "soft_steps": 1})
+        loop = PlainLoop(new, steering).feed(rows)
+        np.testing.assert_allclose(decode_rows(choice["attention"]), loop.attention(2), 0, TOLERANCE)
+        assert choice["token_ids"][0] == loop.soft_steps(1, 10, 1).logprobs()[-1].argmax()
 
         with ThreadPoolExecutor() as pool:
             running = pool.submit(post, url, ENDLESS)

@@ -66,6 +66,8 @@ def test_state_is_updated_in_place_and_weights_are_not_copied(folder_of, backend
     for name, state in states.items():
         assert memory[name].alias_size_in_bytes == sizing.size_in_bytes(state), name
         assert memory[name].temp_size_in_bytes < sizing.size_in_bytes(state) / 10, name
+    forking = by_name["fork"].compile(cpu_mesh()).memory_analysis()
+    assert forking.alias_size_in_bytes == sizing.size_in_bytes(specs.backbone.caches) > 100 * forking.temp_size_in_bytes
     weights = by_name["backbone_4"].arguments[0]
     assert memory["backbone_4"].temp_size_in_bytes < sizing.size_in_bytes(weights) / 4
 
@@ -107,6 +109,8 @@ def decode_temporaries(shape, overrides=None, state_gib=8, **options):
     [backbone] = (program for program in programs if program.name == "backbone_4")
     memory = backbone.compile(cpu_mesh()).memory_analysis()
     assert memory.alias_size_in_bytes == sizing.size_in_bytes(specs.backbone)
+    [fork] = (program for program in programs if program.name == "fork")
+    assert fork.compile(cpu_mesh()).memory_analysis().temp_size_in_bytes < state_gib * 2**30 / 20
     return memory.temp_size_in_bytes
 
 

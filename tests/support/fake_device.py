@@ -1,8 +1,8 @@
 """A device whose "model" is checksums: each KV group is a layer that sums up what its window sees in its pages.
 With recurrent state, one more layer folds each position into a running checksum.
 
-Reading a wrong, stale or unwritten page or state changes the tokens, as does a wrong adapter, encoded row or latent
-row. So comparing with `Solo`, which has no pages, slots or steps, checks the host.
+Reading a wrong, stale or unwritten page or state changes the tokens, as does a wrong adapter, steering row,
+encoded row or latent row. So comparing with `Solo`, which has no pages, slots or steps, checks the host.
 """
 
 import zlib
@@ -12,7 +12,19 @@ import numpy as np
 
 from intarsia.compile_cache.buckets import Ladder
 from intarsia.serving.engine.limits import SNAPSHOTS_PER_STEP, Limits
-from intarsia.serving.engine.step import DRAW, LATENT, LOOKED_UP, NO_STATE, SAMPLED, UPLOADED, SetAdapter, SetPages
+from intarsia.serving.engine.step import (
+    DRAW,
+    LATENT,
+    LOOKED_UP,
+    NO_STATE,
+    SAMPLED,
+    UPLOADED,
+    Fork,
+    MixEmbeddings,
+    SetAdapter,
+    SetPages,
+    SetSteering,
+)
 
 VOCAB = 7
 ROW = 1000  # a row [x, x] is fed as the value ROW + x
@@ -54,6 +66,19 @@ def as_row(hidden):
     return 100 + hidden % 97
 
 
+def steered(value, amount):
+    return value + 1_000_000 * amount
+
+
+def mixed(hidden, top_k):
+    return checksum([hidden, top_k]) if top_k else hidden
+
+
+def beam_logprobs(hidden):
+    """By token. They do not tie."""
+    return -np.random.default_rng(hidden).uniform(0, 3, VOCAB)
+
+
 def encoded_rows(example, count):
     return example[0] + np.arange(count)
 
@@ -61,7 +86,9 @@ def encoded_rows(example, count):
 class Solo:
     """One sequence, alone."""
 
-    def __init__(self, windows=(None,), adapter_number=0, has_state=False):
+    def __init__(self, windows=(None,), adapter_number=0, has_state=False, steering=None):
+        """`steering` has an amount by position, and under None the amount for all others."""
+        self.steering = steering or {}
         self.state = 0 if has_state else None
         self.windows = windows
         self.adapter_number = adapter_number
@@ -72,6 +99,8 @@ class Solo:
         start = len(self.hidden)
         end = start + len(values)
         values = [adapted(value, self.adapter_number) for value in values]
+        amounts = [self.steering.get(at, self.steering.get(None, 0)) for at in range(start, end)]
+        values = list(map(steered, values, amounts))
         for window, inputs in zip(self.windows, self.inputs_by_layer, strict=True):
             inputs += values
             values = [attend(inputs, at, end - 1 if is_bidirectional else at, window) for at in range(start, end)]
@@ -80,8 +109,8 @@ class Solo:
                 value = self.state = checksum([self.state, value])
             self.hidden.append(value)
 
-    def latent_step(self):
-        self.feed([ROW + as_row(self.hidden[-1])])
+    def latent_step(self, top_k=0):
+        self.feed([ROW + as_row(mixed(self.hidden[-1], top_k))])
 
     def generate(self, count, stop_ids=()):
         tokens = [self.hidden[-1] % VOCAB]
@@ -99,7 +128,7 @@ class FakeComputed:
     def finite(self):
         return self.is_finite
 
-    def hidden_states(self, tapped):
+    def hidden_states(self):
         return np.repeat(as_row(self.hidden)[:, None], 2, 1).astype(np.float32)
 
 
@@ -107,12 +136,20 @@ class FakeComputed:
 class FakeSampled:
     chosen: np.ndarray
     hidden: np.ndarray
+    is_beam: np.ndarray
 
     def tokens(self):
         return self.chosen
 
     def logprobs(self):
-        return np.ones_like(self.chosen), np.zeros((len(self.chosen), 0), int), self.hidden[:, None]
+        """Any entry but a beam's has its hidden state as its logprob."""
+        best_ids = np.zeros((len(self.chosen), VOCAB), int)
+        values = np.repeat(self.hidden[:, None], 1 + VOCAB, 1).astype(float)
+        for entry in np.flatnonzero(self.is_beam):
+            logprobs = beam_logprobs(self.hidden[entry])
+            best_ids[entry] = np.argsort(-logprobs)
+            values[entry] = logprobs[[self.chosen[entry], *best_ids[entry]]]
+        return np.ones_like(self.chosen), best_ids, values
 
 
 class FakeDevice:
@@ -125,6 +162,7 @@ class FakeDevice:
         self.adapter_numbers = {-1: 0}  # by adapter slot
         self.last_token = np.zeros(limits.slots, int)
         self.last_hidden = np.zeros(limits.slots, int)
+        self.steering = np.full(limits.steering_rows, UNWRITTEN)
         self.calls = []
         self.computed = 0
 
@@ -145,12 +183,23 @@ class FakeDevice:
                 self.page_table[setup.slot] = setup.pages
             elif isinstance(setup, SetAdapter):
                 self.adapter_numbers[setup.adapter_slot] = setup.weights
+            elif isinstance(setup, SetSteering):
+                self.steering[setup.places] = setup.rows[:, 0]
+            elif isinstance(setup, Fork):
+                self.cache[setup.pages[1]] = self.cache[setup.pages[0]]
+                self.states[setup.entries[1]] = self.states[setup.entries[0]]
+            elif isinstance(setup, MixEmbeddings):
+                for slot, top_k, _ in setup.entries[setup.entries["top_k"] > 0].tolist():
+                    self.last_hidden[slot] = mixed(self.last_hidden[slot], top_k)
         tokens = step.tokens[:count]
         self.page_table[tokens["slot"], :, tokens["page_index"]] = tokens["pages"]
 
         values = np.array([self._input(step, index) for index in range(count)])
         is_spoilt = np.isin(tokens["slot"], tokens["slot"][values == POISON])  # one such row spoils its whole chunk
         values = adapted(values, np.array([self.adapter_numbers[slot] for slot in tokens["adapter"].tolist()]))
+        if step.steering is not None:
+            places = step.steering[0, :count]
+            values = steered(values, np.where(places > 0, self.steering[places - 1], 0))
         for group, window in enumerate(self.limits.kv_windows):
             values = self._layer(tokens, np.where(is_spoilt, POISON, values), group, window)
         sequences = step.sequences[step.sequences["tokens"] > 0]
@@ -170,7 +219,10 @@ class FakeDevice:
         hidden = self.hidden[entries["token"]]
         is_draw = entries["target"] == DRAW
         self.last_token[entries["slot"][is_draw]] = hidden[is_draw] % VOCAB
-        return FakeSampled(np.where(is_draw, hidden % VOCAB, entries["target"]), hidden)
+        chosen = np.where(is_draw, hidden % VOCAB, entries["target"])
+        for entry in np.flatnonzero(entries["is_beam"]):
+            chosen[entry] = beam_logprobs(hidden[entry]).argmax()
+        return FakeSampled(chosen, hidden, entries["is_beam"])
 
     def _input(self, step, index):
         token = step.tokens[index]

@@ -1,10 +1,14 @@
 """Requests for the fake device, and what each gives when it is alone."""
 
+import copy
+from dataclasses import replace
+
 import numpy as np
 
 from intarsia import SamplingParams
 from intarsia.model.towers.bucket import Bucket
 from intarsia.serving.engine.adapter_slots import Adapter
+from intarsia.serving.engine.beams import BeamSearch
 from intarsia.serving.engine.constraints import LogitConstraints
 from intarsia.serving.engine.encoding import EncoderInput, Encoding
 from intarsia.serving.engine.latent import LatentRows
@@ -12,7 +16,8 @@ from intarsia.serving.engine.page_keys import PageKeys
 from intarsia.serving.engine.prompt import Placement, Prompt, Span
 from intarsia.serving.engine.request import Request
 from intarsia.serving.engine.speculation.ngram import make_proposer
-from tests.support.fake_device import ROW, VOCAB, Solo, encoded_rows
+from intarsia.serving.engine.steering import Steering
+from tests.support.fake_device import ROW, VOCAB, Solo, beam_logprobs, encoded_rows
 
 TILE = Bucket("tiles", 0, rows=3, batch_sizes=(1, 2))
 
@@ -26,6 +31,8 @@ class Tiles(tuple):
 
 
 def values_of(part):
+    if isinstance(part, LatentRows):
+        return [ROW] * len(part)
     if isinstance(part, Tiles):
         return [ROW + row for tile in part for row in encoded_rows([tile], TILE.rows).tolist()]
     return list(part) if isinstance(part, Bidirectional) else [part]
@@ -35,32 +42,46 @@ def length_of(parts):
     return sum(len(values_of(part)) for part in parts)
 
 
-def make_prompt(parts, salt=None, latent_steps=0):
-    """A part is `Bidirectional`, `Tiles` or one value. Values from ROW up are rows, and a run of them is one span."""
+def make_prompt(parts, salt=None, latent_steps=0, steering=None):
+    """A part is `Bidirectional`, `Tiles`, `LatentRows` or one value.
+
+    Values from ROW up are rows, and a run of them is one span. `steering` is as `Solo` takes it.
+    """
     values = []
     spans = []
     is_in_run = False
     for part in parts:
-        is_row = not isinstance(part, tuple) and part >= ROW
+        is_row = not isinstance(part, tuple | LatentRows) and part >= ROW
         if isinstance(part, Tiles):
             inputs = tuple(EncoderInput.of(TILE, (np.array([tile]),), TILE.rows, cost=1) for tile in part)
             spans.append(Span(len(values), Encoding(inputs, np.arange(len(part) * TILE.rows))))
         elif isinstance(part, Bidirectional):
             spans.append(Span(len(values), _rows(part), Placement(is_bidirectional=True)))
+        elif isinstance(part, LatentRows):
+            spans.append(Span(len(values), replace(part)))
         elif is_row:
             start = spans.pop().start if is_in_run else len(values)
             spans.append(Span(start, _rows([*values[start:], part])))
         is_in_run = is_row
         values += values_of(part)
     if latent_steps:
-        spans.append(Span(len(values), LatentRows(latent_steps, 2, np.dtype(np.float32))))
+        spans.append(Span(len(values), LatentRows(latent_steps)))
     values = np.array(values + [ROW] * latent_steps)
-    return Prompt(np.where(values < ROW, values, 0).astype(np.int32), values < ROW, tuple(spans), cache_salt=salt)
+    ids = np.where(values < ROW, values, 0).astype(np.int32)
+    return Prompt(ids, values < ROW, tuple(spans), cache_salt=salt, steering=_steering(steering) if steering else None)
 
 
-def make_request(limits, parts, max_tokens=4, stop_ids=(), cached=True, salt=None, adapter_number=0, **params):
+def _steering(amounts):
+    positions = sorted(at for at in amounts if at is not None)
+    rows = _rows([ROW + amounts[at] for at in [None, *positions] if at in amounts])
+    return Steering(rows, np.zeros(len(rows), np.int64), np.array(positions, np.int64))
+
+
+def make_request(
+    limits, parts, max_tokens=4, stop_ids=(), cached=True, salt=None, adapter_number=0, steering=None, **params
+):
     params = SamplingParams(**params)
-    prompt = make_prompt(parts, salt, params.latent_steps)
+    prompt = make_prompt(parts, salt, params.latent_steps, steering)
     constraints = LogitConstraints(params, VOCAB, stop_ids)
     adapter = Adapter(bytes([adapter_number]), adapter_number, VOCAB) if adapter_number else None
     keys = PageKeys.of(prompt, limits.page_size, adapter.key if adapter else b"") if cached else None
@@ -68,13 +89,43 @@ def make_request(limits, parts, max_tokens=4, stop_ids=(), cached=True, salt=Non
     return Request(prompt, params, constraints, max_tokens, page_keys=keys, adapter=adapter, proposer=proposer)
 
 
-def prefilled(parts, windows=(None,), adapter_number=0, latent_steps=0, has_state=False):
-    solo = Solo(windows, adapter_number, has_state)
+def prefilled(parts, windows=(None,), adapter_number=0, latent_steps=0, has_state=False, steering=None):
+    solo = Solo(windows, adapter_number, has_state, steering)
     for part in parts:
-        solo.feed(values_of(part), isinstance(part, Bidirectional))
+        if isinstance(part, LatentRows):
+            for _ in range(len(part)):
+                solo.latent_step(part.top_k)
+        else:
+            solo.feed(values_of(part), isinstance(part, Bidirectional))
     for _ in range(latent_steps):
         solo.latent_step()
     return solo
+
+
+def as_search(request, width):
+    """The requests that get the results of a beam search."""
+    results = [replace(request, proposer=None, output_ids=[], logprobs=[]) for _ in range(width)]
+    search = BeamSearch(results, length_penalty=1)
+    for result in results:
+        result.search = search
+    return results
+
+
+def beam_search(solo, width, max_tokens, stop_ids, prompt_length):
+    """The best outputs, with a copy of the whole model for each beam."""
+    beams = [(0.0, [], solo)]
+    ended = []
+    for _ in range(max_tokens):
+        candidates = []
+        for total, tokens, model in beams:
+            logprobs = beam_logprobs(model.hidden[-1])
+            for token in np.argsort(-logprobs)[: 2 * width].tolist():
+                (ended if token in stop_ids else candidates).append((total + logprobs[token], [*tokens, token], model))
+        beams = [(*beam, copy.deepcopy(model)) for *beam, model in sorted(candidates, key=lambda one: -one[0])[:width]]
+        for _, tokens, model in beams:
+            model.feed(tokens[-1:])
+    found = sorted(ended + beams, key=lambda one: -one[0] / (prompt_length + len(one[1]) - (one[1][-1] in stop_ids)))
+    return [tokens for _, tokens, _ in found[:width]]
 
 
 def run(engine, *requests):

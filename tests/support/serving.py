@@ -1,5 +1,6 @@
 """Servers on loopback, in this process or in their own."""
 
+import asyncio
 import re
 import socket
 import subprocess
@@ -11,6 +12,7 @@ import httpx
 import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
+from intarsia import AsyncLLM
 from intarsia.server.app import create_app
 
 
@@ -20,6 +22,50 @@ def wait_for(condition, seconds=60):
         assert time.monotonic() < deadline, "gave up waiting"
         time.sleep(0.01)
     return result
+
+
+def as_async(llm):
+    """An `AsyncLLM` on the same engine."""
+    engine = AsyncLLM.__new__(AsyncLLM)
+    engine._service, engine._streams = llm._service, {}
+    return engine
+
+
+def answers_of(llm, pieces, params, between=lambda: None):
+    """Each piece's whole output. A piece is sent only once the one before has been answered."""
+
+    async def converse():
+        queue = asyncio.Queue()
+
+        async def sent():
+            for piece in pieces:
+                yield piece
+                await queue.get()
+
+        answers = []
+        outputs = [None]
+        async for output in as_async(llm).generate(sent(), params):
+            outputs.append(output)
+            if output.outputs[0].finish_reason and not output.finished:
+                answers.append(output)
+                between()
+                queue.put_nowait(None)
+        assert [output.finished for output in outputs[1:]] == [False] * (len(outputs) - 2) + [True]
+        return answers
+
+    return asyncio.run(converse())
+
+
+@contextmanager
+def slowed(llm):
+    """Each step takes 20 ms, so that a test can act while a request runs."""
+    device = llm._service.thread.engine._device
+    forward = device.forward
+    device.forward = lambda step: time.sleep(0.02) or forward(step)
+    try:
+        yield
+    finally:
+        del device.forward
 
 
 def read_metrics(url):

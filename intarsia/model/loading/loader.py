@@ -23,7 +23,7 @@ from intarsia.ops.matmul.formats import FilterFormat, VectorFormat, WeightFormat
 from intarsia.ops.matmul.kernel import MatmulKernel
 from intarsia.ops.quantization import QuantizedBlock
 
-_OUTPUTS_PER_BLOCK = 8192
+OUTPUTS_PER_BLOCK = 8192
 _HUGE_PAGE_BYTES = 2**21
 
 
@@ -169,26 +169,31 @@ def _array_specs(param: Param, formats: Formats, shards: int) -> list[Spec]:
     return [Spec(layer_axis + spec.shape, spec.dtype) for spec in specs]
 
 
+def comes_in_blocks(param: Param) -> bool:
+    """Of `OUTPUTS_PER_BLOCK` outputs, and not a layer at a time."""
+    return not param.layer_prefixes and len(param.tensors) == 1 and param.tensors[0].axis == 0
+
+
 def _read_blocks(param: Param, shard: int, shards: int, read: ReadTensor) -> Iterator[np.ndarray | QuantizedBlock]:
     """A stacked weight comes a layer at a time, and a large single one, such as the embedding, in blocks of outputs."""
     first, *others = param.tensors
     if first.scheme:
         for names in param.names():
             tensors = zip(names, param.tensors, strict=True)
-            yield QuantizedBlock.join([_read_quantized_share(*one, shard, shards, read) for one in tensors])
+            yield QuantizedBlock.join([read_quantized_share(*one, shard, shards, read) for one in tensors])
         return
-    if not param.layer_prefixes and not others and first.axis == 0:
+    if comes_in_blocks(param):
         share = first.share(shard, shards)
-        for start in range(0, len(share), _OUTPUTS_PER_BLOCK):
-            yield _read_share(first.name, first, share[start : start + _OUTPUTS_PER_BLOCK], read)
+        for start in range(0, len(share), OUTPUTS_PER_BLOCK):
+            yield read_share(first.name, first, share[start : start + OUTPUTS_PER_BLOCK], read)
         return
     for names in param.names():
         tensors = zip(names, param.tensors, strict=True)
-        shares = [_read_share(name, tensor, tensor.share(shard, shards), read) for name, tensor in tensors]
+        shares = [read_share(name, tensor, tensor.share(shard, shards), read) for name, tensor in tensors]
         yield np.concatenate(shares) if others else shares[0]
 
 
-def _read_quantized_share(
+def read_quantized_share(
     name: str, tensor: CheckpointTensor, shard: int, shards: int, read: ReadTensor
 ) -> QuantizedBlock:
     assert isinstance(read, TensorReader | DummyReader)
@@ -200,7 +205,7 @@ def _read_quantized_share(
     return read.read_quantized(name, tensor, stored, inputs).padded(len(share))
 
 
-def _read_share(name: str, tensor: CheckpointTensor, share: range, read: ReadTensor) -> np.ndarray:
+def read_share(name: str, tensor: CheckpointTensor, share: range, read: ReadTensor) -> np.ndarray:
     """As a vector, or as a matrix of (outputs, inputs)."""
     length = tensor.shape[tensor.axis]
     index = [slice(None)] * len(tensor.shape)

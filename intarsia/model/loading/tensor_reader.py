@@ -1,5 +1,6 @@
 """A checkpoint's tensors under one set of names, whichever way they were saved."""
 
+import copy
 import re
 from collections.abc import Callable, Container, Mapping
 from typing import TypeVar
@@ -48,18 +49,23 @@ class TensorReader:
         self._place = place
         self._tensors = with_experts_upright({our_name(name): tensor for name, tensor in tensors.items()})
         self._quantization = quantization
+        self.on_read: Callable[[str], None] = lambda name: None
 
     @property
     def names(self) -> Container[str]:
         return self._tensors.keys()
 
     def __call__(self, name: str, shape: tuple[int, ...], index: Index) -> np.ndarray:
+        self.on_read(name)
         if name.endswith(ORDER):
             return self._open_quantized(name.removesuffix(ORDER)).order()[index]
         tensor = self._open(name)
         if tensor.shape == () and shape == (1,):  # blocks declare a scalar as a vector of one
             return tensor.read(()).reshape(shape)
         return _checked_shape(name, tensor, shape).read(index)
+
+    def has(self, name: str) -> bool:
+        return self._open_if_there(name) is not None
 
     def scheme_of(self, name: str) -> Scheme | None:
         tensor = self._open(name) if self._quantization else None
@@ -102,6 +108,12 @@ class TensorReader:
         return True
 
     def _open(self, name: str, find: _Find | None = None) -> StoredTensor | QuantizedTensor:
+        tensor = self._open_if_there(name, find)
+        if tensor is None:
+            raise ValueError(f"The weights of {self._place} lack the tensor {name}.")
+        return tensor
+
+    def _open_if_there(self, name: str, find: _Find | None = None) -> StoredTensor | QuantizedTensor | None:
         find_exactly = find or self._find
 
         def find_stored(name: str) -> StoredTensor | None:
@@ -113,10 +125,7 @@ class TensorReader:
             stored = find_stored(name)
             return stored and check_float(name, stored)
 
-        tensor = find_whole(name) or find_in_gate_up(name, find_whole)
-        if tensor is None:
-            raise ValueError(f"The weights of {self._place} lack the tensor {name}.")
-        return tensor
+        return find_whole(name) or find_in_gate_up(name, find_whole)
 
     def _open_quantized(self, name: str) -> QuantizedTensor:
         tensor = self._open(name)
@@ -126,6 +135,20 @@ class TensorReader:
     def _find(self, name: str) -> StoredTensor | None:
         found = find_name(name, self._tensors)
         return self._tensors[found]() if found else None
+
+
+def watched(read: ReadTensor, on_read: Callable[[str], None]) -> ReadTensor:
+    """The same tensors. Before one is read, `on_read` is told its name, and may raise."""
+    if isinstance(read, TensorReader):
+        reader = copy.copy(read)
+        reader.on_read = on_read
+        return reader
+
+    def read_watched(name: str, shape: tuple[int, ...], index: Index) -> np.ndarray:
+        on_read(name)
+        return read(name, shape, index)
+
+    return read_watched
 
 
 def read_block(read: ReadTensor, name: str, tensor: CheckpointTensor, index: Index) -> np.ndarray:

@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +50,24 @@ class UserTower:
     def load_weights(self, read: ReadTensor, mesh: Mesh, progress: bool) -> Tree:
         return replicated(self._weights, mesh)
 
+    def checked_weights(self, source: Any) -> Tree:
+        """New weights, in any form that the encoder takes or as an NNX module. Raises ValueError if they do not fit."""
+        from flax import nnx
+
+        if isinstance(source, nnx.Module):
+            encoder = replace(self.encoder, module=source, weights=None)
+        else:
+            encoder = replace(self.encoder, weights=source)
+        try:
+            given = jax.tree.leaves_with_path(_function_and_weights(encoder)[1])
+        except Exception as error:  # Orbax and Flax raise many classes
+            raise ValueError(f"They cannot be read: {error}") from error
+        expected, structure = jax.tree.flatten_with_path(self.weight_specs())
+        if [path for path, _ in given] != [path for path, _ in expected]:
+            raise ValueError("They must be a whole tree, with the structure of the one that is served.")
+        leaves = [_checked_copy(path, leaf, spec) for (path, leaf), (_, spec) in zip(given, expected, strict=True)]
+        return jax.tree.unflatten(structure, leaves)
+
     def activation_elements(self) -> int:
         return 0
 
@@ -62,6 +81,19 @@ class UserTower:
                 raise ValueError(f"it gives the shape {shape}; expected ({batch_size}, rows, {hidden_size})")
         bucket = Bucket(self.name, len(self.buckets), shape[1], tuple(sorted(self.encoder.batch_sizes)))
         self.buckets[bucket] = specs
+
+
+def _checked_copy(path: Any, leaf: Any, spec: Spec) -> Any:
+    name = jax.tree_util.keystr(path) or "The array"
+    if np.shape(leaf) != spec.shape:
+        raise ValueError(f"{name} has the shape {np.shape(leaf)}; expected {spec.shape}.")
+    if jax.dtypes.issubdtype(spec.dtype, jax.dtypes.prng_key):
+        return leaf
+    with np.errstate(all="ignore"):
+        copy = np.array(leaf, spec.dtype)
+    if not np.isfinite(copy).all():
+        raise ValueError(f"{name} has NaN, infinity or a value too large for {copy.dtype.name}.")
+    return copy
 
 
 def _function_and_weights(encoder: Encoder) -> tuple[Callable[..., Array], Tree]:

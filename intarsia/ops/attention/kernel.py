@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Shaped
 
 from intarsia.ops.attention.contract import AttentionCall, HeadShape, RaggedBatch
 
@@ -44,6 +44,10 @@ class AttentionKernel(ABC):
     @abstractmethod
     def attend(self, call: AttentionCall, cache: Array) -> tuple[Float[Array, "tokens heads head_dim"], Array]:
         """Returns the output and the updated cache."""
+
+    def unpack_keys(self, pages: Array, kv_heads: int, head_dim: int) -> Shaped[Array, "pages page_size kv_heads dim"]:
+        """From some pages of one layer, as they are held. By default a token's keys come before its values."""
+        return pages.reshape(len(pages), self.page_size, 2, kv_heads, -1)[:, :, 0, :, :head_dim]
 
     def new_cache(self, spec: jax.ShapeDtypeStruct) -> Array:
         return jnp.zeros(spec.shape, spec.dtype)

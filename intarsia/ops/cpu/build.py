@@ -52,6 +52,13 @@ class Library:
         type_code = int(cpu_type_code(matrix.dtype))
         _handles[self.key].intarsia_pack(type_code, matrix.ctypes, *shape, panels.ctypes, sides.ctypes)
 
+    def unpack(self, dtype: np.dtype, panels: np.ndarray, sides: np.ndarray, matrix: np.ndarray) -> None:
+        """Fills a float32 matrix. All three are contiguous."""
+        shape = map(ctypes.c_int64, matrix.shape)
+        _handles[self.key].intarsia_unpack(
+            int(cpu_type_code(dtype)), panels.ctypes, sides.ctypes, *shape, matrix.ctypes
+        )
+
     def pack_scaled(self, block: QuantizedBlock, panels: np.ndarray) -> None:
         scheme = block.scheme
         type_codes = int(cpu_type_code(scheme.element)), int(cpu_type_code(scheme.scale_dtype))

@@ -217,6 +217,12 @@ void intarsia_pack(int32_t type, const void* matrix, int64_t width, int64_t dept
   pack(type, matrix, width, depth, panels, sides);
 }
 
+void intarsia_unpack(int32_t type, const uint8_t* panels, const uint8_t* sides, int64_t width, int64_t depth,
+                     float* matrix) {
+  Weights weights{type, panels, sides, depth, width};
+  for (int32_t output = 0; output < width; ++output) take_rows(weights, &output, 1, matrix + output * depth);
+}
+
 // The codes are one to a byte. `zero_points` may be null.
 void intarsia_pack_scaled(int32_t type, int32_t scale_type, int64_t width, int64_t depth, int64_t group_size,
                           const uint8_t* codes, const uint8_t* scales, const uint8_t* zero_points, uint8_t* panels) {

@@ -55,6 +55,11 @@ class PanelFormat:
         self.library.pack(np.ascontiguousarray(block, self.dtype), panels, sides)
         return panels, sides
 
+    def unpack(self, arrays: Sequence[np.ndarray], shape: Shape) -> np.ndarray:
+        matrix = np.empty(shape, np.float32)
+        self.library.unpack(self.dtype, arrays[0], arrays[1], matrix)
+        return matrix
+
     def leaf(self, arrays: Sequence[Any], shape: Shape) -> "PackedMatrix":
         panels, sides = arrays
         return PackedMatrix(panels, sides, None, shape, self)

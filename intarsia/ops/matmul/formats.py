@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, runtime_checkable
 
 import jax.numpy as jnp
 import numpy as np
@@ -29,6 +29,14 @@ class WeightFormat(Protocol):
         """What the model computes with. The arrays may have a leading layer axis."""
 
 
+@runtime_checkable
+class Unpacks(Protocol):
+    """A format of which a part can be replaced: any but those of a quantized checkpoint."""
+
+    def unpack(self, arrays: Sequence[np.ndarray], shape: Shape) -> np.ndarray:
+        """The one weight that `pack` was given, as it was rounded."""
+
+
 @dataclass(frozen=True)
 class VectorFormat:
     """For norms and biases, which are small enough to keep in float32."""
@@ -38,6 +46,9 @@ class VectorFormat:
 
     def pack(self, block: np.ndarray) -> Sequence[np.ndarray]:
         return [block.astype(np.float32)]
+
+    def unpack(self, arrays: Sequence[np.ndarray], shape: Shape) -> np.ndarray:
+        return arrays[0]
 
     def leaf(self, arrays: Sequence[Any], shape: Shape) -> Array:
         return arrays[0]
@@ -52,6 +63,9 @@ class FilterFormat(VectorFormat):
 
     def pack(self, block: np.ndarray) -> Sequence[np.ndarray]:
         return super().pack(block.T)
+
+    def unpack(self, arrays: Sequence[np.ndarray], shape: Shape) -> np.ndarray:
+        return arrays[0].T
 
 
 @dataclass(frozen=True)
@@ -71,6 +85,9 @@ class PlainFormat:
     def pack(self, block: np.ndarray) -> Sequence[np.ndarray]:
         return [block.astype(self.dtype, copy=False).view(self._held_as)]
 
+    def unpack(self, arrays: Sequence[np.ndarray], shape: Shape) -> np.ndarray:
+        return arrays[0].view(self.dtype)
+
     def leaf(self, arrays: Sequence[Any], shape: Shape) -> Matrix:
         return BitsMatrix(arrays[0], self.dtype) if self.on_cpu else arrays[0]
 
@@ -87,6 +104,10 @@ class Int8Format:
     def pack(self, block: np.ndarray) -> Sequence[np.ndarray]:
         integers, scales = quantize_int8(block)
         return [*self.integers.pack(integers), scales]
+
+    def unpack(self, arrays: Sequence[np.ndarray], shape: Shape) -> np.ndarray:
+        integers, scales = arrays
+        return self.integers.unpack([integers], shape) * scales[:, None]
 
     def leaf(self, arrays: Sequence[Any], shape: Shape) -> Matrix:
         integers, scales = arrays

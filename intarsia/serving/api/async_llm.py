@@ -2,13 +2,14 @@
 
 import asyncio
 import uuid
-from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, Self
 
 from intarsia.serving.api.async_output_stream import AsyncOutputStream
+from intarsia.serving.api.input_stream import InputStream
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.errors import InputError
 from intarsia.serving.intake.adapters import LoRARequest
@@ -17,6 +18,8 @@ from intarsia.serving.intake.tokenization import Tokenization
 from intarsia.serving.outputs import RequestOutput
 from intarsia.serving.sampling_params import SamplingParams
 from intarsia.serving.service import ModelConfig, Service
+
+_Stream = AsyncOutputStream | InputStream
 
 
 class AsyncEngineArgs(SimpleNamespace):
@@ -42,7 +45,7 @@ class AsyncLLM:
     def __init__(self, model: Any, **engine_args: Any) -> None:
         self._service = Service(EngineConfig.from_arguments(model=model, **engine_args))
         # By request id. Each is a future, so that a request can be aborted while its prompt is still being prepared.
-        self._streams: dict[str, asyncio.Future[AsyncOutputStream]] = {}
+        self._streams: dict[str, asyncio.Future[_Stream]] = {}
 
     @classmethod
     def from_engine_args(cls, engine_args: AsyncEngineArgs) -> Self:
@@ -73,7 +76,8 @@ class AsyncLLM:
         """Generates from one prompt. Cancelling the task or closing the generator aborts the request.
 
         Args:
-            prompt: Text, a list of ids, or a dict, as for `LLM.generate`.
+            prompt: Text, a list of ids, or a dict, as for `LLM.generate`. Or an async iterator of `StreamingInput`:
+                each piece then gets an output with a `finish_reason`, and only the very last has `finished`.
             sampling_params: Its `output_kind` says what each output holds. Default: the model's generation config,
                 with any overrides.
             request_id: The name by which `abort` finds the request. Default: a random one.
@@ -151,6 +155,104 @@ class AsyncLLM:
             loop = pending_stream.get_loop()
             loop.call_soon_threadsafe(pending_stream.add_done_callback, _abort_if_opened)
 
+    async def pause_generation(
+        self, *, mode: str = "abort", wait_for_inflight_requests: bool = False, clear_cache: bool = True
+    ) -> None:
+        """Holds new requests back until `resume_generation`, and returns once the engine stands still.
+
+        Args:
+            mode: What becomes of the requests that have been submitted. "abort" ends them, "wait" lets them finish, and
+                "keep" freezes them.
+            wait_for_inflight_requests: vLLM's earlier way to say "wait".
+            clear_cache: Whether to empty the prefix cache and the encoder cache. Frozen requests then compute their
+                positions again when they go on.
+
+        Raises:
+            InputError: If the mode is none of those.
+        """
+        await asyncio.to_thread(
+            self._service.control.pause, "wait" if wait_for_inflight_requests else mode, clear_cache
+        )
+
+    async def resume_generation(self) -> None:
+        """Ends a pause, if there is one."""
+        await asyncio.to_thread(self._service.control.resume)
+
+    async def is_paused(self) -> bool:
+        """Returns True between `pause_generation` and `resume_generation`."""
+        return self._service.control.is_paused
+
+    async def reset_prefix_cache(self) -> bool:
+        """As `LLM.reset_prefix_cache`. Returns True."""
+        await asyncio.to_thread(self._service.thread.reset_prefix_cache)
+        return True
+
+    async def update_weights(self, source: Any, *, encoder: str | None = None) -> None:
+        """As `LLM.update_weights`.
+
+        Args:
+            source: A folder with the whole model; a mapping or iterable of (name in the checkpoint, array) for any of
+                its tensors, such as `named_parameters()`; or the tree of `load_differentiable`. Leave it unchanged
+                until the call returns. docs/training.md has the forms for an encoder.
+            encoder: The name of one of the engine's `encoders`, to update that and not the model.
+
+        Raises:
+            InputError: If anything is wrong with the source. Nothing has changed then.
+            EngineStoppedError: If the engine has failed or has been closed.
+        """
+        await asyncio.to_thread(self._service.control.update_weights, source, encoder)
+
+    async def load_lora_adapter(
+        self, lora_name: str, source: Any, *, config: Any = None, load_inplace: bool = False
+    ) -> None:
+        """As `LLM.load_lora_adapter`.
+
+        Args:
+            lora_name: Any name.
+            source: A PEFT folder or its name on the hub, a `PeftModel`, or a mapping of its adapter's tensors.
+            config: For such a mapping: a `LoraConfig`, or the dict of its adapter_config.json.
+            load_inplace: Whether it may replace an adapter of that name. Running requests keep the old one.
+
+        Raises:
+            InputError: If the adapter cannot be used, or if the name is taken.
+        """
+        await asyncio.to_thread(self._service.adapters.load, lora_name, source, config, load_inplace)
+
+    async def unload_lora_adapter(self, lora_name: str) -> None:
+        """As `LLM.unload_lora_adapter`.
+
+        Args:
+            lora_name: As given to `load_lora_adapter`, or in `lora_modules`.
+
+        Raises:
+            InputError: If there is none of that name.
+        """
+        self._service.adapters.unload(lora_name)
+
+    async def load_soft_prompt(self, name: str, source: Any, *, load_inplace: bool = False) -> None:
+        """As `LLM.load_soft_prompt`.
+
+        Args:
+            name: Any name.
+            source: An array of (rows, hidden), a tensor file, or a PEFT folder of prompt tuning.
+            load_inplace: Whether it may replace a soft prompt of that name. Running requests keep the old one.
+
+        Raises:
+            InputError: If the rows are bad, or if the name is taken.
+        """
+        await asyncio.to_thread(self._service.soft_prompts.load, name, source, load_inplace)
+
+    async def unload_soft_prompt(self, name: str) -> None:
+        """As `LLM.unload_soft_prompt`.
+
+        Args:
+            name: As given to `load_soft_prompt`, or in `soft_prompts`.
+
+        Raises:
+            InputError: If there is none of that name.
+        """
+        self._service.soft_prompts.unload(name)
+
     def get_tokenizer(self) -> Any:
         """Returns the model's transformers tokenizer. It is a copy, so changing it does not affect the engine.
 
@@ -165,14 +267,16 @@ class AsyncLLM:
 
     async def _open_stream(
         self, request_id: str, prompt: Any, params: SamplingParams, tokenization: Tokenization, lora: LoRARequest | None
-    ) -> AsyncOutputStream:
+    ) -> _Stream:
+        if isinstance(prompt, AsyncIterable):
+            return InputStream(self._service, prompt, request_id, params, tokenization, lora)
         # Tokenizing and decoding images would block the event loop.
         [generation] = await asyncio.to_thread(self._service.prepare, [prompt], params, tokenization, lora=lora)
         generation.request_id = request_id
         return AsyncOutputStream(self._service, [generation])
 
 
-def _abort_if_opened(pending_stream: asyncio.Future[AsyncOutputStream]) -> None:
+def _abort_if_opened(pending_stream: asyncio.Future[_Stream]) -> None:
     if not pending_stream.done() or pending_stream.cancelled() or pending_stream.exception():
         return
     pending_stream.result().abort()

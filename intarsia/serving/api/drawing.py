@@ -31,8 +31,12 @@ def _chunk_starts(request: Request, cached: int, limits: Limits) -> list[int]:
     start = cached
     while start < len(prompt):
         encoder_cache.begin_step()
-        end = prompt.cut_before(min(start + limits.token_budget, len(prompt)))
-        end = encoder_cache.schedule_encoding(request, start, end)
+        latent = prompt.next_latent_span(start)
+        if latent and latent.start == start:
+            end = latent.end  # its steps show as one
+        else:
+            end = prompt.cut_before(min(start + limits.token_budget, latent.start if latent else len(prompt)))
+            end = encoder_cache.schedule_encoding(request, start, end)
         if end > start:  # otherwise the step only runs the encoder
             starts.append(start)
         start = end

@@ -12,10 +12,12 @@ from jaxtyping import Float
 from tqdm.auto import tqdm
 
 from intarsia.serving.api.arguments import Prompts, as_prompts, generations_of
+from intarsia.serving.api.beam_search import BeamSearchOutput, search
 from intarsia.serving.api.drawing import draw
 from intarsia.serving.api.encoding import encode_audio, encode_images
 from intarsia.serving.api.output_stream import OutputStream
 from intarsia.serving.api.pooling import EmbeddingOutput, EmbeddingRequestOutput, pooled, pooling_params
+from intarsia.serving.beam_params import BeamSampling, BeamSearchParams
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.display import PromptStrip
 from intarsia.serving.errors import InputError
@@ -162,6 +164,38 @@ class LLM:
             prompts, sampling_params, lora_request, tokenization_kwargs, mm_processor_kwargs, final_only=False
         )
         return stream.outputs()
+
+    def beam_search(
+        self,
+        prompts: Any,
+        params: BeamSearchParams,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
+        use_tqdm: Any = False,
+        concurrency_limit: int | None = None,
+    ) -> list[BeamSearchOutput]:
+        """Searches for each prompt's likeliest continuations. The beams share the prompt's pages.
+
+        Args:
+            prompts: One prompt, or an iterable of them, as for `generate`.
+            params: The width and the length of the search.
+            lora_request: One adapter for all prompts, or an adapter or None for each. Needs `enable_lora`.
+            use_tqdm: Whether to show a progress bar, or a callable like `tqdm` that makes one.
+            concurrency_limit: Accepted for vLLM's sake. The engine runs as many searches as it has room for.
+
+        Returns:
+            One output per prompt, in the prompts' order.
+
+        Raises:
+            InputError: If a prompt or an argument is bad, or if a prompt fails while it runs.
+            EngineStoppedError: If the engine has failed or has been closed.
+        """
+        prompts = as_prompts(prompts)
+        sampling = BeamSampling.of(params)
+        generations = generations_of(self._service, prompts, sampling, lora_request, None, None, final_only=True)
+        make_bar = use_tqdm if callable(use_tqdm) else tqdm
+        total = len(prompts) if isinstance(prompts, list) else None
+        with make_bar(total=total, desc="Searching", unit=" prompts", disable=not use_tqdm) as bar:
+            return search(self._service, generations, bar)
 
     def draw(self, prompt: Any) -> PromptStrip:
         """Shows how the engine would take a prompt now, if it ran alone. The model is not run.
@@ -372,6 +406,73 @@ class LLM:
         """
         self._service.thread.reset_prefix_cache()
         return True
+
+    def update_weights(self, source: Any, *, encoder: str | None = None) -> None:
+        """Replaces weights of the running model, or of an encoder, and returns once they serve.
+
+        Requests that have been submitted finish on the old weights first, and later ones wait. Nothing that was cached
+        is used afterwards. The weights are replaced a block at a time, so the model is never held twice.
+
+        Args:
+            source: A folder with the whole model; a mapping or iterable of (name in the checkpoint, array) for any of
+                its tensors, such as `named_parameters()`; or the tree of `load_differentiable`. Leave it unchanged
+                until the call returns. docs/training.md has the forms for an encoder.
+            encoder: The name of one of the engine's `encoders`, to update that and not the model.
+
+        Raises:
+            InputError: If anything is wrong with the source. Nothing has changed then.
+            EngineStoppedError: If the engine has failed or has been closed.
+        """
+        self._service.control.update_weights(source, encoder)
+
+    def load_lora_adapter(self, lora_name: str, source: Any, *, config: Any = None, load_inplace: bool = False) -> None:
+        """Loads an adapter, which requests then name with `LoRARequest(lora_name)`. Needs `enable_lora`.
+
+        Args:
+            lora_name: Any name.
+            source: A PEFT folder or its name on the hub, a `PeftModel`, or a mapping of its adapter's tensors.
+            config: For such a mapping: a `LoraConfig`, or the dict of its adapter_config.json.
+            load_inplace: Whether it may replace an adapter of that name. Running requests keep the old one.
+
+        Raises:
+            InputError: If the adapter cannot be used, or if the name is taken.
+        """
+        self._service.adapters.load(lora_name, source, config, load_inplace)
+
+    def unload_lora_adapter(self, lora_name: str) -> None:
+        """Removes an adapter that has a name. Running requests keep it until they end.
+
+        Args:
+            lora_name: As given to `load_lora_adapter`, or in `lora_modules`.
+
+        Raises:
+            InputError: If there is none of that name.
+        """
+        self._service.adapters.unload(lora_name)
+
+    def load_soft_prompt(self, name: str, source: Any, *, load_inplace: bool = False) -> None:
+        """Loads rows that prompts then name with the part `{"type": "soft_prompt", "name": name}`.
+
+        Args:
+            name: Any name.
+            source: An array of (rows, hidden), a tensor file, or a PEFT folder of prompt tuning.
+            load_inplace: Whether it may replace a soft prompt of that name. Running requests keep the old one.
+
+        Raises:
+            InputError: If the rows are bad, or if the name is taken.
+        """
+        self._service.soft_prompts.load(name, source, load_inplace)
+
+    def unload_soft_prompt(self, name: str) -> None:
+        """Removes a soft prompt. Running requests keep it until they end.
+
+        Args:
+            name: As given to `load_soft_prompt`, or in `soft_prompts`.
+
+        Raises:
+            InputError: If there is none of that name.
+        """
+        self._service.soft_prompts.unload(name)
 
     def _open_stream(
         self,

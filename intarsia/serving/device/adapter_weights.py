@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from intarsia.model.loading.adapters import replaced, slots, vocabulary
 from intarsia.model.loading.adapters.replaced import Leaves
-from intarsia.model.loading.adapters.stored import HOW_TO_MERGE, StoredAdapter
+from intarsia.model.loading.adapters.stored import HOW_TO_MERGE, AdapterFiles, StoredAdapter
 from intarsia.model.loading.checkpoint import Checkpoint
 from intarsia.model.loading.loader import weight_specs
 from intarsia.model.loading.tensor_reader import ReadTensor, TensorReader, find_name
@@ -61,7 +61,7 @@ def with_added_tokens(spec: ModelSpec, count: int) -> ModelSpec:
     return replace(spec, embedding=replace(spec.embedding, added_tokens=count))
 
 
-def read_adapter(files: Checkpoint, model: ServedModel, limits: Limits, read: ReadTensor) -> Adapter:
+def read_adapter(files: AdapterFiles, model: ServedModel, limits: Limits, read: ReadTensor) -> Adapter:
     """`read` gives the base model's tensors."""
     spec = model.spec
     stored = StoredAdapter(files)
@@ -96,7 +96,8 @@ def read_adapter(files: Checkpoint, model: ServedModel, limits: Limits, read: Re
     has_own_head = bool(weights.head) or head.vocab_size != spec.embedding.vocab_size
     tower_key = digest_of(towers) if towers else b""
     key = digest_of([weights._replace(towers={}), tower_key, embedding.vocab_size])
-    return Adapter(key, weights, embedding.vocab_size, has_own_head, tower_key)
+    nbytes = size_in_bytes([slot, weights.embedding, weights.head, towers])
+    return Adapter(key, weights, embedding.vocab_size, has_own_head, tower_key, stored.digest(), nbytes)
 
 
 def _is_in_checkpoint(read: ReadTensor, name: str) -> bool:

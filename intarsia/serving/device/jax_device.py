@@ -1,7 +1,7 @@
 """Runs steps on a JAX device, by calling compiled executables and nothing else."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax
@@ -12,25 +12,49 @@ from jaxtyping import Bool, Float, Int, Shaped
 
 from intarsia.model.loading.adapters.replaced import Leaves
 from intarsia.model.params import Tree
-from intarsia.model.spec import ModelSpec
 from intarsia.model.towers.tower import Encoded
 from intarsia.serving.device.adapter_weights import AdapterWeights
+from intarsia.serving.device.attention_reader import AttentionReader
 from intarsia.serving.device.programs.backbone import ADAPTER_EMBEDDINGS
+from intarsia.serving.device.served_model import ServedModel
+from intarsia.serving.device.weight_writer import WeightWriter
+from intarsia.serving.device.weight_writes import Finish, Write
 from intarsia.serving.engine.limits import Limits
-from intarsia.serving.engine.step import NO_ADAPTER, Encode, Forward, Sample, SetAdapter, SetOptions, SetPages, Setup
+from intarsia.serving.engine.step import (
+    NO_ADAPTER,
+    ROWS_PER_COPY,
+    Encode,
+    Fork,
+    Forward,
+    MixEmbeddings,
+    Sample,
+    SetAdapter,
+    SetOptions,
+    SetPages,
+    SetSteering,
+    Setup,
+    Taps,
+)
 
 
 @dataclass(frozen=True)
 class _Computed:
     is_finite: Array
     final: Array
-    tapped: Array
+    tapped_blocks: list[Array]
+    attention_readers: list[AttentionReader]
 
     def finite(self) -> Bool[np.ndarray, " seqs"]:
         return np.asarray(self.is_finite)
 
-    def hidden_states(self, tapped: bool) -> Float[np.ndarray, "tokens hidden"]:
-        return np.asarray(self.tapped if tapped else self.final)
+    def hidden_states(self) -> Float[np.ndarray, "tokens hidden"]:
+        return np.asarray(self.final)
+
+    def tapped(self) -> Float[np.ndarray, "reads hidden"]:
+        return np.concatenate(self.tapped_blocks)
+
+    def attention(self, read: int) -> Float[np.ndarray, "heads positions"]:
+        return self.attention_readers[read].weights()
 
 
 @dataclass(frozen=True)
@@ -59,21 +83,21 @@ class _Outer(NamedTuple):
 class JaxDevice:
     def __init__(
         self,
-        spec: ModelSpec,
+        model: ServedModel,
         limits: Limits,
         weights: Tree,
         tower_weights: Mapping[str, Tree],
         programs: Mapping[str, Compiled],
     ) -> None:
-        self._weights = weights
+        self._model = model
+        self._limits = limits
         self._programs = programs
-        self.backbone, self.sampler, self._no_embeds, self._no_added_rows, self._no_masks = programs["allocate"]()
-        head_size = self._scalar(limits.base_vocab_size) if limits.adapter_slots else None
-        base = _Outer(weights["embedding"], spec.head_matrix(weights), head_size, tower_weights)
-        self._outer = dict.fromkeys(range(NO_ADAPTER, limits.adapter_slots), base)
-        self._backbone_weights = dict(weights)
-        if limits.has_adapter_embeddings:
-            self._backbone_weights[ADAPTER_EMBEDDINGS] = [base.embedding] * limits.adapter_slots
+        buffers = programs["allocate"]()
+        self.backbone = buffers.backbone
+        self.sampler = buffers.sampler
+        self._zeros = buffers._replace(backbone=None, sampler=None)
+        self._writer = WeightWriter(model, weights, tower_weights)
+        self._use_weights()
 
     def encode(self, step: Encode) -> Encoded:
         for setup in step.setups:
@@ -90,17 +114,23 @@ class JaxDevice:
         for setup in step.setups:
             self._apply(setup)
         size = len(step.tokens)
-        embeds = self._no_embeds[size] if step.embeds is None else step.embeds
-        added_rows = self._no_added_rows.get(size) if step.added_rows is None else step.added_rows
-        records = _words(step.tokens), _words(step.sequences)
-        self.backbone, results = self._programs[f"backbone_{size}"](
-            self._backbone_weights, self.backbone, self.sampler.last_token, *records, embeds, added_rows
+        zeros = self._zeros
+        uploads = (
+            zeros.no_embeds[size] if step.embeds is None else step.embeds,
+            zeros.no_added_rows.get(size) if step.added_rows is None else step.added_rows,
+            zeros.no_steering[size] if step.steering is None else step.steering,
+            zeros.no_taps if step.taps is None else step.taps.lanes,
         )
-        return _Computed(*results)
+        records = _words(step.tokens), _words(step.sequences)
+        self.backbone, (is_finite, final) = self._programs[f"backbone_{size}"](
+            self._backbone_weights, self.backbone, self.sampler.last_token, *records, *uploads
+        )
+        readers = [AttentionReader(read, self._model, self.backbone, self._programs) for read in step.attention_reads]
+        return _Computed(is_finite, final, self._read_taps(step.taps) if step.taps else [], readers)
 
     def sample(self, step: Sample) -> _Sampled:
         size = len(step.entries)
-        masks = self._no_masks[size] if step.token_masks is None else step.token_masks
+        masks = self._zeros.no_masks[size] if step.token_masks is None else step.token_masks
         outer = self._outer[step.adapter_slot]
         self.sampler, results = self._programs[f"sampler_{size}"](
             outer.head, self.sampler, self.backbone.hidden, _words(step.entries), masks, outer.head_size
@@ -112,6 +142,27 @@ class JaxDevice:
     def wait(self) -> None:
         jax.block_until_ready((self.backbone, self.sampler))
 
+    def write_weights(self, write: Write) -> None:
+        """Adapter slots must be set again after the last."""
+        self.wait()
+        self._writer.write(write)
+        if isinstance(write, Finish):
+            self._use_weights()
+
+    def _use_weights(self) -> None:
+        limits = self._limits
+        self._weights = weights = self._writer.weights
+        head_size = self._scalar(limits.base_vocab_size) if limits.adapter_slots else None
+        base = _Outer(weights["embedding"], self._model.spec.head_matrix(weights), head_size, self._writer.towers)
+        self._outer = dict.fromkeys(range(NO_ADAPTER, limits.adapter_slots), base)
+        self._backbone_weights = dict(weights)
+        if limits.has_adapter_embeddings:
+            self._backbone_weights[ADAPTER_EMBEDDINGS] = [base.embedding] * limits.adapter_slots
+
+    def _read_taps(self, taps: Taps) -> list[Array]:
+        reads = np.pad(taps.reads, [(0, -len(taps.reads) % ROWS_PER_COPY), (0, 0)]).reshape(-1, ROWS_PER_COPY, 2)
+        return [self._programs["read_taps"](self.backbone.tapped, block) for block in reads]
+
     def _apply(self, setup: Setup) -> None:
         match setup:
             case SetAdapter(adapter_slot, weights):
@@ -122,6 +173,19 @@ class JaxDevice:
                 self.backbone = self._programs["set_pages"](self.backbone, np.int32(slot), pages)
             case SetOptions(slot, history, bias, listed_ids):
                 self.sampler = self._programs["set_options"](self.sampler, np.int32(slot), history, bias, listed_ids)
+            case SetSteering(places, rows):
+                steering = self._programs["set_steering"](self.backbone.steering, places, rows)
+                self.backbone = replace(self.backbone, steering=steering)
+            case Fork(pages, entries):
+                state = self.backbone
+                caches, recurrent = self._programs["fork"](state.caches, state.recurrent, pages, entries)
+                self.backbone = replace(state, caches=caches, recurrent=recurrent)
+            case MixEmbeddings(entries, adapter_slot):
+                outer = self._outer[adapter_slot]
+                mixed = self._programs["mix_embeddings"](
+                    outer.head, outer.embedding, self.backbone.last_hidden, _words(entries), outer.head_size
+                )
+                self.backbone = replace(self.backbone, last_hidden=mixed)
 
     def _outer_of(self, adapter: AdapterWeights) -> _Outer:
         base = self._outer[NO_ADAPTER]

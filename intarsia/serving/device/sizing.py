@@ -9,6 +9,8 @@ import jax
 
 from intarsia.compile_cache.buckets import Ladder
 from intarsia.compile_cache.targets import GIB
+from intarsia.model.blocks.rope import Rope
+from intarsia.model.context import PagedKV
 from intarsia.model.params import activation_width, params_in
 from intarsia.model.towers.bucket import VISION_TOWER
 from intarsia.ops import host_limits
@@ -22,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 _CPU_CACHE_BYTES = 2 * GIB
 _ENCODER_ROWS = 16384
+_TAP_BYTES = GIB // 4  # on an accelerator; a CPU pays only for the layers that are used
 _CPU_SNAPSHOT_BYTES = GIB
 _SNAPSHOTS_PER_SLOT = 8  # more are of little use, however small they are
 # Of the memory that the weights leave: the most that running requests' recurrent state, and its snapshots, each take.
@@ -136,7 +139,20 @@ def _limits_for_one_page(options: EngineConfig, model: ServedModel, slots: int, 
         adapter_rank=options.max_lora_rank,
         layers=len(spec.layers.layers),
         speculation=SpeculativeConfig.of(options.speculative_config) if options.speculative_config else None,
+        processes_logprobs=options.logprobs_mode == "processed_logprobs",
+        steering_rows=options.max_steering_rows,
+        tapped_layers=_tapped_layers(options, model),
+        heads_by_layer=tuple(kv.heads if isinstance(kv, PagedKV) else 0 for kv in spec.states()),
+        max_positions=spec.max_positions,
+        has_position_axes=any(rope.mrope_section for rope in spec.layers.find(Rope)),
     )
+
+
+def _tapped_layers(options: EngineConfig, model: ServedModel) -> int:
+    layers = len(model.spec.layers.layers)
+    layer_bytes = _token_budget(options, model) * model.spec.hidden_size * model.activation_dtype.itemsize
+    default = layers if model.on_cpu else max(_TAP_BYTES // layer_bytes - 1, 1)
+    return min(options.max_hidden_states_layers or default, layers)
 
 
 def _with_encoders(options: EngineConfig, model: ServedModel, limits: Limits) -> Limits:

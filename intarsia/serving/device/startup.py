@@ -150,7 +150,7 @@ def load_device(options: EngineConfig, setup: Setup) -> JaxDevice:
     programs = load_or_compile(describe(model, limits), mesh, progress)
     advice = "Lower kv_cache_memory_bytes, num_gpu_blocks_override, gpu_memory_utilization or max_num_seqs."
     with _explain_out_of_memory("the KV cache", advice):
-        device = JaxDevice(model.spec, limits, weights, tower_weights, programs)
+        device = JaxDevice(model, limits, weights, tower_weights, programs)
         device.wait()
     setup.hosts.start()
     return device

@@ -10,13 +10,17 @@ import numpy as np
 from intarsia.serving.engine.step import SetAdapter
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Adapter:
     key: bytes  # a hash of its weights
     weights: Any  # as the device takes them
     vocab_size: int  # the ids that it can read
     has_own_head: bool = False
     tower_key: bytes = b""  # a hash of what it changes in the model's towers; empty if nothing
+    files_key: bytes = b""  # a hash of what was stored, whatever it was merged with
+    nbytes: int = 0
+    base_tensors: frozenset[str] = frozenset()  # those of the model that it was merged with, as DoRA is
+    is_outdated: bool = False  # set once an update has changed one of those
 
 
 def digest_of(tree: Any) -> bytes:
@@ -46,6 +50,10 @@ class AdapterSlots:
         self._assigned[slot] = adapter.key
         self._to_upload[slot] = adapter
         return slot
+
+    def clear(self) -> None:
+        self._assigned = [None] * len(self._assigned)
+        self._to_upload.clear()
 
     def claim_upload(self, slot: int) -> list[SetAdapter]:
         """What the device needs before it uses the slot: its weights, once after it has changed hands."""

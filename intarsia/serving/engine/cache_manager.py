@@ -15,6 +15,7 @@ from intarsia.serving.engine.page_pool import PagePool
 from intarsia.serving.engine.plan import Plan
 from intarsia.serving.engine.request import Request
 from intarsia.serving.engine.state_cache import StateCache
+from intarsia.serving.engine.step import Fork, SetPages, Setup
 
 
 class PrefixHit(NamedTuple):
@@ -38,6 +39,7 @@ class CacheManager:
         self.capacity = np.zeros(limits.slots, np.int64)  # in positions
         self._first_page = np.zeros((limits.slots, limits.kv_groups), np.int64)
         self._may_publish = np.zeros(limits.slots, bool)
+        self._setups: list[Setup] = []
 
     @property
     def usage(self) -> float:
@@ -60,8 +62,8 @@ class CacheManager:
         ]
         return PrefixHit(length, pages, keys, matched * self._page_size)
 
-    def will_publish(self, slot: int, request: Request, hit: PrefixHit) -> bool:
-        """Whether this running request is to publish something that would make another's hit longer."""
+    def will_publish(self, slot: int, request: Request, hit: PrefixHit, up_to: int) -> bool:
+        """Whether this running request is to publish something, by `up_to`, that would make another's hit longer."""
         if not self._may_publish[slot] or request.page_keys is None:
             return False
         ends = [hit.matched_length + self._page_size]
@@ -70,7 +72,7 @@ class CacheManager:
         for end in ends:
             index = end // self._page_size - 1
             keys = hit.usable_keys[index : index + 1]
-            if end > hit.length and keys and keys == request.page_keys.keys[index : index + 1]:
+            if hit.length < end <= up_to and keys and keys == request.page_keys.keys[index : index + 1]:
                 return True
         return False
 
@@ -93,9 +95,37 @@ class CacheManager:
             self.page_table[slot, group, end - len(pages) : end] = pages
         self.capacity[slot] = hit.length
         self._may_publish[slot] = request.page_keys is not None
+        if hit.length:
+            self._setups.append(SetPages(slot, self.page_table[slot].copy()))
         if self.states:
             hit_key = hit.usable_keys[end - 1] if end else None
             self.states.attach(slot, request.prompt, hit_key, hit.length, hit.matched_length)
+
+    def fork(self, parent: int, slot: int, length: int) -> bool:
+        """Starts a slot on the `length` positions that another has computed. False if too few pages are left."""
+        full_pages, rest = divmod(length, self._page_size)
+        if rest and len(self._windows) > self.pool.available:
+            return False
+        self._first_page[slot] = self._first_page[parent]
+        self.page_table[slot, :, :full_pages] = self.page_table[parent, :, :full_pages]
+        self.capacity[slot] = full_pages * self._page_size
+        self.pool.share(self.pages_of(slot))
+        self._may_publish[slot] = self._may_publish[parent]
+        self.allocate(slot, length)
+        self._setups.append(SetPages(slot, self.page_table[slot].copy()))
+
+        # Where there is nothing to copy, a page or an entry is copied onto itself.
+        pages = self.page_table[[parent, slot], :, full_pages] if rest else np.zeros((2, len(self._windows)), np.int32)
+        entries = self.states.fork(parent, slot) if self.states else None
+        if rest or entries:
+            self._setups.append(Fork(pages, np.array(entries or (slot, slot), np.int32)))
+        return True
+
+    def take_setups(self) -> list[Setup]:
+        """What the device must do before its next step, whichever requests that step has."""
+        setups = self._setups
+        self._setups = []
+        return setups
 
     def allocate(self, slot: int, length: int) -> bool:
         """Makes room for the slot's positions up to `length`. False, with no change, if too few pages are left."""
@@ -172,8 +202,8 @@ class CacheManager:
             for index in range(self._first_visible_page(window, length), count):
                 if self.pool.find((group, keys[index])) is None:
                     return index
-        # A hit must not split a bidirectional span.
-        return request.prompt.cut_before(length) // self._page_size
+        # A hit must not split a bidirectional span, or end before a latent step.
+        return request.prompt.resume_before(request.prompt.cut_before(length)) // self._page_size
 
     def _cached_page(self, group: int, key: bytes) -> int:
         page = self.pool.find((group, key))

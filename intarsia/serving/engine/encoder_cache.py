@@ -34,8 +34,8 @@ class _Entry:
 class EncoderCache:
     """Keyed by content, salt and the adapter's tower, and evicted least recently used first.
 
-    Only what the step being planned uses is pinned. That is enough: the device runs steps in order, and a prefill that
-    stops inside a span is the first to go on in the next step. Whatever is evicted can be encoded again.
+    Only what the step being planned uses is pinned. That is enough: the device runs steps in order, and the oldest
+    prefill is the first to go on in the next step. Whatever is evicted can be encoded again.
     """
 
     def __init__(self, limits: Limits) -> None:
@@ -45,6 +45,15 @@ class EncoderCache:
         self._step = 0
         self._spent = 0
         self._jobs: dict[tuple[Bucket, int], list[Job]] = {}  # also by the adapter slot whose tower runs them
+
+    @property
+    def has_calls(self) -> bool:
+        return bool(self._jobs)
+
+    def clear(self) -> None:
+        """Call it between steps."""
+        self._entries.clear()
+        self._free = np.arange(self._limits.encoder_rows, dtype=np.int32)
 
     def begin_step(self) -> None:
         self._step += 1

@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 
 import numpy as np
-from jaxtyping import Float, Shaped
+from jaxtyping import Float, Int, Shaped
 
 from intarsia.serving.engine.encoding import Encoding
+from intarsia.serving.engine.latent import LatentRows
 from intarsia.serving.engine.plan import Chunk, Plan
+from intarsia.serving.engine.readouts import Readouts
 from intarsia.serving.engine.request import Request
 from intarsia.serving.engine.scheduler import Scheduler
 from intarsia.serving.engine.step import (
@@ -15,10 +17,12 @@ from intarsia.serving.engine.step import (
     NO_ADAPTER,
     NO_STATE,
     SEQUENCE,
+    SOFT_ENTRIES,
+    SOFT_ENTRY,
     UPLOADED,
     Forward,
+    MixEmbeddings,
     SetOptions,
-    SetPages,
     Setup,
     token_record,
 )
@@ -35,29 +39,42 @@ class ForwardBuilder:
         self._cache = scheduler.cache
         self._encoder_cache = scheduler.encoder_cache
         self._adapters = scheduler.adapters
+        self._steering = scheduler.steering
 
-    def build(self, plan: Plan) -> Forward:
+    def build(self, plan: Plan, readouts: Readouts) -> Forward:
         tokens = self._tokens(plan)
         sequences = np.zeros(self._limits.sequences_in(len(tokens)), SEQUENCE)
         used = sequences[: len(plan.slots)]
         used["slot"] = plan.slots
         used["kv_len"] = plan.ends
         used["tokens"] = plan.ends - plan.starts
+        readouts.mark_queries(sequences)
         if self._limits.has_state:
             tokens["state_write"] = NO_STATE
             used["state_read"], tokens["state_write"][: plan.token_count] = self._cache.route_states(plan)
 
-        setups: list[Setup] = []
+        setups = self._cache.take_setups()
+        for slot in plan.slots[self._slots.needs_setup[plan.slots]].tolist():
+            setups += self._setups(slot)
+        setups += self._soft_steps(tokens[: plan.decode_count])
+
         uploads = []
         for chunk, offset in plan.chunks_with_offsets():
-            if chunk.is_first:
-                setups += self._setups(chunk)
             own = tokens[offset : offset + chunk.end - chunk.start]
             uploads += [(offset + start, rows) for start, rows in self._fill_chunk(chunk, own)]
         hidden = self._limits.hidden_size
         embeds = self._joined(len(tokens), [(start, rows[:, :hidden]) for start, rows in uploads])
         added = [(start, rows[:, hidden:]) for start, rows in uploads if rows.shape[1] > hidden]
-        return Forward(setups, tokens, sequences, embeds, self._joined(len(tokens), added))
+        return Forward(
+            setups,
+            tokens,
+            sequences,
+            embeds,
+            added_rows=self._joined(len(tokens), added),
+            steering=self._steering_places(plan, tokens),
+            taps=readouts.taps,
+            attention_reads=readouts.attention_reads,
+        )
 
     def _joined(self, length: int, uploads: list[_Upload]) -> Float[np.ndarray, "tokens width"] | None:
         if not uploads:
@@ -87,7 +104,6 @@ class ForwardBuilder:
         live["page_index"] = page_indices
         live["pages"] = self._cache.page_table[slots, :, page_indices]
         live["adapter"] = self._slots.adapter[slots]
-        live["tap"] = self._slots.tap[slots]
 
         count = plan.decode_count
         decodes = tokens[:count]
@@ -117,18 +133,47 @@ class ForwardBuilder:
             if isinstance(span.rows, Encoding):
                 covered["source"] = self._encoder_cache.places_of(chunk.request, span.rows)[in_span]
             else:
+                assert not isinstance(span.rows, LatentRows), "a chunk ends before a latent step"
                 covered["source"] = UPLOADED
                 uploads.append((first - chunk.start, span.rows[in_span]))
         return uploads
 
-    def _setups(self, chunk: Chunk) -> Iterator[Setup]:
-        """What the device must know of a request before its first chunk."""
-        request = chunk.request
-        yield from self._adapters.claim_upload(int(self._slots.adapter[chunk.slot]))
-        if chunk.start > 0:
-            yield SetPages(chunk.slot, self._cache.page_table[chunk.slot].copy())
+    def _steering_places(
+        self, plan: Plan, tokens: Shaped[np.ndarray, " tokens"]
+    ) -> Int[np.ndarray, "layers+1 tokens"] | None:
+        steered = np.flatnonzero(self._slots.is_steered[plan.slots]).tolist()
+        if not steered:
+            return None
+        places = np.zeros((self._limits.layers + 1, len(tokens)), np.int32)
+        places[:, : plan.token_count] = self._slots.steering[tokens["slot"][: plan.token_count]].T
+        offsets = plan.offsets
+        for index in steered:
+            steering = plan.requests[index].prompt.steering
+            if len(steering.positions):
+                rows, positions = steering.between(plan.starts[index], plan.ends[index])
+                places[steering.layers[rows], positions + offsets[index]] = self._steering.places_of(steering)[rows] + 1
+        return places
+
+    def _soft_steps(self, decodes: Shaped[np.ndarray, " decodes"]) -> Iterator[MixEmbeddings]:
+        entries = self._slots.soft_entry[decodes["slot"][decodes["source"] == LATENT]]
+        entries = entries[entries["top_k"] > 0]
+        adapters = self._slots.adapter[entries["slot"]]
+        for adapter_slot in set(adapters.tolist()):
+            own = entries[adapters == adapter_slot]
+            for start in range(0, len(own), SOFT_ENTRIES):
+                batch = own[start : start + SOFT_ENTRIES]
+                padding = np.zeros(SOFT_ENTRIES - len(batch), SOFT_ENTRY)
+                yield MixEmbeddings(np.concatenate([batch, padding]), adapter_slot)
+
+    def _setups(self, slot: int) -> Iterator[Setup]:
+        """What the device must know of a request before its first step."""
+        request: Request = self._slots.request[slot]
+        self._slots.needs_setup[slot] = False
+        yield from self._adapters.claim_upload(int(self._slots.adapter[slot]))
+        if request.prompt.steering:
+            yield from self._steering.claim_upload(request.prompt.steering)
         if request.constraints.adjusts_logits or request.params.logprob_token_ids:
-            yield self._options(request, chunk.slot)
+            yield self._options(request, slot)
 
     def _options(self, request: Request, slot: int) -> SetOptions:
         times_generated = np.bincount(np.array(request.output_ids, np.int64), minlength=self._limits.vocab_size)

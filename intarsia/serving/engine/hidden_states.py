@@ -11,14 +11,16 @@ from intarsia.serving.sampling_params import SamplingParams
 class HiddenStateCollector:
     """Recomputing after a preemption records nothing twice. Read it once the output has ended."""
 
-    def __init__(self, params: SamplingParams, prompt_length: int) -> None:
+    def __init__(self, params: SamplingParams, prompt_length: int, start: int = 0) -> None:
+        """The positions before `start` belong to earlier pieces of a stream."""
         self._mode = params.return_hidden_states
+        self._has_layer_axis = isinstance(params.hidden_states_layer, list)
         self._prompt_length = prompt_length
-        self.next_position = prompt_length - 1 if self._mode == "last" else 0  # the first that is still wanted
+        self.next_position = prompt_length - 1 if self._mode == "last" else start  # the first that is still wanted
 
         # Positions from here on are kept one by one, and those before are only pooled.
         if self._mode == "all":
-            self._kept_from = 0
+            self._kept_from = start
         elif params.stop:  # the engine runs past a stop string, so any generated position may turn out to be the last
             self._kept_from = prompt_length
         else:
@@ -37,7 +39,7 @@ class HiddenStateCollector:
             return prompt_length + max_tokens
         return max_tokens if params.stop else 1
 
-    def record(self, start: int, states: Float[np.ndarray, "positions hidden"]) -> None:
+    def record(self, start: int, states: Float[np.ndarray, "positions layers hidden"]) -> None:
         new = states[self.next_position - start :]
         pooled_count = max(self._kept_from - self.next_position, 0)
         pooled = new[:pooled_count]
@@ -50,11 +52,14 @@ class HiddenStateCollector:
             self._kept.append(kept.astype(np.float32))
         self.next_position = start + len(states)
 
-    def result(self, generated: int) -> Float[np.ndarray, "*positions hidden"] | None:
+    def result(self, generated: int) -> Float[np.ndarray, "*layers_and_positions hidden"] | None:
         """For an output of this many tokens, of which the last was never fed."""
         if not generated:
             return None
-        fed = self._prompt_length + generated - 1
+        by_layer = np.moveaxis(self._states(fed=self._prompt_length + generated - 1), -2, 0)
+        return np.ascontiguousarray(by_layer if self._has_layer_axis else by_layer[0])
+
+    def _states(self, fed: int) -> Float[np.ndarray, "*positions layers hidden"]:
         kept = np.concatenate(self._kept)[: fed - self._kept_from] if self._kept else np.zeros((0, 1))
         if self._mode == "all":
             return kept

@@ -21,7 +21,9 @@ class HostRows:
     nbytes: int
     _refusal: str  # how the message begins, if the encoder fails
     _start: Callable[[], Future[Rows]]
+    _current_version: Callable[[], int]  # of the encoder's weights
     _future: Future[Rows] | None = None
+    _version: int = 0  # when the future was started
 
     def __len__(self) -> int:
         return self._count
@@ -35,7 +37,9 @@ class HostRows:
 
     def start(self) -> Future[Rows]:
         """Returns at once."""
-        if self._future is None:
+        version = self._current_version()
+        if self._future is None or self._version != version:
+            self._version = version
             self._future = self._start()
         return self._future
 

@@ -46,6 +46,12 @@ class Limits:
     adapter_room: AdapterRoom = AdapterRoom()
     layers: int = 1
     speculation: SpeculativeConfig | None = None
+    processes_logprobs: bool = False  # as `logprobs_mode` says
+    steering_rows: int = 0  # in the table that all running requests share
+    tapped_layers: int = 0  # how many layers' inputs one step can keep
+    heads_by_layer: tuple[int, ...] = ()  # 0 for a layer that does not attend
+    max_positions: int = 2**30  # the model's own context, which bounds `position_ids`
+    has_position_axes: bool = False  # True if rotary positions have three axes
 
     @property
     def token_budget(self) -> int:

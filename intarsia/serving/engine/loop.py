@@ -2,13 +2,15 @@
 
 import time
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from intarsia.serving.engine.adapter_slots import Adapter
+from intarsia.serving.engine.beams import BeamSearch
 from intarsia.serving.engine.counters import Counters, Durations
 from intarsia.serving.engine.encoding import EncoderInput
 from intarsia.serving.engine.forward_builder import ForwardBuilder
@@ -16,6 +18,7 @@ from intarsia.serving.engine.limits import Limits
 from intarsia.serving.engine.parked import failure_of
 from intarsia.serving.engine.plan import Plan
 from intarsia.serving.engine.prompt import Prompt
+from intarsia.serving.engine.readouts import Readouts
 from intarsia.serving.engine.request import Request
 from intarsia.serving.engine.sample_builder import Owners, build_samples
 from intarsia.serving.engine.sampler_results import DISCARDED, SamplerResult
@@ -40,6 +43,7 @@ _FAILURES = {
     "otherwise try dtype float32.",
     NONE_ALLOWED: "No token can be chosen: the request's bans, allowed_token_ids and penalties rule out all.",
 }
+_OUTDATED_ADAPTER = "The model's weights were updated after this request's adapter was merged with them. Send it again."
 
 
 class _InFlight(NamedTuple):
@@ -48,7 +52,8 @@ class _InFlight(NamedTuple):
     plan: Plan
     computed: Computed
     samples: list[tuple[Sample, Owners, Sampled]]
-    hidden_state_readers: list[int]  # indices into the plan's sequences
+    readouts: Readouts
+    is_in_prompts: bool  # True if some of its positions are a prompt's
 
 
 class Engine:
@@ -68,21 +73,71 @@ class Engine:
         self._in_flight: _InFlight | None = None
         self._prompt_users: Counter[Prompt] = Counter()  # the n samples of a prompt share its rows
         self._to_notify: list[Request] = []
+        self.unfinished: dict[Request, None] = {}  # all that callers wait for, oldest first
+        # While there is any reason to, new requests are held back from the scheduler.
+        self._reasons_to_hold: set[str] = set()
+        self.held: dict[Request, None] = {}
+        self.is_frozen = False  # if so, no step runs
 
     @property
     def has_work(self) -> bool:
-        return bool(self.scheduler.waiting or self.scheduler.running or self._in_flight)
+        return bool(self.scheduler.waiting or self.scheduler.running or self._in_flight) and not self.is_frozen
+
+    @property
+    def is_drained(self) -> bool:
+        """True if nothing is left to run until held or frozen requests are let go."""
+        return self.is_frozen or len(self.unfinished) == len(self.held)
 
     def add(self, request: Request) -> None:
         if request.prompt not in self._prompt_users:
             self.counters.row_bytes += request.prompt.row_bytes
         self._prompt_users[request.prompt] += 1
-        self.scheduler.add(request)
+        self.unfinished[request] = None
+        if self._reasons_to_hold:
+            self.held[request] = None
+        else:
+            self._start(request)
 
     def abort(self, request: Request) -> None:
-        if self.scheduler.holds(request):
+        """One that has ended gives up the slot that it may have kept."""
+        if request in self.unfinished:
             self._finish(request, "abort")
             self.notify()
+        else:
+            self.scheduler.remove(request)
+
+    def hold(self, reason: str) -> None:
+        self._reasons_to_hold.add(reason)
+
+    def release(self, reason: str) -> None:
+        self._reasons_to_hold.discard(reason)
+        while self.held and not self._reasons_to_hold:
+            request = next(iter(self.held))
+            del self.held[request]
+            self._start(request)
+
+    def freeze(self) -> None:
+        self._read_results()
+        self.notify()
+        self.is_frozen = True
+
+    def forget_results(self) -> None:
+        self._read_results()
+        self.notify()
+        self.scheduler.forget_results()
+
+    def write_weights(self, writes: Iterable[Any]) -> None:
+        self.forget_results()
+        for write in writes:
+            self._device.write_weights(write)
+
+    def fail_outdated(self) -> None:
+        """Ends the requests whose adapters an update has outdated."""
+        for request in list(self.unfinished):
+            if request in self.unfinished and request.adapter and request.adapter.is_outdated:
+                request.error = _OUTDATED_ADAPTER
+                self._finish(request, "error")
+        self.notify()
 
     def unpark(self, request: Request) -> None:
         if request not in self.scheduler.parked.requests:  # it has been aborted
@@ -128,11 +183,13 @@ class Engine:
         else:
             if self._speculator:
                 plan = self._speculator.add_drafts(plan)
-            computed = self._launch_backbone(plan)
+            readouts = Readouts(plan, self.scheduler)
+            computed = self._launch_backbone(plan, readouts)
             self._read_results()
-            self._in_flight = self._launch_samplers(plan, computed)
-        if not self._run_ahead:
-            self._read_results()
+            self._in_flight = self._launch_samplers(plan, computed, readouts)
+            # A request that another goes on from must not be fed a token beyond its end.
+            if not self._run_ahead or self.scheduler.slots.keeps_slot[plan.slots].any():
+                self._read_results()
         # Last, so that whoever wakes up competes for the interpreter while the device is busy.
         self.notify()
 
@@ -141,38 +198,49 @@ class Engine:
             request.notify()
         self._to_notify.clear()
 
+    def _start(self, request: Request) -> None:
+        if request.search and request is not request.search.results[-1]:
+            return  # a search starts once, when all its results have come
+        if request.adapter and request.adapter.is_outdated:
+            request.error = _OUTDATED_ADAPTER
+            self._finish(request, "error")
+            self.notify()
+        elif request.search:
+            request.search.start(self.scheduler)
+        else:
+            self.scheduler.add(request)
+
     def _launch_encoder(self, call: Encode) -> Encoded:
         return self._device.encode(replace(call, setups=self.scheduler.adapters.claim_upload(call.adapter_slot)))
 
-    def _launch_backbone(self, plan: Plan) -> Computed:
-        forward = self._builder.build(plan)
+    def _launch_backbone(self, plan: Plan, readouts: Readouts) -> Computed:
+        for index in np.flatnonzero(self.scheduler.slots.needs_setup[plan.slots]).tolist():
+            if plan.requests[index].cached_tokens is None:
+                self._count_first_run(plan.requests[index], cached=int(plan.starts[index]))
+        forward = self._builder.build(plan, readouts)
         computed = self._device.forward(forward)
         self.counters.padding_tokens += len(forward.tokens) - plan.token_count
-        for chunk in plan.chunks:
-            if chunk.request.cached_tokens is None:
-                self._count_first_run(chunk.request, cached=chunk.start)
         return computed
 
-    def _launch_samplers(self, plan: Plan, computed: Computed) -> _InFlight:
+    def _launch_samplers(self, plan: Plan, computed: Computed, readouts: Readouts) -> _InFlight:
         slots = self.scheduler.slots
         batches = build_samples(plan, slots, self._limits)
         samples = [(sample, owners, self._device.sample(sample)) for sample, owners in batches]
-        return _InFlight(plan, computed, samples, np.flatnonzero(slots.reads_hidden_states[plan.slots]).tolist())
+        return _InFlight(plan, computed, samples, readouts, bool((plan.starts < slots.prompt_len[plan.slots]).any()))
 
     def _read_results(self) -> None:
         if self._in_flight is None:
             return
-        plan, computed, samples, hidden_state_readers = self._in_flight
+        plan, computed, samples, readouts, is_in_prompts = self._in_flight
         self._in_flight = None
         results = [SamplerResult(*sample) for sample in samples]
-        if plan.chunks or hidden_state_readers:
+        if plan.chunks or is_in_prompts or readouts:
             # Before pages are published: within a chunk, one infinity can spoil the positions before it.
             for request in plan.requests[~computed.finite()[: len(plan.requests)]]:
                 if request.finish_reason is None:
                     self._fail(request, NOT_FINITE)
         self.scheduler.step_ended(plan)
-        if hidden_state_readers:
-            _record_hidden_states(plan, computed, hidden_state_readers)
+        readouts.record(computed)
         if self._speculator:
             self._speculator.verify(plan, results)
         for result in results:
@@ -202,8 +270,12 @@ class Engine:
         if not request.output_ids:
             request.times.first_token_ts = now
         request.times.last_token_ts = now
-        request.output_ids.append(token)
         self.counters.generated_tokens += 1
+        if request.search:
+            if reasons := request.search.beam_ended(request, self.scheduler):
+                self._finish_search(request.search, reasons)
+            return
+        request.output_ids.append(token)
         if token in request.constraints.stop_ids:
             self._finish(request, "stop")
         elif len(request.output_ids) == request.max_tokens:
@@ -218,7 +290,27 @@ class Engine:
         self._finish(request, "error")
 
     def _finish(self, request: Request, reason: str) -> None:
-        self.scheduler.remove(request)
+        if request.search:
+            self._finish_search(request.search, [reason] * len(request.search.results), request.error)
+            return
+        if request.keeps_slot and reason in ("stop", "length") and request in self.scheduler.running:
+            self.scheduler.suspend(request)
+        else:
+            self.scheduler.remove(request)
+        if request.follows:
+            self.scheduler.remove(request.follows)
+        self._hand_back(request, reason)
+
+    def _finish_search(self, search: BeamSearch, reasons: list[str], error: str | None = None) -> None:
+        search.close(self.scheduler)
+        for result, reason in zip(search.results, reasons, strict=True):
+            result.error = error
+            result.search = None
+            self._hand_back(result, reason)
+
+    def _hand_back(self, request: Request, reason: str) -> None:
+        del self.unfinished[request]
+        self.held.pop(request, None)
         self._prompt_users[request.prompt] -= 1
         if not self._prompt_users[request.prompt]:
             del self._prompt_users[request.prompt]
@@ -234,18 +326,3 @@ class Engine:
         self.counters.cached_tokens += cached
         if request.page_keys:
             self.counters.cache_queries += len(request.prompt)
-
-
-def _record_hidden_states(plan: Plan, computed: Computed, sequences: list[int]) -> None:
-    ends_in_step = np.cumsum(plan.ends - plan.starts)
-    for index in sequences:
-        request: Request = plan.requests[index]
-        if request.finish_reason is not None:
-            continue
-        start = int(plan.starts[index])
-        end = int(plan.ends[index])
-        tokens = slice(ends_in_step[index] - (end - start), ends_in_step[index])
-        if request.latent.pending:
-            request.latent.record(end, computed.hidden_states(tapped=False)[tokens][-1])
-        if request.hidden_states and end > request.hidden_states.next_position:
-            request.hidden_states.record(start, computed.hidden_states(tapped=request.tap is not None)[tokens])

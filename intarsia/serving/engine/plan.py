@@ -9,7 +9,6 @@ from jaxtyping import Int, Shaped
 
 from intarsia.serving.engine.request import Request
 from intarsia.serving.engine.slots import SlotTable
-from intarsia.serving.engine.step import SAMPLED
 
 
 class Chunk(NamedTuple):
@@ -19,7 +18,6 @@ class Chunk(NamedTuple):
     slot: int
     start: int
     end: int
-    is_first: bool = False  # since its admission
     draft_tokens: tuple[int, ...] = ()  # at the last positions
 
 
@@ -32,7 +30,7 @@ class Plan:
     starts: Int[np.ndarray, " seqs"]
     ends: Int[np.ndarray, " seqs"]
     chunks: list[Chunk]
-    decode_ids: Sequence[int] | int = SAMPLED
+    decode_ids: Sequence[int] | Int[np.ndarray, " decodes"]
 
     @classmethod
     def of(
@@ -43,11 +41,18 @@ class Plan:
         chunks: list[Chunk],
     ) -> "Plan":
         if not chunks:
-            return cls(table.request[decodes], decodes, decode_positions, decode_positions + 1, chunks)
+            return cls(
+                table.request[decodes],
+                decodes,
+                decode_positions,
+                decode_positions + 1,
+                chunks,
+                table.decode_id[decodes],
+            )
         slots = np.concatenate([decodes, [chunk.slot for chunk in chunks]])
         starts = np.concatenate([decode_positions, [chunk.start for chunk in chunks]])
         ends = np.concatenate([decode_positions + 1, [chunk.end for chunk in chunks]])
-        return cls(table.request[slots], slots, starts, ends, chunks)
+        return cls(table.request[slots], slots, starts, ends, chunks, table.decode_id[decodes])
 
     @property
     def decode_count(self) -> int:
@@ -56,6 +61,11 @@ class Plan:
     @property
     def token_count(self) -> int:
         return int((self.ends - self.starts).sum())
+
+    @property
+    def offsets(self) -> Int[np.ndarray, " seqs"]:
+        """What to add to a position of each sequence, to get the index of its token in the step."""
+        return np.cumsum(self.ends - self.starts) - self.ends
 
     def draft_counts(self) -> Int[np.ndarray, " seqs"]:
         counts = np.zeros(len(self.slots), np.int64)

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -10,6 +11,7 @@ from jaxtyping import Bool, Float, Int
 from intarsia.serving.engine.encoding import Encoding
 from intarsia.serving.engine.host_rows import HostRows
 from intarsia.serving.engine.latent import LatentRows
+from intarsia.serving.engine.steering import Steering
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,20 +46,41 @@ class Prompt:
     spans: tuple[Span, ...] = ()
     text: str | None = None
     cache_salt: str | None = None
-    # Rotary position less index, if a span has positions of its own. The last entry holds for all that follows.
+    # Rotary position less index, if some positions were given. The last entry holds for all that follows.
     rotary_offsets: Int[np.ndarray, "tokens+1 3"] | None = None
+    steering: Steering | None = None
 
     def __len__(self) -> int:
         return len(self.ids)
 
     @property
     def row_bytes(self) -> int:
-        return sum(span.rows.nbytes for span in self.spans)
+        steering_bytes = self.steering.rows.nbytes if self.steering else 0
+        return steering_bytes + sum(span.rows.nbytes for span in self.spans)
 
-    @property
-    def latent_rows(self) -> LatentRows | None:
-        last = self.spans[-1].rows if self.spans else None
-        return last if isinstance(last, LatentRows) else None
+    @cached_property
+    def _latent_spans(self) -> list[Span]:
+        return [span for span in self.spans if isinstance(span.rows, LatentRows)]
+
+    @cached_property
+    def given_length(self) -> int:
+        """Without the latent steps at its end."""
+        return self.resume_before(len(self) - 1) + 1
+
+    def rotary_offset_at(self, position: int) -> int:
+        """Of a position that is generated or latent, and so has the same on all axes."""
+        return 0 if self.rotary_offsets is None else int(self.rotary_offsets[min(position, len(self)), 0])
+
+    def next_latent_span(self, position: int) -> Span | None:
+        """The first that ends after `position`."""
+        index = bisect_right(self._latent_spans, position, key=lambda span: span.end)
+        return self._latent_spans[index] if index < len(self._latent_spans) else None
+
+    def resume_before(self, position: int) -> int:
+        """The last position up to this one that needs no hidden state from before it, as a latent step does."""
+        while (span := self.next_latent_span(position)) and span.start <= position:
+            position = span.start - 1
+        return position
 
     def bidirectional_span_at(self, position: int) -> Span | None:
         for span, _, _ in self.overlaps(position, position + 1):

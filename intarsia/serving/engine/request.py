@@ -3,20 +3,22 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
-from jaxtyping import Int, UInt32
+from jaxtyping import Float, Int, UInt32
 
 from intarsia.serving.engine.adapter_slots import Adapter
 from intarsia.serving.engine.constraints import LogitConstraints
 from intarsia.serving.engine.hidden_states import HiddenStateCollector
-from intarsia.serving.engine.latent import LatentProgress
 from intarsia.serving.engine.page_keys import PageKeys
 from intarsia.serving.engine.prompt import Prompt
 from intarsia.serving.engine.speculation.ngram import NgramProposer
 from intarsia.serving.outputs import Logprob, RequestMetrics
 from intarsia.serving.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from intarsia.serving.engine.beams import BeamSearch
 
 
 class Grammar(Protocol):
@@ -46,8 +48,18 @@ class Request:
     page_keys: PageKeys | None = None  # None switches the prefix cache off
     grammar: Grammar | None = None
     adapter: Adapter | None = None
-    tap: int | None = None  # the layer whose input it wants as its hidden states, in place of the final ones
+    # The hidden states that it wants: for each, the layer whose input it is, or None for the final ones.
+    taps: tuple[int | None, ...] = (None,)
+    attention_layer: int | None = None
     proposer: NgramProposer | None = None
+
+    # A piece of a stream and a beam keep their slots when they end, so that the next can go on from there.
+    keeps_slot: bool = False
+    follows: "Request | None" = None  # until it is scheduled
+    start: int = 0  # the first position that is its own, and not an earlier piece's
+    search: "BeamSearch | None" = None
+    spare_slots: int = 0  # set aside while it runs, for the beams that it will branch into
+
     # Called on the engine's thread when the request ends and, if it `streams`, after each token.
     notify: Callable[[], None] = lambda: None
     streams: bool = False
@@ -62,20 +74,31 @@ class Request:
     # The prompt positions, in order, whose prediction of the next id is wanted and not yet launched.
     unscored: Int[np.ndarray, " positions"] = field(init=False)
     hidden_states: HiddenStateCollector | None = field(init=False, default=None)
-    latent: LatentProgress = field(init=False)
+    attention: Float[np.ndarray, "heads prompt"] | None = None
 
     def __post_init__(self) -> None:
         self.unscored = np.zeros(0, np.int64)
         if self.params.prompt_logprobs is not None:
-            self.unscored = np.flatnonzero(self.prompt.has_id[1:])
+            self.unscored = self.start + np.flatnonzero(self.prompt.has_id[self.start + 1 :])
         if self.params.return_hidden_states:
-            self.hidden_states = HiddenStateCollector(self.params, len(self.prompt))
-        self.latent = LatentProgress(self.prompt.latent_rows, len(self.prompt))
+            self.hidden_states = HiddenStateCollector(self.params, len(self.prompt), self.start)
 
     @property
     def length(self) -> int:
-        """The positions that the host can feed."""
-        return len(self.prompt) - self.latent.pending + len(self.output_ids)
+        return len(self.prompt) + len(self.output_ids)
+
+    @property
+    def sent_length(self) -> int:
+        """Of the prompt as the user sent it, without the steps that the sampling parameters add."""
+        return len(self.prompt) - self.params.steps_after_prompt
+
+    @property
+    def awaits_attention(self) -> bool:
+        return self.attention_layer is not None and self.attention is None
+
+    @property
+    def tapped_layers(self) -> set[int]:
+        return {layer for layer in self.taps if layer is not None}
 
     @property
     def first_wanted(self) -> int:
@@ -83,6 +106,8 @@ class Request:
         wanted = [self.length - 1, *self.unscored[:1].tolist()]
         if self.hidden_states:
             wanted.append(self.hidden_states.next_position)
+        if self.awaits_attention:
+            wanted.append(self.sent_length - 1)
         return min(wanted)
 
     @property
@@ -97,5 +122,5 @@ class Request:
 
     def drop_rows(self) -> None:
         """Once it has ended, so that a reader who holds it does not hold them."""
-        self.prompt = replace(self.prompt, spans=())
-        self.latent.close()
+        self.prompt = replace(self.prompt, spans=(), steering=None)
+        self.follows = None

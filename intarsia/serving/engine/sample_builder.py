@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Shaped, UInt32
 
 from intarsia.serving.engine.limits import Limits
-from intarsia.serving.engine.plan import Chunk, Plan
+from intarsia.serving.engine.plan import Plan
 from intarsia.serving.engine.request import Request
 from intarsia.serving.engine.slots import SlotTable
 from intarsia.serving.engine.step import NO_ADAPTER, SAMPLER_ENTRY, Sample
@@ -21,13 +21,14 @@ def build_samples(plan: Plan, slots: SlotTable, limits: Limits) -> Iterator[tupl
     Call it after the step before has been read: masks depend on its tokens, and it may have ended requests.
     """
     entries, owners = _draws(plan, slots)
-    for chunk, offset in plan.chunks_with_offsets():
-        if len(chunk.request.unscored) and chunk.request.finish_reason is None:
+    for index in np.flatnonzero(plan.starts < slots.prompt_len[plan.slots]).tolist():
+        request: Request = plan.requests[index]
+        if len(request.unscored) and request.finish_reason is None:
             # Ahead of the draws, so that a request's first token finds its prompt scored.
-            scoring = _scoring_entries(chunk, offset)
-            scoring["slot"] = chunk.slot
+            scoring = _scoring_entries(request, int(plan.ends[index]), int(plan.offsets[index]))
+            scoring["slot"] = plan.slots[index]
             entries = np.concatenate([scoring, entries])
-            owners = np.concatenate([np.full(len(scoring), chunk.request, object), owners])
+            owners = np.concatenate([np.full(len(scoring), request, object), owners])
 
     if not limits.adapter_slots:
         yield from _batches(entries, owners, NO_ADAPTER, limits)
@@ -48,9 +49,9 @@ def _batches(entries: Entries, owners: Owners, head: int, limits: Limits) -> Ite
 
 
 def _draws(plan: Plan, slots: SlotTable) -> tuple[Entries, Owners]:
-    """One at the end of each sequence that is past its prefill and latent steps, and one before each draft token."""
+    """One at the end of each sequence that is past its prefill, and one before each draft token."""
     prompt_len = slots.prompt_len[plan.slots]
-    is_drawing = slots.is_live[plan.slots] & (plan.ends >= np.maximum(slots.prefill_len[plan.slots], prompt_len))
+    is_drawing = slots.is_live[plan.slots] & (plan.ends >= slots.prefill_len[plan.slots])
     sequences = np.flatnonzero(is_drawing)
     from_end = np.zeros(len(sequences), np.int64)
     if any(chunk.draft_tokens for chunk in plan.chunks):
@@ -63,15 +64,14 @@ def _draws(plan: Plan, slots: SlotTable) -> tuple[Entries, Owners]:
     return entries, plan.requests[sequences]
 
 
-def _scoring_entries(chunk: Chunk, offset: int) -> Entries:
-    request = chunk.request
-    count = np.searchsorted(request.unscored, chunk.end)
+def _scoring_entries(request: Request, end: int, offset: int) -> Entries:
+    count = np.searchsorted(request.unscored, end)
     positions = request.unscored[:count]
     request.unscored = request.unscored[count:]
     entries = np.zeros(len(positions), SAMPLER_ENTRY)
     entries["is_live"] = True
     entries["wants_logprobs"] = True
-    entries["token"] = positions - chunk.start + offset
+    entries["token"] = positions + offset
     entries["index"] = positions + 1
     entries["target"] = request.prompt.ids[positions + 1]
     return entries

@@ -12,12 +12,13 @@ from intarsia.serving.engine.limits import Limits
 from intarsia.serving.engine.parked import ParkedRequests
 from intarsia.serving.engine.plan import Chunk, Plan
 from intarsia.serving.engine.request import Request
-from intarsia.serving.engine.slots import SlotTable
+from intarsia.serving.engine.slots import Places, SlotTable
+from intarsia.serving.engine.steering import SteeringTable
 from intarsia.serving.engine.step import NO_ADAPTER
 
 
 class Scheduler:
-    """First come, first served: decodes first, then the prefill under way, then new requests."""
+    """First come, first served: decodes first, then the prefills under way, then new requests."""
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
@@ -25,24 +26,26 @@ class Scheduler:
         self.cache = CacheManager(limits)
         self.encoder_cache = EncoderCache(limits)
         self.adapters = AdapterSlots(limits.adapter_slots)
+        self.steering = SteeringTable(limits)
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         self.parked = ParkedRequests()
         self.running: dict[Request, int] = {}  # to its slot, oldest first
+        # Ended requests that another may go on from. They keep their slots and pages only until those are needed.
+        self.idle: OrderedDict[Request, int] = OrderedDict()
         self.preemptions = 0
         self._prefilling: dict[Request, int] = {}  # until the step with its last chunk has ended
         self._decodes_were_held = False
 
     def add(self, request: Request) -> None:
-        self.waiting[request] = None
+        if not self._go_on_in_slot(request):
+            self.waiting[request] = None
 
     def put_first(self, request: Request) -> None:
         """For one that has had its turn before, and was preempted or parked."""
         self.remove(request)
         self.add(request)
-        self.waiting.move_to_end(request, last=False)
-
-    def holds(self, request: Request) -> bool:
-        return request in self.running or request in self.waiting or request in self.parked.requests
+        if request in self.waiting:
+            self.waiting.move_to_end(request, last=False)
 
     @property
     def waiting_count(self) -> int:
@@ -53,13 +56,47 @@ class Scheduler:
         self.parked.requests.discard(request)
         self._prefilling.pop(request, None)
         slot = self.running.pop(request, None)
+        slot = self.idle.pop(request, slot)
         if slot is not None:
             self.cache.free(slot)
             self.slots.release(slot)
 
+    def suspend(self, request: Request) -> None:
+        """For one that has ended with all its positions computed, and none beyond them."""
+        slot = self.running.pop(request)
+        self._prefilling.pop(request, None)
+        self.slots.vacate(slot)
+        self.idle[request] = slot
+
+    def branch(self, parent: Request, child: Request, is_last: bool) -> None:
+        """Starts a beam that differs from a suspended one in its last token. The last child gets the parent's slot."""
+        places = self._places_for(child) if parent in self.idle else None
+        slot = None
+        if places:
+            slot = self.idle.pop(parent) if is_last else self._fork(self.idle[parent], child.length - 1)
+        if places is None or slot is None:
+            self.put_first(child)  # it will have to find its pages in the prefix cache
+            return
+        self.slots.occupy(slot, child, child.length - 1, places)
+        self.slots.prefill_len[slot] = child.length - 1
+        self.slots.decode_id[slot] = child.output_ids[-1]
+        self.running[child] = slot
+
+    def forget_results(self) -> None:
+        """Nothing that has been computed is used again. Running requests start over, with the tokens that they have."""
+        while self._evict_idle():
+            pass
+        for request in reversed(list(self.running)):
+            self.put_first(request)
+        self.cache.reset()
+        self.encoder_cache.clear()
+        self.adapters.clear()
+
     def schedule(self) -> Plan | None:
         """None if there are no positions to compute. Even then, the encoder cache may have calls to make."""
         self.encoder_cache.begin_step()
+        for slot in np.flatnonzero(self.slots.is_live & (self.slots.computed == self.slots.latent_end)).tolist():
+            self.slots.find_latent_steps(slot)
         preemptions_before = self.preemptions
         decodes = self._make_room_for_span(self._schedule_decodes())
         # A request that was just preempted may still have a token in flight, and memory is short anyway.
@@ -67,6 +104,7 @@ class Scheduler:
         budget = self.limits.token_budget - len(decodes) - int(self.slots.to_replay[decodes].sum())
         chunks = self._schedule_chunks(budget, may_admit)
         if not chunks and not len(decodes):
+            self._break_deadlock()
             return None
         plan = Plan.of(self.slots, decodes, self.slots.computed[decodes], chunks)
         self.slots.computed[plan.slots] = plan.ends
@@ -82,7 +120,7 @@ class Scheduler:
             if self.slots.request[slot] is request:  # it may have ended or been preempted since
                 self.cache.commit(slot, request, int(plan.starts[index]), int(ends[index]))
         for chunk in plan.chunks:
-            if chunk.end == self.slots.prefill_len[chunk.slot]:
+            if chunk.end == self.slots.last_chunk_end[chunk.slot]:
                 self._prefilling.pop(chunk.request, None)
 
     def _schedule_decodes(self) -> Int[np.ndarray, " decodes"]:
@@ -90,13 +128,35 @@ class Scheduler:
         is_full = self.slots.computed[decodes] == self.cache.capacity[decodes]
         for slot in decodes[is_full].tolist():
             length = int(self.slots.computed[slot]) + 1
-            while self.slots.is_live[slot] and not self.cache.allocate(slot, length):
+            while self.slots.is_live[slot] and not self._allocate(slot, length):
                 self._preempt_newest()
         return decodes[self.slots.is_live[decodes]]
 
+    def _allocate(self, slot: int, length: int) -> bool:
+        while not self.cache.allocate(slot, length):
+            if not self._evict_idle():
+                return False
+        return True
+
+    def _evict_idle(self) -> bool:
+        """Frees the slot that has been idle longest. False if none is."""
+        if not self.idle:
+            return False
+        self.remove(next(iter(self.idle)))
+        return True
+
     def _preempt_newest(self) -> None:
-        self.put_first(next(reversed(self.running)))
+        self._preempt(next(reversed(self.running)))
+
+    def _preempt(self, request: Request) -> None:
+        self.put_first(request)
         self.preemptions += 1
+
+    def _break_deadlock(self) -> None:
+        """Prefills that go on after latent steps, or in a stream, may each be waiting for the others' pages."""
+        stuck = self._prefills_under_way()
+        if len(stuck) > 1 and not self.encoder_cache.has_calls:
+            self._preempt(self.slots.request[stuck[-1]])
 
     def _make_room_for_span(self, decodes: Int[np.ndarray, " decodes"]) -> Int[np.ndarray, " kept"]:
         """Holds decodes back if the prefill is at a bidirectional span that does not fit beside them.
@@ -110,16 +170,17 @@ class Scheduler:
 
     def _next_span_length(self) -> int:
         """The length of the bidirectional span at which the prefill under way has stopped, or 0."""
-        for request, slot in self._prefilling.items():
+        for slot in self._prefills_under_way()[:1]:
             position = int(self.slots.computed[slot])
-            if span := request.prompt.bidirectional_span_at(position):
+            if span := self.slots.request[slot].prompt.bidirectional_span_at(position):
                 return span.end - position
         return 0
 
     def _schedule_chunks(self, budget: int, may_admit: bool) -> list[Chunk]:
         chunks = []
-        slot = self._prefill_under_way()
+        under_way = iter(self._prefills_under_way())
         while budget > 0:
+            slot = next(under_way, None)
             if slot is None and may_admit:
                 slot = self._admit()
             if slot is None:
@@ -128,53 +189,100 @@ class Scheduler:
             if chunk is None:
                 break
             chunks.append(chunk)
-            if chunk.end < self.slots.prefill_len[slot]:
-                break  # nothing overtakes a prefill, so only one is ever under way
+            if chunk.end < self.slots.chunks_end_at(slot):
+                break  # no later prefill overtakes it
             budget -= chunk.end - chunk.start
-            slot = None
         return chunks
 
-    def _prefill_under_way(self) -> int | None:
-        for slot in self._prefilling.values():
-            if self.slots.computed[slot] < self.slots.prefill_len[slot]:
-                return slot
-        return None
+    def _prefills_under_way(self) -> list[int]:
+        """Their slots, oldest first. One that is taking latent steps is left out meanwhile."""
+        slots = self.slots
+        return [slot for slot in self._prefilling.values() if slots.computed[slot] < slots.chunks_end_at(slot)]
 
     def _next_chunk(self, slot: int, budget: int) -> Chunk | None:
         """None if the prefill has to wait: for an encoder, for a larger budget, or for pages."""
         request = self.slots.request[slot]
         start = int(self.slots.computed[slot])
-        end = request.prompt.cut_before(min(start + budget, int(self.slots.prefill_len[slot])))
+        end = request.prompt.cut_before(min(start + budget, self.slots.chunks_end_at(slot)))
         end = self.encoder_cache.schedule_encoding(request, start, end, int(self.slots.adapter[slot]))
-        if end == start or not self.cache.allocate(slot, end):
+        if end == start or not self._allocate(slot, end):
             return None
-        chunk = Chunk(request, slot, start, end, is_first=bool(self.slots.needs_setup[slot]))
-        self.slots.needs_setup[slot] = False
-        return chunk
+        return Chunk(request, slot, start, end)
 
     def _admit(self) -> int | None:
         """Gives the next waiting request a slot, if its whole prefill has room."""
-        candidate = self._next_with_its_rows() if self.slots.has_free_slot else None
+        candidate = self._next_with_its_rows() if self.waiting and (self.idle or self.slots.free_count > 0) else None
         if candidate is None:
             return None
         request, hit = candidate
+        places = self._places_for(request)
+        if places is None or self._is_worth_waiting(hit):
+            return None
+        while self.slots.free_count <= request.spare_slots or not self.cache.has_room_for(request, hit):
+            if not self._evict_idle():
+                return None
+
+        del self.waiting[request]
+        slot = self.slots.take()
+        self.cache.attach(slot, request, hit)
+        self._start_prefill(slot, request, hit.length, places)
+        return slot
+
+    def _is_worth_waiting(self, hit: PrefixHit) -> bool:
+        """Waiting a step or two for a page that another prefill is computing beats computing it twice."""
+        for other, slot in self._prefilling.items():
+            end = self.slots.chunks_end_at(slot)
+            if self.slots.computed[slot] <= end and self.cache.will_publish(slot, other, hit, up_to=end):
+                return True
+        return False
+
+    def _places_for(self, request: Request) -> Places | None:
+        """None if running requests leave no room for its adapter, its steering or its taps."""
+        layers = request.tapped_layers
+        if layers and len(layers | self.slots.tapped_layers()) > self.limits.tapped_layers:
+            return None
         adapter_slot: int | None = NO_ADAPTER
         if request.adapter:
             adapter_slot = self.adapters.assign(request.adapter, self.slots.adapters_in_use())
         if adapter_slot is None:
             return None
-        # Waiting a step or two for a page that another prefill is computing beats computing it twice.
-        if any(self.cache.will_publish(slot, other, hit) for other, slot in self._prefilling.items()):
-            return None
-        if not self.cache.has_room_for(request, hit):
-            return None
+        if request.prompt.steering is None:
+            return Places(adapter_slot, None)
+        steering = self.steering.assign(request.prompt.steering, self.slots.steerings_in_use())
+        return None if steering is None else Places(adapter_slot, steering)
 
-        del self.waiting[request]
-        slot = self.slots.occupy(request, hit.length, adapter_slot)
-        self.cache.attach(slot, request, hit)
+    def _start_prefill(self, slot: int, request: Request, computed: int, places: Places) -> None:
+        self.slots.occupy(slot, request, computed, places)
         self.running[request] = slot
-        self._prefilling[request] = slot
-        return slot
+        if computed < self.slots.last_chunk_end[slot]:
+            self._prefilling[request] = slot
+
+    def _go_on_in_slot(self, request: Request) -> bool:
+        """Gives a piece of a stream the slot of the piece before, if that still has it. False if it must queue."""
+        earlier = request.follows
+        if earlier is None:
+            return False
+        if earlier in self.idle and self.parked.park_if_lacking_rows(request, request.start):
+            return True
+        request.follows = None
+        places = self._places_for(request) if earlier in self.idle else None
+        if places is None:
+            self.remove(earlier)
+            return False
+        slot = self.idle.pop(earlier)
+        if self.cache.states:
+            self.cache.states.plan_snapshots(slot, request.prompt, request.start)
+        self._start_prefill(slot, request, request.start, places)
+        return True
+
+    def _fork(self, parent: int, length: int) -> int | None:
+        if self.slots.free_count <= 0:
+            return None
+        slot = self.slots.take()
+        if self.cache.fork(parent, slot, length):
+            return slot
+        self.slots.release(slot)
+        return None
 
     def _next_with_its_rows(self) -> tuple[Request, PrefixHit] | None:
         while self.waiting:

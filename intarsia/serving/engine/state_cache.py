@@ -53,10 +53,24 @@ class StateCache:
         snapshot = self.pool.find(hit_key)
         if snapshot is not None:
             self._start_from(slot, snapshot)
-        wanted = [len(prompt) - _TEMPLATE_TAIL, matched_length, *(span.end for span in prompt.spans[-_LAST_SPANS:])]
+        self.plan_snapshots(slot, prompt, hit_length, matched_length)
+
+    def plan_snapshots(self, slot: int, prompt: Prompt, computed: int, matched_length: int = 0) -> None:
+        span_ends = (span.end for span in prompt.spans[-_LAST_SPANS:])
+        wanted = [prompt.given_length - _TEMPLATE_TAIL, matched_length, *span_ends]
         # No hit includes the last position.
-        positions = {self._page_start(min(position, len(prompt) - 1)) for position in wanted}
-        self._snapshots[slot] = _Snapshots(sorted(at for at in positions if at > hit_length), len(prompt))
+        positions = {self._page_start(min(position, prompt.given_length - 1)) for position in wanted}
+        self._snapshots[slot].due = sorted(at for at in positions if at > computed)
+        self._snapshots[slot].prompt_len = len(prompt)
+
+    def fork(self, parent: int, slot: int) -> tuple[int, int] | None:
+        """Starts a slot where another stands. Returns the entries to copy from and to, unless they share a snapshot."""
+        self._snapshots[slot] = _Snapshots(prompt_len=self._snapshots[parent].prompt_len)
+        if self._source[parent] >= self._first_snapshot:
+            self._start_from(slot, int(self._source[parent]) - self._first_snapshot)
+            return None
+        self._source[slot] = slot
+        return parent, slot
 
     def coming_positions(self, slot: int) -> list[int]:
         """Where in its prompt the slot has yet to publish a snapshot."""
@@ -70,7 +84,7 @@ class StateCache:
         reads = self._source[plan.slots]
         self._source[plan.slots] = plan.slots
         ends = plan.ends - plan.draft_counts()
-        offsets = np.cumsum(plan.ends - plan.starts) - plan.ends  # from a position to its token in the step
+        offsets = plan.offsets
         writes = np.full(plan.token_count, NO_STATE, np.int32)
         writes[offsets + ends - 1] = plan.slots
 

@@ -28,8 +28,11 @@ DRAW = -1
 # In place of a token in a result.
 NOT_FINITE = -1
 NONE_ALLOWED = -2
+NO_LAYER = -1
 
 LOOK_UP_IDS = 256  # per call of `Device.look_up`
+ROWS_PER_COPY = 64  # per call that writes steering rows or reads tapped ones
+SOFT_ENTRIES = 16  # per call that mixes embeddings
 
 
 @cache
@@ -39,7 +42,6 @@ def token_record(kv_groups: int) -> np.dtype:
             ("id", "i4"),
             ("source", "i4"),  # of the row that is fed
             ("adapter", "i4"),  # its slot
-            ("tap", "i4"),  # the layer whose input to keep
             ("position", "i4", 3),  # for the rotary embedding, which may have three axes
             ("last_visible", "i4"),
             ("state_write", "i4"),  # the entry that gets the recurrent state after this token
@@ -50,7 +52,18 @@ def token_record(kv_groups: int) -> np.dtype:
     )
 
 
-SEQUENCE = np.dtype([("slot", "i4"), ("kv_len", "i4"), ("tokens", "i4"), ("state_read", "i4")])
+SEQUENCE = np.dtype(
+    [
+        ("slot", "i4"),
+        ("kv_len", "i4"),
+        ("tokens", "i4"),
+        ("state_read", "i4"),
+        # Whose queries to keep, for `ReadAttention`: a layer or NO_LAYER, and an index into the step's tokens.
+        ("query_layer", "i4"),
+        ("query_token", "i4"),
+    ]
+)
+SOFT_ENTRY = np.dtype([("slot", "i4"), ("top_k", "i4"), ("temperature", "f4")])  # in padding, top_k is 0
 SAMPLER_ENTRY = np.dtype(
     [
         ("is_live", "i4"),
@@ -60,6 +73,7 @@ SAMPLER_ENTRY = np.dtype(
         ("wants_logprobs", "i4"),
         ("is_adjusted", "i4"),  # whether the slot's penalties and bias apply
         ("has_mask", "i4"),
+        ("is_beam", "i4"),  # if so, its likeliest tokens are the likeliest of those that are allowed
         ("repetition_penalty", "f4"),
         ("frequency_penalty", "f4"),
         ("presence_penalty", "f4"),
@@ -98,7 +112,47 @@ class SetAdapter:
     weights: Any
 
 
-Setup = SetPages | SetOptions | SetAdapter
+@dataclass(frozen=True)
+class SetSteering:
+    places: Int[np.ndarray, " ROWS_PER_COPY"]  # in the device's table
+    rows: Float[np.ndarray, "ROWS_PER_COPY hidden"]
+
+
+@dataclass(frozen=True)
+class Fork:
+    """Copies what two beams cannot share: the page that is not full, and the recurrent state."""
+
+    pages: Int[np.ndarray, "2 kv_groups"]  # from, and to
+    entries: Int[np.ndarray, " 2"]
+
+
+@dataclass(frozen=True)
+class MixEmbeddings:
+    """For soft steps: replaces each slot's last hidden state with a mix of the likeliest tokens' embeddings."""
+
+    entries: Shaped[np.ndarray, " SOFT_ENTRIES"]
+    adapter_slot: int = NO_ADAPTER  # whose head and embedding they are
+
+
+Setup = SetPages | SetOptions | SetAdapter | SetSteering | Fork | MixEmbeddings
+
+
+@dataclass(frozen=True)
+class ReadAttention:
+    """The attention of the last of a slot's first `length` positions, whose queries the step keeps."""
+
+    slot: int
+    layer: int
+    length: int
+    pages: Int[np.ndarray, "kv_groups max_pages"]
+
+
+@dataclass(frozen=True)
+class Taps:
+    """Keeps the inputs of some layers, each in a lane of its own, and reads some of them."""
+
+    lanes: Int[np.ndarray, " layers"]  # lane 0 takes those that nobody wants
+    reads: Int[np.ndarray, "reads 2"]  # a lane and a token
 
 
 @dataclass(frozen=True)
@@ -119,6 +173,10 @@ class Forward:
     sequences: Shaped[np.ndarray, " seqs"]
     embeds: Float[np.ndarray, "tokens hidden"] | None  # None when the step uploads no rows
     added_rows: Float[np.ndarray, "tokens added_width"] | None = None  # for the outputs of the first layers
+    # What is added to each layer's input: 0 for nothing, or a place in the steering table, plus 1.
+    steering: Int[np.ndarray, "layers+1 tokens"] | None = None
+    taps: Taps | None = None
+    attention_reads: Sequence[ReadAttention] = ()
 
 
 @dataclass(frozen=True)
@@ -146,8 +204,14 @@ class Computed(Protocol):
     def finite(self) -> Bool[np.ndarray, " seqs"]:
         """Per sequence: True if all its hidden states are finite."""
 
-    def hidden_states(self, tapped: bool) -> Float[np.ndarray, "tokens hidden"]:
-        """Per token: what the final norm gave, or what entered the layer that the token taps."""
+    def hidden_states(self) -> Float[np.ndarray, "tokens hidden"]:
+        """What the final norm gave."""
+
+    def tapped(self) -> Float[np.ndarray, "reads hidden"]:
+        """What `Taps.reads` asked for."""
+
+    def attention(self, read: int) -> Float[np.ndarray, "heads positions"]:
+        """What that one of `attention_reads` asked for."""
 
 
 class Sampled(Protocol):
@@ -169,3 +233,6 @@ class Device(Protocol):
     def forward(self, step: Forward) -> Computed: ...
 
     def sample(self, step: Sample) -> Sampled: ...
+
+    def write_weights(self, write: Any) -> None:
+        """Unlike the others, it waits for the steps before it."""

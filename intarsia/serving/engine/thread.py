@@ -52,10 +52,9 @@ class EngineThread:
 
     def load(self) -> tuple[int, int]:
         """The requests that are unfinished, and the bytes of their rows."""
-        unreceived, scheduler = list(self._unreceived), self.engine.scheduler
+        unreceived = list(self._unreceived)
         on_the_way = sum(prompt.row_bytes for prompt in {request.prompt for request in unreceived})
-        requests = len(unreceived) + scheduler.waiting_count + len(scheduler.running)
-        return requests, on_the_way + self.engine.counters.row_bytes
+        return len(unreceived) + len(self.engine.unfinished), on_the_way + self.engine.counters.row_bytes
 
     def check(self) -> None:
         if self.stopped:
@@ -65,8 +64,7 @@ class EngineThread:
         """Tells every reader, even if the engine's own thread is stuck."""
         with self._lock:
             self.stopped = self.stopped or reason
-        scheduler = self.engine.scheduler
-        for request in (*self._unreceived, *scheduler.waiting, *scheduler.parked.requests, *scheduler.running):
+        for request in (*self._unreceived, *self.engine.unfinished):
             request.notify()
         self._commands.put(None)
 

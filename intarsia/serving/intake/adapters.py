@@ -1,14 +1,18 @@
 """Finds the LoRA adapter that a request means, and reads and checks it before the engine sees it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import os
+import threading
+from collections.abc import Callable, Container
+from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import Any, NamedTuple
 
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.engine.adapter_slots import Adapter
-from intarsia.serving.errors import InputError
+from intarsia.serving.errors import InputError, NotLoadedError
+from intarsia.serving.intake.memory_tensors import AdapterInMemory
 
-_KEPT_ON_HOST = 16  # adapters, besides those of `lora_modules`
+_KEPT_ON_HOST = 16  # adapters, besides those that have names
 
 
 @dataclass(frozen=True)
@@ -16,56 +20,136 @@ class LoRARequest:
     """Names the LoRA adapter to generate with. The engine must have been started with `enable_lora`.
 
     Equal requests always mean the same weights. After changing an adapter's files, give another `lora_name` or
-    `lora_int_id`.
+    `lora_int_id`, or set `load_inplace`.
 
     Attributes:
-        lora_name: Any name for the adapter. Without `lora_path`, it must be a key of the engine's `lora_modules`.
+        lora_name: Any name for the adapter. Without `lora_path`, it must be one of the engine's `lora_modules`,
+            or have been given to `load_lora_adapter`.
         lora_int_id: Tells apart versions of an adapter that have the same name and path.
         lora_path: A PEFT folder, or its name on the hub.
+        load_inplace: If True, the files are read again, and from then on stand for this adapter.
     """
 
     lora_name: str
     lora_int_id: int = 1
     lora_path: str = ""
+    load_inplace: bool = field(default=False, kw_only=True, compare=False)
+
+
+class _Named(NamedTuple):
+    adapter: Adapter
+    path: str | None  # None if it came from memory
+    added_bytes: int  # 0 for those of `lora_modules`
 
 
 class Adapters:
-    """Holds the adapters of `lora_modules`, and the most recently used of those that requests gave by path."""
+    """Holds the adapters that have names, and the most recently used of those that requests gave by path."""
 
-    def __init__(self, options: EngineConfig, read: Callable[[LoRARequest], Adapter]) -> None:
-        self.paths = options.lora_modules or {}
+    def __init__(self, options: EngineConfig, read: Callable[[str, Any], Adapter]) -> None:
+        """`read` takes a name for its errors, and a path or an `AdapterInMemory`."""
         self._is_enabled = options.enable_lora
-        loader = _AdapterLoader(read)
-        self._load_cached = lru_cache(_KEPT_ON_HOST)(loader.load)
-        self._named = {name: loader.load(LoRARequest(name, lora_path=path)) for name, path in self.paths.items()}
+        self._read = read
+        self._by_path = _AdaptersByPath(read)
+        self._lock = threading.Lock()
+        self._named = {
+            name: _Named(read(name, path), str(path), added_bytes=0)
+            for name, path in (options.lora_modules or {}).items()
+        }
+
+    @property
+    def paths(self) -> dict[str, str | None]:
+        return {name: named.path for name, named in self._named.copy().items()}
+
+    @property
+    def added_bytes(self) -> int:
+        """Of those that were loaded after the start."""
+        return sum(named.added_bytes for named in self._named.copy().values())
 
     def find(self, request: LoRARequest | None) -> Adapter | None:
         if request is None:
             return None
         if not isinstance(request, LoRARequest):
             raise InputError("lora_request must be one LoRARequest, or one for each prompt.", "lora_request")
-        if not self._is_enabled:
-            raise InputError("lora_request needs enable_lora.", "lora_request")
+        self._check_enabled("lora_request")
         if request.lora_path:
-            return self._load_cached(request)
-        if request.lora_name not in self._named:
-            raise InputError(f"{request.lora_name!r} is not among lora_modules, and has no lora_path.", "lora_request")
-        return self._named[request.lora_name]
+            return self._by_path.find(request)
+        name = request.lora_name
+        named = self._named.get(name)
+        if named is None:
+            raise InputError(f"{name!r} is not among lora_modules, and has no lora_path.", "lora_request")
+        if named.path and (named.adapter.is_outdated or request.load_inplace):
+            return self._read_again(name, named)
+        if named.adapter.is_outdated:
+            message = f"The adapter {name!r} was merged with weights that have since been updated. Load it again."
+            raise InputError(message, "lora_request")
+        return named.adapter
+
+    def load(
+        self, name: str, source: Any, config: Any, load_inplace: bool, admit: Callable[[int], None] = lambda size: None
+    ) -> None:
+        """Running requests keep the weights that they have. `admit` is told the bytes, and may raise."""
+        self._check_enabled("lora_name")
+        check_new_name(name, self._named, load_inplace, "lora_name")
+        path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
+        if path is None:
+            try:
+                source = AdapterInMemory.of(source, config)
+            except ValueError as error:
+                raise InputError(f"The adapter {name!r} cannot be used. {error}", "source") from None
+        adapter = self._read(name, source)
+        admit(adapter.nbytes)
+        with self._lock:
+            check_new_name(name, self._named, load_inplace, "lora_name")
+            self._named[name] = _Named(adapter, path, adapter.nbytes)
+
+    def unload(self, name: str) -> None:
+        with self._lock:
+            if self._named.pop(name, None) is None:
+                raise NotLoadedError(f"No adapter named {name!r:.200} is loaded.", "lora_name")
+
+    def _read_again(self, name: str, named: _Named) -> Adapter:
+        adapter = self._read(name, named.path)
+        if adapter.key == named.adapter.key and not named.adapter.is_outdated:
+            return named.adapter  # so that many prompts hold one copy
+        with self._lock:
+            if self._named.get(name) is named:
+                self._named[name] = named._replace(adapter=adapter)
+        return adapter
+
+    def _check_enabled(self, argument: str) -> None:
+        if not self._is_enabled:
+            raise InputError(f"{argument} needs enable_lora.", argument)
 
 
-class _AdapterLoader:
-    def __init__(self, read: Callable[[LoRARequest], Adapter]) -> None:
+class _AdaptersByPath:
+    def __init__(self, read: Callable[[str, Any], Adapter]) -> None:
         self._read = read
+        # Apart from this object, so that no cycle keeps the adapters alive.
+        self._cached = lru_cache(_KEPT_ON_HOST)(lambda request: read(request.lora_name, request.lora_path))
         self._first_keys: dict[LoRARequest, bytes] = {}
 
-    def load(self, request: LoRARequest) -> Adapter:
-        adapter = self._read(request)
+    def find(self, request: LoRARequest) -> Adapter:
+        adapter = self._cached(request)
+        if adapter.is_outdated or (request.load_inplace and self._has_changed(request, adapter)):
+            self._cached.cache_clear()
+            adapter = self._cached(request)
+        if request.load_inplace:
+            self._first_keys[request] = adapter.files_key
         # An adapter that has left the cache is read again, and must then have the same weights.
-        first_key = self._first_keys.setdefault(request, adapter.key)
-        if adapter.key != first_key:
+        if adapter.files_key != self._first_keys.setdefault(request, adapter.files_key):
             raise InputError(
                 f"The files of the adapter {request.lora_name!r} have changed since it was first used. "
-                "To use the new ones, give another lora_name or lora_int_id.",
+                "To use the new ones, give another lora_name or lora_int_id, or set load_inplace.",
                 "lora_request",
             )
         return adapter
+
+    def _has_changed(self, request: LoRARequest, adapter: Adapter) -> bool:
+        return self._read(request.lora_name, request.lora_path).files_key != adapter.files_key
+
+
+def check_new_name(name: str, loaded: Container[str], load_inplace: bool, argument: str) -> None:
+    if not isinstance(name, str) or not name:
+        raise InputError(f"{argument} must be a text that is not empty.", argument)
+    if name in loaded and not load_inplace:
+        raise InputError(f"{name!r:.200} has already been loaded. To replace it, set load_inplace.", argument)

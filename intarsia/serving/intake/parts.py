@@ -22,7 +22,8 @@ class DataPart:
     content: Any
     field: str  # names the part in errors
     name: str | None = None  # of the soft prompt or the encoder
-    uuid: str | None = None  # of an image or a clip
+    uuid: str | None = None  # by which a later request may name its content
+    position_ids: Any = None  # of rows
 
 
 Part: TypeAlias = str | DataPart
@@ -35,6 +36,7 @@ class _PartType(NamedTuple):
     kind: str
     content_key: str
     needs_name: bool = False
+    takes_uuid: bool = False  # as all media do
 
 
 # By the "type" of a part that is a dict.
@@ -42,9 +44,10 @@ _PART_TYPES = {
     "text": _PartType("text", "text"),
     "refusal": _PartType("text", "refusal"),
     "token_ids": _PartType("ids", "token_ids"),
-    "prompt_embeds": _PartType("rows", "data"),
+    "prompt_embeds": _PartType("rows", "data", takes_uuid=True),
     "soft_prompt": _PartType("soft_prompt", "name", needs_name=True),
-    "encoder": _PartType("encoder", "data", needs_name=True),
+    "encoder": _PartType("encoder", "data", needs_name=True, takes_uuid=True),
+    "latent": _PartType("latent", "steps"),
     "image_url": _PartType("image", "image_url"),
     "image_embeds": _PartType("image", "image_embeds"),
     "image_pil": _PartType("image", "image_pil"),
@@ -79,21 +82,26 @@ def _read_typed_part(given: Mapping[str, Any], field: str) -> Part:
     part_type = _PART_TYPES[type_name]
     content = given.get(part_type.content_key)
 
+    position_ids = given.get("position_ids")
+    if position_ids is not None and part_type.kind != "rows":
+        raise InputError(f"{field} is of type {type_name}, and only prompt_embeds take position_ids.", field)
+    uuid = given.get("uuid") if part_type.takes_uuid or part_type.kind in MEDIA else None
+    if not isinstance(uuid, str | None):
+        raise InputError(f"{field}.uuid must be text.", field)
+
     if part_type.kind in MEDIA:
-        uuid = given.get("uuid")
-        if not isinstance(uuid, str | None):
-            raise InputError(f"{field}.uuid must be text.", field)
         return DataPart(part_type.kind, _media_content(type_name, content, field), field, uuid=uuid)
-    if content is None or (part_type.kind == "text" and not isinstance(content, str)):
+    uuid = uuid or None  # tables fill the keys that a part lacks with an empty text
+    if (content is None and uuid is None) or (part_type.kind == "text" and not isinstance(content, str)):
         raise InputError(f"{field} is of type {type_name}, and so needs {part_type.content_key!r}.", field)
     if part_type.kind == "text":
-        return content
+        return str(content)
     if not part_type.needs_name:
-        return DataPart(part_type.kind, content, field)
+        return DataPart(part_type.kind, content, field, uuid=uuid, position_ids=position_ids)
     name = given.get("name")
     if not isinstance(name, str):
         raise InputError(f"{field} is of type {type_name}, and so needs a name.", field)
-    return DataPart(part_type.kind, content, field, name)
+    return DataPart(part_type.kind, content, field, name, uuid)
 
 
 def _implied_type(given: Mapping[str, Any]) -> str | None:

@@ -10,7 +10,9 @@ from intarsia.serving.engine.host_rows import HostRows
 from intarsia.serving.engine.latent import LatentRows
 from intarsia.serving.engine.prompt import Placement, Prompt, Span
 from intarsia.serving.errors import InputError
+from intarsia.serving.intake.positions import GivenPositions, rotary_offsets
 from intarsia.serving.intake.raw_rows import own_copy, stored_dtype
+from intarsia.serving.sampling_params import SamplingParams
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Segment:
     ids: Int[np.ndarray, " tokens"] | None = None
     rows: Float[np.ndarray, "tokens hidden"] | Encoding | HostRows | LatentRows | None = None
     placement: Placement | None = None  # a segment that has one cannot be cut
+    positions: GivenPositions | None = None
 
     def __len__(self) -> int:
         if self.ids is not None:
@@ -31,11 +34,12 @@ class Segment:
     def cut(self, start: int, end: int) -> "Segment":
         if end - start == len(self):
             return self
-        if self.placement:
+        if self.placement or isinstance(self.rows, LatentRows):
             raise InputError(f"truncate_prompt_tokens would cut through {self.field}.", "truncate_prompt_tokens")
         ids = None if self.ids is None else self.ids[start:end].copy()  # a view would keep the cut-off ids alive
         rows = None if self.rows is None else self.rows[start:end]
-        return Segment(self.field, ids, rows)
+        positions = GivenPositions.of(self.positions.by_row[start:end]) if self.positions else None
+        return Segment(self.field, ids, rows, positions=positions)
 
 
 @dataclass(frozen=True)
@@ -44,9 +48,10 @@ class PromptPlan:
     dtype: np.dtype
     text: str | None = None
     cache_salt: str | None = None
+    before: Prompt | None = None  # the earlier pieces of a stream, with their outputs
 
     def __len__(self) -> int:
-        return sum(map(len, self.segments))
+        return sum(map(len, self.segments)) + len(self.before or ())
 
     @property
     def row_bytes(self) -> int:
@@ -66,11 +71,10 @@ class PromptPlan:
         is_whole = head + tail == length
         return replace(self, segments=segments, text=self.text if is_whole else None)
 
-    def with_latent_steps(self, count: int, hidden_size: int) -> "PromptPlan":
-        if not count:
-            return self
-        latent = Segment("latent_steps", rows=LatentRows(count, hidden_size, self.dtype))
-        return replace(self, segments=[*self.segments, latent])
+    def with_steps_after(self, params: SamplingParams) -> "PromptPlan":
+        latent = Segment("latent_steps", rows=LatentRows(params.latent_steps))
+        soft = Segment("soft_steps", rows=LatentRows(params.soft_steps, params.soft_top_k, params.temperature or 1.0))
+        return replace(self, segments=[*self.segments, *filter(len, (latent, soft))])
 
     def check_encoders(self) -> None:
         """For a prompt that no engine is to run, and so to fail."""
@@ -80,7 +84,7 @@ class PromptPlan:
 
     def ids(self) -> Int[np.ndarray, " tokens"]:
         """Rows that came without ids show the id of their placement."""
-        ids = []
+        ids = [self.before.ids] if self.before else []
         for segment in self.segments:
             if segment.ids is not None:
                 ids.append(segment.ids)
@@ -91,8 +95,8 @@ class PromptPlan:
 
     def build(self) -> Prompt:
         """Copies the rows, so call it only after the sizes have been accepted."""
-        spans = []
-        position = 0
+        spans = list(self.before.spans) if self.before else []
+        position = len(self.before or ())
         for segment in self.segments:
             rows = segment.rows
             if isinstance(rows, np.ndarray):
@@ -100,13 +104,14 @@ class PromptPlan:
             if rows is not None:
                 spans.append(Span(position, rows, segment.placement or Placement()))
             position += len(segment)
-        rotary_offsets = _rotary_offsets(spans, length=position)
-        return Prompt(self.ids(), self._has_id(), tuple(spans), self.text, self.cache_salt, rotary_offsets)
+        offsets = rotary_offsets(self.segments, self.before)
+        return Prompt(self.ids(), self._has_id(), tuple(spans), self.text, self.cache_salt, offsets)
 
     def _has_id(self) -> Bool[np.ndarray, " tokens"]:
         has_ids = [segment.ids is not None for segment in self.segments]
         lengths = [len(segment) for segment in self.segments]
-        return np.repeat(has_ids, lengths)
+        own = np.repeat(has_ids, lengths)
+        return np.concatenate([self.before.has_id, own]) if self.before else own
 
     def _between(self, start: int, end: int) -> list[Segment]:
         kept = []
@@ -118,17 +123,3 @@ class PromptPlan:
                 kept.append(segment.cut(local_start, local_end))
             position += len(segment)
         return kept
-
-
-def _rotary_offsets(spans: list[Span], length: int) -> Int[np.ndarray, "tokens+1 3"] | None:
-    """Each rotary position less its index. None if no span has positions of its own."""
-    offsets = None
-    for span in spans:
-        positions = span.placement.positions
-        if positions is None:
-            continue
-        if offsets is None:
-            offsets = np.zeros((length + 1, 3), np.int32)
-        offsets[span.start : span.end] += positions - np.arange(len(positions))[:, None]
-        offsets[span.end :] += span.placement.extent - len(positions)
-    return offsets

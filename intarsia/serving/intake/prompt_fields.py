@@ -11,7 +11,7 @@ from intarsia.serving.errors import InputError
 from intarsia.serving.intake.tensors import to_array
 
 _CONTENT_KEYS = ("prompt", "prompt_token_ids", "prompt_embeds", "prompt_is_token_ids", "prompt_parts")
-_KEYS = (*_CONTENT_KEYS, "multi_modal_data", "multi_modal_uuids", "mm_processor_kwargs", "cache_salt")
+_KEYS = (*_CONTENT_KEYS, "position_ids", "multi_modal_data", "multi_modal_uuids", "mm_processor_kwargs", "cache_salt")
 
 
 def read_fields(given: Any) -> dict[str, Any]:
@@ -51,6 +51,8 @@ def _check_combination(keys: set[str]) -> None:
         raise InputError(
             "Images and audio have no place in prompt_embeds; use prompt_parts for both.", "multi_modal_data"
         )
+    if "position_ids" in keys and "prompt_embeds" not in keys:
+        raise InputError("position_ids go beside prompt_embeds, or into a part of that type.", "position_ids")
     if "prompt_is_token_ids" in keys and not keys >= {"prompt_embeds", "prompt_token_ids"}:
         raise InputError("prompt_is_token_ids needs both prompt_embeds and prompt_token_ids.", "prompt_is_token_ids")
 

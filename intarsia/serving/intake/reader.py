@@ -1,9 +1,12 @@
 """Reads a prompt in any of the ways that users write one, and makes a `PromptPlan` of its parts."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+from intarsia.serving.engine.latent import LatentRows
 from intarsia.serving.engine.limits import Limits
+from intarsia.serving.engine.prompt import Prompt
 from intarsia.serving.errors import InputError, context_length_is
 from intarsia.serving.intake.chat import Conversation
 from intarsia.serving.intake.chat_renderer import ChatRenderer
@@ -20,12 +23,14 @@ from intarsia.serving.intake.soft_prompts import SoftPrompt
 from intarsia.serving.intake.sources import (
     EmbedsPromptSource,
     IdSource,
+    LatentSource,
     PromptContext,
     RowSource,
     SoftPromptSource,
     SpanSource,
 )
 from intarsia.serving.intake.tokenization import LengthLimit, Tokenization
+from intarsia.serving.sampling_params import SamplingParams
 from intarsia.serving.tokenizer import Tokenizer
 
 _MAX_TOKENIZED = 2**20  # positions of a prompt that is only tokenized
@@ -36,7 +41,7 @@ class PromptReader:
         self,
         limits: Limits,
         tokenizer: Tokenizer | None,
-        accepts_rows: bool,
+        rows: RowSource,
         media: Mapping[str, MediaReader[Any]],
         chat_template: Templates | None,
         soft_prompts: Mapping[str, SoftPrompt],
@@ -55,7 +60,6 @@ class PromptReader:
 
         self._ids = IdSource(limits.vocab_size)
         self._soft_prompts = SoftPromptSource(soft_prompts)
-        rows = RowSource(limits.hidden_size, accepts_rows)
         # By `DataPart.kind`.
         sources: dict[str, SpanSource] = {
             "ids": self._ids,
@@ -63,14 +67,20 @@ class PromptReader:
             "embeds_prompt": EmbedsPromptSource(self._ids, rows),
             "soft_prompt": self._soft_prompts,
             "encoder": encoders,
+            "latent": LatentSource(limits.max_model_len),
             **media,
         }
         self._planner = Planner(limits, tokenizer, sources)
 
-    def read(self, given: Any, tokenization: Tokenization, latent_steps: int = 0) -> PromptPlan:
-        context_length = self._limits.max_model_len
-        limit = LengthLimit(context_length, context_length_is(context_length), tokenization)
-        return self._read(given, limit, latent_steps)
+    def read(self, given: Any, tokenization: Tokenization, params: SamplingParams, before: Prompt | None) -> PromptPlan:
+        """`before` is what a stream holds so far."""
+        room = self._limits.max_model_len
+        explanation = context_length_is(room)
+        if before:
+            room -= len(before)
+            explanation += f" The stream holds {len(before)} so far."
+            tokenization = replace(tokenization, add_special_tokens=False)
+        return self._read(given, LengthLimit(room, explanation, tokenization), params, before)
 
     def ids(self, given: Any, add_special_tokens: bool | None) -> list[int]:
         """Tokenizes even a prompt that is longer than the context, since a client may want to find that out."""
@@ -79,13 +89,16 @@ class PromptReader:
         context_length = max(self._limits.max_model_len, _MAX_TOKENIZED + 1)
         explanation = f"The longest context that is tokenized is {context_length} tokens."
         limit = LengthLimit(context_length, explanation, Tokenization(add_special_tokens))
-        plan = self._read(given, limit, latent_steps=0)
+        plan = self._read(given, limit, SamplingParams(), before=None)
         plan.check_encoders()
         return plan.ids().tolist()
 
-    def _read(self, given: Any, limit: LengthLimit, latent_steps: int) -> PromptPlan:
+    def _read(self, given: Any, limit: LengthLimit, params: SamplingParams, before: Prompt | None) -> PromptPlan:
         fields = given.extras if isinstance(given, Conversation) else read_fields(given)
-        context = PromptContext(limit, read_salt(fields.get("cache_salt")), fields.get("mm_processor_kwargs"))
+        salt = read_salt(fields.get("cache_salt"))
+        if before and salt not in (None, before.cache_salt):
+            raise InputError("A stream has one cache_salt, which its first piece sets.", "cache_salt")
+        context = PromptContext(limit, before.cache_salt if before else salt, fields.get("mm_processor_kwargs"))
         requested = limit.tokenization.add_special_tokens
         add_special_tokens = self._adds_special_tokens if requested is None else bool(requested)
 
@@ -117,12 +130,16 @@ class PromptReader:
                 pinned = len(self._tokenizer.leading_ids)  # as in a tokenizer's own truncation, a text keeps its BOS
 
         plan = PromptPlan(segments, self._limits.activation_dtype, text, context.cache_salt)
-        length = limit.kept_length(len(plan), latent_steps, field)
+        length = limit.kept_length(len(plan), params, field)
         head = min(pinned, length)
         if limit.tokenization.keeps_beginning or length == len(plan):
             head = length
         plan = plan.keep_ends(head, tail=length - head)
-        return plan.with_latent_steps(latent_steps, self._limits.hidden_size)
+        if before:
+            plan = replace(plan, before=before, text=None)
+        elif isinstance((first := plan.segments[0]).rows, LatentRows):
+            raise InputError(f"{first.field} is latent, and so needs a token or a row before it.", first.field)
+        return plan.with_steps_after(params)
 
     def _plan_chat(self, chat: Conversation, context: PromptContext) -> tuple[list[Segment], str | None]:
         """Also returns the rendered text, if the chat is nothing but text."""

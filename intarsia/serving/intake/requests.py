@@ -1,5 +1,6 @@
 """Makes requests of what a user sent. All checking, decoding and hashing happens here, off the engine's thread."""
 
+import copy
 import random
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -7,8 +8,10 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from intarsia.serving.beam_params import BeamSampling
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.engine.adapter_slots import Adapter
+from intarsia.serving.engine.beams import BeamSearch
 from intarsia.serving.engine.constraints import LogitConstraints
 from intarsia.serving.engine.hidden_states import HiddenStateCollector
 from intarsia.serving.engine.limits import Limits
@@ -16,11 +19,16 @@ from intarsia.serving.engine.page_keys import PageKeys
 from intarsia.serving.engine.prompt import Prompt
 from intarsia.serving.engine.request import Request
 from intarsia.serving.engine.speculation.ngram import make_proposer
+from intarsia.serving.engine.steering import Steering
 from intarsia.serving.errors import InputError
+from intarsia.serving.intake import layers
 from intarsia.serving.intake.generation_defaults import GenerationDefaults
 from intarsia.serving.intake.grammar_matcher import Grammar, GrammarCompiler
 from intarsia.serving.intake.plan import PromptPlan
+from intarsia.serving.intake.positions import positions_left
 from intarsia.serving.intake.reader import PromptReader
+from intarsia.serving.intake.steering import SteeringOption
+from intarsia.serving.intake.streams import StreamContext
 from intarsia.serving.intake.tokenization import Tokenization
 from intarsia.serving.reasoning import Thinking
 from intarsia.serving.sampling_params import SamplingParams
@@ -35,6 +43,9 @@ class _CompiledParams(NamedTuple):
     params: SamplingParams
     constraints: LogitConstraints
     matchers: list[Any]  # empty without structured outputs
+    steering: SteeringOption | None
+    taps: tuple[int | None, ...]
+    attention_layer: int | None
 
 
 class Intake:
@@ -54,6 +65,7 @@ class Intake:
         self._grammars = None
         if tokenizer:
             self._grammars = GrammarCompiler(tokenizer, limits.vocab_size, list(defaults.eos_ids), thinking)
+        self._accepts_rows = options.enable_prompt_embeds
         self._caches_prefixes = options.enable_prefix_caching
         self.seeds = random.Random(options.seed)
         self._last_compiled: _CompiledParams | None = None
@@ -72,7 +84,7 @@ class Intake:
         and may raise. No rows are copied until it has seen them all.
         """
         compiled = self._compile(params)
-        plans = self._plan_prompts(prompts, params, tokenization, admit)
+        plans = self._plan_prompts(prompts, compiled, tokenization, admit)
         requests = []
         for index in range(len(prompts)):
             with naming(index if len(prompts) > 1 else None):
@@ -80,10 +92,40 @@ class Intake:
                 requests.append(self._make_samples(prompt, compiled, adapter))
         return requests
 
+    def next_piece(
+        self,
+        stream: StreamContext,
+        given: Any,
+        params: SamplingParams,
+        tokenization: Tokenization,
+        adapter: Adapter | None,
+    ) -> Request:
+        """The request that goes on from a stream's last, which must have ended."""
+        stream.check(params)
+        compiled = self._compile(params)
+        before = stream.so_far()
+        prompt = self.reader.read(given, tokenization, params, before).build()
+        prompt = replace(prompt, steering=self._steering_of_stream(stream, before, prompt, compiled))
+        request = self._make_request(prompt, compiled, adapter, self._page_keys(prompt, adapter, stream.known_keys()))
+        request = replace(request, proposer=None, keeps_slot=True, follows=stream.request, start=len(before or ()))
+        stream.go_on_with(request)
+        return request
+
+    def _steering_of_stream(
+        self, stream: StreamContext, before: Prompt | None, prompt: Prompt, compiled: _CompiledParams
+    ) -> Steering | None:
+        if compiled.steering is None:
+            return before.steering if before else None
+        length = stream.first_length or len(prompt) - compiled.params.steps_after_prompt
+        steering = compiled.steering.for_prompt(length, reach=self._limits.max_model_len)
+        if before and (before.steering is None or before.steering.key != steering.key):
+            raise InputError("A stream has one steering, which its first piece sets.", "steering")
+        return steering
+
     def _plan_prompts(
         self,
         prompts: Sequence[Any],
-        params: SamplingParams,
+        compiled: _CompiledParams,
         tokenization: Tokenization,
         admit: Callable[[int, int], None],
     ) -> deque[PromptPlan]:
@@ -92,17 +134,21 @@ class Intake:
         total_positions = 0
         for index, prompt in enumerate(prompts):
             with naming(index if len(prompts) > 1 else None):
-                plan = self.reader.read(prompt, tokenization, params.latent_steps)
-            total_bytes += plan.row_bytes + self._hidden_state_bytes(params, len(plan))
+                plan = self.reader.read(prompt, tokenization, compiled.params, before=None)
+            total_bytes += plan.row_bytes + self._bytes_beside_rows(compiled, len(plan))
             total_positions += len(plan)
             admit(total_bytes, total_positions)
             plans.append(plan)
         return plans
 
-    def _hidden_state_bytes(self, params: SamplingParams, prompt_length: int) -> int:
-        max_tokens = self._max_tokens(params, prompt_length)
-        positions = HiddenStateCollector.max_positions(params, prompt_length, max_tokens)
-        return params.n * positions * self._limits.hidden_size * _FLOAT32_BYTES
+    def _bytes_beside_rows(self, compiled: _CompiledParams, prompt_length: int) -> int:
+        """Of one prompt's steering, hidden states and attention."""
+        params = compiled.params
+        positions = HiddenStateCollector.max_positions(params, prompt_length, self._max_tokens(params, prompt_length))
+        numbers = positions * len(compiled.taps) * self._limits.hidden_size
+        if compiled.attention_layer is not None:
+            numbers += self._limits.heads_by_layer[compiled.attention_layer] * prompt_length
+        return params.n * numbers * _FLOAT32_BYTES + (compiled.steering.nbytes if compiled.steering else 0)
 
     def _max_tokens(self, params: SamplingParams, prompt_length: int) -> int:
         room = self._limits.max_model_len - prompt_length
@@ -111,29 +157,57 @@ class Intake:
 
     def _make_samples(self, prompt: Prompt, compiled: _CompiledParams, adapter: Adapter | None) -> list[Request]:
         params = compiled.params
-        self._check_vocabulary(prompt, adapter)
-        page_keys = self._page_keys(prompt, adapter)
-        seed = self.seeds.getrandbits(64) if params.seed is None else params.seed
-        max_tokens = self._max_tokens(params, len(prompt))
-        tap = self._tapped_layer(params.hidden_states_layer)
-        params_of_others = params
-        if params.n > 1 and params.prompt_logprobs is not None:
-            params_of_others = replace(params, prompt_logprobs=None)  # the first sample scores the prompt for all
-        return [
-            Request(
-                prompt=prompt,
-                params=params if index == 0 else params_of_others,
-                constraints=compiled.constraints,
-                max_tokens=max_tokens,
-                seed=seed + index,
-                page_keys=page_keys.copy() if page_keys else None,
-                grammar=self._start_grammar(prompt, compiled),
-                adapter=adapter,
-                tap=tap,
-                proposer=make_proposer(self._limits.speculation, prompt, params, compiled.constraints),
+        if compiled.steering:
+            reach = len(prompt) + self._max_tokens(params, len(prompt))
+            prompt = replace(
+                prompt, steering=compiled.steering.for_prompt(len(prompt) - params.steps_after_prompt, reach)
             )
-            for index in range(params.n)
-        ]
+        first = self._make_request(prompt, compiled, adapter, self._page_keys(prompt, adapter))
+        if params.n > 1 and params.prompt_logprobs is not None:
+            # The first sample scores the prompt for all.
+            compiled = compiled._replace(params=replace(params, prompt_logprobs=None))
+        samples = [first, *(self._another_sample(first, index, compiled) for index in range(1, params.n))]
+
+        if isinstance(params, BeamSampling):
+            search = BeamSearch(samples, params.length_penalty)
+            for sample in samples:
+                sample.search = search
+                sample.proposer = None
+        return samples
+
+    def _make_request(
+        self, prompt: Prompt, compiled: _CompiledParams, adapter: Adapter | None, page_keys: PageKeys | None
+    ) -> Request:
+        params = compiled.params
+        self._check_vocabulary(prompt, adapter)
+        max_tokens = self._max_tokens(params, len(prompt))
+        return Request(
+            prompt=prompt,
+            params=params,
+            constraints=compiled.constraints,
+            max_tokens=min(max_tokens, positions_left(prompt, self._limits) or max_tokens),
+            seed=self.seeds.getrandbits(64) if params.seed is None else params.seed,
+            page_keys=page_keys,
+            grammar=self._start_grammar(prompt, compiled),
+            adapter=adapter,
+            taps=compiled.taps,
+            attention_layer=compiled.attention_layer,
+            proposer=make_proposer(self._limits.speculation, prompt, params, compiled.constraints),
+        )
+
+    def _another_sample(self, first: Request, index: int, compiled: _CompiledParams) -> Request:
+        return replace(
+            first,
+            params=compiled.params,
+            seed=first.seed + index,
+            page_keys=first.page_keys.copy() if first.page_keys else None,
+            grammar=self._start_grammar(first.prompt, compiled),
+            proposer=copy.copy(first.proposer),
+            output_ids=[],
+            logprobs=[],
+            prompt_logprobs={},
+            times=copy.copy(first.times),
+        )
 
     def _check_vocabulary(self, prompt: Prompt, adapter: Adapter | None) -> None:
         """The engine's vocabulary is the largest of any adapter's, and ids have been checked only against that."""
@@ -142,26 +216,16 @@ class Intake:
             owner = "this adapter" if adapter else "the base model"
             raise InputError(f"The prompt has the token id {largest}, and {owner} has {vocab_size} tokens.", "prompt")
 
-    def _page_keys(self, prompt: Prompt, adapter: Adapter | None) -> PageKeys | None:
+    def _page_keys(self, prompt: Prompt, adapter: Adapter | None, known: Sequence[bytes] = ()) -> PageKeys | None:
         if not self._caches_prefixes:
             return None
         reads_ids = self._limits.pad_id is not None
-        return PageKeys.of(prompt, self._limits.page_size, adapter.key if adapter else b"", reads_ids)
+        return PageKeys.of(prompt, self._limits.page_size, adapter.key if adapter else b"", reads_ids, known)
 
     def _start_grammar(self, prompt: Prompt, compiled: _CompiledParams) -> Grammar | None:
         if self._grammars is None or not compiled.matchers:
             return None
         return self._grammars.start(compiled.matchers, compiled.constraints, prompt.ids)
-
-    def _tapped_layer(self, index: int | None) -> int | None:
-        """Turns an index into transformers' `hidden_states` into the layer whose input it is, or None for the last."""
-        if index is None:
-            return None
-        layers = self._limits.layers
-        if not -layers - 1 <= index <= layers:
-            raise InputError(f"hidden_states_layer is {index}; expected 0 to {layers}.", "hidden_states_layer")
-        layer = index % (layers + 1)
-        return None if layer == layers else layer
 
     def _compile(self, params: SamplingParams) -> _CompiledParams:
         # Callers pass a copy of their own, often the same one for prompt after prompt, so identity is a safe key.
@@ -175,12 +239,24 @@ class Intake:
         matchers = []
         if self._grammars and params.structured_outputs:
             matchers = self._grammars.compile(params.structured_outputs)
-        compiled = _CompiledParams(params, constraints, matchers)
+        compiled = _CompiledParams(
+            params,
+            constraints,
+            matchers,
+            SteeringOption(params.steering, self._limits) if params.steering else None,
+            layers.taps_of(params.hidden_states_layer, self._limits),
+            layers.attention_layer_of(params.return_attention, self._limits),
+        )
         self._last_compiled = compiled
         return compiled
 
     def _check_against_model(self, params: SamplingParams) -> None:
         """Makes the checks that `SamplingParams` cannot make without knowing the model."""
+        if params.steering and not self._accepts_rows:
+            raise InputError("steering holds rows, which enable_prompt_embeds=False has switched off.", "steering")
+        if isinstance(params, BeamSampling) and min(2 * params.n, self._limits.vocab_size) > self._limits.max_logprobs:
+            most = self._limits.max_logprobs
+            raise InputError(f"{params.n} beams need twice as many logprobs, and max_logprobs is {most}.", "n")
         if params.logprob_token_ids is None:
             self._check_logprob_count("logprobs", params.logprobs or 0)
         self._check_logprob_count("prompt_logprobs", params.prompt_logprobs or 0)

@@ -14,6 +14,7 @@ from intarsia.serving.intake.tensor_files import FORMAT_NAMES, read_tensor_file
 
 # Under these keys of a request, a string is a file in base64.
 TENSOR_FIELDS = ("prompt_embeds", "data", "image_embeds", "image_positions", "audio_embeds")
+STEERING_ROWS = "rows"  # the same, but only within steering
 
 _TO_STANDARD_ALPHABET = bytes.maketrans(b"-_", b"+/")
 _SAFETENSORS_CODES = {name: code for code, name in SAFETENSORS_TYPES.items()}

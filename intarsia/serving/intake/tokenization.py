@@ -6,6 +6,7 @@ from numbers import Integral
 from typing import Any
 
 from intarsia.serving.errors import InputError
+from intarsia.serving.sampling_params import SamplingParams
 
 _TOKENIZATION_KWARGS = {"add_special_tokens", "truncate_prompt_tokens", "truncation_side"}
 _MAX_CONTEXTS_BEFORE_TRUNCATION = 4
@@ -73,19 +74,22 @@ class LengthLimit:
             message = f"{field} has {length} positions or more; expected at most {most}. {self.explanation}"
             raise InputError(message, field)
 
-    def kept_length(self, full_length: int, latent_steps: int, field: str) -> int:
-        """Returns the length after truncation, which must fit the context together with the latent steps."""
+    def kept_length(self, full_length: int, params: SamplingParams, field: str) -> int:
+        """Returns the length after truncation, which must fit the context together with the steps after it."""
+        steps = params.steps_after_prompt
         most = self.max_positions
         keep = self.tokenization.truncate_prompt_tokens
         if keep == -1:
-            keep = max(most - latent_steps, 1)
+            keep = max(most - steps, 1)
         length = full_length if keep is None else min(full_length, keep)
         if length == 0:
             raise InputError(f"{field} is empty; expected at least one token or row.", field)
         if length > most:
             raise InputError(f"{field} has {length} positions; expected at most {most}. {self.explanation}", field)
         room = most - length
-        if latent_steps > room:
-            message = f"latent_steps is {latent_steps}, but the prompt leaves room for {room}. {self.explanation}"
-            raise InputError(message, "latent_steps")
+        for name in ("latent_steps", "soft_steps"):
+            count = getattr(params, name)
+            if count > room:
+                raise InputError(f"{name} is {count}, but the prompt leaves room for {room}. {self.explanation}", name)
+            room -= count
         return length

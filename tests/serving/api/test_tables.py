@@ -89,6 +89,14 @@ def test_samples_and_hidden_states_have_the_types_of_an_empty_table(stage_of, re
     np.testing.assert_allclose(fine["hidden_states"], [reference.states(reference.embed([8, 1]))] * 2, 0, TOLERANCE)
 
 
+def test_several_layers_and_attention_have_columns_too(stage_of, reference):
+    stage = stage_of(greedy(1, return_hidden_states="all", hidden_states_layer=[0, 2], return_attention=0))
+    [cells] = stage(pa.table({"prompt_token_ids": [[8, 1]]})).to_pylist()
+    expected = [reference.states(reference.embed([8, 1]), layer) for layer in (0, 2)]
+    np.testing.assert_allclose(cells["hidden_states"], expected, 0, TOLERANCE)
+    np.testing.assert_allclose(np.sum(cells["attention"], 1), np.ones(4), 0, 1e-6)
+
+
 def test_a_data_frame_keeps_its_other_columns_as_they_are(stage_of, reference):
     rows = reference.random_rows(3)
     frame = pandas.DataFrame({"id": pandas.array([2**53 + 1, None]), "note": [1, "a"]}, index=[7, 7])

@@ -8,21 +8,25 @@ from typing import NamedTuple
 
 import pytest
 
+from intarsia.serving.engine.latent import LatentRows
 from intarsia.serving.engine.loop import Engine
 from intarsia.serving.engine.request import Request
 from intarsia.serving.engine.speculation.config import SpeculativeConfig
 from tests.support.fake_device import POISON, ROW, FakeDevice, as_row, make_limits
-from tests.support.fake_requests import Bidirectional, Tiles, length_of, make_request, prefilled
+from tests.support.fake_requests import Bidirectional, Tiles, as_search, beam_search, length_of, make_request, prefilled
 
 WINDOWS = [(None,), (None,), (5,), (1, None), (None, 8, 8), (3, 13)]
 NGRAM = SpeculativeConfig(num_speculative_tokens=3, prompt_lookup_min=1, prompt_lookup_max=2, disable_by_batch_size=4)
 REQUESTS = 30
+STEERINGS = [None] * 6 + [{None: 1}, {None: 2, 5: 3}, {2: 1, 9: 2, 20: 3}, {2: 1, 10: 2}]
 
 
 class Sent(NamedTuple):
     request: Request
     parts: list
     adapter_number: int
+    steering: dict | None
+    beams: list
 
 
 def draw_limits(draw):
@@ -38,6 +42,7 @@ def draw_limits(draw):
         has_state=draw.random() < 0.5,
         state_snapshots=draw.choice([0, 1, 4, 40, 40]),
         adapter_slots=draw.choice([1, 2]),
+        steering_rows=draw.choice([3, 20]),
     )
     # Often the smallest pool that start-up would accept.
     return replace(limits, pages=limits.pages_to_hold(limits.max_model_len) * draw.choice([1, 1, 2, 8]))
@@ -47,15 +52,17 @@ def draw_stem(draw, limits):
     """Prompts are beginnings of a few stems, so that they share pages."""
     tiles = [Tiles([20]), Tiles([30, 20]), Tiles([40, 50, 60])]
     bidirectional = Bidirectional([ROW + 2, ROW + 3, ROW + 4][: limits.token_budget])
-    weights = [8, 8, 8, 6, 6, 1, 1, 1, 0 if limits.has_state else 2]
-    return draw.choices([0, 1, 2, ROW, ROW + 1, *tiles, bidirectional], weights, k=limits.max_model_len)
+    latents = [LatentRows(1), LatentRows(5), LatentRows(2, top_k=3)]
+    weights = [8, 8, 8, 6, 6, 1, 1, 1, 0 if limits.has_state else 2, *[draw.choice([0, 1])] * 3]
+    return [1, *draw.choices([0, 1, 2, ROW, ROW + 1, *tiles, bidirectional, *latents], weights, k=limits.max_model_len)]
 
 
 def draw_request(draw, limits, stems, earlier):
     parts = draw.choice(stems)[: draw.randrange(1, limits.max_model_len // 2)]
     adapter_number = draw.choice([0, 0, 0, 1, 2, 3])
+    steering = draw.choice(STEERINGS)
     if earlier and draw.random() < 0.3:  # a next turn, which may hit pages of generated tokens
-        request, parts, adapter_number = draw.choice(earlier)
+        request, parts, adapter_number, steering, _ = draw.choice(earlier)
         parts = [*parts, *request.output_ids, 1]
     latent_steps = draw.choice([0, 0, 0, 1, 6])
     while length_of(parts) + latent_steps >= limits.max_model_len:
@@ -69,11 +76,35 @@ def draw_request(draw, limits, stems, earlier):
         stop_ids=draw.choice([(), (), (3,)]),
         cached=draw.random() < 0.9,
         adapter_number=adapter_number,
+        steering=steering,
         latent_steps=latent_steps,
         prompt_logprobs=draw.choice([None, None, None, 0]),
         return_hidden_states=draw.choice([None] * 6 + ["all", "last"]),
     )
-    return Sent(request, parts, adapter_number)
+    kind = draw.random()
+    if kind < 0.2 and not request.hidden_states:
+        beams = as_search(replace(request, max_tokens=min(request.max_tokens, 9)), draw.choice([1, 2, 3]))
+        return Sent(beams[0], parts, adapter_number, steering, beams)
+    if kind < 0.4 and not latent_steps:
+        request = replace(request, keeps_slot=True, proposer=None, max_tokens=min(request.max_tokens, 5))
+    return Sent(request, parts, adapter_number, steering, [])
+
+
+def draw_piece(draw, limits, stems, sent):
+    """The next of a stream whose last has ended, if there is one with room."""
+    streams = [one for one in sent if one.request.keeps_slot and one.request.finish_reason in ("stop", "length")]
+    if not streams:
+        return None
+    earlier = draw.choice(streams)
+    earlier.request.keeps_slot = False  # so that it has only one next
+    before = [*earlier.parts, *earlier.request.output_ids[:-1]]
+    parts = before + draw.sample(draw.choice(stems), draw.randint(1, 5))
+    if length_of(parts) + 3 > limits.max_model_len:
+        return None
+    options = {"adapter_number": earlier.adapter_number, "steering": earlier.steering}
+    request = make_request(limits, parts, 3, (3,), cached=earlier.request.page_keys is not None, **options)
+    request = replace(request, keeps_slot=True, proposer=None, follows=earlier.request, start=length_of(before))
+    return earlier._replace(request=request, parts=parts)
 
 
 def random_traffic(seed):
@@ -85,14 +116,20 @@ def random_traffic(seed):
     rows = []
     for _ in range(20_000):
         while len(sent) < REQUESTS and draw.random() < 0.3:
-            sent.append(draw_request(draw, limits, stems, sent))
+            piece = draw_piece(draw, limits, stems, sent) if draw.random() < 0.5 else None
+            sent.append(piece or draw_request(draw, limits, stems, sent))
             rows += [weakref.ref(span.rows) for span in sent[-1].request.prompt.spans]
-            engine.add(sent[-1].request)
+            for request in sent[-1].beams or [sent[-1].request]:
+                engine.add(request)
         if sent and draw.random() < 0.03:
             engine.abort(draw.choice(sent).request)
         if draw.random() < 0.003:
             engine.scheduler.cache.reset()
+        if draw.random() < 0.003:
+            engine.forget_results()
         if len(sent) == REQUESTS and not engine.has_work:
+            for one in sent:
+                engine.abort(one.request)  # a stream's last piece gives its slot back
             return engine, sent, rows
         engine.step()
         assert_pages_conserved(engine.scheduler)
@@ -101,12 +138,14 @@ def random_traffic(seed):
 
 def assert_pages_conserved(scheduler):
     pool = scheduler.cache.pool
-    held = Counter(page for slot in scheduler.running.values() for page in scheduler.cache.pages_of(slot))
+    slots = [*scheduler.running.values(), *scheduler.idle.values()]
+    assert sorted(slots + scheduler.slots._free) == list(range(scheduler.limits.slots))
+    held = Counter(page for slot in slots for page in scheduler.cache.pages_of(slot))
     assert sorted([*held, *pool._free, *pool._idle]) == list(range(pool.size))
     assert pool._ref_counts == [held[page] for page in range(pool.size)]
     assert {page: key for key, page in pool._page_of.items()} == pool._key_of
     if states := scheduler.cache.states:
-        held = Counter(snapshot for slot in scheduler.running.values() for snapshot in states.held_by(slot))
+        held = Counter(snapshot for slot in slots for snapshot in states.held_by(slot))
         assert states.pool._ref_counts == [held[snapshot] for snapshot in range(states.pool.size)]
 
 
@@ -115,7 +154,14 @@ def assert_as_alone(sent, limits):
     if POISON in sent.parts:
         assert request.finish_reason in ("error", "abort") and request.output_ids == []
         return
-    solo = prefilled(sent.parts, limits.kv_windows, sent.adapter_number, request.params.latent_steps, limits.has_state)
+    steps = request.params.latent_steps
+    solo = prefilled(sent.parts, limits.kv_windows, sent.adapter_number, steps, limits.has_state, sent.steering)
+    if sent.beams:
+        found = beam_search(
+            solo, len(sent.beams), request.max_tokens, request.constraints.stop_ids, request.sent_length
+        )
+        assert request.finish_reason == "abort" or [beam.output_ids for beam in sent.beams] == found
+        return
     expected = solo.generate(request.max_tokens, request.constraints.stop_ids)
     if request.finish_reason == "abort":
         assert request.output_ids == expected[: len(request.output_ids)]
@@ -142,7 +188,7 @@ def test_random_traffic_gives_each_request_its_solo_result(first_seed):
         for one in sent:
             assert_as_alone(one, limits)
         assert engine.scheduler.cache.usage == 0
-        assert engine.counters.row_bytes == 0
+        assert engine.counters.row_bytes == 0 and not engine.unfinished
         assert not any(held() is not None for held in rows)
 
         counters = engine.counters
@@ -151,4 +197,9 @@ def test_random_traffic_gives_each_request_its_solo_result(first_seed):
         happened["encoder calls"] += counters.encoder_calls
         happened["accepted drafts", limits.has_state] += counters.accepted_draft_tokens
         happened["rejected drafts"] += counters.draft_tokens - counters.accepted_draft_tokens
-    assert len(+happened) == 9, happened
+        happened["searches", limits.has_state] += sum(
+            len(one.beams) > 1 and bool(one.request.output_ids) for one in sent
+        )
+        happened["pieces in their slots"] += sum(0 < one.request.start == one.request.cached_tokens for one in sent)
+        happened["evicted streams"] += sum(one.request.start > (one.request.cached_tokens or 10**6) for one in sent)
+    assert len(+happened) == 13, happened

@@ -1,15 +1,15 @@
 """A PEFT adapter's files, under the model's own names. Every tensor must find a use, or the adapter is refused."""
 
+import hashlib
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from jaxtyping import Float, Int
 
-from intarsia.model.loading.checkpoint import Checkpoint
 from intarsia.model.loading.tensor_reader import find_name, our_name
-from intarsia.model.loading.weight_files import check_float
+from intarsia.model.loading.weight_files import OpenTensor, check_float
 
 HOW_TO_MERGE = (
     "To serve it, merge it into the model with peft's merge_and_unload(), and save that with save_pretrained."
@@ -49,8 +49,16 @@ class LowRank(NamedTuple):
         return merged if self.magnitude is None else merged * self.factors_for(weight)[:, None]
 
 
+class AdapterFiles(Protocol):
+    """A `Checkpoint`, or what stands for one in memory."""
+
+    def adapter_config(self) -> dict[str, Any]: ...
+
+    def index_adapter(self) -> dict[str, OpenTensor]: ...
+
+
 class StoredAdapter:
-    def __init__(self, files: Checkpoint) -> None:
+    def __init__(self, files: AdapterFiles) -> None:
         self.options = files.adapter_config()
         _check_options(self.options)
         self._tensors = files.index_adapter()
@@ -59,6 +67,12 @@ class StoredAdapter:
         self._stored_names = {our_name(name.removeprefix(_PEFT_PREFIX)): name for name in self._tensors}
         self._owners = set(map(_owner_of, self._stored_names))
         self._unused = dict(self._stored_names)
+        self._digests: dict[str, bytes] = {}
+
+    def digest(self) -> bytes:
+        """Of the tensors that have been taken, and of the options that scale them."""
+        scales = [self.options.get(name) for name in ("lora_alpha", "alpha_pattern", "use_rslora")]
+        return hashlib.sha256(repr((scales, sorted(self._digests.items()))).encode()).digest()
 
     def changes(self, name: str) -> bool:
         """True if it holds anything for this tensor of the model. Nothing is read."""
@@ -82,6 +96,7 @@ class StoredAdapter:
         values = tensor.read(()).astype(np.float32)
         if not np.isfinite(values).all():
             raise ValueError(f"Its weights are not finite, in {stored_name}.")
+        self._digests[found] = hashlib.sha256(values.tobytes()).digest()
         return values
 
     def low_rank(self, module: str, shape: tuple[int, ...], of_embedding: bool = False) -> LowRank | None:

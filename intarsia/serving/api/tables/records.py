@@ -16,7 +16,7 @@ PROMPT_COLUMNS = ("prompt", "prompt_token_ids", "prompt_embeds", "messages")
 # These columns become the keys of a dict prompt.
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "prompt_embeds", "prompt_is_token_ids", "cache_salt")
 # A record cannot set these. They decide the types of the new columns, which all parts of a data set must share.
-_FIXED_PARAMS = ("n", "return_hidden_states", "output_kind")
+_FIXED_PARAMS = ("n", "return_hidden_states", "return_attention", "output_kind")
 # Below this, a float64 holds every integer exactly.
 _EXACT_INTEGER_LIMIT = 2**53
 
@@ -100,7 +100,10 @@ def params_from_columns(record: Record, stage_params: SamplingParams) -> Samplin
         is_switch = isinstance(getattr(stage_params, name), bool)
         if is_switch:
             overrides[name] = _as_bool(value, name)
-    return replace(stage_params, **overrides)
+    params = replace(stage_params, **overrides)
+    if isinstance(params.hidden_states_layer, list) != isinstance(stage_params.hidden_states_layer, list):
+        raise InputError("A row's hidden_states_layer is a list if the stage's is, and only then.", "sampling_params")
+    return params
 
 
 def _as_bool(value: Any, name: str) -> bool:

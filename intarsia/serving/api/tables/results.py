@@ -16,10 +16,11 @@ def result_schema(params: SamplingParams) -> pa.Schema:
         "finish_reason": pa.string(),
     }
     row_type = pa.list_(pa.float32())
-    if params.return_hidden_states == "all":
-        columns["hidden_states"] = pa.large_list(row_type)
-    elif params.return_hidden_states:
-        columns["hidden_states"] = row_type
+    if params.return_hidden_states:
+        of_layer = pa.large_list(row_type) if params.return_hidden_states == "all" else row_type
+        columns["hidden_states"] = pa.large_list(of_layer) if isinstance(params.hidden_states_layer, list) else of_layer
+    if params.return_attention is not None:
+        columns["attention"] = pa.large_list(row_type)
 
     # With several samples, each column so far holds a list with an entry for each sample.
     if params.n > 1:
@@ -47,13 +48,16 @@ def result_cells(output: RequestOutput) -> dict[str, Any]:
 
 
 def _sample_cells(sample: CompletionOutput) -> dict[str, Any]:
-    hidden_states: Any = sample.hidden_states
-    if hidden_states is not None and hidden_states.ndim == 2:
-        hidden_states = list(hidden_states)  # Arrow converts only arrays of one dimension
     return {
         "generated_text": sample.text,
         "generated_tokens": sample.token_ids,
         "cumulative_logprob": sample.cumulative_logprob,
         "finish_reason": sample.finish_reason,
-        "hidden_states": hidden_states,
+        "hidden_states": _nested(sample.hidden_states),
+        "attention": _nested(sample.attention),
     }
+
+
+def _nested(array: Any) -> Any:
+    """Arrow converts only arrays of one dimension."""
+    return array if array is None or array.ndim == 1 else list(map(_nested, array))

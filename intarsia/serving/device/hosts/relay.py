@@ -37,6 +37,9 @@ class Relay:
     def sample(self, step: Sample) -> Sampled:
         return self._run_on_all_hosts("sample", step)
 
+    def write_weights(self, write: Any) -> None:
+        self._run_on_all_hosts("write_weights", write)
+
     def _run_on_all_hosts(self, method: str, step: Any) -> Any:
         self._group.send((method, step))
         return getattr(self._device, method)(step)

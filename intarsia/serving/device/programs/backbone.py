@@ -1,6 +1,7 @@
 """From a step's tokens and rows to hidden states, and the small programs that prepare the state for that."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -33,6 +34,9 @@ class BackboneState:
     # Of one size for every bucket, so that samplers need not be compiled for each.
     hidden: Float[Array, "budget hidden"]
     last_hidden: Float[Array, "slots hidden"]  # what a latent step feeds
+    steering: Float[Array, "steering_rows hidden"]
+    tapped: Float[Array, "lanes budget hidden"]
+    queries: Float[Array, "slots query_width"]  # as `PagedState` has them
     encoded: Float[Array, "encoder_rows hidden+added_width"] | None
     adapters: SlotWeights | None  # with a leading axis of adapter slots
 
@@ -46,7 +50,9 @@ def backbone(
     sequence_words: Int[Array, "seqs fields"],
     uploaded: Float[Array, "tokens hidden"],
     uploaded_added: Float[Array, "tokens added_width"] | None,
-) -> tuple[BackboneState, tuple[Array, Array, Array]]:
+    steering_places: Int[Array, "layers+1 tokens"],
+    tap_lanes: Int[Array, " layers"],
+) -> tuple[BackboneState, tuple[Array, Array]]:
     """The new state, and what `Computed` reads."""
     tokens = unpack(token_words, token_record(len(state.page_table)))
     sequences = unpack(sequence_words, SEQUENCE)
@@ -59,14 +65,19 @@ def backbone(
         weights = _adapted(model, weights, state.adapters, tokens["adapter"])
     x = _input_rows(model, weights, state, ids, tokens, uploaded)
     batch = RaggedBatch(page_table[:, sequences["slot"]], sequences["kv_len"], starts, tokens["last_visible"])
+    added_rows = [AddedRows(state.steering, steering_places)]
+    if uploaded_added is not None:
+        added_rows.append(_deepstack(model, state, tokens["source"], uploaded_added))
+    no_queries = jnp.zeros((len(sequence_words), state.queries.shape[1]), state.queries.dtype)
     context = PagedContext(
         ids=ids,
         positions=tokens["position"],
         rotary_tables=model.spec.rotary_tables(tokens["position"]),
-        added_rows=_added_rows(state, tokens["source"], uploaded_added, x.shape[1]),
+        added_rows=added_rows,
+        may_branch=not model.on_gpu,
         live=starts[-1],
         shards=model.shards,
-        state=PagedState(state.caches, state.recurrent, tapped=x),
+        state=PagedState(state.caches, state.recurrent, state.tapped, no_queries),
         kernel=model.attention,
         expert_kernel=model.experts,
         tokenwise=model.tokenwise,
@@ -75,7 +86,9 @@ def backbone(
         batch=batch,
         plans=_attention_plans(model, batch),
         routes=StateRoutes(starts, sequences["state_read"], tokens["state_write"]),
-        taps=tokens["tap"],
+        tap_lanes=tap_lanes,
+        query_layers=sequences["query_layer"],
+        query_tokens=sequences["query_token"],
     )
     hidden = model.spec.hidden_states(weights, x, context)
 
@@ -87,8 +100,10 @@ def backbone(
         page_table=page_table,
         hidden=lax.dynamic_update_slice_in_dim(state.hidden, hidden, 0, 0),
         last_hidden=state.last_hidden.at[slots].set(hidden[starts[1:] - 1], mode="drop"),
+        tapped=context.state.tapped,
+        queries=state.queries.at[slots].set(context.state.queries, mode="drop"),
     )
-    return state, (_is_finite_by_sequence(hidden, starts), hidden, context.state.tapped)
+    return state, (_is_finite_by_sequence(hidden, starts), hidden)
 
 
 def _adapted(model: ServedModel, weights: Tree, slots: SlotWeights, slot_of_token: Int[Array, " tokens"]) -> Tree:
@@ -126,18 +141,20 @@ def _input_rows(
     return x
 
 
-def _added_rows(
+def _deepstack(
+    model: ServedModel,
     state: BackboneState,
     source: Int[Array, " tokens"],
-    uploaded: Float[Array, "tokens added_width"] | None,
-    hidden: int,
-) -> AddedRows | None:
-    if uploaded is None:
-        return None
+    uploaded: Float[Array, "tokens added_width"],
+) -> AddedRows:
+    """The rest of a wide row goes to the layers from the second on."""
+    hidden = model.spec.hidden_size
     rows = uploaded
     if state.encoded is not None:
         rows = jnp.where(source[:, None] >= 0, state.encoded[source, hidden:], uploaded)
-    return AddedRows(first_layer=1, rows=rows.reshape(len(rows), -1, hidden))
+    table = rows.reshape(-1, hidden)
+    places = 1 + jnp.arange(len(table)).reshape(len(rows), -1).T
+    return AddedRows(table, jnp.pad(places, [(1, len(model.spec.layers.layers) - len(places)), (0, 0)]))
 
 
 def _is_finite_by_sequence(
@@ -164,6 +181,28 @@ def encode(
 
 def set_pages(state: BackboneState, slot: Int[Array, ""], pages: Int[Array, "kv_groups max_pages"]) -> BackboneState:
     return replace(state, page_table=state.page_table.at[:, slot].set(pages))
+
+
+def set_steering(
+    table: Float[Array, "rows hidden"], places: Int[Array, " some"], rows: Float[Array, "some hidden"]
+) -> Float[Array, "rows hidden"]:
+    return table.at[places].set(rows)
+
+
+def fork(
+    caches: dict[KVShape, Array],
+    recurrent: dict[SlotState, RecurrentPools],
+    pages: Int[Array, "2 kv_groups"],
+    entries: Int[Array, " 2"],
+) -> tuple[dict[KVShape, Array], dict[SlotState, RecurrentPools]]:
+    def copy(source: Array, target: Array, pool: Array) -> Array:
+        # Without the barrier, XLA may fuse the read into the write, and then copy the whole pool to be safe.
+        content = lax.optimization_barrier(lax.dynamic_slice_in_dim(pool, source, 1, axis=1))
+        return lax.dynamic_update_slice_in_dim(pool, content, target, axis=1)
+
+    for source, target in pages.T:
+        caches = jax.tree.map(partial(copy, source, target), caches)
+    return caches, jax.tree.map(partial(copy, *entries), recurrent)
 
 
 def set_adapter(state: BackboneState, adapter_slot: Int[Array, ""], weights: SlotWeights) -> BackboneState:

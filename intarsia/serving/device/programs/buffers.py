@@ -12,6 +12,7 @@ from intarsia.model.loading.adapters.slots import SlotWeights, slot_specs
 from intarsia.ops.attention.kernel import AttentionKernel
 from intarsia.serving.device.programs.backbone import BackboneState
 from intarsia.serving.device.programs.paged_context import RecurrentPools
+from intarsia.serving.device.programs.probes import head_shapes, query_width
 from intarsia.serving.device.programs.records import ints, zeros
 from intarsia.serving.device.programs.sampler import SamplerState
 from intarsia.serving.device.served_model import ServedModel
@@ -22,14 +23,16 @@ from intarsia.serving.sampling_params import MAX_LISTED_IDS
 class Buffers(NamedTuple):
     backbone: BackboneState
     sampler: SamplerState
-    # Zeros by bucket, which stand in for an upload when a step has no rows, or no token masks.
+    # Zeros by bucket, which stand in for an upload when a step has nothing of that kind.
     no_embeds: dict[int, Any]
     no_added_rows: dict[int, Any]  # empty unless the model adds rows at its layers
     no_masks: dict[int, Any]
+    no_steering: dict[int, Any]
+    no_taps: Any
 
 
 def buffer_specs(model: ServedModel, limits: Limits) -> Buffers:
-    """On one shard. Only caches, states and adapters are split; all shards keep the rest, and sample alike."""
+    """On one shard. Only caches, states, queries and adapters are split; all shards keep the rest, and sample alike."""
 
     def rows(count: int, width: int = limits.hidden_size) -> Any:
         return Spec((count, width), limits.activation_dtype)
@@ -42,12 +45,17 @@ def buffer_specs(model: ServedModel, limits: Limits) -> Buffers:
     if limits.adapter_slots:
         one = adapter_specs(model, limits)
         adapters = jax.tree.map(lambda spec: Spec((limits.adapter_slots, *spec.shape), spec.dtype), one)
+    tapped: Any = Spec((1 + limits.tapped_layers, limits.token_budget, limits.hidden_size), limits.activation_dtype)
+    queries: Any = Spec((limits.slots, max(map(query_width, head_shapes(model)))), np.float32)
     backbone = BackboneState(
         caches=caches,
         recurrent=recurrent_specs(model, limits.state_entries),
         page_table=ints(limits.kv_groups, limits.slots, limits.page_table_width),
         hidden=rows(limits.token_budget),
         last_hidden=rows(limits.slots),
+        steering=rows(limits.steering_rows),
+        tapped=tapped,
+        queries=queries,
         encoded=rows(limits.encoder_rows, limits.hidden_size + limits.added_width) if limits.encoder_rows else None,
         adapters=adapters,
     )
@@ -61,7 +69,8 @@ def buffer_specs(model: ServedModel, limits: Limits) -> Buffers:
     no_embeds = {size: rows(size) for size in limits.token_buckets.sizes}
     no_added_rows = {size: rows(size, limits.added_width) for size in no_embeds if limits.added_width}
     no_masks = {size: Spec((size, limits.mask_words), np.uint32) for size in limits.sampler_buckets.sizes}
-    return Buffers(backbone, sampler, no_embeds, no_added_rows, no_masks)
+    no_steering = {size: ints(limits.layers + 1, size) for size in no_embeds}
+    return Buffers(backbone, sampler, no_embeds, no_added_rows, no_masks, no_steering, ints(limits.layers))
 
 
 def recurrent_specs(model: ServedModel, entries: int) -> dict[SlotState, RecurrentPools]:
@@ -85,5 +94,5 @@ def adapter_specs(model: ServedModel, limits: Limits) -> SlotWeights:
 def allocate(kernel: AttentionKernel, specs: Buffers) -> Buffers:
     """The large tables come from the kernel, which on a CPU leaves them unwritten and so unbacked."""
     buffers = zeros(specs)
-    large = {name: getattr(specs.backbone, name) for name in ("caches", "recurrent", "encoded")}
+    large = {name: getattr(specs.backbone, name) for name in ("caches", "recurrent", "encoded", "steering", "tapped")}
     return buffers._replace(backbone=replace(buffers.backbone, **jax.tree.map(kernel.new_cache, large)))

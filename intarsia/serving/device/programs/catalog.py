@@ -14,21 +14,33 @@ from intarsia.compile_cache.programs import Program
 from intarsia.model.sharding import REPLICATED, SHARDED
 from intarsia.model.towers.tower import batched
 from intarsia.ops import host_limits
+from intarsia.serving.device.programs import probes
 from intarsia.serving.device.programs.backbone import (
     ADAPTER_EMBEDDINGS,
     BackboneState,
     backbone,
     encode,
+    fork,
     look_up,
     set_adapter,
     set_pages,
+    set_steering,
 )
 from intarsia.serving.device.programs.buffers import Buffers, adapter_specs, allocate, buffer_specs
 from intarsia.serving.device.programs.records import ints, words_of
 from intarsia.serving.device.programs.sampler import SamplerSpec, sampler, set_options
+from intarsia.serving.device.programs.soft_steps import mix_embeddings
 from intarsia.serving.device.served_model import ServedModel
 from intarsia.serving.engine.limits import Limits
-from intarsia.serving.engine.step import LOOK_UP_IDS, SAMPLER_ENTRY, SEQUENCE, token_record
+from intarsia.serving.engine.step import (
+    LOOK_UP_IDS,
+    ROWS_PER_COPY,
+    SAMPLER_ENTRY,
+    SEQUENCE,
+    SOFT_ENTRIES,
+    SOFT_ENTRY,
+    token_record,
+)
 from intarsia.serving.sampling_params import MAX_LISTED_IDS
 
 _FEW_CORES = 4
@@ -36,7 +48,16 @@ _FEW_CORES = 4
 _SAME: Any = REPLICATED
 _SPLIT: Any = SHARDED
 _STATE = BackboneState(
-    caches=_SPLIT, recurrent=_SPLIT, page_table=_SAME, hidden=_SAME, last_hidden=_SAME, encoded=_SAME, adapters=_SPLIT
+    caches=_SPLIT,
+    recurrent=_SPLIT,
+    page_table=_SAME,
+    hidden=_SAME,
+    last_hidden=_SAME,
+    steering=_SAME,
+    tapped=_SAME,
+    queries=_SPLIT,
+    encoded=_SAME,
+    adapters=_SPLIT,
 )
 
 
@@ -45,6 +66,7 @@ def describe(model: ServedModel, limits: Limits) -> list[Program]:
     weights = model.weight_specs()
     programs = [
         *_small_programs(model, limits, weights, specs),
+        *_for_reaching_in(model, limits, weights, specs.backbone),
         *_backbones(model, limits, weights, specs),
         *_samplers(model, limits, weights, specs),
         *_encoders(model, specs),
@@ -56,7 +78,7 @@ def describe(model: ServedModel, limits: Limits) -> list[Program]:
 
 
 def _small_programs(model: ServedModel, limits: Limits, weights: Any, specs: Buffers) -> Iterator[Program]:
-    yield Program("allocate", allocate, (model.attention, specs), (), outputs=Buffers(_STATE, *[_SAME] * 4))
+    yield Program("allocate", allocate, (model.attention, specs), (), outputs=Buffers(_STATE, *[_SAME] * 6))
     yield Program(
         "set_pages",
         set_pages,
@@ -87,27 +109,67 @@ def _small_programs(model: ServedModel, limits: Limits, weights: Any, specs: Buf
         )
 
 
+def _for_reaching_in(model: ServedModel, limits: Limits, weights: Any, state: BackboneState) -> Iterator[Program]:
+    some_rows = Spec((ROWS_PER_COPY, limits.hidden_size), limits.activation_dtype)
+    yield Program("set_steering", set_steering, (), (state.steering, ints(ROWS_PER_COPY), some_rows), donated=(0,))
+    yield Program("read_taps", probes.read_taps, (), (state.tapped, ints(ROWS_PER_COPY, 2)))
+    yield Program(
+        "fork",
+        fork,
+        static=(),
+        arguments=(state.caches, state.recurrent, ints(2, limits.kv_groups), ints(2)),
+        donated=(0, 1),
+        inputs=(_SPLIT, _SPLIT, _SAME, _SAME),
+        outputs=(_SPLIT, _SPLIT),
+    )
+    head_size = ints() if limits.adapter_slots else None
+    entries = words_of(SOFT_ENTRIES, SOFT_ENTRY)
+    yield Program(
+        "mix_embeddings",
+        mix_embeddings,
+        static=(model.spec.head, model.spec.embedding, model.shards),
+        arguments=(model.spec.head_matrix(weights), weights["embedding"], state.last_hidden, entries, head_size),
+        donated=(2,),
+        inputs=(_SPLIT, _SPLIT, _SAME, _SAME, _SAME),
+    )
+    pages = ints(probes.pages_per_call(model.attention))
+    for shape in probes.head_shapes(model):
+        yield Program(
+            probes.products_program(shape),
+            probes.key_products,
+            static=(model.attention, shape, model.shards),
+            arguments=(state.caches[shape.kv_heads, shape.head_dim], state.queries, ints(), ints(), pages),
+            inputs=(_SPLIT, _SPLIT, _SAME, _SAME, _SAME),
+        )
+
+
 def _backbones(model: ServedModel, limits: Limits, weights: Any, specs: Buffers) -> Iterator[Program]:
     if limits.has_adapter_embeddings:
         weights = weights | {ADAPTER_EMBEDDINGS: [weights["embedding"]] * limits.adapter_slots}
     for size, embeds in specs.no_embeds.items():
         tokens = words_of(size, token_record(limits.kv_groups))
         sequences = words_of(limits.sequences_in(size), SEQUENCE)
-        added_rows = specs.no_added_rows.get(size)
+        uploads = embeds, specs.no_added_rows.get(size), specs.no_steering[size], specs.no_taps
         yield Program(
             f"backbone_{size}",
             backbone,
             static=(model,),
-            arguments=(weights, specs.backbone, specs.sampler.last_token, tokens, sequences, embeds, added_rows),
+            arguments=(weights, specs.backbone, specs.sampler.last_token, tokens, sequences, *uploads),
             donated=(1,),
-            inputs=(_SPLIT, _STATE, _SAME, _SAME, _SAME, _SAME, _SAME),
+            inputs=(_SPLIT, _STATE, *[_SAME] * 7),
             outputs=(_STATE, _SAME),
         )
 
 
 def _samplers(model: ServedModel, limits: Limits, weights: Any, specs: Buffers) -> Iterator[Program]:
     spec = SamplerSpec(
-        model.spec.head, model.spec.vocab_size, model.shards, model.on_cpu, limits.max_logprobs, model.tokenwise
+        model.spec.head,
+        model.spec.vocab_size,
+        model.shards,
+        model.on_cpu,
+        limits.max_logprobs,
+        model.tokenwise,
+        limits.processes_logprobs,
     )
     head_matrix = model.spec.head_matrix(weights)
     head_size = ints() if limits.adapter_slots else None

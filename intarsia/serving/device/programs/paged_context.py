@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float, Int
 
 from intarsia.model.cache_layout import CacheLayout, KVShape
@@ -24,7 +24,8 @@ class RecurrentPools(NamedTuple):
 class PagedState(NamedTuple):
     caches: dict[KVShape, Array]
     recurrent: dict[SlotState, RecurrentPools]
-    tapped: Float[Array, "tokens hidden"]  # what entered the layer that each token taps
+    tapped: Float[Array, "lanes budget hidden"]  # what entered the layers that are tapped
+    queries: Float[Array, "seqs query_width"]  # those that each sequence asked to keep, and then the layer's sinks
 
 
 def seen_by(kv: PagedKV, batch: RaggedBatch) -> RaggedBatch:
@@ -41,17 +42,20 @@ class PagedContext(LayerContext):
     batch: RaggedBatch  # its page table has a leading axis of KV groups
     plans: dict[PagedKV, Any]  # the attention kernel's
     routes: StateRoutes
-    taps: Int[Array, " tokens"]
+    tap_lanes: Int[Array, " layers"]
+    query_layers: Int[Array, " seqs"]
+    query_tokens: Int[Array, " seqs"]
 
     def enter_layer(self, x: Array) -> Array:
         assert self.layer
-        is_tapped = self.taps[:, None] == self.layer.index
-        self.state = self.state._replace(tapped=jnp.where(is_tapped, x, self.state.tapped))
+        corner = self.tap_lanes[self.layer.index], 0, 0
+        self.state = self.state._replace(tapped=lax.dynamic_update_slice(self.state.tapped, x[None], corner))
         return x
 
     def attend(self, q: Array, k: Array, v: Array, sinks: Array | None = None) -> Array:
         assert self.layer
         kv = self.kv
+        self._keep_queries(q, sinks)
         batch = replace(
             seen_by(kv, self.batch), page_table=self.batch.page_table[self.layer.pick(self.layout.group_of)]
         )
@@ -75,6 +79,19 @@ class PagedContext(LayerContext):
         out, pool = self.recurrent_kernel.recur(inputs, self.routes, self._place, self._pools.matrices)
         self._set_pools(self._pools._replace(matrices=pool))
         return out
+
+    def _keep_queries(self, q: Array, sinks: Array | None) -> None:
+        assert self.layer
+        is_wanted = self.query_layers == self.layer.index
+
+        def keep(kept: Array) -> Array:
+            own = q[self.query_tokens].reshape(len(kept), -1).astype(kept.dtype)
+            if sinks is not None:
+                own = jnp.concatenate([own, jnp.broadcast_to(sinks, (len(kept), len(sinks)))], axis=1)
+            own = jnp.pad(own, [(0, 0), (0, kept.shape[1] - own.shape[1])])
+            return jnp.where(is_wanted[:, None], own, kept)
+
+        self.state = self.state._replace(queries=self.only_if(is_wanted.any(), keep, self.state.queries))
 
     @property
     def _place(self) -> Int[Array, ""]:

@@ -40,6 +40,7 @@ class SamplerSpec:
     on_cpu: bool
     max_logprobs: int
     tokenwise: Tokenwise
+    processes_logprobs: bool = False  # True if logprobs are those that tokens are drawn from
 
 
 def sampler(
@@ -54,9 +55,7 @@ def sampler(
     """The new state, and what `Sampled` reads. With adapters, a head may have fewer tokens than the engine."""
     entries = unpack(entry_words, SAMPLER_ENTRY)
     live = entries["is_live"].sum()
-    logits = spec.head(head_matrix, hidden[entries["token"]], spec.shards, live)[:, : spec.vocab_size]
-    if head_size is not None:
-        logits = jnp.where(jnp.arange(spec.vocab_size) < head_size, logits, _ABSENT_LOGIT)
+    logits = logits_of(spec.head, head_matrix, hidden[entries["token"]], spec.shards, live, spec.vocab_size, head_size)
     choose = partial(_choose, spec, state)
     if spec.on_cpu and len(entry_words) > 1:
         # One entry's logits fit the processor's cache, and no entry pays for another's options.
@@ -69,6 +68,19 @@ def sampler(
     last_token = state.last_token.at[slots].set(tokens, mode="drop")
     history = state.history.at[slots, tokens].add(2, mode="drop")
     return replace(state, last_token=last_token, history=history), results
+
+
+def logits_of(
+    head: Head,
+    matrix: Matrix,
+    hidden: Float[Array, "entries hidden"],
+    shards: int,
+    live: Int[Array, ""],
+    vocab_size: int,
+    head_size: Int[Array, ""] | None,
+) -> Float[Array, "entries vocab"]:
+    logits = head(matrix, hidden, shards, live)[:, :vocab_size]
+    return logits if head_size is None else jnp.where(jnp.arange(vocab_size) < head_size, logits, _ABSENT_LOGIT)
 
 
 def _choose(
@@ -106,7 +118,12 @@ def _choose(
     )
     drawn = sampling.sample(scores, randomness, spec.on_cpu, spec.tokenwise.argmax)
     tokens = jnp.where(entries["target"] == DRAW, drawn, entries["target"])
-    score = partial(sampling.logprobs, logits, tokens, state.listed_ids[slots], spec.max_logprobs)
+
+    def score() -> tuple[Array, ...]:
+        reported = sampling.truncate(scores, randomness, spec.on_cpu) if spec.processes_logprobs else logits
+        ranked_by = jnp.where(entries["is_beam"][:, None] == 1, scores, reported)
+        return sampling.logprobs(reported, tokens, state.listed_ids[slots], spec.max_logprobs, ranked_by)
+
     logprobs = sampling.when(entries["wants_logprobs"] == 1, score, zeros(jax.eval_shape(score)))
 
     chosen_scores = jnp.take_along_axis(scores, tokens[:, None], 1)[:, 0]

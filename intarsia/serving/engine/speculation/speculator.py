@@ -41,7 +41,7 @@ class Speculator:
         is_kept = ~np.isin(decodes, [chunk.slot for chunk in drafted])
         plan = Plan.of(self._slots, decodes[is_kept], plan.starts[: len(decodes)][is_kept], drafted + plan.chunks)
         # The device's last token may have been drawn after a wrong draft, so the host names the right one.
-        # A latent step has none yet, and its id is not read.
+        # A latent step's id is not read.
         requests = plan.requests[: plan.decode_count]
         return replace(plan, decode_ids=[request.output_ids[-1] if request.output_ids else 0 for request in requests])
 
@@ -79,7 +79,7 @@ class Speculator:
     def _draft(self, slot: int, position: int, budget: int) -> tuple[int, ...]:
         """Also makes room for it, after the request's last token at `position`."""
         request: Request = self._slots.request[slot]
-        if request.proposer is None or not request.output_ids:
+        if request.proposer is None or position < len(request.prompt):
             return ()
         room = min(self._cache.reachable_length(slot), int(self._slots.max_len[slot])) - position - 1
         draft = request.proposer.propose(request.output_ids, min(budget, room))

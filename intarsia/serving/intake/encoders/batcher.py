@@ -36,6 +36,10 @@ class Batcher(Generic[Job, Result]):
                 self._thread.submit(self._run_next_batch)
             return self._unfinished[key].future
 
+    def between_batches(self, function: Callable[[], None]) -> None:
+        """Runs it on the batcher's thread, and waits for that."""
+        self._thread.submit(function).result()
+
     def _run_next_batch(self) -> None:
         with self._arrival:
             while 0 < len(self._unfinished) < self._largest and self._arrival.wait(_PATIENCE_SECONDS):

@@ -5,20 +5,19 @@ its prompt is read. Its count is remembered for far longer than its rows, which 
 """
 
 import hashlib
-import sys
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from intarsia.formats.types import is_float
 from intarsia.model.towers.encoder import Encoder, takes_stacks
 from intarsia.serving.engine.host_rows import HostRows, Rows
 from intarsia.serving.engine.limits import Limits
+from intarsia.serving.intake.encoders import torch_modules
 from intarsia.serving.intake.encoders.batcher import Batcher
 from intarsia.serving.intake.encoders.own_encoder import OwnEncoder
 from intarsia.serving.intake.media.processor_cache import ProcessorCache
@@ -43,16 +42,39 @@ class HostEncoder(OwnEncoder):
         self._batch_sizes = sorted(encoder.batch_sizes) if takes_stacks(encoder) else None
         self.largest_batch = self._batch_sizes[-1] if self._batch_sizes else 1
         self._batcher: Batcher[_Job, Rows] = Batcher(self._encode, self.largest_batch, f"intarsia-{encoder.name}")
-        self._rows: ProcessorCache[Rows] = ProcessorCache(cache_bytes)
-        self._counts: ProcessorCache[int] = ProcessorCache()
+        self._cache_bytes = cache_bytes
+        self._version = 0
         self._lock = threading.Lock()  # so that an input is always found either in the cache or in the batcher
-        if _is_torch_module(encoder.module):
-            encoder.module.eval()  # with dropout, an input would have no one result to cache
+        self._use(encoder.module)
+
+    def checked_update(self, source: Any) -> Callable[[], None]:
+        """Raises ValueError if the source does not fit. Otherwise, returns a function that makes the update."""
+        if callable(source):
+            return partial(self._batcher.between_batches, partial(self._use, source))
+        if not torch_modules.is_torch_module(self._module):
+            raise ValueError("The encoder is no torch module, so the source must be a callable to take its place.")
+        state = torch_modules.checked_state(self._module, source)
+
+        def load() -> None:
+            self._module.load_state_dict(state, strict=False)
+            self._use(self._module)
+
+        return partial(self._batcher.between_batches, load)
+
+    def _use(self, module: Any) -> None:
+        if torch_modules.is_torch_module(module):
+            module.eval()  # with dropout, an input would have no one result to cache
+        with self._lock:
+            self._module = module
+            self._rows: ProcessorCache[Rows] = ProcessorCache(self._cache_bytes)
+            self._counts: ProcessorCache[int] = ProcessorCache()
+            self._version += 1
 
     def _rows_of_inputs(self, inputs: tuple[Any, ...], salt: str | None, field: str) -> HostRows:
         with self._users_code(field):
             job = self._job(inputs, salt)
         count = job.count or self._counts.get(salt, job.digest)
+        version = self._version
         future = None
         if count is None:
             future = self._start(job)
@@ -60,7 +82,10 @@ class HostEncoder(OwnEncoder):
         input_bytes = sum(len(one) if isinstance(one, bytes) else one.nbytes for one in job.inputs)
         row_bytes = count * self._limits.hidden_size * self._limits.activation_dtype.itemsize
         start = partial(self._start, job)
-        return HostRows(job.digest, count, input_bytes + row_bytes, self._refusal(field), start, future)
+        refusal = self._refusal(field)
+        return HostRows(
+            job.digest, count, input_bytes + row_bytes, refusal, start, lambda: self._version, future, version
+        )
 
     def _job(self, given: tuple[Any, ...], salt: str | None) -> _Job:
         # Copy the arrays, since the caller may change its own afterwards.
@@ -95,10 +120,12 @@ class HostEncoder(OwnEncoder):
     def _call_module(self, jobs: list[_Job]) -> list[Any]:
         if self._batch_sizes is None:
             [job] = jobs
-            return [_call(self.encoder.module, [one if isinstance(one, bytes) else one.copy() for one in job.inputs])]
+            return [
+                torch_modules.call(self._module, [one if isinstance(one, bytes) else one.copy() for one in job.inputs])
+            ]
         size = min(size for size in self._batch_sizes if size >= len(jobs))
         examples = [job.inputs for job in jobs] + [jobs[0].inputs] * (size - len(jobs))
-        outputs = _call(self.encoder.module, [np.stack(column) for column in zip(*examples, strict=True)])
+        outputs = torch_modules.call(self._module, [np.stack(column) for column in zip(*examples, strict=True)])
         if len(outputs) != size:
             raise ValueError(f"it gives {len(outputs)} results for a stack of {size}")
         return [outputs[index] for index in range(len(jobs))]
@@ -119,25 +146,3 @@ class HostEncoder(OwnEncoder):
 
 def _shapes(inputs: tuple[np.ndarray | bytes, ...]) -> tuple[Any, ...]:
     return tuple(len(one) if isinstance(one, bytes) else (one.shape, one.dtype.name) for one in inputs)
-
-
-def _is_torch_module(module: Any) -> bool:
-    torch = sys.modules.get("torch")  # whoever has a torch module has imported it
-    return torch is not None and isinstance(module, torch.nn.Module)
-
-
-def _call(module: Any, inputs: list[Any]) -> Any:
-    """A torch module gets tensors, placed and typed as its weights are. Anything else gets NumPy arrays."""
-    torch: Any = sys.modules.get("torch")
-    if _is_torch_module(module):
-        weight = next((one for one in module.parameters() if one.is_floating_point()), torch.zeros(0))
-        inputs = [one if isinstance(one, bytes) else _as_tensor(torch, one, weight) for one in inputs]
-    with torch.no_grad() if torch else nullcontext():
-        return module(*inputs)
-
-
-def _as_tensor(torch: Any, array: np.ndarray, like: Any) -> Any:
-    if not is_float(array.dtype):
-        return torch.from_numpy(array).to(like.device)
-    # torch reads none of NumPy's added float types.
-    return torch.from_numpy(array if array.dtype.kind == "f" else array.astype(np.float32)).to(like)

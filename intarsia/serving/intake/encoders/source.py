@@ -1,5 +1,6 @@
 """The source of spans for `encoder` parts."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from intarsia.serving.errors import InputError
 from intarsia.serving.intake.audio.inputs import read_clip
 from intarsia.serving.intake.audio.samples import to_samples
 from intarsia.serving.intake.encoders.own_encoder import OwnEncoder
+from intarsia.serving.intake.media.processor_cache import ProcessorCache
 from intarsia.serving.intake.parts import DataPart
 from intarsia.serving.intake.plan import Segment
 from intarsia.serving.intake.sources import PromptContext, find_by_name
@@ -23,12 +25,32 @@ _MAX_DATA_BYTES = 2**28
 class EncoderSource:
     encoders: Mapping[str, OwnEncoder]
     max_audio_seconds: int
+    by_uuid: ProcessorCache[Any]
 
     def plan(self, part: DataPart, context: PromptContext) -> list[Segment]:
         own = find_by_name(self.encoders, part)
-        rows = own.rows_of(self._decode(own.encoder, part.content, part.field), context.cache_salt, part.field)
+        rows = own.rows_of(self._data(own.encoder, part, context.cache_salt), context.cache_salt, part.field)
         context.add_encoder_bytes(rows.nbytes, part.field)
         return [Segment(part.field, rows=rows)]
+
+    def _data(self, encoder: Encoder, part: DataPart, salt: str | None) -> bytes | np.ndarray:
+        """A uuid names the data and not its rows, so it outlasts an update of the encoder."""
+        if part.uuid is None:
+            return self._decode(encoder, part.content, part.field)
+        uuid = f"encoder {encoder.name} {part.uuid}"
+        if part.content is None:
+            data = self.by_uuid.get_by_uuid(salt, uuid, part.field)
+        else:
+            data = self._decode(encoder, part.content, part.field)
+            self._keep(data if isinstance(data, bytes) else data.copy(), salt, uuid)
+        return data if isinstance(data, bytes) else data.copy()  # the user's code may change what it gets
+
+    def _keep(self, data: bytes | np.ndarray, salt: str | None, uuid: str) -> None:
+        content = data if isinstance(data, bytes) else data.reshape(-1).view(np.uint8).data
+        form = "bytes" if isinstance(data, bytes) else f"array {data.shape} {data.dtype}"
+        digest = hashlib.sha256(form.encode())
+        digest.update(content)
+        self.by_uuid.put(salt, digest.digest(), data, len(content), uuid)
 
     def _decode(self, encoder: Encoder, given: Any, field: str) -> bytes | np.ndarray:
         data = given

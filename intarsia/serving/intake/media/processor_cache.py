@@ -53,8 +53,9 @@ class ProcessorCache(Generic[Content]):
         with self._lock:
             if key in self._entries:
                 self._evict(key)
-            self._entries[key] = (content, size)
-            self._bytes += size
+            if size <= self._max_bytes:  # a larger one would only push all others out
+                self._entries[key] = (content, size)
+                self._bytes += size
             while self._bytes > self._max_bytes:
                 self._evict(next(iter(self._entries)))
             if uuid is not None:

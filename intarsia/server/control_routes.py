@@ -1,0 +1,104 @@
+"""The routes with which a client changes the server. Each gives 404 until its flag is set."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse, PlainTextResponse
+
+from intarsia.server import loading, schemas
+from intarsia.server.admission import Admission
+from intarsia.server.body import parse, read_body
+from intarsia.server.errors import ApiError
+from intarsia.server.openapi import OpenApiDocument
+from intarsia.server.settings import Settings
+from intarsia.serving.service import Service
+
+# Their own threads, since these calls may wait for long. `/resume` is not among them, so it never queues behind one.
+_CHANGERS = ThreadPoolExecutor(4, thread_name_prefix="intarsia-control")
+_CHANGES: dict[str, tuple[type[loading.ChangeRequest], str, dict[str, Any]]] = {
+    "/v1/load_lora_adapter": (
+        loading.LoadAdapterRequest,
+        "Loads an adapter, which requests then name as their model.",
+        {"lora_name": "sql", "lora_path": "path/to/adapter"},
+    ),
+    "/v1/unload_lora_adapter": (loading.UnloadAdapterRequest, "Removes an adapter.", {"lora_name": "sql"}),
+    "/v1/load_soft_prompt": (
+        loading.LoadSoftPromptRequest,
+        "Loads a soft prompt, which parts then name.",
+        {"name": "legal", "path": "path/to/rows.npy"},
+    ),
+    "/v1/unload_soft_prompt": (loading.UnloadSoftPromptRequest, "Removes a soft prompt.", {"name": "legal"}),
+    "/update_weights_from_disk": (
+        loading.UpdateWeightsRequest,
+        "Replaces the weights, once running requests have finished.",
+        {"model_path": "path/to/model"},
+    ),
+}
+
+
+def add_control_routes(
+    app: FastAPI, document: OpenApiDocument, service: Service, settings: Settings, admission: Admission
+) -> None:
+    def require(setting: str) -> None:
+        if not getattr(settings, setting):
+            raise ApiError(404, f"This route needs {_flag(setting)}.")
+
+    def route_for(body_type: type[loading.ChangeRequest]) -> Callable[[Request], Awaitable[Response]]:
+        async def change(request: Request) -> Response:
+            require(body_type.needs)
+            with admission.claim() as claim:
+                received = await read_body(request, claim)
+                body = await _in_thread(lambda: body_type.parse(parse(received), service, settings))
+                content = await _in_thread(partial(body.apply, service, settings, partial(claim, 1)))
+            response_type = PlainTextResponse if isinstance(content, str) else JSONResponse
+            return response_type(content, headers=body.response_headers())
+
+        return change
+
+    for path, (body_type, about, example) in _CHANGES.items():
+        options = document.route(body_type, None if path.startswith("/v1") else schemas.Updated, example)
+        description = f"{about} Needs {_flag(body_type.needs)}."
+        app.post(path, name=path.rpartition("/")[2], description=description, **options)(route_for(body_type))
+
+    errors = document.errors()
+
+    @app.post("/pause", responses=errors)
+    async def pause(
+        mode: str = "abort", wait_for_inflight_requests: bool = False, clear_cache: bool = True
+    ) -> dict[str, str]:
+        """Holds new requests back. The mode is abort, wait or keep. Needs --server-dev-mode."""
+        require("server_dev_mode")
+        await _in_thread(partial(service.control.pause, "wait" if wait_for_inflight_requests else mode, clear_cache))
+        return {"status": "paused"}
+
+    @app.post("/resume", responses=errors)
+    async def resume() -> dict[str, str]:
+        """Ends a pause. Needs --server-dev-mode."""
+        require("server_dev_mode")
+        await asyncio.to_thread(service.control.resume)
+        return {"status": "resumed"}
+
+    @app.get("/is_paused", responses=errors)
+    async def is_paused() -> dict[str, bool]:
+        """Needs --server-dev-mode."""
+        require("server_dev_mode")
+        return {"is_paused": service.control.is_paused}
+
+    @app.post("/reset_prefix_cache", responses=errors, response_class=Response)
+    async def reset_prefix_cache() -> Response:
+        """No later prompt reuses what has been computed so far. Needs --server-dev-mode."""
+        require("server_dev_mode")
+        await asyncio.to_thread(service.thread.reset_prefix_cache)
+        return Response()
+
+
+def _flag(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
+async def _in_thread(function: Callable[[], Any]) -> Any:
+    return await asyncio.get_running_loop().run_in_executor(_CHANGERS, function)

@@ -1,0 +1,1 @@
+"""Changes to an engine that is running: pauses and new weights."""

@@ -1,0 +1,94 @@
+"""New weights for the language model and its towers. All of them are read and checked before any is written."""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from intarsia.model.loading.differentiable_tree import is_differentiable_tree, tensors_of_tree
+from intarsia.model.loading.tensor_reader import TensorReader, find_name, our_name
+from intarsia.model.loading.weight_files import Index, OpenTensor, StoredTensor
+from intarsia.serving.device.model_facts import read_facts
+from intarsia.serving.device.startup import Setup
+from intarsia.serving.device.weight_writes import Finish, Write, check_writes, read_writes
+from intarsia.serving.intake.memory_tensors import index_arrays, named_arrays
+
+
+class ModelUpdate:
+    def __init__(self, source: Any, setup: Setup) -> None:
+        """Raises ValueError if anything is wrong with it."""
+        self._model = setup.model
+        self._folder: Path | None = None
+        self._unread: set[str] = set()
+        if isinstance(source, str | os.PathLike):
+            self._reader = self._open_folder(source, setup)
+        elif is_differentiable_tree(source):
+            self._reader = TensorReader("the tree", tensors_of_tree(source, setup.model.spec))
+        else:
+            self._reader = TensorReader("the update", self._tracked(index_arrays(named_arrays(source))))
+        self._stamps = self._file_stamps()
+
+        spec = setup.model.spec
+        if spec.head.is_tied and not self._reader.tie(spec.embedding.tensor, spec.head.tensor):
+            raise ValueError(f"The model ties {spec.head.tensor} to {spec.embedding.tensor}, but the two differ.")
+        self.changed = check_writes(self._model, read_writes(self._model, self._reader, self._is_given))
+        self._check_all_read(setup)
+
+    @property
+    def files(self) -> TensorReader | None:
+        return self._reader if self._folder else None
+
+    def check_unchanged(self) -> None:
+        """Running requests may take long to finish, and a write that fails halfway cannot be undone."""
+        if self._file_stamps() != self._stamps:
+            raise ValueError(f"The files of {self._folder} have changed since they were checked.")
+
+    def writes(self) -> Iterator[Write]:
+        yield from read_writes(self._model, self._reader, self._is_given)
+        yield Finish()
+
+    def _is_given(self, name: str) -> bool:
+        """A folder must have everything, since one that lacks a tensor is more likely damaged than meant so."""
+        return self._folder is not None or self._reader.has(name)
+
+    def _open_folder(self, name: str | os.PathLike[str], setup: Setup) -> TensorReader:
+        overrides = setup.checkpoint.hf_overrides
+        checkpoint = replace(setup.checkpoint.beside(name), hf_overrides=overrides)
+        self._folder = checkpoint.small_files()
+        facts, _ = read_facts(self._folder, overrides or {}, checkpoint.links)
+        if facts.spec != setup.facts.spec:
+            raise ValueError(f"The config of {name} describes another model than the one that is served.")
+        return checkpoint.tensor_reader(self._folder, facts.spec.quantization)
+
+    def _file_stamps(self) -> dict[Path, tuple[int, int]]:
+        files = (path for path in self._folder.glob("*") if path.is_file()) if self._folder else ()
+        weights = (path for path in files if path.suffix in (".safetensors", ".bin"))
+        return {path: (path.stat().st_size, path.stat().st_mtime_ns) for path in weights}
+
+    def _tracked(self, tensors: Mapping[str, OpenTensor]) -> dict[str, OpenTensor]:
+        """The same tensors, each of which leaves `_unread` when it is read."""
+        unread = self._unread
+        unread.update(tensors)
+
+        def open_tracked(name: str) -> StoredTensor:
+            stored = tensors[name]()
+
+            def read(index: Index) -> np.ndarray:
+                unread.discard(name)
+                return stored.read(index)
+
+            return stored._replace(read=read)
+
+        return {name: partial(open_tracked, name) for name in tensors}
+
+    def _check_all_read(self, setup: Setup) -> None:
+        """A name that the model's checkpoint has, and that this engine does not run, is no mistake."""
+        original = setup.read_tensor
+        for name in sorted(self._unread):
+            is_idle = isinstance(original, TensorReader) and find_name(our_name(name), original.names)
+            if not is_idle or not self.changed:
+                raise ValueError(f"The model that is served has no tensor {name}.")
