@@ -46,7 +46,7 @@ def main() -> None:
     compare("Attention", partial(sample, return_attention=15), sample)
     compare("Soft steps, against tokens", partial(sample, soft_steps=TOKENS - 1, max_tokens=1), sample)
 
-    folder = snapshot_download(MODEL, local_files_only=True)
+    folder = snapshot_download(MODEL, allow_patterns=["config.json", "*.safetensors"])
     before = psutil.Process().memory_info().rss
     seconds = seconds_of(partial(llm.update_weights, folder))
     grown = psutil.Process().memory_info().rss - before

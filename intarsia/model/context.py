@@ -1,16 +1,15 @@
 """What blocks compute with. Serving, training and the towers each have a context of their own."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 from flax import struct
-from jax import Array, lax
-from jaxtyping import Bool, Float, Int
+from jax import Array
+from jaxtyping import Float, Int
 
 from intarsia.model.sharding import sum_shards
 from intarsia.ops.experts.contract import ExpertKernel, Pairs, grouped_linear
@@ -130,7 +129,6 @@ class LayerContext(ABC):
     carried: dict[str, Any] = field(default_factory=dict)
     layer: CurrentLayer | None = None  # set by the stack
     added_rows: Sequence[AddedRows] = ()
-    may_branch: bool = False  # True where a conditional costs less than a pass over the residual
 
     def linear(self, projection: Projection, x: Float[Array, "tokens in"]) -> Float[Array, "tokens out"]:
         y = linear(x, projection.weight, live=self.live)
@@ -174,17 +172,13 @@ class LayerContext(ABC):
 
     def enter_layer(self, x: Array) -> Array:
         """Sees what each layer is about to get, and may record or change it."""
-        return x
+        assert self.layer
+        return self.with_added_rows(x, self.layer.index) if self.added_rows else x
 
     def with_added_rows(self, x: Float[Array, "tokens hidden"], before_layer: Int[Array, ""] | int) -> Array:
         for table, places in self.added_rows:
-            own = places[before_layer]
-            x = self.only_if(own.any(), partial(_add_rows, table, own), x)
+            x = _add_rows(table, places[before_layer], x)
         return x
-
-    def only_if(self, is_needed: Bool[Array, ""], change: Callable[[Array], Array], x: Array) -> Array:
-        """`change` must leave `x` as it is where it is not needed, since it may run all the same."""
-        return lax.cond(is_needed, change, lambda x: x, x) if self.may_branch else change(x)
 
     @property
     def kv(self) -> PagedKV:

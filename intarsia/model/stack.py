@@ -101,8 +101,6 @@ def _run_layer(body: Body, context: LayerContext, weights: Tree, turn: Array, ca
     layer = CurrentLayer(body.indices, turn, body.block.state())
     own = replace(context, state=state, carried=carried, layer=layer)
     x = own.enter_layer(x)
-    if own.added_rows:  # a tower has none, and need not work out its layer's index
-        x = own.with_added_rows(x, layer.index)
     x = body.block(weights, x, own)
     return x, own.state, own.carried
 

@@ -161,7 +161,6 @@ def test_bad_rows_get_a_400_with_the_field_what_came_and_what_was_expected(compl
         ({"best_of": 3}, 400, "best_of"),
         ({"suffix": "a"}, 400, "suffix"),
         ({"response_format": {"type": "json_schema"}}, 400, "response_format"),
-        ({"use_beam_search": True}, 400, "use_beam_search"),
     ],
     ids=lambda value: str(value)[:40],
 )

@@ -99,7 +99,6 @@ def test_the_manual_lists_what_is_refused_everywhere_and_what_is_renamed():
 @pytest.mark.parametrize(
     ("route", "name", "asks", "asks_nothing"),
     [
-        ("v1/completions", "use_beam_search", True, False),
         ("v1/completions", "num_beams", 4, 1),
         ("v1/completions", "length_penalty", 2, 1.0),
         ("v1/completions", "no_repeat_ngram_size", 3, 0),

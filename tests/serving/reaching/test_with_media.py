@@ -18,7 +18,7 @@ PICTURE = picture(50, 33)
 def seeing(request, vision_of):
     """The first has deepstack and three axes of positions, and the second's image attends both ways."""
     llm, reference = vision_of(request.param)
-    text = f"See {PLACEHOLDERS[request.param]} now"
+    text = f"See {PLACEHOLDERS.get(request.param, '<image>')} now"
     prompt = {"prompt": text, "multi_modal_data": {"image": PICTURE}}
     return llm, reference, prompt, reference.inputs(text, [PICTURE])
 
@@ -51,6 +51,7 @@ def test_steering_inside_an_image_and_attention_to_it(seeing):
         prompt, greedy(3, steering=[{"layer": 1, "rows": row, "positions": [position]}], return_attention=2)
     )
     [choice] = output.outputs
+    reference.model.set_attn_implementation("eager")  # the others do not return the attention
     with reference.model.get_decoder().layers[1].register_forward_pre_hook(steer):
         assert_greedy(choice, reference.logprobs(inputs, choice.token_ids[:-1])[-3:])
         attention = reference.forward(inputs, output_attentions=True).attentions[2][0, :, -1]

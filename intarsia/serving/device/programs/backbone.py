@@ -74,7 +74,6 @@ def backbone(
         positions=tokens["position"],
         rotary_tables=model.spec.rotary_tables(tokens["position"]),
         added_rows=added_rows,
-        may_branch=not model.on_gpu,
         live=starts[-1],
         shards=model.shards,
         state=PagedState(state.caches, state.recurrent, state.tapped, no_queries),
@@ -87,6 +86,7 @@ def backbone(
         plans=_attention_plans(model, batch),
         routes=StateRoutes(starts, sequences["state_read"], tokens["state_write"]),
         tap_lanes=tap_lanes,
+        is_reached=None if model.on_gpu else _reached_layers(tap_lanes, added_rows),
         query_layers=sequences["query_layer"],
         query_tokens=sequences["query_token"],
     )
@@ -157,6 +157,13 @@ def _deepstack(
     return AddedRows(table, jnp.pad(places, [(1, len(model.spec.layers.layers) - len(places)), (0, 0)]))
 
 
+def _reached_layers(tap_lanes: Int[Array, " layers"], added_rows: list[AddedRows]) -> Int[Array, " layers"]:
+    is_reached = tap_lanes > 0
+    for _, places in added_rows:
+        is_reached |= places[:-1].any(axis=1)
+    return is_reached.astype(jnp.int32)
+
+
 def _is_finite_by_sequence(
     hidden: Float[Array, "tokens hidden"], starts: Int[Array, " seqs+1"]
 ) -> Bool[Array, " seqs"]:
@@ -200,8 +207,10 @@ def fork(
         content = lax.optimization_barrier(lax.dynamic_slice_in_dim(pool, source, 1, axis=1))
         return lax.dynamic_update_slice_in_dim(pool, content, target, axis=1)
 
-    for source, target in pages.T:
-        caches = jax.tree.map(partial(copy, source, target), caches)
+    def copy_page(group: Array, caches: dict[KVShape, Array]) -> dict[KVShape, Array]:
+        return jax.tree.map(partial(copy, *pages[:, group]), caches)
+
+    caches = lax.fori_loop(0, pages.shape[1], copy_page, caches)  # unrolled, XLA would copy the cache between groups
     return caches, jax.tree.map(partial(copy, *entries), recurrent)
 
 

@@ -43,13 +43,26 @@ class PagedContext(LayerContext):
     plans: dict[PagedKV, Any]  # the attention kernel's
     routes: StateRoutes
     tap_lanes: Int[Array, " layers"]
+    # 1 for a layer that is tapped or gets added rows, and else 0. None where a branch costs more than that work.
+    is_reached: Int[Array, " layers"] | None
     query_layers: Int[Array, " seqs"]
     query_tokens: Int[Array, " seqs"]
 
     def enter_layer(self, x: Array) -> Array:
         assert self.layer
-        corner = self.tap_lanes[self.layer.index], 0, 0
-        self.state = self.state._replace(tapped=lax.dynamic_update_slice(self.state.tapped, x[None], corner))
+        index = self.layer.index
+
+        def reach(_: int, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            x, tapped = carry
+            tapped = lax.dynamic_update_slice(tapped, x[None], (self.tap_lanes[index], 0, 0))
+            return self.with_added_rows(x, index), tapped
+
+        carry = x, self.state.tapped
+        if self.is_reached is None:
+            x, tapped = reach(0, carry)
+        else:  # a loop of one turn or none, since a conditional would copy what it leaves as it is
+            x, tapped = lax.fori_loop(0, self.is_reached[index], reach, carry)
+        self.state = self.state._replace(tapped=tapped)
         return x
 
     def attend(self, q: Array, k: Array, v: Array, sinks: Array | None = None) -> Array:
@@ -82,16 +95,13 @@ class PagedContext(LayerContext):
 
     def _keep_queries(self, q: Array, sinks: Array | None) -> None:
         assert self.layer
+        kept = self.state.queries
+        own = q[self.query_tokens].reshape(len(kept), -1).astype(kept.dtype)
+        if sinks is not None:
+            own = jnp.concatenate([own, jnp.broadcast_to(sinks, (len(kept), len(sinks)))], axis=1)
+        own = jnp.pad(own, [(0, 0), (0, kept.shape[1] - own.shape[1])])
         is_wanted = self.query_layers == self.layer.index
-
-        def keep(kept: Array) -> Array:
-            own = q[self.query_tokens].reshape(len(kept), -1).astype(kept.dtype)
-            if sinks is not None:
-                own = jnp.concatenate([own, jnp.broadcast_to(sinks, (len(kept), len(sinks)))], axis=1)
-            own = jnp.pad(own, [(0, 0), (0, kept.shape[1] - own.shape[1])])
-            return jnp.where(is_wanted[:, None], own, kept)
-
-        self.state = self.state._replace(queries=self.only_if(is_wanted.any(), keep, self.state.queries))
+        self.state = self.state._replace(queries=jnp.where(is_wanted[:, None], own, kept))
 
     @property
     def _place(self) -> Int[Array, ""]:
