@@ -96,8 +96,8 @@ def multipart_body(body: Mapping[str, Any]) -> tuple[bytes, dict[str, str]]:
 def _replace_binary(value: Any, as_text: Callable[[bytes], str], key: str = "") -> Any:
     """Copies a value, with `as_text` applied to its bytes and tensors. `key` is the dict key that it stands under."""
     if isinstance(value, Mapping):
-        inner_keys: dict[Any, Any] = {STEERING_ROWS: "data"} if key == "steering" else {}
-        return {name: _replace_binary(item, as_text, inner_keys.get(name, name)) for name, item in value.items()}
+        keys = {name: "data" if (key, name) == ("steering", STEERING_ROWS) else name for name in value}
+        return {name: _replace_binary(item, as_text, keys[name]) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [_replace_binary(item, as_text, key) for item in value]
     if isinstance(value, bytes):

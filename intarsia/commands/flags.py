@@ -17,12 +17,24 @@ Flag = dict[str, Any]
 SWITCH = argparse.BooleanOptionalAction
 # The options that take NAME=PATH items.
 NAMED_PATHS = ("soft_prompts", "lora_modules")
+TLS_FLAGS: dict[str, Flag] = {
+    "ssl_certfile": {"help": "A certificate in PEM, with which the server speaks only HTTPS."},
+    "ssl_keyfile": {"help": "Its key, if that is not in the same file."},
+    "ssl_keyfile_password": {"help": "The key's password."},
+    "ssl_ca_certs": {"help": "The authorities that clients' certificates are checked against."},
+    "ssl_cert_reqs": {"type": int, "help": "2 demands a certificate of each client, and 1 checks one that is offered."},
+    "ssl_ciphers": {"help": "In OpenSSL's syntax."},
+}
 SOCKET_FLAGS: dict[str, Flag] = {
-    "host": {"help": "Default: 127.0.0.1."},
-    "port": {"type": int, "help": "Default: 8000."},
+    "host": {"help": "The address to listen on. Default: 127.0.0.1."},
+    "port": {"type": int, "help": "0 picks a free one. Default: 8000."},
     "shutdown_timeout": {"type": int, "help": "Seconds to let requests finish after SIGTERM. Default: no limit."},
-    "uvicorn_log_level": {"choices": ("critical", "error", "warning", "info", "debug", "trace")},
+    "uvicorn_log_level": {
+        "choices": ("critical", "error", "warning", "info", "debug", "trace"),
+        "help": "Default: info.",
+    },
     "disable_uvicorn_access_log": {"action": SWITCH, "help": "Log no line per request."},
+    **TLS_FLAGS,
 }
 _COMMAND_FLAGS: dict[str, dict[str, Flag]] = {
     "serve": {},

@@ -1,6 +1,5 @@
 """`intarsia serve`."""
 
-import asyncio
 import logging
 import signal
 import socket
@@ -9,31 +8,14 @@ from typing import Any
 
 import uvicorn
 
-from intarsia.server.app import create_app
+from intarsia.commands.flags import TLS_FLAGS
+from intarsia.server.running import Server, dedicate_process
 from intarsia.server.settings import Settings
 from intarsia.serving.config import EngineConfig
 from intarsia.serving.device.startup import run_worker_unless_first
 from intarsia.serving.service import Service
 
 logger = logging.getLogger(__name__)
-
-# After the shutdown timeout, uvicorn waits this much longer, so that the 503s can be sent.
-_ERROR_RESPONSE_SECONDS = 5
-
-
-class _Server(uvicorn.Server):
-    """When the shutdown timeout is up, requests end with a 503. uvicorn would cancel them, which gives a 500."""
-
-    def __init__(self, config: uvicorn.Config, service: Service, shutdown_timeout: int | None) -> None:
-        super().__init__(config)
-        self._service = service
-        self._shutdown_timeout = shutdown_timeout
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        if self._shutdown_timeout is not None:
-            loop = asyncio.get_running_loop()
-            loop.call_later(self._shutdown_timeout, self._service.thread.fail, "The server is shutting down.")
-        await super().shutdown(sockets)
 
 
 def run(
@@ -44,28 +26,38 @@ def run(
     shutdown_timeout: int | None = None,
     **arguments: Any,
 ) -> None:
+    tls = {name: arguments.pop(name) for name in TLS_FLAGS if name in arguments}
+    _check_tls(tls)
     settings = Settings.take_from(arguments)
     engine_config = EngineConfig.from_arguments(**arguments)
     run_worker_unless_first(engine_config)
-    uvicorn_timeout = None if shutdown_timeout is None else shutdown_timeout + _ERROR_RESPONSE_SECONDS
 
     # Bind before the model loads, so that a port in use shows at once. Listen only when everything is compiled.
     with _bind(host, port) as listener:
         service = Service(engine_config)
-        uvicorn_config = uvicorn.Config(
-            create_app(service, settings),
-            log_level=uvicorn_log_level,
-            access_log=not disable_uvicorn_access_log,
-            timeout_graceful_shutdown=uvicorn_timeout,
-        )
+        logs = {"log_level": uvicorn_log_level, "access_log": not disable_uvicorn_access_log}
+        server = Server(service, settings, shutdown_timeout, **logs, **tls)
+        dedicate_process()
         # On SIGTERM, uvicorn lets the requests finish, and then raises the signal again for this handler.
         signal.signal(signal.SIGTERM, _exit_on_sigterm)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.listen(uvicorn_config.backlog)
+        listener.listen(server.config.backlog)
         url_host = f"[{host}]" if _is_ipv6(host) else host
         bound_port = listener.getsockname()[1]
-        logger.info("Serving on http://%s:%d", url_host, bound_port)
-        _Server(uvicorn_config, service, shutdown_timeout).run([listener])
+        logger.info("Serving on %s://%s:%d", "https" if tls else "http", url_host, bound_port)
+        server.run([listener])
+
+
+def _check_tls(options: dict[str, Any]) -> None:
+    """Before the model loads. A key without a certificate must not leave the server open."""
+    if not options:
+        return
+    if not options.get("ssl_certfile"):
+        raise ValueError(f"--{next(iter(options)).replace('_', '-')} needs --ssl-certfile.")
+    try:
+        uvicorn.Config(lambda: None, interface="asgi3", log_config=None, **options).load()
+    except OSError as error:
+        raise ValueError(f"The certificate or the key for TLS cannot be used: {error}") from None
 
 
 def _exit_on_sigterm(*_: object) -> None:

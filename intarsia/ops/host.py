@@ -17,6 +17,8 @@ _ABANDONED_SECONDS = 3600  # a draft this old was left by a process that died
 _CPUINFO = Path("/proc/cpuinfo")
 _CPUINFO_FIELDS = ("flags", "Features", "model", "CPU part")
 _DIGEST_CHARS = 32
+_SIZE_VARIABLE = "INTARSIA_CACHE_MAX_BYTES"
+_DEFAULT_MAX_BYTES = 2**33
 
 
 def check_system() -> None:
@@ -66,6 +68,8 @@ def read_entry(name: str) -> bytes | None:
     content = stored[:-trailer_bytes]
     if stored[-trailer_bytes:] != _trailer(name, content):
         raise OSError(f"{path} is damaged or was written by another version")
+    with suppress(OSError):  # the folder may be read-only
+        os.utime(path)  # which is what eviction goes by
     return content
 
 
@@ -78,6 +82,34 @@ def write_entry(name: str, content: bytes) -> None:
         draft = Path(folder, name)
         draft.write_bytes(content + _trailer(name, content))
         draft.replace(cache_dir() / name)
+    _evict(keep=name)
+
+
+def _evict(keep: str) -> None:
+    """Removes the entries that have been unused longest, until the rest fit. Files that are not ours stay."""
+    limit = os.environ.get(_SIZE_VARIABLE) or str(_DEFAULT_MAX_BYTES)
+    if not limit.isdecimal():
+        raise ValueError(f"{_SIZE_VARIABLE} must be a number of bytes, got {limit!r}.")
+    files = []
+    for file in os.scandir(cache_dir()):
+        with suppress(OSError):  # another process may remove it first
+            if file.is_file():
+                files.append((file.stat().st_mtime_ns, file.stat().st_size, Path(file.path)))
+    if sum(size for _, size, _ in files) <= int(limit):
+        return
+    total = 0
+    for _, size, path in sorted(files, reverse=True):
+        with suppress(OSError):
+            if _is_entry(path):
+                total += size
+                if total > int(limit) and path.name != keep:
+                    path.unlink()
+
+
+def _is_entry(path: Path) -> bool:
+    with path.open("rb") as file:
+        file.seek(-len(_trailer("", b"")), os.SEEK_END)
+        return file.read().startswith(_FORMAT)
 
 
 def _remove_abandoned_drafts() -> None:

@@ -1,8 +1,9 @@
-"""Limits what may wait in the server, so that overload gives a quick 429 and does not fill the memory."""
+"""Limits what requests may make the server hold, from their first byte until their responses end."""
 
+import asyncio
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from typing import Protocol
 
 from intarsia.server.errors import ApiError
 from intarsia.server.settings import Settings
@@ -10,50 +11,151 @@ from intarsia.serving.service import Service
 
 # Reserves room for (requests, bytes), in place of what the caller had reserved before.
 # Raises ApiError if there is no room.
-Claim = Callable[[int, int], None]
+Reserve = Callable[[int, int], None]
+
+_SWEEP_SECONDS = 0.1
+
+
+class Upload(Protocol):
+    @property
+    def has_stalled(self) -> bool: ...
+
+    def drop(self) -> None:
+        """Ends it soon. Any thread may call this."""
+
+
+class Output(Protocol):
+    @property
+    def generated_bytes(self) -> int: ...
+
+    def fail(self, error: ApiError) -> None: ...
+
+
+class Claim:
+    """One HTTP request's share. Close it when its response has ended."""
+
+    def __init__(self, admission: "Admission") -> None:
+        self._admission = admission
+        self.requests = 0
+        self.size = 0
+        self.is_open = True
+
+    def reserve(self, requests: int, size: int) -> None:
+        self._admission.resize(self, requests, size)
+
+    def shrink(self, size: int) -> None:
+        self._admission.resize(self, self.requests, min(size, self.size))
+
+    def set_upload(self, upload: Upload | None) -> None:
+        """While its body arrives."""
+        self._admission.set_upload(self, upload)
+
+    def follow(self, output: Output) -> None:
+        """Counts the output as it grows. Call it on the event loop."""
+        self._admission.follow(self, output)
+
+    def close(self) -> None:
+        self._admission.close(self)
 
 
 class Admission:
-    """Counts the engine's requests and their rows, the bodies on their way to it, and what clients have loaded."""
+    """Counts the claims, the rows that the engine holds, and what clients have loaded.
+
+    Nobody knows beforehand how long an output will be, and the whole context would be far too much to set aside. So
+    outputs are counted as they grow, and the largest is ended if they come to exceed the limit.
+    """
 
     def __init__(self, service: Service, settings: Settings) -> None:
         self._service = service
         self._settings = settings
-        self._claims: dict[object, tuple[int, int]] = {}
         self._lock = threading.Lock()
+        self._requests = 0
+        self._bytes = 0
+        self._uploads: dict[Claim, Upload] = {}
+        self._outputs: dict[Claim, Output] = {}
+        self._generated: dict[Claim, int] = {}  # as of the last sweep, and included in `_bytes`
+        self._failed: set[Claim] = set()
+        self._will_sweep = False
 
-    @contextmanager
-    def claim(self) -> Iterator[Claim]:
-        """Hold the claim until the requests have been submitted. From then on, the engine counts them."""
-        key = object()
-        is_open = True
+    @property
+    def held_bytes(self) -> int:
+        service = self._service
+        _, row_bytes = service.thread.load()
+        return self._bytes + row_bytes + service.adapters.added_bytes + service.soft_prompts.added_bytes
 
-        def resize(requests: int, size: int) -> None:
-            with self._lock:
-                self._claims.pop(key, None)
-                self._check_room(requests, size)
-                if is_open:  # a reader thread may outlive a request that was cancelled
-                    self._claims[key] = (requests, size)
+    def resize(self, claim: Claim, requests: int, size: int) -> None:
+        with self._lock:
+            if not claim.is_open:  # a reader thread may outlive a request that was cancelled
+                return
+            if requests > claim.requests:
+                others = self._requests - claim.requests
+                _check_limit("requests", requests, others, self._settings.max_waiting_requests)
+            if size > claim.size:
+                limit = self._settings.max_waiting_bytes
+                if size <= limit < size + self.held_bytes - claim.size:
+                    self._drop_stalled_uploads(claim)
+                _check_limit("bytes", size, self.held_bytes - claim.size, limit)
+            self._set(claim, requests, size)
 
-        try:
-            yield resize
-        finally:
-            with self._lock:
-                is_open = False
-                self._claims.pop(key, None)
+    def set_upload(self, claim: Claim, upload: Upload | None) -> None:
+        with self._lock:
+            self._uploads.pop(claim, None)
+            if upload:
+                self._uploads[claim] = upload
 
-    def _check_room(self, requests: int, size: int) -> None:
-        held_requests, held_bytes = self._service.thread.load()
-        held_bytes += self._service.adapters.added_bytes + self._service.soft_prompts.added_bytes
-        for claimed_requests, claimed_bytes in self._claims.values():
-            held_requests += claimed_requests
-            held_bytes += claimed_bytes
-        _check_limit("requests", requests, held_requests, self._settings.max_waiting_requests)
-        _check_limit("bytes", size, held_bytes, self._settings.max_waiting_bytes)
+    def follow(self, claim: Claim, output: Output) -> None:
+        self._outputs[claim] = output
+        self._plan_sweep()
+
+    def close(self, claim: Claim) -> None:
+        with self._lock:
+            self._set(claim, 0, 0)
+            self._bytes -= self._generated.pop(claim, 0)
+            claim.is_open = False
+        self._outputs.pop(claim, None)
+        self._failed.discard(claim)
+
+    def _set(self, claim: Claim, requests: int, size: int) -> None:
+        self._requests += requests - claim.requests
+        self._bytes += size - claim.size
+        claim.requests = requests
+        claim.size = size
+
+    def _drop_stalled_uploads(self, asker: Claim) -> None:
+        for claim, upload in list(self._uploads.items()):
+            if claim is not asker and claim.size and upload.has_stalled:
+                upload.drop()
+                self._set(claim, 0, 0)
+                claim.is_open = False
+
+    def _plan_sweep(self) -> None:
+        if self._outputs and not self._will_sweep:
+            self._will_sweep = True
+            asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self._sweep)
+
+    def _sweep(self) -> None:
+        self._will_sweep = False
+        generated = {claim: output.generated_bytes for claim, output in self._outputs.items()}
+        limit = self._settings.max_waiting_bytes
+        with self._lock:
+            self._bytes += sum(generated.values()) - sum(self._generated.values())
+            self._generated = generated
+            if self.held_bytes > limit:
+                self._drop_stalled_uploads(Claim(self))
+        # Those that have been ended grow no more, and are on their way out.
+        excess = self.held_bytes - limit - sum(generated[claim] for claim in self._failed)
+        growing = [claim for claim, size in generated.items() if size and claim not in self._failed]
+        if excess > 0 and growing:
+            largest = max(growing, key=generated.__getitem__)
+            self._failed.add(largest)
+            status = 413 if largest.size + generated[largest] > limit else 429
+            message = f"The output has grown to {generated[largest]} bytes; --max-waiting-bytes is {limit} for all."
+            self._outputs[largest].fail(ApiError(status, message))
+        self._plan_sweep()
 
 
 def _check_limit(unit: str, needed: int, held: int, limit: int) -> None:
     if needed > limit:
         raise ApiError(413, f"This request needs {needed} {unit}; --max-waiting-{unit} is {limit}.")
-    if needed and needed + held > limit:
+    if needed + held > limit:
         raise ApiError(429, f"The server is full: --max-waiting-{unit} is {limit}. Try again later.")

@@ -1,25 +1,19 @@
 """The FastAPI app: its middleware, routes and error handling."""
 
-import asyncio
 import logging
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.middleware.cors import CORSMiddleware
-from fastapi.responses import PlainTextResponse, StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST
-from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from intarsia import __version__
 from intarsia.server import schemas
-from intarsia.server.admission import Admission, Claim
-from intarsia.server.body import parse, parse_upload, read_body
+from intarsia.server.admission import Admission
 from intarsia.server.chat import ChatWriter
 from intarsia.server.chat_request import ChatRequest
 from intarsia.server.completion_request import CompletionRequest
@@ -28,27 +22,22 @@ from intarsia.server.control_routes import add_control_routes
 from intarsia.server.embeddings import EmbeddingRequest, EmbeddingWriter
 from intarsia.server.errors import ApiError
 from intarsia.server.fields import IGNORED_HEADER
+from intarsia.server.handler import Handler
 from intarsia.server.metrics import Metrics
-from intarsia.server.middleware import AuthenticationMiddleware, RequestIdMiddleware
+from intarsia.server.middleware import AuthenticationMiddleware, PacingMiddleware, RequestIdMiddleware
 from intarsia.server.openapi import OpenApiDocument
-from intarsia.server.protocol import RequestBody
 from intarsia.server.reply import Reply
+from intarsia.server.responses.routes import add_response_routes
 from intarsia.server.settings import Settings
 from intarsia.server.tokens import DetokenizeRequest, EmbedTokensRequest, TokenizeRequest
 from intarsia.server.transcription_request import TranscriptionRequest
 from intarsia.server.transcriptions import TranscriptionReply, TranscriptWriter
 from intarsia.server.writers import Writer
 from intarsia.serving.errors import BusyError, EngineStoppedError, InputError
-from intarsia.serving.intake.media.urls import MOST_FETCHES
 from intarsia.serving.service import Service
 
 logger = logging.getLogger(__name__)
 
-Result = TypeVar("Result")
-TokenRequest = TokenizeRequest | DetokenizeRequest | EmbedTokensRequest
-
-# These threads parse requests. At most half of them can be waiting for a URL, so the others keep working.
-_READERS = ThreadPoolExecutor(2 * MOST_FETCHES, thread_name_prefix="intarsia-reader")
 _HANDLED_ERRORS = (
     ApiError,
     BusyError,
@@ -68,55 +57,19 @@ _CHAT_EXAMPLE = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens
 
 def create_app(service: Service, settings: Settings) -> FastAPI:
     app = FastAPI(title="Intarsia", version=__version__, description=_DESCRIPTION)
-    metrics = Metrics(service, settings.served_model_name[0])
+    service.prepare_for_grammars()
+    admission = Admission(service, settings)
+    metrics = Metrics(service, settings.served_model_name[0], lambda: admission.held_bytes)
     _add_middleware(app, settings)
     for error_type in _HANDLED_ERRORS:
         app.add_exception_handler(error_type, _handle_error)
-    admission = Admission(service, settings)
     document = OpenApiDocument(app)
-    _add_post_routes(app, document, _Handler(service, settings, metrics, admission))
+    handler = Handler(service, settings, metrics, admission)
+    _add_post_routes(app, document, handler)
+    add_response_routes(app, document, handler, settings)
     add_control_routes(app, document, service, settings, admission)
     _add_status_routes(app, service, settings, metrics)
     return app
-
-
-class _Handler:
-    """Serves the routes that take a body."""
-
-    def __init__(self, service: Service, settings: Settings, metrics: Metrics, admission: Admission) -> None:
-        self._service = service
-        self._settings = settings
-        self._metrics = metrics
-        self._admission = admission
-
-    async def run_model(
-        self, request: Request, writer_type: type[Writer[Any]], reply_type: type[Reply] = Reply
-    ) -> Response:
-        request_id = request.scope["request_id"]
-        with self._admission.claim() as claim:
-
-            def prepare(content: Any) -> Reply:
-                return reply_type(content, writer_type, self._service, self._settings, request_id, claim)
-
-            reply = await _process_body(request, writer_type.body_type, claim, prepare)
-            reply.start(lambda: _wait_for_disconnect(request), self._metrics)
-
-        headers = reply.body.response_headers()
-        if reply.is_streaming:
-            return StreamingResponse(reply.stream_response(), headers=headers, media_type="text/event-stream")
-        content = await reply.full_response()
-        if isinstance(content, str):
-            return PlainTextResponse(content, headers=headers)
-        return await _json_response(content, headers)
-
-    async def convert_tokens(self, request: Request, body_type: type[TokenRequest]) -> Response:
-        def respond(content: Any) -> tuple[dict[str, Any], dict[str, str]]:
-            body = body_type.parse(content, self._service, self._settings)
-            return body.respond(self._service, self._settings), body.response_headers()
-
-        with self._admission.claim() as claim:
-            response, headers = await _process_body(request, body_type, claim, respond)
-        return await _json_response(response, headers)
 
 
 def _add_middleware(app: FastAPI, settings: Settings) -> None:
@@ -133,28 +86,35 @@ def _add_middleware(app: FastAPI, settings: Settings) -> None:
             expose_headers=[IGNORED_HEADER, "X-Request-Id", "Retry-After"],
         )
     app.add_middleware(RequestIdMiddleware)
+    app.add_middleware(PacingMiddleware)
 
 
-def _add_post_routes(app: FastAPI, document: OpenApiDocument, handler: _Handler) -> None:
+def _add_post_routes(app: FastAPI, document: OpenApiDocument, handler: Handler) -> None:
+    async def run(request: Request, writer_type: type[Writer[Any]], reply_type: type[Reply] = Reply) -> Response:
+        def make_reply(content: Any, *rest: Any) -> Reply:
+            return reply_type(content, writer_type, *rest)
+
+        return await handler.run_model(request, writer_type.body_type, make_reply)
+
     @app.post("/v1/completions", **document.route(CompletionRequest, schemas.Completion, _COMPLETION_EXAMPLE))
     async def completions(request: Request) -> Response:
         """Continues text, token ids, rows, or parts that mix them."""
-        return await handler.run_model(request, CompletionWriter)
+        return await run(request, CompletionWriter)
 
     @app.post("/v1/chat/completions", **document.route(ChatRequest, schemas.ChatCompletion, _CHAT_EXAMPLE))
     async def chat_completions(request: Request) -> Response:
         """Answers messages, whose parts may be text, rows, pictures, audio, or the embeddings of those."""
-        return await handler.run_model(request, ChatWriter)
+        return await run(request, ChatWriter)
 
     @app.post("/v1/embeddings", **document.route(EmbeddingRequest, schemas.Embeddings, {"input": "Hello"}))
     async def embeddings(request: Request) -> Response:
         """Pools the final hidden states of text, ids or rows."""
-        return await handler.run_model(request, EmbeddingWriter)
+        return await run(request, EmbeddingWriter)
 
     @app.post("/v1/audio/transcriptions", **document.route(TranscriptionRequest, schemas.Transcription, {}))
     async def transcriptions(request: Request) -> Response:
         """Writes down the speech in an audio file."""
-        return await handler.run_model(request, TranscriptWriter, TranscriptionReply)
+        return await run(request, TranscriptWriter, TranscriptionReply)
 
     @app.post("/v1/embed_tokens", **document.route(EmbedTokensRequest, schemas.Embeds, {"input": "Hello"}))
     async def embed_tokens(request: Request) -> Response:
@@ -199,6 +159,13 @@ def _add_status_routes(app: FastAPI, service: Service, settings: Settings, metri
             cards.append(model_card(name, path or name, parent=settings.served_model_name[0]))
         return {"object": "list", "data": cards}
 
+    @app.get("/tokenizer_info")
+    def tokenizer_info() -> dict[str, Any]:
+        """The tokenizer's config, its special tokens, and the chat template that is in use."""
+        if service.tokenizer is None:
+            raise InputError("No tokenizer is loaded.")
+        return service.tokenizer.info() | {"chat_template": service.chat_template}
+
     @app.get("/version")
     async def version() -> dict[str, str]:
         """The version of Intarsia."""
@@ -214,30 +181,6 @@ def _add_status_routes(app: FastAPI, service: Service, settings: Settings, metri
     async def prometheus_metrics() -> Response:
         """Prometheus metrics, under vLLM's names."""
         return Response(metrics.render(), media_type=CONTENT_TYPE_LATEST)
-
-
-async def _process_body(
-    request: Request, body_type: type[RequestBody], claim: Claim, process: Callable[[Any], Result]
-) -> Result:
-    """Receives the body on the event loop. Parsing, decoding and checking it are slow, and go to a reader thread."""
-    received = await read_body(request, claim)
-
-    def parse_and_process() -> Result:
-        return process(parse_upload(received, body_type.declared_fields()) if body_type.is_form else parse(received))
-
-    return await asyncio.get_running_loop().run_in_executor(_READERS, parse_and_process)
-
-
-async def _json_response(content: Any, headers: dict[str, str]) -> Response:
-    encoded = await asyncio.to_thread(to_json, content)
-    return Response(encoded, headers=headers, media_type="application/json")
-
-
-async def _wait_for_disconnect(request: Request) -> None:
-    while True:
-        message = await request.receive()
-        if message["type"] == "http.disconnect":
-            return
 
 
 async def _handle_error(request: Request, error: Exception) -> Response:

@@ -10,9 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pydantic_core import to_json
-
 from intarsia.server.json_parser import GZIP_MAGIC
+from intarsia.server.json_writer import small_json
 
 _ID_PREFIX = "batch1"  # a change to how ids are made needs a new prefix
 _RESULT_START = b'{"id":"' + _ID_PREFIX.encode()
@@ -60,7 +59,7 @@ class Results:
 
     def write(self, result: dict[str, Any]) -> None:
         """After one failure nothing more is written, so that only the file's last line can be incomplete."""
-        unwritten = memoryview(to_json(result) + b"\n")
+        unwritten = memoryview(small_json(result) + b"\n")
         try:
             while unwritten and not self._failure:
                 count = self._file.write(unwritten)

@@ -4,7 +4,9 @@ FastAPI's own body handling would parse on the event loop, which stalls other st
 the response ends.
 """
 
+import asyncio
 import re
+import time
 from collections.abc import Container
 from contextlib import suppress
 from typing import Any
@@ -21,12 +23,45 @@ MAX_BODY_BYTES = 2**30
 _COMPRESSIONS = re.compile(r"\b(gzip|deflate|br|zstd|compress)\b", re.IGNORECASE)
 _ATTACHMENT_PREFIX = "attachment:"
 _LONGEST_SCALAR = 64
+_SLOWEST_BYTES_PER_SECOND = 2**13
+_STALL_SECONDS = 1
 
 # A body that has arrived but is not parsed yet: the chunks of its JSON, or a multipart form.
 RawBody = list[bytes] | Form
 
 
-async def read_body(request: Request, claim: Claim) -> RawBody:
+class _Upload:
+    """A body must keep up a least rate. One that falls behind that by the client timeout gets a 408.
+
+    One that has fallen behind by a second gets it as soon as another request needs its room.
+    """
+
+    def __init__(self, deadline: asyncio.Timeout, timeout: float) -> None:
+        self._deadline = deadline
+        self._timeout = timeout
+        self._loop = asyncio.get_running_loop()
+        self._on_time_until = time.monotonic()
+        self.is_over = False
+
+    @property
+    def has_stalled(self) -> bool:
+        return time.monotonic() - self._on_time_until > _STALL_SECONDS
+
+    def received(self, size: int) -> None:
+        now = time.monotonic()
+        self._on_time_until = min(self._on_time_until + size / _SLOWEST_BYTES_PER_SECOND, now)
+        self._end_in(self._on_time_until + self._timeout - now)
+
+    def drop(self) -> None:
+        self._loop.call_soon_threadsafe(self._end_in, 0)
+
+    def _end_in(self, seconds: float) -> None:
+        if not self.is_over and not self._deadline.expired():
+            self._deadline.reschedule(self._loop.time() + seconds)
+
+
+async def read_body(request: Request, claim: Claim, timeout: float) -> RawBody:
+    """Leaves the claim at the body's size."""
     if compression := _COMPRESSIONS.search(request.headers.get("content-encoding", "")):
         raise compressed_body(compression[1])
 
@@ -40,14 +75,24 @@ async def read_body(request: Request, claim: Claim) -> RawBody:
     is_multipart = content_type.lower().startswith("multipart/form-data")
     received: RawBody = Form(content_type) if is_multipart else []
     size = 0
+    deadline = asyncio.timeout(timeout)
+    upload = _Upload(deadline, timeout)
+    claim.set_upload(upload)
     try:
-        async for chunk in request.stream():
-            size += len(chunk)
-            _reserve(claim, size)
-            received.append(chunk)
-    except BaseException:
+        async with deadline:
+            async for chunk in request.stream():
+                size += len(chunk)
+                upload.received(len(chunk))
+                _reserve(claim, size)
+                received.append(chunk)
+    except BaseException as error:
         received.clear()  # or the traceback would keep the bytes until the next garbage collection
+        if isinstance(error, TimeoutError):
+            raise ApiError(408, f"The body stopped arriving, after {size} bytes.") from None
         raise
+    finally:
+        upload.is_over = True
+        claim.set_upload(None)
     return received
 
 
@@ -78,7 +123,9 @@ def parse_upload(received: RawBody, declared: Container[str]) -> dict[str, Any]:
 def _reserve(claim: Claim, size: int) -> None:
     if size > MAX_BODY_BYTES:
         raise ApiError(413, f"The body is larger than {MAX_BODY_BYTES} bytes; send it in several requests.")
-    claim(1, size)
+    claim.reserve(1, size)
+    if not claim.is_open:  # its room has gone to another request
+        raise TimeoutError
 
 
 def _parse_form(form: Form) -> Any:

@@ -10,6 +10,7 @@ from intarsia.server.tools.json_parser import JsonToolParser
 from intarsia.server.tools.template_parser import TemplateToolParser
 from intarsia.server.writers import ChoiceWriter, clamp_logprob
 from intarsia.serving.generation import Generation
+from intarsia.serving.lazy_list import LazyList
 from intarsia.serving.outputs import CompletionOutput, Logprob, RequestOutput
 from intarsia.serving.service import Service
 
@@ -64,7 +65,7 @@ class ChatWriter(ChoiceWriter[ChatRequest]):
         """Splits the new text into reasoning, content and tool calls."""
         reasoning, content, tool_calls = self._parsers[completion.index].feed(completion.text, completion.finished())
         if is_first:
-            content = self._echo_text() + content
+            content = self._echo_text + content
 
         message: dict[str, Any] = {} if self._body.stream else {"role": "assistant"}
         message["content"] = content
@@ -118,6 +119,7 @@ class ChatWriter(ChoiceWriter[ChatRequest]):
         is_forced = body.tool_choice != "auto"
         return JsonToolParser(self._tool_format, body.function_schemas, body.parallel_tool_calls, is_forced)
 
+    @property
     def _echo_text(self) -> str:
         """With `echo`, the assistant's message that is being continued."""
         body = self._body
@@ -129,12 +131,10 @@ class ChatWriter(ChoiceWriter[ChatRequest]):
     def _logprobs(self, completion: CompletionOutput) -> dict[str, Any] | None:
         if completion.logprobs is None:
             return None
-        content = []
-        for token, logprobs in zip(completion.token_ids, completion.logprobs, strict=True):
-            entry = self._logprob_entry(token, logprobs[token])
-            entry["top_logprobs"] = self._top_logprobs(logprobs)
-            content.append(entry)
-        return {"content": content}
+        return {"content": LazyList(self._token_entry, completion.token_ids, completion.logprobs)}
+
+    def _token_entry(self, token: int, logprobs: dict[int, Logprob]) -> dict[str, Any]:
+        return self._logprob_entry(token, logprobs[token]) | {"top_logprobs": self._top_logprobs(logprobs)}
 
     def _top_logprobs(self, logprobs: dict[int, Logprob]) -> list[dict[str, Any]]:
         ranked = sorted(logprobs.items(), key=lambda item: -item[1].logprob)
@@ -145,5 +145,5 @@ class ChatWriter(ChoiceWriter[ChatRequest]):
 
     def _logprob_entry(self, token: int, logprob: Logprob) -> dict[str, Any]:
         text = self._token_text(token)
-        token_bytes = self._tokenizer.token_bytes(token) if self._tokenizer else text.encode()
-        return {"token": text, "logprob": clamp_logprob(logprob), "bytes": list(token_bytes)}
+        token_bytes = self._tokenizer.token_byte_values(token) if self._tokenizer else tuple(text.encode())
+        return {"token": text, "logprob": clamp_logprob(logprob), "bytes": token_bytes}

@@ -1,11 +1,13 @@
 """The choices of POST /v1/completions."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 from intarsia.server import offsets
 from intarsia.server.completion_request import CompletionRequest
 from intarsia.server.writers import ChoiceWriter, clamp_logprob
+from intarsia.serving.lazy_list import LazyList, joined
 from intarsia.serving.outputs import CompletionOutput, Logprob, RequestOutput
 
 
@@ -65,28 +67,18 @@ class CompletionWriter(ChoiceWriter[CompletionRequest]):
 
     def _logprobs(self, output: RequestOutput, completion: CompletionOutput, includes_prompt: bool) -> dict[str, Any]:
         token_ids: list[int | None] = list(completion.token_ids)
-        all_logprobs: list[dict[int, Logprob] | None] = list(completion.logprobs or ())
+        all_logprobs: Sequence[dict[int, Logprob] | None] = completion.logprobs or ()
         text_offsets = self._text_offsets(completion)
         if includes_prompt:
             prompt_logprobs = output.prompt_logprobs or [None] * len(self._prompt_ids)
             token_ids = self._prompt_ids + token_ids
-            all_logprobs = prompt_logprobs + all_logprobs
+            all_logprobs = joined(prompt_logprobs, all_logprobs)
             text_offsets = self._echo_offsets + text_offsets
 
-        tokens = []
-        token_logprobs: list[float | None] = []
-        top_logprobs = []
-        for token, logprobs in zip(token_ids, all_logprobs, strict=True):
-            tokens.append("" if token is None else self._token_text(token))
-            if logprobs and token is not None:
-                token_logprobs.append(clamp_logprob(logprobs[token]))
-            else:
-                token_logprobs.append(None)
-            top_logprobs.append(None if logprobs is None else self._by_token_text(logprobs))
         return {
-            "tokens": tokens,
-            "token_logprobs": token_logprobs,
-            "top_logprobs": top_logprobs,
+            "tokens": LazyList(lambda token: "" if token is None else self._token_text(token), token_ids),
+            "token_logprobs": LazyList(_logprob_of, token_ids, all_logprobs),
+            "top_logprobs": LazyList(self._by_token_text, all_logprobs),
             "text_offset": text_offsets,
         }
 
@@ -97,9 +89,15 @@ class CompletionWriter(ChoiceWriter[CompletionRequest]):
         echo_length = len(self._echo_text) if self._body.echo else 0
         return [echo_length + offset for offset in self._generation.text_offsets(completion.index)[start:end]]
 
-    def _by_token_text(self, logprobs: dict[int, Logprob]) -> dict[str, float]:
+    def _by_token_text(self, logprobs: dict[int, Logprob] | None) -> dict[str, float] | None:
+        if logprobs is None:
+            return None
         by_text: dict[str, float] = {}
         # Tokens that are only part of a character all read as U+FFFD. The chosen token comes first, so its value wins.
         for token, logprob in logprobs.items():
             by_text.setdefault(self._token_text(token), clamp_logprob(logprob))
         return by_text
+
+
+def _logprob_of(token: int | None, logprobs: dict[int, Logprob] | None) -> float | None:
+    return clamp_logprob(logprobs[token]) if logprobs and token is not None else None

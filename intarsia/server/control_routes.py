@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse
 
 from intarsia.server import loading, schemas
-from intarsia.server.admission import Admission
+from intarsia.server.admission import Admission, Claim
 from intarsia.server.body import parse, read_body
 from intarsia.server.errors import ApiError
 from intarsia.server.openapi import OpenApiDocument
@@ -50,10 +51,10 @@ def add_control_routes(
     def route_for(body_type: type[loading.ChangeRequest]) -> Callable[[Request], Awaitable[Response]]:
         async def change(request: Request) -> Response:
             require(body_type.needs)
-            with admission.claim() as claim:
-                received = await read_body(request, claim)
+            with closing(Claim(admission)) as claim:
+                received = await read_body(request, claim, settings.client_timeout)
                 body = await _in_thread(lambda: body_type.parse(parse(received), service, settings))
-                content = await _in_thread(partial(body.apply, service, settings, partial(claim, 1)))
+                content = await _in_thread(partial(body.apply, service, settings, partial(claim.reserve, 1)))
             response_type = PlainTextResponse if isinstance(content, str) else JSONResponse
             return response_type(content, headers=body.response_headers())
 

@@ -12,6 +12,7 @@ from intarsia.serving.errors import BusyError, EngineStoppedError, InputError, N
 _ERROR_TYPES = {
     400: "BadRequestError",
     404: "NotFoundError",
+    408: "RequestTimeoutError",
     429: "RateLimitError",
     500: "InternalServerError",
     503: "ServiceUnavailableError",
@@ -50,7 +51,7 @@ class ApiError(Exception):
         return {"error": {"message": str(self), "type": self.error_type, "param": self.param, "code": self.status}}
 
     def response(self) -> Response:
-        headers = {"Retry-After": "1"} if self.status == 429 else None
+        headers = {408: {"Connection": "close"}, 429: {"Retry-After": "1"}}.get(self.status)
         return Response(json.dumps(self.body()), self.status, headers, media_type="application/json")
 
 

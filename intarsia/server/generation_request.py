@@ -15,6 +15,9 @@ from intarsia.serving.sampling_params import RequestOutputKind, SamplingParams
 from intarsia.serving.service import Service
 
 _SAMPLING_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)}
+# As Python objects, in the body and in `SamplingParams`, and then indexed for the engine.
+_BYTES_PER_ID = 128
+_BYTES_PER_BAD_CHARACTER = 256
 
 
 class StreamOptions(BaseModel):
@@ -51,7 +54,7 @@ class GenerationRequest(EngineRequest):
     stream_options: StreamOptions | None = None
     echo: bool = False
     return_token_ids: bool = False
-    return_tokens_as_token_ids: bool = False
+    return_tokens_as_token_ids: bool | None = None
 
     n: int = Field(1, le=MAX_CHOICES)
     best_of: int | None = None
@@ -94,6 +97,11 @@ class GenerationRequest(EngineRequest):
     @property
     def requested_max_tokens(self) -> int | None:
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+    def option_bytes(self) -> int:
+        lists = (self.stop_token_ids, self.allowed_token_ids, self.logit_bias)
+        words = self.bad_words or ()
+        return _BYTES_PER_ID * sum(len(one or ()) for one in lists) + _BYTES_PER_BAD_CHARACTER * sum(map(len, words))
 
     @abstractmethod
     def sampling_overrides(self, service: Service, settings: Settings) -> dict[str, Any]:

@@ -5,9 +5,12 @@ parsing, and come back afterwards as views of the body.
 """
 
 import codecs
+import json
 import re
 import secrets
 from collections.abc import Callable
+from functools import partial
+from json.scanner import py_make_scanner  # type: ignore[attr-defined]
 from typing import Any
 
 from pydantic_core import from_json
@@ -16,6 +19,7 @@ from intarsia.server.errors import ApiError, compressed_body, malformed_body
 from intarsia.serving.intake.tensors import STEERING_ROWS, TENSOR_FIELDS, Base64
 
 MAX_VALUES = 2**24
+_MOST_VALUES_AT_ONCE = 2**19  # which take a native parser some tens of milliseconds
 GZIP_MAGIC = b"\x1f\x8b"
 
 # Searches go window by window, so that none holds the GIL for long.
@@ -32,6 +36,8 @@ _KEYS_ABOVE_TENSORS = (
     "input_audio",
     "audio_embeds",
     "steering",
+    "input",
+    "output",
 )
 
 
@@ -44,12 +50,14 @@ def parse_json(chunks: list[bytes]) -> Any:
 
     shortened, extracted = _extract_base64(raw)
     # Once parsed, a value takes up to 30 times the memory of its text.
-    if _estimate_value_count(shortened) > MAX_VALUES:
+    value_count = _estimate_value_count(shortened)
+    if value_count > MAX_VALUES:
         raise ApiError(413, f"The body has more than {MAX_VALUES} values; send rows as base64, or split the request.")
+    load = _load_in_python if value_count > _MOST_VALUES_AT_ONCE else partial(from_json, cache_strings="keys")
 
     if extracted:
         try:
-            content = map_tensor_fields(from_json(shortened), lambda text: extracted.pop(text, text))
+            content = map_tensor_fields(load(shortened), lambda text: extracted.pop(text, text))
             if not extracted:  # every placeholder was in a tensor field
                 return content
         except ValueError:
@@ -57,7 +65,7 @@ def parse_json(chunks: list[bytes]) -> Any:
 
     # Nothing was extracted, or what looked like a tensor was something else, such as text, or the JSON is invalid.
     try:
-        return from_json(raw, cache_strings=False)
+        return load(raw)
     except ValueError as error:
         raise malformed_body(f"The body is not valid JSON: {error}.") from None
 
@@ -76,6 +84,16 @@ def map_tensor_fields(value: Any, replace: Callable[[str], Any], key: str = "bod
     if isinstance(value, str) and key in TENSOR_FIELDS:
         return replace(value)
     return value
+
+
+def _load_in_python(raw: bytes) -> Any:
+    """It takes thirty times as long, but other threads get their turns."""
+    decoder: Any = json.JSONDecoder()
+    decoder.scan_once = py_make_scanner(decoder)
+    try:
+        return decoder.decode(raw.decode())
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
 
 
 def _extract_base64(raw: bytes) -> tuple[bytes, dict[str, Base64]]:

@@ -1,6 +1,7 @@
 """Prometheus metrics under vLLM's names, so that its dashboards and autoscalers work."""
 
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
@@ -24,12 +25,14 @@ _STATISTICS = {
     "vllm:prefix_cache_hits": (CounterMetricFamily, "cached_tokens", "Positions found in the prefix cache."),
     "vllm:num_preemptions": (CounterMetricFamily, "preemptions", "Times that a request gave up its pages."),
     "intarsia:compilations": (CounterMetricFamily, "compilations", "XLA compilations in this process."),
+    "vllm:spec_decode_num_drafts": (CounterMetricFamily, "drafts", "Drafts proposed, of one token or more."),
     "vllm:spec_decode_num_draft_tokens": (CounterMetricFamily, "draft_tokens", "Draft tokens proposed."),
     "vllm:spec_decode_num_accepted_tokens": (CounterMetricFamily, "accepted_draft_tokens", "Draft tokens accepted."),
     "intarsia:encoder_calls": (CounterMetricFamily, "encoder_calls", "Tiles or pictures encoded."),
     "intarsia:relayed_bytes": (CounterMetricFamily, "relayed_bytes", "Bytes of steps sent to other hosts."),
     "intarsia:padding_tokens": (CounterMetricFamily, "padding_tokens", "Positions that only filled a bucket."),
     "intarsia:request_embedding_bytes": (GaugeMetricFamily, "row_bytes", "Bytes of rows held by live requests."),
+    "intarsia:held_bytes": (GaugeMetricFamily, "held_bytes", "What counts against --max-waiting-bytes."),
 }
 _TOKEN_BUCKETS = [10**power * step for power in range(6) for step in (1, 2, 5)]  # 1, 2, 5, 10, ... 500,000
 _HISTOGRAMS = {
@@ -47,8 +50,9 @@ _HISTOGRAMS = {
 class Metrics(Collector):
     """Requests are recorded when they end. The engine's own counters are read at each scrape."""
 
-    def __init__(self, service: Service, model_name: str) -> None:
+    def __init__(self, service: Service, model_name: str, held_bytes: Callable[[], int]) -> None:
         self._service = service
+        self._held_bytes = held_bytes
         self._label_values = (model_name, "0")
         self._registry = CollectorRegistry()
         self._registry.register(self)
@@ -64,12 +68,15 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        statistics = self._service.statistics()
+        statistics = self._service.statistics() | {"held_bytes": self._held_bytes()}
         for name, (metric_type, key, help_text) in _STATISTICS.items():
             metric = metric_type(name, help_text, labels=_LABELS)
             metric.add_metric(self._label_values, statistics[key])
             yield metric
         yield self._inter_token_latency()
+        yield self._cache_config()
+        if self._service.limits.adapter_slots:
+            yield self._adapters_in_use()
 
     def record(self, generations: Sequence[Generation]) -> None:
         """Call this once for each response, when it ends."""
@@ -84,6 +91,29 @@ class Metrics(Collector):
         histogram = Histogram(f"vllm:{name}", help_text, _LABELS, registry=self._registry, buckets=buckets)
         return histogram.labels(*self._label_values)
 
+    def _cache_config(self) -> Metric:
+        limits = self._service.limits
+        options = self._service.options
+        labels = {
+            "engine": 0,
+            "block_size": limits.page_size,
+            "num_gpu_blocks": limits.pages // limits.kv_groups,
+            "cache_dtype": options.kv_cache_dtype,
+            "enable_prefix_caching": bool(options.enable_prefix_caching),
+            "gpu_memory_utilization": options.gpu_memory_utilization,
+        }
+        return _info("vllm:cache_config_info", "The KV cache's settings, as labels.", labels, 1)
+
+    def _adapters_in_use(self) -> Metric:
+        running, waiting = self._service.adapters_in_use()
+        labels = {
+            "max_lora": self._service.limits.adapter_slots,
+            "running_lora_adapters": ",".join(running),
+            "waiting_lora_adapters": ",".join(waiting),
+        }
+        # Gateways take the series with the latest time.
+        return _info("vllm:lora_requests_info", "The adapters of running and waiting requests.", labels, time.time())
+
     def _inter_token_latency(self) -> Metric:
         gaps = self._service.thread.engine.token_gaps
         upper_bounds = [*map(str, SECONDS), "+Inf"]
@@ -93,6 +123,12 @@ class Metrics(Collector):
         )
         metric.add_metric(self._label_values, buckets, gaps.total)
         return metric
+
+
+def _info(name: str, help_text: str, labels: dict[str, object], value: float) -> Metric:
+    metric = GaugeMetricFamily(name, help_text, labels=list(labels))
+    metric.add_metric([str(label) for label in labels.values()], value)
+    return metric
 
 
 def _observations(request: Request) -> dict[str, float]:

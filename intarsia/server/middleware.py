@@ -1,5 +1,6 @@
-"""What happens around every route: the API key's check, and request ids."""
+"""What happens around every route: the API key's check, request ids, and pacing."""
 
+import asyncio
 import hmac
 import re
 import uuid
@@ -8,6 +9,7 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+_STARTS_PER_ROUND = 8
 _LOGGABLE_ID = re.compile(r"[\w.:=-]{1,128}", re.ASCII)
 
 
@@ -38,6 +40,20 @@ class AuthenticationMiddleware:
             return False
         given = token.encode("latin-1")
         return any(hmac.compare_digest(given, key) for key in self._keys)
+
+
+class PacingMiddleware:
+    """Lets only a few POSTs begin in each round of the event loop, so that streams go on while thousands arrive at once."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self._turnstile = asyncio.Semaphore(_STARTS_PER_ROUND)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http" and scope["method"] == "POST":
+            async with self._turnstile:
+                await asyncio.sleep(0)
+        await self._app(scope, receive, send)
 
 
 class RequestIdMiddleware:

@@ -13,6 +13,7 @@ _REF_TEMPLATE = "#/components/schemas/{model}"
 _ERRORS = {
     400: "The request is at fault; `param` names the field.",
     404: "No such model, or a route that its flag has not enabled.",
+    408: "The body stopped arriving.",
     413: "The request is too large ever to be served.",
     429: "Too much is waiting. Try again later.",
     503: "The engine has stopped.",

@@ -34,7 +34,7 @@ _MAX_PROBLEMS = 16  # of a validation error, only this many are looked at
 
 # The memory for one position and for one logprob, first as Python objects and then as JSON.
 _POSITION_BYTES = 16
-_LOGPROB_BYTES = 450
+LOGPROB_BYTES = 450
 
 Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
 # A client sends a string. Parsing the body may turn it into a `Base64` view, or the bytes of a multipart field.
@@ -133,7 +133,7 @@ class RequestBody(BaseModel):
         try:
             body = cls.model_validate(content)
         except ValidationError as error:
-            raise _describe_validation_error(error) from None
+            raise describe_validation_error(error) from None
         body._check_model(service, settings)
         body._ignored_fields = fields.check(content, cls.field_rules())
         for name in body._ignored_fields:
@@ -166,6 +166,9 @@ class EngineRequest(RequestBody):
     truncation_side: Literal["left", "right"] | None = None
     request_id: str | None = Field(None, max_length=256)
     user: str | None = None
+    priority: int = Field(
+        0, ge=-(2**63), lt=2**63, description="Lower comes first. Needs --scheduling-policy priority."
+    )
 
     @abstractmethod
     def take_prompts(self, settings: Settings) -> list[Any]:
@@ -179,13 +182,17 @@ class EngineRequest(RequestBody):
         if params.prompt_logprobs is None:
             return (params.n - 1) * _POSITION_BYTES
         top_count = vocab_size if params.prompt_logprobs == -1 else params.prompt_logprobs
-        return params.n * _LOGPROB_BYTES * (1 + top_count)
+        return params.n * LOGPROB_BYTES * (1 + top_count)
+
+    def option_bytes(self) -> int:
+        """Estimates the memory for the options that may be long lists."""
+        return 0
 
     def tokenization(self) -> Tokenization:
         return Tokenization(self.add_special_tokens, self.truncate_prompt_tokens, self.truncation_side)
 
 
-def _describe_validation_error(error: ValidationError) -> ApiError:
+def describe_validation_error(error: ValidationError) -> ApiError:
     """Says which field is wrong and why, and quotes nothing that the client sent."""
     problems = error.errors(include_input=False)[:_MAX_PROBLEMS]
     # These are about the members of `Tensor` that only the server makes.

@@ -102,3 +102,13 @@ class Transcription(BaseModel):
 class Updated(BaseModel):
     success: bool
     message: str
+
+
+class ModelResponse(BaseModel):
+    """With `stream`, OpenAI's typed events, of which the first and the last hold one of these."""
+
+    id: str
+    model: str
+    status: Literal["in_progress", "completed", "incomplete", "cancelled", "failed"]
+    output: list[dict[str, Any]] = Field(description="Items of the types reasoning, message and function_call.")
+    usage: dict[str, Any] | None

@@ -30,9 +30,14 @@ class Settings:
         False, "Offer the routes that load and unload adapters and soft prompts."
     )
     server_dev_mode: bool = option(False, "Offer the routes that pause the engine, reset its cache and update weights.")
+    return_tokens_as_token_ids: bool = option(
+        False, "In logprobs, name tokens token_id:N unless a request says not to."
+    )
+    client_timeout: int = option(30, "Seconds to wait for a client that has stopped sending or reading.", least=1)
+    max_stored_response_bytes: int = option(2**28, "For the conversations that /v1/responses remembers.", least=0)
     allowed_origins: list[str] | None = option(None, "The origins of web pages that may call the server, or *.")
     max_waiting_requests: int = option(2**16, "Samples that may be waiting or running; then 429.", least=1)
-    max_waiting_bytes: int = option(2**32, "Bytes of bodies, rows and pixels that may be held; then 429.", least=1)
+    max_waiting_bytes: int = option(2**32, "Bytes of bodies, rows and outputs that may be held; then 429.", least=1)
 
     def __post_init__(self) -> None:
         check_options(self)

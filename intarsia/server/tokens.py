@@ -8,7 +8,6 @@ from intarsia.server.protocol import Ids, RequestBody
 from intarsia.server.settings import Settings
 from intarsia.serving.engine.constraints import check_ids
 from intarsia.serving.errors import InputError
-from intarsia.serving.intake.tensors import to_npy_text
 from intarsia.serving.service import Service
 from intarsia.serving.tokenizer import Tokenizer
 
@@ -58,7 +57,7 @@ class EmbedTokensRequest(RequestBody):
         if not settings.enable_embed_tokens:
             raise ApiError(404, "This route needs --enable-embed-tokens.")
         rows = service.embed_tokens(self.input, self.add_special_tokens, service.limits.max_model_len)
-        return {"embeds": to_npy_text(rows)}
+        return {"embeds": rows}
 
 
 def _require_tokenizer(service: Service) -> Tokenizer:

@@ -2,16 +2,15 @@
 
 import math
 import re
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
 from intarsia.server.errors import ApiError
-from intarsia.server.reply import END_OF_STREAM, Reply, event
+from intarsia.server.reply import END_OF_STREAM, STREAM_ERRORS, Reply, event
 from intarsia.server.settings import Settings
 from intarsia.server.transcription_request import TranscriptionRequest
 from intarsia.server.writers import Writer
-from intarsia.serving.errors import EngineStoppedError, InputError
 from intarsia.serving.generation import Generation
 from intarsia.serving.outputs import CompletionOutput, RequestOutput
 from intarsia.serving.service import Service
@@ -78,7 +77,7 @@ class TranscriptionReply(Reply):
             response |= {"task": "transcribe", "duration": self.body.seconds, "language": self._language()}
         return response
 
-    async def stream_response(self) -> AsyncIterator[bytes]:
+    async def stream_response(self) -> AsyncGenerator[bytes, None]:
         """Each event has both OpenAI's fields and vLLM's, which differ."""
         whole = ""
         try:
@@ -90,7 +89,7 @@ class TranscriptionReply(Reply):
             yield self._event({"type": "transcript.text.done", "text": whole}, "", "length" if was_cut_off else "stop")
             if self.body.stream_include_usage:
                 yield event(self._envelope | {"choices": [], "usage": self._total_usage()})
-        except (InputError, EngineStoppedError) as error:
+        except STREAM_ERRORS as error:
             yield event(ApiError.of(error).body())
         yield END_OF_STREAM
 

@@ -1,13 +1,16 @@
 """Base classes that turn the engine's outputs into a response's fields, whole or as the chunks of a stream."""
 
 from abc import ABC, abstractmethod
+from functools import cached_property
 from typing import Any, ClassVar, Generic, TypeVar
+
+from pydantic_core import to_json
 
 from intarsia.server.generation_request import GenerationRequest
 from intarsia.server.protocol import EngineRequest
 from intarsia.server.settings import Settings
 from intarsia.serving.generation import Generation
-from intarsia.serving.intake.tensors import to_npy_text
+from intarsia.serving.lazy_list import LazyList
 from intarsia.serving.outputs import CompletionOutput, Logprob, RequestOutput
 from intarsia.serving.service import Service
 
@@ -15,6 +18,7 @@ Body = TypeVar("Body", bound=EngineRequest)
 GenerationBody = TypeVar("GenerationBody", bound=GenerationRequest)
 
 _LOWEST_LOGPROB = -9999.0
+_BYTES_PER_UNIT = 2048  # copying this many takes about as long as writing a token
 
 
 class Writer(ABC, Generic[Body]):
@@ -33,6 +37,7 @@ class Writer(ABC, Generic[Body]):
     ) -> None:
         self._body = body
         self._generation = generation
+        generation.make_logprobs_lazy()
         self._prompt_index = prompt_index
         self._settings = settings
         self._tokenizer = service.tokenizer
@@ -45,11 +50,28 @@ class Writer(ABC, Generic[Body]):
         """The fields of a chunk that a stream sends before a choice's first delta, if the route has one."""
         return None
 
-    def is_slow_to_write(self, output: RequestOutput, completion: CompletionOutput) -> bool:
-        """Prompt logprobs, hidden states and attention can be large, so they are not written on the event loop."""
-        if completion.hidden_states is not None or completion.attention is not None:
-            return True
-        return bool(output.prompt_logprobs) and completion.index not in self.started
+    @cached_property
+    def echo_bytes(self) -> int:
+        """What it takes to repeat the prompt's text in one choice."""
+        return 0
+
+    def size_of(self, output: RequestOutput) -> int:
+        """How much there is to write, in tokens and logprobs."""
+        size = 0
+        for completion in output.outputs:
+            size += 1 + len(completion.token_ids) * (1 + self._generation.logprobs_per_token)
+            if completion.index not in self.started:
+                size += self.echo_bytes // _BYTES_PER_UNIT + self._prompt_size(output)
+            if completion.finish_reason:
+                arrays = (completion.hidden_states, completion.attention)
+                size += sum(array.nbytes for array in arrays if array is not None) // _BYTES_PER_UNIT
+        return size
+
+    def _prompt_size(self, output: RequestOutput) -> int:
+        positions = len(output.prompt_token_ids)
+        if output.prompt_logprobs:
+            return positions * (2 + abs(self._generation.params.prompt_logprobs or 0))
+        return positions // 256  # its ids may be listed
 
     @abstractmethod
     def write(self, output: RequestOutput, completion: CompletionOutput) -> dict[str, Any]:
@@ -59,6 +81,15 @@ class Writer(ABC, Generic[Body]):
 class ChoiceWriter(Writer[GenerationBody]):
     """What completions and chat share."""
 
+    @cached_property
+    def echo_bytes(self) -> int:
+        """Once as a text, and once more as JSON."""
+        return 2 * len(to_json(self._echo_text)) if self._body.echo else 0
+
+    @property
+    @abstractmethod
+    def _echo_text(self) -> str: ...
+
     def _mark_written(self, completion: CompletionOutput) -> None:
         self.started.add(completion.index)
         self.token_counts[completion.index] += len(completion.token_ids)
@@ -66,9 +97,9 @@ class ChoiceWriter(Writer[GenerationBody]):
     def _choice_fields(self, completion: CompletionOutput) -> dict[str, Any]:
         fields: dict[str, Any] = {}
         if completion.hidden_states is not None:
-            fields["hidden_states"] = to_npy_text(completion.hidden_states)
+            fields["hidden_states"] = completion.hidden_states
         if completion.attention is not None:
-            fields["attention"] = to_npy_text(completion.attention)
+            fields["attention"] = completion.attention
         fields["index"] = self._prompt_index * self._body.n + completion.index
         fields["finish_reason"] = completion.finish_reason
         fields["stop_reason"] = completion.stop_reason
@@ -83,11 +114,16 @@ class ChoiceWriter(Writer[GenerationBody]):
         if self._body.return_token_ids:
             fields["prompt_token_ids"] = output.prompt_token_ids
         if output.prompt_logprobs is not None:
-            fields["prompt_logprobs"] = [_prompt_logprobs_entry(logprobs) for logprobs in output.prompt_logprobs]
+            fields["prompt_logprobs"] = LazyList(_prompt_logprobs_entry, output.prompt_logprobs)
         return fields
 
+    @cached_property
+    def _names_tokens_by_id(self) -> bool:
+        requested = self._body.return_tokens_as_token_ids
+        return self._settings.return_tokens_as_token_ids if requested is None else requested
+
     def _token_text(self, token: int) -> str:
-        if self._tokenizer is None or self._body.return_tokens_as_token_ids:
+        if self._tokenizer is None or self._names_tokens_by_id:
             return f"token_id:{token}"
         return self._tokenizer.token_text(token)
 

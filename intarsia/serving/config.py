@@ -85,6 +85,7 @@ class EngineConfig:
         least=0,
     )
     reasoning_parser: str | None = option(None, "For a model that thinks before it answers.", tuple(REASONING_FORMATS))
+    scheduling_policy: str = option("fcfs", "priority lets requests set a priority.", ("fcfs", "priority"))
     async_scheduling: bool = option(True, "Launch each step before reading the one before it.")
     max_logprobs: int = option(20, "The most logprobs per position; -1 for the whole vocabulary.", least=-1)
     logprobs_mode: str = option(

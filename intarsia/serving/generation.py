@@ -6,15 +6,21 @@ This runs on the thread of whoever reads the results, never in the step loop.
 import random
 from bisect import bisect_left
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any, cast
 
 from intarsia.serving.beam_params import BeamSampling
 from intarsia.serving.engine.beams import NO_SEQUENCE
+from intarsia.serving.engine.logprobs import TokenLogprobs
 from intarsia.serving.engine.request import Request
+from intarsia.serving.lazy_list import LazyList
 from intarsia.serving.outputs import CompletionOutput, Logprob, RequestOutput
-from intarsia.serving.sampling_params import RequestOutputKind
+from intarsia.serving.sampling_params import RequestOutputKind, SamplingParams
 from intarsia.serving.text_stream import TextStream
 from intarsia.serving.tokenizer import REPLACEMENT_CHARACTER, Tokenizer
+
+_PROMPT_TAIL = slice(-32, None)  # more than detokenizing looks back
+_WHOLE_VOCABULARY = 2**17  # about
 
 
 class Generation:
@@ -46,6 +52,10 @@ class Generation:
         self._prompt_logprobs: list[dict[int, Logprob] | None] | None = None
         self._samples = [_Sample(index, request, self._tokenizer) for index, request in enumerate(requests)]
 
+        self.logprobs_per_token = _logprob_count(self.params)
+        self._work_per_token = 1 + len(self.params.stop or ()) // 8 + self.logprobs_per_token
+        self._has_lazy_logprobs = False
+
         # Stop strings are matched here and not in the engine, so they too need to hear of every token.
         needs_every_token = bool(self.params.stop) or self.params.output_kind is not RequestOutputKind.FINAL_ONLY
         for request in requests:
@@ -61,9 +71,18 @@ class Generation:
         return self.params.prompt_logprobs is not None and self._prompt_logprobs is None
 
     @property
-    def is_slow_to_poll(self) -> bool:
-        """True if `poll` may take too long to run on an event loop."""
-        return self.awaits_scores or self.params.return_hidden_states == "all"
+    def backlog(self) -> int:
+        """How much the next `poll` has to do, in tokens and logprobs."""
+        backlog = 0
+        for sample in self._samples:
+            backlog += 1 + sample.unread_tokens * self._work_per_token
+        if self.awaits_scores or self.params.return_hidden_states == "all":
+            backlog += len(self.prompt_ids) * (2 + abs(self.params.prompt_logprobs or 0))
+        return backlog
+
+    @property
+    def generated_tokens(self) -> int:
+        return sum(len(request.output_ids) for request in self.requests)
 
     @property
     def finish_reasons(self) -> list[str | None]:
@@ -81,6 +100,13 @@ class Generation:
         """Keeps these in the text in spite of `skip_special_tokens`. Call it before the first `poll`."""
         for sample in self._samples:
             sample.shown_special_ids = ids
+
+    def make_logprobs_lazy(self) -> None:
+        """The outputs' lists of them become `LazyList`s, for a reader who goes through them once."""
+        self._has_lazy_logprobs = True
+        self._work_per_token -= self.logprobs_per_token
+        for sample in self._samples:
+            sample.has_lazy_logprobs = True
 
     def draw_seeds(self, seeds: random.Random) -> None:
         """Replaces the seeds that were assigned by order of arrival. Call it before the requests are submitted."""
@@ -147,10 +173,13 @@ class Generation:
 
     def _collect_prompt_logprobs(self) -> None:
         by_position = self.requests[0].prompt_logprobs
-        self._prompt_logprobs = [by_position.get(position) for position in range(len(self.prompt_ids))]
-        for logprobs in self._prompt_logprobs:
-            if logprobs:
-                _set_decoded_tokens(logprobs, self._tokenizer)
+        tokenizer = self._tokenizer
+
+        def at(position: int) -> dict[int, Logprob] | None:
+            return _decoded(tokenizer, by_position[position]) if position in by_position else None
+
+        logprobs = LazyList(at, range(len(self.prompt_ids)))
+        self._prompt_logprobs = cast(Any, logprobs) if self._has_lazy_logprobs else list(logprobs)
 
 
 class _Sample:
@@ -162,20 +191,27 @@ class _Sample:
         self.finish_reason: str | None = None
         self.text_offsets: list[int] = []
         self.shown_special_ids: frozenset[int] = frozenset()
+        self.has_lazy_logprobs = False
         self._params = request.params
         self._tokenizer = tokenizer
         self._stop_strings = sorted(request.params.stop or ())
         self._stop_reason: int | str | None = None
         self._text = ""
         self._cumulative_logprob = 0.0
+        self._logprobs: list[dict[int, Logprob]] = []  # as earlier cumulative outputs had them
         self._tokens_read = 0
         self._tokens_sent = 0
         self._characters_sent = 0
+
+    @property
+    def unread_tokens(self) -> int:
+        return 0 if self.finish_reason else len(self.request.output_ids) - self._tokens_read
 
     def advance(self) -> bool:
         """Reads the request's new tokens. Returns True if there were any, or if the request has just ended."""
         if self.finish_reason:
             return False
+        self.request.has_unread_tokens = False  # first, so that no token goes untold
         # The engine may be writing, so read the reason first: a request seen to have ended has all its tokens.
         engine_finish_reason = self.request.finish_reason
         new_tokens = self.request.output_ids[self._tokens_read :]
@@ -209,7 +245,7 @@ class _Sample:
         )
         if self.request.wants_logprobs:
             output.cumulative_logprob = self._cumulative_logprob
-            output.logprobs = self.request.logprobs[token_start:token_end]
+            output.logprobs = self._logprobs_between(token_start, token_end)
         collector = self.request.hidden_states
         if collector and self.finish_reason:
             output.hidden_states = collector.result(token_end)
@@ -217,13 +253,22 @@ class _Sample:
             output.attention = self.request.attention
         return output
 
+    def _logprobs_between(self, start: int, end: int) -> Any:
+        decode = partial(_decoded, self._tokenizer)
+        if self.has_lazy_logprobs:
+            return LazyList(decode, self.request.logprobs[start:end])
+        if self._params.output_kind is RequestOutputKind.DELTA:
+            return list(map(decode, self.request.logprobs[start:end]))
+        self._logprobs += map(decode, self.request.logprobs[len(self._logprobs) : end])
+        return self._logprobs.copy()
+
     @cached_property
     def _text_stream(self) -> TextStream | None:
         if self._tokenizer is None:
             return None
         # The prompt's ids decide how the first token is spaced, unless a row stands between them and it.
         prompt = self.request.prompt
-        context = prompt.ids[prompt.has_id].tolist() if prompt.has_id[-1] else []
+        context = prompt.ids[_PROMPT_TAIL][prompt.has_id[_PROMPT_TAIL]].tolist() if prompt.has_id[-1] else []
         params = self._params
         return TextStream(
             self._tokenizer,
@@ -235,9 +280,7 @@ class _Sample:
 
     def _add_token(self, token: int) -> None:
         if self.request.wants_logprobs:
-            logprobs = self.request.logprobs[self._tokens_read]
-            self._cumulative_logprob += logprobs[token].logprob
-            _set_decoded_tokens(logprobs, self._tokenizer)
+            self._cumulative_logprob += self.request.logprobs[self._tokens_read].logprob
         self._tokens_read += 1
 
         is_stop_token = token in self.request.constraints.stop_ids
@@ -315,8 +358,17 @@ def start_within(new_text: str, token: int, tokenizer: Tokenizer | None) -> int:
     return 0
 
 
-def _set_decoded_tokens(logprobs: dict[int, Logprob], tokenizer: Tokenizer | None) -> None:
-    if tokenizer is None:
-        return
-    for token, logprob in logprobs.items():
-        logprob.decoded_token = tokenizer.token_text(token)
+def _logprob_count(params: SamplingParams) -> int:
+    if params.logprob_token_ids is not None:
+        return 1 + len(params.logprob_token_ids)
+    if params.logprobs is None:
+        return 0
+    return _WHOLE_VOCABULARY if params.logprobs == -1 else 1 + params.logprobs
+
+
+def _decoded(tokenizer: Tokenizer | None, kept: TokenLogprobs) -> dict[int, Logprob]:
+    logprobs = kept.as_dict()
+    if tokenizer:
+        for token, logprob in logprobs.items():
+            logprob.decoded_token = tokenizer.token_text(token)
+    return logprobs

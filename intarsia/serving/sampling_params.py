@@ -366,7 +366,7 @@ def _as_steering(given: Any) -> list[dict[str, Any]] | None:
         if not isinstance(entry["layer"], Integral) or isinstance(entry["layer"], bool):
             raise InputError(f"{field}.layer must be an integer.", "steering")
         scale: Any = entry.get("scale", 1)
-        if not (isinstance(scale, Real) and scale < 1e38 and -scale < 1e38):
+        if not (isinstance(scale, Real) and scale < 1e38 and -float(scale) < 1e38):
             raise InputError(f"{field}.scale must be a finite number.", "steering")
     return entries or None
 

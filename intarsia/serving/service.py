@@ -4,9 +4,12 @@ import atexit
 import itertools
 import logging
 import weakref
+from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
+from numbers import Integral
 from operator import methodcaller
 from pathlib import Path
 from typing import Any
@@ -27,7 +30,7 @@ from intarsia.serving.engine.thread import EngineThread
 from intarsia.serving.errors import InputError
 from intarsia.serving.generation import Generation
 from intarsia.serving.intake.adapters import Adapters, LoRARequest
-from intarsia.serving.intake.chat_template import find_templates
+from intarsia.serving.intake.chat_template import Templates, find_templates
 from intarsia.serving.intake.encoders.source import EncoderSource
 from intarsia.serving.intake.generation_defaults import GenerationDefaults
 from intarsia.serving.intake.media.processor_cache import ProcessorCache
@@ -38,7 +41,7 @@ from intarsia.serving.intake.sources import RowSource
 from intarsia.serving.intake.streams import StreamContext
 from intarsia.serving.intake.tokenization import Tokenization
 from intarsia.serving.reasoning_parsers import load_thinking
-from intarsia.serving.sampling_params import SamplingParams
+from intarsia.serving.sampling_params import SamplingParams, StructuredOutputsParams
 from intarsia.serving.senses import make_senses
 from intarsia.serving.thinking_budget import ThinkingBudget, check_thinking_budget
 from intarsia.serving.tokenizer import Tokenizer
@@ -76,6 +79,7 @@ class Service:
         """Loads the model and starts the engine's thread. Returns once every program is compiled."""
         run_worker_unless_first(options)
         setup = set_up(options, with_weights=True)
+        self.options = options
         self.model = setup.model
         self.limits = setup.limits
         self._hosts = setup.hosts
@@ -88,6 +92,7 @@ class Service:
         self.thinking = load_thinking(options.reasoning_parser, setup.facts.model_type, self.tokenizer)
         self.senses = make_senses(options, setup, self.tokenizer)
         self.soft_prompts = SoftPrompts(options.soft_prompts or {}, setup.checkpoint, self.limits)
+        self.chat_template = self._find_chat_template(options, setup)
         reader = self._make_prompt_reader(options, setup)
         adapter_reader = AdapterReader(setup)
         self.adapters = Adapters(options, adapter_reader)
@@ -102,12 +107,13 @@ class Service:
         """Made when a user asks for it, since transformers imports torch for a config."""
         return ModelConfig(self.model_name, self._make_hf_config(), self.limits.max_model_len)
 
-    def _make_prompt_reader(self, options: EngineConfig, setup: Setup) -> PromptReader:
-        templates = None
-        if self.tokenizer is not None:
-            has_processor = bool(self.model.spec.modalities)
-            templates = find_templates(options.chat_template, setup.folder, self.tokenizer, has_processor)
+    def _find_chat_template(self, options: EngineConfig, setup: Setup) -> Templates | None:
+        if self.tokenizer is None:
+            return None
+        has_processor = bool(self.model.spec.modalities)
+        return find_templates(options.chat_template, setup.folder, self.tokenizer, has_processor)
 
+    def _make_prompt_reader(self, options: EngineConfig, setup: Setup) -> PromptReader:
         by_uuid: ProcessorCache[Any] = ProcessorCache(options.uuid_cache_bytes)
         audio = self.model.spec.audio
         return PromptReader(
@@ -115,7 +121,7 @@ class Service:
             self.tokenizer,
             RowSource(self.limits, options.enable_prompt_embeds, by_uuid),
             self.senses.media,
-            templates,
+            self.chat_template,
             self.soft_prompts.by_name,
             EncoderSource(self.senses.encoders, options.max_audio_seconds, by_uuid),
             adds_special_tokens=audio is None or audio.adds_special_tokens,
@@ -140,6 +146,7 @@ class Service:
         tokenization: Tokenization,
         admit: Callable[[int, int], None] = lambda row_bytes, positions: None,
         lora: LoRARequest | None = None,
+        priority: int = 0,
     ) -> list[Generation]:
         """Checks and tokenizes the prompts on the caller's thread. The engine sees nothing of them until `submit`.
 
@@ -149,8 +156,9 @@ class Service:
         self.thread.check()
         adapter = self.adapters.find(lora)
         check_thinking_budget(params, self.thinking)
+        self._check_priority(priority)
         by_prompt = self._intake.requests(prompts, params, tokenization, admit, adapter)
-        return [self._generation_of(requests, lora) for requests in by_prompt]
+        return [self._generation_of(requests, lora, priority) for requests in by_prompt]
 
     def prepare_piece(
         self,
@@ -159,21 +167,32 @@ class Service:
         params: SamplingParams,
         tokenization: Tokenization,
         lora: LoRARequest | None,
+        priority: int,
     ) -> Generation:
         """As `prepare`, for a prompt that goes on from what the stream holds."""
         self.thread.check()
         # One stream has one adapter, even if another has since been loaded in its place.
         adapter = stream.request.adapter if stream.request else self.adapters.find(lora)
         check_thinking_budget(params, self.thinking)
-        return self._generation_of([self._intake.next_piece(stream, prompt, params, tokenization, adapter)], lora)
+        self._check_priority(priority)
+        request = self._intake.next_piece(stream, prompt, params, tokenization, adapter)
+        return self._generation_of([request], lora, priority)
 
-    def _generation_of(self, requests: list[Request], lora: LoRARequest | None) -> Generation:
+    def _check_priority(self, priority: Any) -> None:
+        if not isinstance(priority, Integral):
+            raise InputError(f"priority must be an integer, got {type(priority).__name__}.", "priority")
+        if priority and self.options.scheduling_policy != "priority":
+            raise InputError("A priority other than 0 needs the scheduling_policy priority.", "priority")
+
+    def _generation_of(self, requests: list[Request], lora: LoRARequest | None, priority: int) -> Generation:
+        for request in requests:
+            request.priority = int(priority)
         if requests[0].params.thinking_token_budget is not None and self.thinking and self.tokenizer:
             for request in requests:
                 request.grammar = ThinkingBudget(request, self.thinking, self.limits.mask_words, self.tokenizer)
         return Generation(self.new_id(), requests, self.tokenizer, self.thread.abort, lora)
 
-    def submit(self, generations: Sequence[Generation], notify: Callable[[int], None]) -> None:
+    def submit(self, generations: Sequence[Generation], notify: Callable[[int], Callable[[], None] | None]) -> None:
         """Starts the generations. When one is worth polling, the engine's thread calls `notify` with its place here."""
         requests = []
         for place, generation in enumerate(generations):
@@ -181,6 +200,12 @@ class Service:
                 request.notify = partial(notify, place)
                 requests.append(request)
         self.thread.submit(requests)
+
+    def prepare_for_grammars(self) -> None:
+        """Or else the first structured output does, and stops all threads for up to a second."""
+        if self._intake.grammars:
+            with suppress(InputError):  # each request that needs it is told
+                self._intake.grammars.compile(StructuredOutputsParams(regex="a"))
 
     def number_in_order(self, generation: Generation) -> None:
         """Redraws the id and the seeds of one that was prepared beside others, so that a run can be repeated."""
@@ -218,6 +243,12 @@ class Service:
             padded_rows = np.asarray(self.thread.call(methodcaller("look_up", batch)))
             rows[start : start + len(batch)] = padded_rows[: len(batch)]
         return rows
+
+    def adapters_in_use(self) -> tuple[list[str], list[str]]:
+        """The names of those that running requests have, and of those that waiting ones have."""
+        engine = self.thread.engine
+        running = Counter(request.adapter.name for request in list(engine.scheduler.running) if request.adapter)
+        return sorted(running), sorted(Counter(dict(engine.adapter_users)) - running)
 
     def statistics(self) -> dict[str, float]:
         scheduler = self.thread.engine.scheduler

@@ -33,7 +33,7 @@ class ThinkingBudget:
         self._thinking = thinking
         self._mask_words = mask_words
         self._tokenizer = tokenizer
-        self._state = thinking.state_after(request.prompt.ids[: len(request.prompt) - request.params.latent_steps])
+        self._state = thinking.state_after(request.prompt.ids[: request.sent_length])
         self._tokens_left = request.params.thinking_token_budget or 0
         self._was_forced = False
         self._consumed = 0

@@ -11,6 +11,7 @@ from typing import Any
 
 import tokenizers
 
+from intarsia.formats.json_file import read_json
 from intarsia.serving.errors import InputError
 from intarsia.serving.tokenizer_files import load_tokenizer
 
@@ -19,7 +20,7 @@ REPLACEMENT_CHARACTER = "\ufffd"
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 # Tokenizing takes up to 260 bytes of memory per character, so long texts take turns.
-_LONG_TEXT_CHARACTERS = 2**17
+_LONG_TEXT_CHARACTERS = 2**16
 _long_text_lock = threading.Lock()
 
 
@@ -44,6 +45,7 @@ class Tokenizer:
             self._loaded = load_tokenizer(folder, hub_name)
         except Exception as error:  # transformers and tokenizers raise bare Exception, among others
             raise ValueError(f"The tokenizer in {folder} cannot be loaded: {error}") from error
+        self._config_file = folder / "tokenizer_config.json"
         self._name = hub_name or str(folder)
         self.backend: Any = self._loaded.backend
         self.backend.no_truncation()
@@ -62,6 +64,7 @@ class Tokenizer:
         # So where the earlier text is unknown, these ids are decoded in its place.
         self.anchor = self.encode("a", add_special_tokens=False)
         self.token_text = lru_cache(2**16)(self._token_text)
+        self.token_byte_values = lru_cache(2**16)(lambda token: tuple(self.token_bytes(token)))
 
     @staticmethod
     def is_in(folder: Path) -> bool:
@@ -73,6 +76,12 @@ class Tokenizer:
         tokenizer = pickle.loads(self._loaded.pickled)
         tokenizer.name_or_path = self._name  # the same files may first have been read elsewhere
         return tokenizer
+
+    def info(self) -> dict[str, Any]:
+        """Its tokenizer_config.json, with the special tokens as they were loaded."""
+        config = read_json(self._config_file) if self._config_file.exists() else {}
+        public = {name: value for name, value in config.items() if not name.endswith(("_file", "_path"))}
+        return {"tokenizer_class": None} | public | self._loaded.special_tokens
 
     def encode(self, text: str, add_special_tokens: bool = True, field: str = "prompt") -> list[int]:
         """`field` is the name that an error gives to the text."""

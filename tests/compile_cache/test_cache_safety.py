@@ -1,5 +1,6 @@
 """The disk cache serves no stale program, and neither hides a bug nor trips over a program that it cannot hold."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import pytest
 import intarsia
 from intarsia.compile_cache import programs, source
 from intarsia.compile_cache.programs import Program, load_or_compile
+from intarsia.ops import host
 from tests.support.backends import cpu_mesh
 
 SPEC = jax.ShapeDtypeStruct((3,), np.float32)
@@ -73,3 +75,18 @@ def test_a_bug_in_loading_is_not_taken_for_a_damaged_entry(cache, monkeypatch):
     monkeypatch.setattr(programs.serialize_executable, "deserialize_and_load", lambda: None)
     with pytest.raises(TypeError, match="positional arguments"):
         load_or_compile([DOUBLE], cpu_mesh(), progress=False)
+
+
+def test_a_full_cache_evicts_what_has_been_unused_longest(cache, monkeypatch):
+    monkeypatch.setenv("INTARSIA_CACHE_MAX_BYTES", "3500")
+    for age, name in enumerate("abc"):
+        host.write_entry(name, bytes(1000))
+        os.utime(cache / name, (age, age))
+    (cache / "notes.txt").write_bytes(bytes(9999))
+    os.utime(cache / "notes.txt", (0, 0))
+    assert host.read_entry("a") == bytes(1000)
+    host.write_entry("d", bytes(1000))
+    assert sorted(path.name for path in cache.iterdir()) == ["a", "c", "d", "notes.txt"]
+
+    host.write_entry("larger than the limit", bytes(5000))
+    assert sorted(path.name for path in cache.iterdir()) == ["larger than the limit", "notes.txt"]

@@ -115,15 +115,15 @@ def assert_as_alone(output, plain, prompt, params, lora):
 def happened(monkeypatch):
     """By a request's seed: what the scheduler really did to it."""
     seen = {}
-    preempt_newest = Scheduler._preempt_newest
+    preempt = Scheduler._preempt
     roll_back = Speculator.roll_back
 
     def note(request, feature):
         seen.setdefault(request.params.seed, set()).add(feature)
 
-    def note_preemption(scheduler):
-        note(next(reversed(scheduler.running)), "preemption")
-        preempt_newest(scheduler)
+    def note_preemption(scheduler, request):
+        note(request, "preemption")
+        preempt(scheduler, request)
 
     def note_drafts(speculator, plan):
         for chunk in plan.chunks:
@@ -131,7 +131,7 @@ def happened(monkeypatch):
                 note(chunk.request, "speculation")
         roll_back(speculator, plan)
 
-    monkeypatch.setattr(Scheduler, "_preempt_newest", note_preemption)
+    monkeypatch.setattr(Scheduler, "_preempt", note_preemption)
     monkeypatch.setattr(Speculator, "roll_back", note_drafts)
     return seen
 

@@ -14,6 +14,7 @@ from intarsia.compile_cache.buckets import Ladder
 from intarsia.serving.engine.limits import SNAPSHOTS_PER_STEP, Limits
 from intarsia.serving.engine.step import (
     DRAW,
+    LAST_OF_SLOT,
     LATENT,
     LOOKED_UP,
     NO_STATE,
@@ -216,7 +217,9 @@ class FakeDevice:
         self.calls.append("sample")
         entries = step.entries
         assert len(entries) in self.limits.sampler_buckets.sizes
-        hidden = self.hidden[entries["token"]]
+        hidden = np.where(
+            entries["token"] == LAST_OF_SLOT, self.last_hidden[entries["slot"]], self.hidden[entries["token"]]
+        )
         is_draw = entries["target"] == DRAW
         self.last_token[entries["slot"][is_draw]] = hidden[is_draw] % VOCAB
         chosen = np.where(is_draw, hidden % VOCAB, entries["target"])

@@ -78,7 +78,16 @@ def _steering(amounts):
 
 
 def make_request(
-    limits, parts, max_tokens=4, stop_ids=(), cached=True, salt=None, adapter_number=0, steering=None, **params
+    limits,
+    parts,
+    max_tokens=4,
+    stop_ids=(),
+    cached=True,
+    salt=None,
+    adapter_number=0,
+    steering=None,
+    priority=0,
+    **params,
 ):
     params = SamplingParams(**params)
     prompt = make_prompt(parts, salt, params.latent_steps, steering)
@@ -86,7 +95,9 @@ def make_request(
     adapter = Adapter(bytes([adapter_number]), adapter_number, VOCAB) if adapter_number else None
     keys = PageKeys.of(prompt, limits.page_size, adapter.key if adapter else b"") if cached else None
     proposer = make_proposer(limits.speculation, prompt, params, constraints)
-    return Request(prompt, params, constraints, max_tokens, page_keys=keys, adapter=adapter, proposer=proposer)
+    return Request(
+        prompt, params, constraints, max_tokens, page_keys=keys, adapter=adapter, proposer=proposer, priority=priority
+    )
 
 
 def prefilled(parts, windows=(None,), adapter_number=0, latent_steps=0, has_state=False, steering=None):

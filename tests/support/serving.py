@@ -9,11 +9,10 @@ import time
 from contextlib import contextmanager
 
 import httpx
-import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 from intarsia import AsyncLLM
-from intarsia.server.app import create_app
+from intarsia.server.running import Server
 
 
 def wait_for(condition, seconds=60):
@@ -81,7 +80,7 @@ def read_metrics(url):
 @contextmanager
 def serve_in_thread(service, settings):
     # Configuring logging would close absl's handler, and with it pytest's captured stderr.
-    server = uvicorn.Server(uvicorn.Config(create_app(service, settings), log_config=None, log_level="warning"))
+    server = Server(service, settings, log_config=None, log_level="warning")
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()

@@ -4,7 +4,7 @@ A caller may give one prompt or many, and one `SamplingParams` or `LoRARequest` 
 """
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from numbers import Integral
@@ -23,8 +23,8 @@ from intarsia.serving.service import Service
 
 # A list is checked to its end before any work starts. An iterator is read as the engine needs it.
 Prompts = list[Any] | Iterator[Any]
-# One prompt's sampling parameters and its LoRARequest.
-_Settings = tuple[SamplingParams, Any]
+# One prompt's sampling parameters, its LoRARequest and its priority.
+_Settings = tuple[SamplingParams, Any, Any]
 
 
 def as_prompts(given: Any) -> Prompts:
@@ -51,24 +51,28 @@ def generations_of(
     tokenization_kwargs: Any,
     mm_processor_kwargs: Mapping[str, Any] | None,
     final_only: bool,
+    priority: Sequence[int] | int | None = None,
 ) -> Iterator[Generation]:
     """Returns a generation for each prompt, with its `index` set. `final_only` overrides every `output_kind`."""
+    if priority is None or (isinstance(priority, list | tuple) and not any(priority)):
+        priority = 0
     if isinstance(prompts, list):
         _check_count("sampling_params", sampling_params, len(prompts))
         _check_count("lora_request", lora_request, len(prompts))
-    all_settings = _settings_per_prompt(sampling_params, lora_request, final_only)
+        _check_count("priority", priority, len(prompts))
+    all_settings = _settings_per_prompt(sampling_params, lora_request, priority, final_only)
     tokenization = Tokenization.of(tokenization_kwargs)
     is_single = isinstance(prompts, list) and len(prompts) == 1
 
     def prepare(index: int, prompt: Any, settings: _Settings | None) -> Generation:
         if settings is None:
-            message = "sampling_params and lora_request must each be one, or one for each prompt."
+            message = "sampling_params, lora_request and priority must each be one, or one for each prompt."
             raise InputError(message, "sampling_params")
-        params, lora = settings
+        params, lora, own_priority = settings
         index_in_errors = None if is_single else index
         with naming(index_in_errors):
             prompt = _with_processor_kwargs(prompt, mm_processor_kwargs)
-            [generation] = service.prepare([prompt], params, tokenization, lora=lora)
+            [generation] = service.prepare([prompt], params, tokenization, lora=lora, priority=own_priority)
         generation.index = index
         return generation
 
@@ -87,14 +91,17 @@ def _check_count(name: str, given: Any, prompt_count: int) -> None:
         raise InputError(f"{name} must be one for all prompts, or a list of {prompt_count}.", name)
 
 
-def _settings_per_prompt(sampling_params: Any, lora_request: Any, final_only: bool) -> Iterator[_Settings]:
+def _settings_per_prompt(
+    sampling_params: Any, lora_request: Any, priority: Any, final_only: bool
+) -> Iterator[_Settings]:
     all_params: Iterator[SamplingParams]
     if isinstance(sampling_params, Iterable):
         all_params = (_checked_copy(params, final_only) for params in sampling_params)
     else:
         all_params = itertools.repeat(_checked_copy(sampling_params, final_only))
     loras = lora_request if isinstance(lora_request, Iterable) else itertools.repeat(lora_request)
-    return zip(all_params, loras, strict=False)
+    priorities = priority if isinstance(priority, Iterable) else itertools.repeat(priority)
+    return zip(all_params, loras, priorities, strict=False)
 
 
 def _checked_copy(params: Any, final_only: bool) -> SamplingParams:

@@ -72,6 +72,7 @@ class AsyncLLM:
         *,
         lora_request: LoRARequest | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
+        priority: int = 0,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Generates from one prompt. Cancelling the task or closing the generator aborts the request.
 
@@ -83,6 +84,7 @@ class AsyncLLM:
             request_id: The name by which `abort` finds the request. Default: a random one.
             lora_request: The adapter to use. Needs `enable_lora`.
             tokenization_kwargs: Any of `add_special_tokens`, `truncate_prompt_tokens` and `truncation_side`.
+            priority: Lower comes first. Needs the `scheduling_policy` "priority".
 
         Yields:
             Outputs as they come, until one has `finished`. A slow reader gets fewer outputs, with more new tokens each.
@@ -100,7 +102,7 @@ class AsyncLLM:
             raise InputError(f"The request_id {request_id!r} is already running.", "request_id")
 
         pending_stream = asyncio.ensure_future(
-            self._open_stream(request_id, prompt, params, tokenization, lora_request)
+            self._open_stream(request_id, prompt, params, tokenization, lora_request, priority)
         )
         self._streams[request_id] = pending_stream
         try:
@@ -266,12 +268,20 @@ class AsyncLLM:
         self._service.thread.close()
 
     async def _open_stream(
-        self, request_id: str, prompt: Any, params: SamplingParams, tokenization: Tokenization, lora: LoRARequest | None
+        self,
+        request_id: str,
+        prompt: Any,
+        params: SamplingParams,
+        tokenization: Tokenization,
+        lora: LoRARequest | None,
+        priority: int,
     ) -> _Stream:
         if isinstance(prompt, AsyncIterable):
-            return InputStream(self._service, prompt, request_id, params, tokenization, lora)
+            return InputStream(self._service, prompt, request_id, params, tokenization, lora, priority)
         # Tokenizing and decoding images would block the event loop.
-        [generation] = await asyncio.to_thread(self._service.prepare, [prompt], params, tokenization, lora=lora)
+        [generation] = await asyncio.to_thread(
+            self._service.prepare, [prompt], params, tokenization, lora=lora, priority=priority
+        )
         generation.request_id = request_id
         return AsyncOutputStream(self._service, [generation])
 

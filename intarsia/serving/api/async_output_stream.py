@@ -1,12 +1,22 @@
 """Runs generations and yields their outputs on an event loop."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+import time
+import weakref
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import suppress
+from typing import ClassVar
 
 from intarsia.serving.generation import Generation
+from intarsia.serving.lanes import OUTPUT_LANES, QUICK_OUTPUT
 from intarsia.serving.outputs import RequestOutput
 from intarsia.serving.service import Service
+
+# After serving this many streams at once, a loop leaves all of them alone for half as long as that took. So hundreds of
+# streams get a few tokens at a time, and there is time left for new requests.
+_MANY_STREAMS = 32
+_LONGEST_REST_SECONDS = 0.03
 
 
 class AsyncOutputStream:
@@ -19,7 +29,8 @@ class AsyncOutputStream:
         self._service = service
         self._generations = generations
         self._loop = asyncio.get_running_loop()
-        self._wake = asyncio.Event()
+        self._waker = _Waker.of(self._loop)
+        self._wake: asyncio.Future[None] | None = None
         self._ready: dict[int, None] = {}  # an ordered set of the indices that are worth polling
         service.submit(generations, self._notify)
 
@@ -31,37 +42,79 @@ class AsyncOutputStream:
         """Yields each output with its generation's place in the list. Closing the generator aborts what is left."""
         try:
             unfinished = len(self._generations)
+            in_a_row = 0
             while unfinished:
-                await self._wake.wait()
-                self._wake.clear()
+                if not self._ready:
+                    self._wake = self._loop.create_future()
+                    await self._wake
+                    in_a_row = 0
+                elif (in_a_row := in_a_row + 1) % 16 == 0:
+                    await asyncio.sleep(0)  # so that one request's many prompts do not keep the loop to themselves
                 self._service.thread.check()
-                while self._ready:
-                    index = self._pop_ready()
-                    output = await _poll(self._generations[index])
-                    if output is None:
-                        continue
-                    if output.finished:
-                        unfinished -= 1
-                    yield index, output
+                self._service.thread.engine.turn.give_way()
+                index = next(iter(self._ready))
+                del self._ready[index]
+                generation = self._generations[index]
+                backlog = generation.backlog
+                output = (
+                    generation.poll() if backlog <= QUICK_OUTPUT else await OUTPUT_LANES.start(backlog, generation.poll)
+                )
+                if output is None:
+                    continue
+                if output.finished:
+                    unfinished -= 1
+                yield index, output
         finally:
             self.abort()
 
-    def _notify(self, index: int) -> None:
-        """Runs on the engine's thread."""
-        with suppress(RuntimeError):  # the loop has closed, and nobody is left to tell
-            self._loop.call_soon_threadsafe(self._mark_ready, index)
-
-    def _mark_ready(self, index: int) -> None:
+    def mark_ready(self, index: int) -> None:
         self._ready[index] = None
-        self._wake.set()
+        if self._wake and not self._wake.done():
+            self._wake.set_result(None)
 
-    def _pop_ready(self) -> int:
-        oldest = next(iter(self._ready))
-        del self._ready[oldest]
-        return oldest
+    def _notify(self, index: int) -> Callable[[], None]:
+        """Runs on the engine's thread."""
+        self._waker.ready.append((self, index))
+        return self._waker
 
 
-async def _poll(generation: Generation) -> RequestOutput | None:
-    if generation.is_slow_to_poll:
-        return await asyncio.to_thread(generation.poll)
-    return generation.poll()
+class _Waker:
+    """Wakes an event loop once for all that a step has for its streams, since that takes a system call."""
+
+    _of_loop: ClassVar[weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, "_Waker"]] = weakref.WeakKeyDictionary()
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.ready: deque[tuple[AsyncOutputStream, int]] = deque()
+        self._loop = weakref.ref(loop)
+        self._will_run = False
+
+    @classmethod
+    def of(cls, loop: asyncio.AbstractEventLoop) -> "_Waker":
+        if loop not in cls._of_loop:
+            cls._of_loop[loop] = cls(loop)
+        return cls._of_loop[loop]
+
+    def __call__(self) -> None:
+        """Runs on the engine's thread."""
+        loop = self._loop()
+        if loop is None or loop.is_closed():  # nobody is left to tell
+            self.ready.clear()
+        elif not self._will_run:
+            self._will_run = True
+            with suppress(RuntimeError):  # it has just closed
+                loop.call_soon_threadsafe(self._run)
+
+    def _run(self) -> None:
+        self._will_run = False  # first, so that nothing that comes from now on is missed
+        woken = set()
+        while self.ready:
+            stream, index = self.ready.popleft()
+            stream.mark_ready(index)
+            woken.add(stream)
+        if len(woken) >= _MANY_STREAMS:
+            self._will_run = True
+            asyncio.get_running_loop().call_soon(self._rest, time.monotonic())  # which comes after their turns
+
+    def _rest(self, woken_at: float) -> None:
+        seconds = min((time.monotonic() - woken_at) / 2, _LONGEST_REST_SECONDS)
+        asyncio.get_running_loop().call_later(seconds, self._run)

@@ -44,6 +44,7 @@ class InputStream:
         params: SamplingParams,
         tokenization: Tokenization,
         lora: LoRARequest | None,
+        priority: int,
     ) -> None:
         StreamContext.check(params)
         self._service = service
@@ -52,6 +53,7 @@ class InputStream:
         self._params = params
         self._tokenization = tokenization
         self._lora = lora
+        self._priority = priority
         self._context = StreamContext(service.limits.page_size)
         self._submitted: Request | None = None
         self._running: AsyncOutputStream | None = None
@@ -106,7 +108,13 @@ class InputStream:
         # Copying runs the checks again, for fields that were set after construction.
         params = replace(piece.sampling_params or self._params, output_kind=self._params.output_kind)
         generation = await asyncio.to_thread(
-            self._service.prepare_piece, self._context, piece.prompt, params, self._tokenization, self._lora
+            self._service.prepare_piece,
+            self._context,
+            piece.prompt,
+            params,
+            self._tokenization,
+            self._lora,
+            self._priority,
         )
         generation.request_id = self._request_id
         self._running = AsyncOutputStream(self._service, [generation])

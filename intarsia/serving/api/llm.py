@@ -89,7 +89,7 @@ class LLM:
             sampling_params: One for all prompts, or one for each. Default: `get_default_sampling_params()`.
             use_tqdm: Whether to show a progress bar, or a callable like `tqdm` that makes one.
             lora_request: One adapter for all prompts, or an adapter or None for each. Needs `enable_lora`.
-            priority: Accepted for vLLM's sake, as long as every entry is 0.
+            priority: One for each prompt, where lower comes first. Needs the `scheduling_policy` "priority".
             tokenization_kwargs: Any of `add_special_tokens`, `truncate_prompt_tokens` and `truncation_side`.
             mm_processor_kwargs: Options for the image processor. A prompt's own take precedence.
 
@@ -102,15 +102,18 @@ class LLM:
                 first, and the error's `outputs` has their outputs.
             EngineStoppedError: If the engine has failed or has been closed.
         """
-        if priority and any(priority):
-            raise InputError("priority is not supported.", "priority")
-
         total = length_hint(prompts) or None  # asked first, since `as_prompts` reads from an iterator
         prompts = as_prompts(prompts)
         if isinstance(prompts, list):
             total = len(prompts)
         stream = self._open_stream(
-            prompts, sampling_params, lora_request, tokenization_kwargs, mm_processor_kwargs, final_only=True
+            prompts,
+            sampling_params,
+            lora_request,
+            tokenization_kwargs,
+            mm_processor_kwargs,
+            final_only=True,
+            priority=priority,
         )
 
         make_bar = use_tqdm if callable(use_tqdm) else tqdm
@@ -242,7 +245,7 @@ class LLM:
             sampling_params: One for all conversations, or one for each. Default: `get_default_sampling_params()`.
             use_tqdm: Whether to show a progress bar, or a callable like `tqdm` that makes one.
             lora_request: One adapter for all conversations, or an adapter or None for each. Needs `enable_lora`.
-            priority: Accepted for vLLM's sake, as long as every entry is 0.
+            priority: One for each prompt, where lower comes first. Needs the `scheduling_policy` "priority".
             chat_template: A Jinja template, in place of the engine's.
             chat_template_content_format: How the template gets a message's content: "string", "openai" for a list of
                 parts, or "auto" to go by what the template can show.
@@ -482,11 +485,19 @@ class LLM:
         tokenization_kwargs: Any,
         mm_processor_kwargs: Mapping[str, Any] | None,
         final_only: bool,
+        priority: Sequence[int] | None = None,
     ) -> OutputStream:
         if sampling_params is None:
             sampling_params = self.get_default_sampling_params()
         generations = generations_of(
-            self._service, prompts, sampling_params, lora_request, tokenization_kwargs, mm_processor_kwargs, final_only
+            self._service,
+            prompts,
+            sampling_params,
+            lora_request,
+            tokenization_kwargs,
+            mm_processor_kwargs,
+            final_only,
+            priority,
         )
         return OutputStream(self._service, generations)
 

@@ -132,8 +132,9 @@ class JaxDevice:
         size = len(step.entries)
         masks = self._zeros.no_masks[size] if step.token_masks is None else step.token_masks
         outer = self._outer[step.adapter_slot]
+        hidden_states = self.backbone.hidden, self.backbone.last_hidden
         self.sampler, results = self._programs[f"sampler_{size}"](
-            outer.head, self.sampler, self.backbone.hidden, _words(step.entries), masks, outer.head_size
+            outer.head, self.sampler, *hidden_states, _words(step.entries), masks, outer.head_size
         )
         sampled = _Sampled(*results)
         sampled.chosen.copy_to_host_async()

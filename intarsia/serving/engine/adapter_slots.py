@@ -20,6 +20,7 @@ class Adapter:
     files_key: bytes = b""  # a hash of what was stored, whatever it was merged with
     nbytes: int = 0
     base_tensors: frozenset[str] = frozenset()  # those of the model that it was merged with, as DoRA is
+    name: str = ""
     is_outdated: bool = False  # set once an update has changed one of those
 
 
@@ -50,6 +51,9 @@ class AdapterSlots:
         self._assigned[slot] = adapter.key
         self._to_upload[slot] = adapter
         return slot
+
+    def slot_of(self, adapter: Adapter) -> int | None:
+        return self._assigned.index(adapter.key) if adapter.key in self._assigned else None
 
     def clear(self) -> None:
         self._assigned = [None] * len(self._assigned)

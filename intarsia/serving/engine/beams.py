@@ -9,7 +9,6 @@ from operator import attrgetter
 
 from intarsia.serving.engine.request import Request
 from intarsia.serving.engine.scheduler import Scheduler
-from intarsia.serving.outputs import Logprob
 
 # The `finish_reason` of a caller's request for which the search has found no sequence.
 NO_SEQUENCE = "no sequence"
@@ -87,7 +86,7 @@ class BeamSearch:
     def _candidates(self) -> list[_Candidate]:
         candidates = []
         for beam, logprob in self._beams.items():
-            for token, entry in beam.logprobs[-1].items():
+            for token, entry in beam.logprobs[-1].as_dict().items():
                 if not self._allowed_ids or token in self._allowed_ids:
                     candidates.append(_Candidate(beam, token, logprob + entry.logprob))
         return candidates
@@ -133,12 +132,8 @@ class BeamSearch:
             count = result.params.logprobs
             if count is not None:
                 steps = zip(one.output_ids, one.beam.logprobs, strict=True)
-                result.logprobs = [_with_likeliest(token, logprobs, count) for token, logprobs in steps]
+                result.logprobs = [logprobs.of_other(token, count) for token, logprobs in steps]
             result.output_ids = one.output_ids
             result.times = self.results[0].times
             reasons[index] = "stop" if one.has_stopped else "length"
         return reasons
-
-
-def _with_likeliest(token: int, logprobs: dict[int, Logprob], count: int) -> dict[int, Logprob]:
-    return {token: logprobs[token]} | {other: entry for other, entry in logprobs.items() if (entry.rank or 0) <= count}

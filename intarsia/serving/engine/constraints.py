@@ -1,13 +1,22 @@
 """The options that speak of particular tokens, checked against the model and indexed once for all samples."""
 
-from collections import defaultdict
+from array import array
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 from jaxtyping import Float, Int
 
 from intarsia.serving.errors import InputError
 from intarsia.serving.sampling_params import SamplingParams
+
+
+@dataclass(slots=True)
+class _Ending:
+    """The last few tokens of an output, in a tree that is walked backward from its end."""
+
+    banned: "array[int]" = field(default_factory=lambda: array("I"))  # the tokens that would complete a bad word
+    longer: dict[int, "_Ending"] = field(default_factory=dict)
 
 
 class LogitConstraints:
@@ -38,11 +47,13 @@ class LogitConstraints:
         self._biased_ids = _array(biases)
         self._biases = np.array(list(biases.values()), np.float32)
 
-        last_tokens = defaultdict(list)
-        for word in bad_words:
-            last_tokens[tuple(word[:-1])].append(word[-1])
-        self._banned_after_prefix = {prefix: _array(tokens) for prefix, tokens in last_tokens.items()}
-        self._prefix_lengths = set(map(len, last_tokens))
+        self._bad_words = _Ending()
+        for *before, last in bad_words:
+            ending = self._bad_words
+            for token in reversed(before):
+                ending = ending.longer.setdefault(token, _Ending())
+            ending.banned.append(last)
+        self.has_costly_mask = bool(bad_words or self._has_grammar or has_thinking_budget)
 
     def bias(self) -> Float[np.ndarray, " vocab"]:
         bias = np.full(self._vocab_size, -np.inf if len(self._allowed_ids) else 0, np.float32)
@@ -58,16 +69,18 @@ class LogitConstraints:
         """What may not come next: a stop before `min_tokens`, or the last token of a bad word."""
         # A grammar bans early stops itself, since only it knows whether the output can go on.
         banned = [_NO_IDS if self._has_grammar else self.early_stops(len(output_ids))]
-        for length in self._prefix_lengths:
-            tail = tuple(output_ids[-length:]) if length else ()
-            if tail in self._banned_after_prefix:
-                banned.append(self._banned_after_prefix[tail])
+        earlier = reversed(output_ids)
+        ending: _Ending | None = self._bad_words
+        while ending:
+            if ending.banned:
+                banned.append(np.frombuffer(ending.banned, np.uint32))
+            ending = ending.longer.get(next(earlier, -1))
         return np.concatenate(banned)
 
 
-def check_ids(ids: Sequence[int] | np.ndarray, field: str, vocab_size: int) -> None:
+def check_ids(ids: Sequence[int] | np.ndarray, name: str, vocab_size: int) -> None:
     if len(ids) and not 0 <= np.min(ids) <= np.max(ids) < vocab_size:
-        raise InputError(f"{field} has a token id outside the vocabulary; expected 0 to {vocab_size - 1}.", field)
+        raise InputError(f"{name} has a token id outside the vocabulary; expected 0 to {vocab_size - 1}.", name)
 
 
 def _array(ids: Iterable[int]) -> Int[np.ndarray, " ids"]:

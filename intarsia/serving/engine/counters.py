@@ -16,6 +16,7 @@ class Counters:
     padding_tokens: int = 0
     row_bytes: int = 0
     encoder_calls: int = 0
+    drafts: int = 0
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0
 

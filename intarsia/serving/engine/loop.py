@@ -15,11 +15,12 @@ from intarsia.serving.engine.counters import Counters, Durations
 from intarsia.serving.engine.encoding import EncoderInput
 from intarsia.serving.engine.forward_builder import ForwardBuilder
 from intarsia.serving.engine.limits import Limits
+from intarsia.serving.engine.masks import MaskMaker
 from intarsia.serving.engine.parked import failure_of
 from intarsia.serving.engine.plan import Plan
 from intarsia.serving.engine.prompt import Prompt
 from intarsia.serving.engine.readouts import Readouts
-from intarsia.serving.engine.request import Request
+from intarsia.serving.engine.request import Request, notify_all
 from intarsia.serving.engine.sample_builder import Owners, build_samples
 from intarsia.serving.engine.sampler_results import DISCARDED, SamplerResult
 from intarsia.serving.engine.scheduler import Scheduler
@@ -37,6 +38,7 @@ from intarsia.serving.engine.step import (
     Sample,
     Sampled,
 )
+from intarsia.serving.engine.turn import EngineTurn
 
 _FAILURES = {
     NOT_FINITE: "The model's logits stopped being finite. If the prompt has rows, check their scale; "
@@ -50,7 +52,7 @@ class _InFlight(NamedTuple):
     """A step that has been launched and not yet read."""
 
     plan: Plan
-    computed: Computed
+    computed: Computed | None  # None if the step only draws tokens whose masks were late
     samples: list[tuple[Sample, Owners, Sampled]]
     readouts: Readouts
     is_in_prompts: bool  # True if some of its positions are a prompt's
@@ -66,6 +68,8 @@ class Engine:
         self._limits = limits
         self._device = device
         self._builder = ForwardBuilder(self.scheduler)
+        self.turn = EngineTurn()
+        self._masks = MaskMaker(limits.mask_words)
         self._speculator = None
         if limits.speculation:
             self._speculator = Speculator(limits.speculation, self.scheduler, self.counters)
@@ -74,6 +78,7 @@ class Engine:
         self._prompt_users: Counter[Prompt] = Counter()  # the n samples of a prompt share its rows
         self._to_notify: list[Request] = []
         self.unfinished: dict[Request, None] = {}  # all that callers wait for, oldest first
+        self.adapter_users: Counter[str] = Counter()  # of those, by the adapter's name
         # While there is any reason to, new requests are held back from the scheduler.
         self._reasons_to_hold: set[str] = set()
         self.held: dict[Request, None] = {}
@@ -81,7 +86,10 @@ class Engine:
 
     @property
     def has_work(self) -> bool:
-        return bool(self.scheduler.waiting or self.scheduler.running or self._in_flight) and not self.is_frozen
+        scheduler = self.scheduler
+        return (
+            bool(scheduler.running or scheduler.waiting or scheduler.blocked or self._in_flight) and not self.is_frozen
+        )
 
     @property
     def is_drained(self) -> bool:
@@ -93,6 +101,8 @@ class Engine:
             self.counters.row_bytes += request.prompt.row_bytes
         self._prompt_users[request.prompt] += 1
         self.unfinished[request] = None
+        if request.adapter:
+            self.adapter_users[request.adapter.name] += 1
         if self._reasons_to_hold:
             self.held[request] = None
         else:
@@ -102,7 +112,6 @@ class Engine:
         """One that has ended gives up the slot that it may have kept."""
         if request in self.unfinished:
             self._finish(request, "abort")
-            self.notify()
         else:
             self.scheduler.remove(request)
 
@@ -179,24 +188,33 @@ class Engine:
             self._launch_encoder(call)
             self.counters.encoder_calls += 1
         if plan is None:
+            self.notify()
             self._read_results()
+            self.notify()
+            self._draw_late_tokens()
         else:
             if self._speculator:
                 plan = self._speculator.add_drafts(plan)
             readouts = Readouts(plan, self.scheduler)
             computed = self._launch_backbone(plan, readouts)
             self._read_results()
-            self._in_flight = self._launch_samplers(plan, computed, readouts)
-            # A request that another goes on from must not be fed a token beyond its end.
-            if not self._run_ahead or self.scheduler.slots.keeps_slot[plan.slots].any():
-                self._read_results()
-        # Last, so that whoever wakes up competes for the interpreter while the device is busy.
-        self.notify()
+            self._launch_samplers(plan, computed, readouts)
+        if not self.has_work:
+            self.turn.end()
+            self.notify()
 
     def notify(self) -> None:
-        for request in self._to_notify:
-            request.notify()
+        notify_all(self._to_notify)
         self._to_notify.clear()
+
+    def _draw_late_tokens(self) -> None:
+        """In a step without a backbone."""
+        slots = self.scheduler.slots
+        if slots.is_late.any():
+            self._masks.wait_for_any(slots.request[slots.is_late].tolist())
+            nothing = np.zeros(0, np.int64)
+            plan = Plan.of(slots, nothing, nothing, [])
+            self._launch_samplers(plan, None, Readouts(plan, self.scheduler))
 
     def _start(self, request: Request) -> None:
         if request.search and request is not request.search.results[-1]:
@@ -218,29 +236,40 @@ class Engine:
             if plan.requests[index].cached_tokens is None:
                 self._count_first_run(plan.requests[index], cached=int(plan.starts[index]))
         forward = self._builder.build(plan, readouts)
+        # Only now, so that whoever wakes up competes for the interpreter while this thread waits for the device.
+        self.notify()
         computed = self._device.forward(forward)
         self.counters.padding_tokens += len(forward.tokens) - plan.token_count
         return computed
 
-    def _launch_samplers(self, plan: Plan, computed: Computed, readouts: Readouts) -> _InFlight:
+    def _launch_samplers(self, plan: Plan, computed: Computed | None, readouts: Readouts) -> None:
         slots = self.scheduler.slots
-        batches = build_samples(plan, slots, self._limits)
+        # A request that another goes on from must not be fed a token beyond its end.
+        must_wait = slots.keeps_slot[plan.slots].any() or (slots.keeps_slot & slots.is_late).any()
+        batches = build_samples(plan, slots, self._limits, self._masks)
         samples = [(sample, owners, self._device.sample(sample)) for sample, owners in batches]
-        return _InFlight(plan, computed, samples, readouts, bool((plan.starts < slots.prompt_len[plan.slots]).any()))
+        is_in_prompts = bool((plan.starts < slots.prompt_len[plan.slots]).any())
+        self._in_flight = _InFlight(plan, computed, samples, readouts, is_in_prompts)
+        if must_wait or not self._run_ahead:
+            self._read_results()
 
     def _read_results(self) -> None:
         if self._in_flight is None:
             return
         plan, computed, samples, readouts, is_in_prompts = self._in_flight
         self._in_flight = None
+        self.turn.end()
         results = [SamplerResult(*sample) for sample in samples]
-        if plan.chunks or is_in_prompts or readouts:
+        if results:  # or else the wait is still to come
+            self.turn.begin()
+        if computed and (plan.chunks or is_in_prompts or readouts):
             # Before pages are published: within a chunk, one infinity can spoil the positions before it.
             for request in plan.requests[~computed.finite()[: len(plan.requests)]]:
                 if request.finish_reason is None:
                     self._fail(request, NOT_FINITE)
         self.scheduler.step_ended(plan)
-        readouts.record(computed)
+        if computed:
+            readouts.record(computed)
         if self._speculator:
             self._speculator.verify(plan, results)
         for result in results:
@@ -280,7 +309,8 @@ class Engine:
             self._finish(request, "stop")
         elif len(request.output_ids) == request.max_tokens:
             self._finish(request, "length")
-        elif request.streams:
+        elif request.streams and not request.has_unread_tokens:
+            request.has_unread_tokens = True
             self._to_notify.append(request)
 
     def _fail(self, request: Request, code: int) -> None:
@@ -311,6 +341,8 @@ class Engine:
     def _hand_back(self, request: Request, reason: str) -> None:
         del self.unfinished[request]
         self.held.pop(request, None)
+        if request.adapter:
+            self.adapter_users -= Counter([request.adapter.name])
         self._prompt_users[request.prompt] -= 1
         if not self._prompt_users[request.prompt]:
             del self._prompt_users[request.prompt]

@@ -1,7 +1,8 @@
 """One sequence being generated."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Protocol
 
@@ -11,14 +12,18 @@ from jaxtyping import Float, Int, UInt32
 from intarsia.serving.engine.adapter_slots import Adapter
 from intarsia.serving.engine.constraints import LogitConstraints
 from intarsia.serving.engine.hidden_states import HiddenStateCollector
+from intarsia.serving.engine.logprobs import TokenLogprobs
 from intarsia.serving.engine.page_keys import PageKeys
 from intarsia.serving.engine.prompt import Prompt
 from intarsia.serving.engine.speculation.ngram import NgramProposer
-from intarsia.serving.outputs import Logprob, RequestMetrics
+from intarsia.serving.outputs import RequestMetrics
 from intarsia.serving.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from intarsia.serving.engine.beams import BeamSearch
+
+# A set bit for each token that may not come next. None if any may.
+TokenMask = UInt32[np.ndarray, " words"] | None
 
 
 class Grammar(Protocol):
@@ -28,8 +33,8 @@ class Grammar(Protocol):
     def failure(self) -> str | None:
         """Why it can no longer be followed, if that is so."""
 
-    def token_mask(self, output_ids: list[int]) -> UInt32[np.ndarray, " words"] | None:
-        """A set bit for each token that may not come next. None if any may."""
+    def token_mask(self, output_ids: list[int]) -> TokenMask:
+        """It is never called twice at once, but not always from the same thread."""
 
 
 @dataclass(eq=False, slots=True)
@@ -45,6 +50,7 @@ class Request:
     constraints: LogitConstraints
     max_tokens: int
     seed: int = 0
+    priority: int = 0  # lower comes first
     page_keys: PageKeys | None = None  # None switches the prefix cache off
     grammar: Grammar | None = None
     adapter: Adapter | None = None
@@ -60,13 +66,15 @@ class Request:
     search: "BeamSearch | None" = None
     spare_slots: int = 0  # set aside while it runs, for the beams that it will branch into
 
-    # Called on the engine's thread when the request ends and, if it `streams`, after each token.
-    notify: Callable[[], None] = lambda: None
+    # Called on the engine's thread when the request ends and, if it `streams`, when it has new tokens.
+    # It may return a function that wakes its reader, which is then called once for all who return the same.
+    notify: Callable[[], Callable[[], None] | None] = lambda: None
     streams: bool = False
+    has_unread_tokens: bool = False  # until its reader clears this, it is not told of further ones
 
     output_ids: list[int] = field(default_factory=list)
-    logprobs: list[dict[int, Logprob]] = field(default_factory=list)
-    prompt_logprobs: dict[int, dict[int, Logprob]] = field(default_factory=dict)
+    logprobs: list[TokenLogprobs] = field(default_factory=list)
+    prompt_logprobs: dict[int, TokenLogprobs] = field(default_factory=dict)
     finish_reason: str | None = None
     error: str | None = None
     cached_tokens: int | None = None  # None until it first runs
@@ -74,6 +82,8 @@ class Request:
     # The prompt positions, in order, whose prediction of the next id is wanted and not yet launched.
     unscored: Int[np.ndarray, " positions"] = field(init=False)
     hidden_states: HiddenStateCollector | None = field(init=False, default=None)
+    mask: "Future[TokenMask] | None" = None  # for its next token, while another thread makes it
+    has_slow_masks: bool = False
     attention: Float[np.ndarray, "heads prompt"] | None = None
 
     def __post_init__(self) -> None:
@@ -124,3 +134,9 @@ class Request:
         """Once it has ended, so that a reader who holds it does not hold them."""
         self.prompt = replace(self.prompt, spans=(), steering=None)
         self.follows = None
+
+
+def notify_all(requests: Iterable[Request]) -> None:
+    for wake in {request.notify() for request in requests}:
+        if wake:
+            wake()

@@ -6,21 +6,26 @@ import numpy as np
 from jaxtyping import Shaped, UInt32
 
 from intarsia.serving.engine.limits import Limits
+from intarsia.serving.engine.masks import MaskMaker
 from intarsia.serving.engine.plan import Plan
-from intarsia.serving.engine.request import Request
+from intarsia.serving.engine.request import Request, TokenMask
 from intarsia.serving.engine.slots import SlotTable
-from intarsia.serving.engine.step import NO_ADAPTER, SAMPLER_ENTRY, Sample
+from intarsia.serving.engine.step import LAST_OF_SLOT, NO_ADAPTER, SAMPLER_ENTRY, Sample
 
 Entries = Shaped[np.ndarray, " entries"]
 Owners = Shaped[np.ndarray, " entries"]  # the request of each entry
+Masks = dict[Request, TokenMask]
 
 
-def build_samples(plan: Plan, slots: SlotTable, limits: Limits) -> Iterator[tuple[Sample, Owners]]:
+def build_samples(plan: Plan, slots: SlotTable, limits: Limits, maker: MaskMaker) -> Iterator[tuple[Sample, Owners]]:
     """In batches that fit a bucket and share a head.
 
     Call it after the step before has been read: masks depend on its tokens, and it may have ended requests.
     """
     entries, owners = _draws(plan, slots)
+    masks: Masks = {}
+    if slots.is_late.any() or entries["has_mask"].any():
+        entries, owners, masks = _with_masks(entries, owners, slots, maker)
     for index in np.flatnonzero(plan.starts < slots.prompt_len[plan.slots]).tolist():
         request: Request = plan.requests[index]
         if len(request.unscored) and request.finish_reason is None:
@@ -31,21 +36,23 @@ def build_samples(plan: Plan, slots: SlotTable, limits: Limits) -> Iterator[tupl
             owners = np.concatenate([np.full(len(scoring), request, object), owners])
 
     if not limits.adapter_slots:
-        yield from _batches(entries, owners, NO_ADAPTER, limits)
+        yield from _batches(entries, owners, masks, NO_ADAPTER, limits)
         return
     heads = slots.head[entries["slot"]]
     for head in np.unique(heads).tolist():
-        yield from _batches(entries[heads == head], owners[heads == head], head, limits)
+        yield from _batches(entries[heads == head], owners[heads == head], masks, head, limits)
 
 
-def _batches(entries: Entries, owners: Owners, head: int, limits: Limits) -> Iterator[tuple[Sample, Owners]]:
+def _batches(
+    entries: Entries, owners: Owners, masks: Masks, head: int, limits: Limits
+) -> Iterator[tuple[Sample, Owners]]:
     buckets = limits.sampler_buckets
     for start in range(0, len(entries), buckets.top):
         batch = slice(start, start + buckets.top)
         count = len(entries[batch])
         padded = np.zeros(buckets.fit(count), SAMPLER_ENTRY)
         padded[:count] = entries[batch]
-        yield Sample(padded, _token_masks(padded, owners[batch], limits.mask_words), head), owners[batch]
+        yield Sample(padded, _token_masks(padded, owners[batch], masks), head), owners[batch]
 
 
 def _draws(plan: Plan, slots: SlotTable) -> tuple[Entries, Owners]:
@@ -77,19 +84,31 @@ def _scoring_entries(request: Request, end: int, offset: int) -> Entries:
     return entries
 
 
-def _token_masks(entries: Entries, owners: Owners, words: int) -> UInt32[np.ndarray, "entries words"] | None:
+def _with_masks(entries: Entries, owners: Owners, slots: SlotTable, maker: MaskMaker) -> tuple[Entries, Owners, Masks]:
+    """Adds the draws that earlier steps have put off, and puts off those whose masks are late."""
+    late = np.flatnonzero(slots.is_late)
+    owed = slots.sampler_entry[late]
+    owed["token"] = LAST_OF_SLOT
+    owed["index"] = slots.computed[late] - slots.prompt_len[late]
+    entries = np.concatenate([entries, owed])
+    owners = np.concatenate([owners, slots.request[late]])
+
+    is_masked = entries["has_mask"] == 1
+    masks = maker.masks_of(owners[is_masked].tolist())
+    is_late = is_masked & np.array([owner not in masks for owner in owners])
+    slots.is_late[entries["slot"]] = is_late
+    return entries[~is_late], owners[~is_late], masks
+
+
+def _token_masks(entries: Entries, owners: Owners, masks: Masks) -> UInt32[np.ndarray, "entries words"] | None:
     """None if nothing is ruled out. Clears `has_mask` where an entry's mask turns out empty."""
-    masks = None
+    joined = None
     for entry in np.flatnonzero(entries["has_mask"]).tolist():
-        request: Request = owners[entry]
-        banned_ids = request.constraints.banned_ids(request.output_ids)
-        of_grammar = request.grammar.token_mask(request.output_ids) if request.grammar else None
-        if of_grammar is None and not len(banned_ids):
+        mask = masks[owners[entry]]
+        if mask is None:
             entries["has_mask"][entry] = False
             continue
-        if masks is None:
-            masks = np.zeros((len(entries), words), np.uint32)
-        if of_grammar is not None:
-            masks[entry] = of_grammar[:words]
-        np.bitwise_or.at(masks[entry], banned_ids // 32, np.uint32(1) << banned_ids % 32)
-    return masks
+        if joined is None:
+            joined = np.zeros((len(entries), len(mask)), np.uint32)
+        joined[entry] = mask
+    return joined

@@ -3,9 +3,9 @@
 import numpy as np
 from jaxtyping import Shaped
 
+from intarsia.serving.engine.logprobs import TokenLogprobs
 from intarsia.serving.engine.request import Request
 from intarsia.serving.engine.step import DRAW, Sample, Sampled
-from intarsia.serving.outputs import Logprob
 
 DISCARDED = -3  # in place of a token that no request is to get
 
@@ -32,23 +32,19 @@ class SamplerResult:
             token = self.tokens[entry]
             if request.finish_reason is not None or token < 0:
                 continue
-            own, of_best, of_listed = np.split(values[entry], [1, 1 + best_ids.shape[1]])
-            logprobs = {token: Logprob(float(own[0]), int(ranks[entry]))}
             params = request.params
-            if self.entries["target"][entry] != DRAW:
-                logprobs |= _ranked(best_ids[entry], of_best, params.prompt_logprobs)
-                request.prompt_logprobs[int(self.entries["index"][entry])] = logprobs
+            is_drawn = self.entries["target"][entry] == DRAW
+            own = token, float(values[entry, 0]), int(ranks[entry])
+            if is_drawn and params.logprob_token_ids is not None:
+                listed = np.array(params.logprob_token_ids, np.int32)
+                of_listed = values[entry, 1 + best_ids.shape[1] :][: len(listed)]
+                request.logprobs.append(TokenLogprobs(*own, listed, of_listed.copy(), are_likeliest=False))
                 continue
-            if params.logprob_token_ids is None:
-                logprobs |= _ranked(best_ids[entry], of_best, params.logprobs)
+            count = params.logprobs if is_drawn else params.prompt_logprobs
+            # Copies, since a view would keep the whole step's arrays alive.
+            ids = best_ids[entry, : None if count == -1 else count].copy()
+            logprobs = TokenLogprobs(*own, ids, values[entry, 1 : 1 + len(ids)].copy())
+            if is_drawn:
+                request.logprobs.append(logprobs)
             else:
-                for listed, value in zip(params.logprob_token_ids, of_listed.tolist(), strict=False):
-                    logprobs.setdefault(listed, Logprob(value))
-            request.logprobs.append(logprobs)
-
-
-def _ranked(ids: np.ndarray, values: np.ndarray, count: int | None) -> dict[int, Logprob]:
-    """The first `count` of the likeliest tokens, or all for -1."""
-    kept = slice(None if count == -1 else count)
-    pairs = zip(ids[kept].tolist(), values[kept].tolist(), strict=True)
-    return {token: Logprob(value, rank) for rank, (token, value) in enumerate(pairs, 1)}
+                request.prompt_logprobs[int(self.entries["index"][entry])] = logprobs

@@ -1,6 +1,7 @@
 """Spends each step's token budget. It deals in counts of positions, never in tokens, rows or pages."""
 
 from collections import OrderedDict
+from operator import attrgetter
 
 import numpy as np
 from jaxtyping import Int
@@ -15,10 +16,19 @@ from intarsia.serving.engine.request import Request
 from intarsia.serving.engine.slots import Places, SlotTable
 from intarsia.serving.engine.steering import SteeringTable
 from intarsia.serving.engine.step import NO_ADAPTER
+from intarsia.serving.engine.waiting import WaitingQueue
+
+# A request is short if it fits this share of a step. Those may pass long ones.
+_SHORT_SHARE = 4
+_MOST_PASSING = 32  # in a row, however short they are, since each takes a slot
+# Admitting takes the host time, which is counted in pages that are looked up. A step stops admitting at this many.
+_PAGES_PER_STEP = 4096
+_PAGES_PER_REQUEST = 8
+_PAGES_PER_BIAS = 128  # for the options that are as wide as the vocabulary
 
 
 class Scheduler:
-    """First come, first served: decodes first, then the prefills under way, then new requests."""
+    """Decodes first, then the prefills under way, then new requests in their order. Short ones may pass long ones."""
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
@@ -27,7 +37,9 @@ class Scheduler:
         self.encoder_cache = EncoderCache(limits)
         self.adapters = AdapterSlots(limits.adapter_slots)
         self.steering = SteeringTable(limits)
-        self.waiting: OrderedDict[Request, None] = OrderedDict()
+        self.waiting = WaitingQueue(limits.token_budget // _SHORT_SHARE)
+        # They have had their turn, and wait for room for an adapter, steering or taps while others pass them.
+        self.blocked: dict[Request, None] = {}
         self.parked = ParkedRequests()
         self.running: dict[Request, int] = {}  # to its slot, oldest first
         # Ended requests that another may go on from. They keep their slots and pages only until those are needed.
@@ -35,24 +47,26 @@ class Scheduler:
         self.preemptions = 0
         self._prefilling: dict[Request, int] = {}  # until the step with its last chunk has ended
         self._decodes_were_held = False
+        self._pages_looked_up = 0  # in this step
+        # The positions for which short requests may still pass. The others earn it back, so neither kind starves.
+        self._passing_credit = limits.token_budget
 
-    def add(self, request: Request) -> None:
+    def add(self, request: Request, is_first: bool = False) -> None:
         if not self._go_on_in_slot(request):
-            self.waiting[request] = None
+            self.waiting.add(request, is_first)
 
     def put_first(self, request: Request) -> None:
         """For one that has had its turn before, and was preempted or parked."""
         self.remove(request)
-        self.add(request)
-        if request in self.waiting:
-            self.waiting.move_to_end(request, last=False)
+        self.add(request, is_first=True)
 
     @property
     def waiting_count(self) -> int:
-        return len(self.waiting) + len(self.parked.requests)
+        return len(self.waiting) + len(self.blocked) + len(self.parked.requests)
 
     def remove(self, request: Request) -> None:
-        self.waiting.pop(request, None)
+        self.waiting.discard(request)
+        self.blocked.pop(request, None)
         self.parked.requests.discard(request)
         self._prefilling.pop(request, None)
         slot = self.running.pop(request, None)
@@ -97,12 +111,14 @@ class Scheduler:
         self.encoder_cache.begin_step()
         for slot in np.flatnonzero(self.slots.is_live & (self.slots.computed == self.slots.latent_end)).tolist():
             self.slots.find_latent_steps(slot)
+        self._pages_looked_up = 0
         preemptions_before = self.preemptions
         decodes = self._make_room_for_span(self._schedule_decodes())
         # A request that was just preempted may still have a token in flight, and memory is short anyway.
         may_admit = self.preemptions == preemptions_before
         budget = self.limits.token_budget - len(decodes) - int(self.slots.to_replay[decodes].sum())
-        chunks = self._schedule_chunks(budget, may_admit)
+        chunks = self._schedule_short_requests(budget // _SHORT_SHARE) if may_admit else []
+        chunks += self._schedule_chunks(budget - _positions_in(chunks), may_admit, [chunk.slot for chunk in chunks])
         if not chunks and not len(decodes):
             self._break_deadlock()
             return None
@@ -146,7 +162,8 @@ class Scheduler:
         return True
 
     def _preempt_newest(self) -> None:
-        self._preempt(next(reversed(self.running)))
+        """Of those with the last priority."""
+        self._preempt(max(reversed(self.running), key=attrgetter("priority")))
 
     def _preempt(self, request: Request) -> None:
         self.put_first(request)
@@ -176,13 +193,38 @@ class Scheduler:
                 return span.end - position
         return 0
 
-    def _schedule_chunks(self, budget: int, may_admit: bool) -> list[Chunk]:
+    def _schedule_short_requests(self, budget: int) -> list[Chunk]:
         chunks = []
-        under_way = iter(self._prefills_under_way())
+        while (request := self.waiting.first_short()) and self._may_pass(request, budget):
+            slot = self._admit(request)
+            if slot is None and request in self.waiting:
+                break
+            chunk = None if slot is None else self._next_chunk(slot, budget)
+            if chunk:
+                chunks.append(chunk)
+                budget -= chunk.end - chunk.start
+            self._passing_credit -= max(request.length, self.limits.token_budget // _MOST_PASSING)
+        return chunks
+
+    def _may_pass(self, request: Request, budget: int) -> bool:
+        """True if a long prefill is before it, which it would otherwise have to wait for."""
+        if request.length > min(budget, self._passing_credit) or not self._may_admit_more():
+            return False
+        ahead = [self.slots.request[slot] for slot in self._prefills_under_way()[:1]] + [self.waiting.first()]
+        is_behind_long = any(other.length > self.limits.token_budget // _SHORT_SHARE for other in ahead)
+        return (
+            is_behind_long
+            and all(request.priority <= other.priority for other in ahead)
+            and not self._next_span_length()
+        )
+
+    def _schedule_chunks(self, budget: int, may_admit: bool, scheduled_slots: list[int]) -> list[Chunk]:
+        chunks = []
+        under_way = (slot for slot in self._prefills_under_way() if slot not in scheduled_slots)
         while budget > 0:
             slot = next(under_way, None)
             if slot is None and may_admit:
-                slot = self._admit()
+                slot = self._admit_next()
             if slot is None:
                 break
             chunk = self._next_chunk(slot, budget)
@@ -192,6 +234,7 @@ class Scheduler:
             if chunk.end < self.slots.chunks_end_at(slot):
                 break  # no later prefill overtakes it
             budget -= chunk.end - chunk.start
+        self._passing_credit = min(self._passing_credit + _positions_in(chunks), self.limits.token_budget)
         return chunks
 
     def _prefills_under_way(self) -> list[int]:
@@ -209,24 +252,61 @@ class Scheduler:
             return None
         return Chunk(request, slot, start, end)
 
-    def _admit(self) -> int | None:
-        """Gives the next waiting request a slot, if its whole prefill has room."""
-        candidate = self._next_with_its_rows() if self.waiting and (self.idle or self.slots.free_count > 0) else None
-        if candidate is None:
+    def _may_admit_more(self) -> bool:
+        return self._pages_looked_up < _PAGES_PER_STEP and bool(self.idle or self.slots.free_count > 0)
+
+    def _admit_next(self) -> int | None:
+        while (self.waiting or self.blocked) and self._may_admit_more():
+            request = next(iter(self.blocked), None)
+            if request is None or self._places_for(request) is None:
+                request = self.waiting.first()
+            if request is None:
+                return None
+            was_blocked = request in self.blocked
+            slot = self._admit(request)
+            if slot is not None or request in (self.blocked if was_blocked else self.waiting):
+                return slot
+        return None
+
+    def _admit(self, request: Request) -> int | None:
+        """Gives it a slot, if its whole prefill has room. One that waits for something else is set aside."""
+        self._pages_looked_up += _PAGES_PER_REQUEST
+        places = None if self._would_keep_others_blocked(request) else self._places_for(request)
+        if places is None:
+            self.waiting.discard(request)
+            self.blocked[request] = None
             return None
-        request, hit = candidate
-        places = self._places_for(request)
-        if places is None or self._is_worth_waiting(hit):
+
+        self._pages_looked_up += self.limits.pages_for(request.length) * self.limits.kv_groups
+        self._pages_looked_up += _PAGES_PER_BIAS * request.constraints.adjusts_logits
+        hit = self.cache.lookup(request)
+        if self.parked.park_if_lacking_rows(request, hit.length):
+            self.waiting.discard(request)
+            self.blocked.pop(request, None)
+            return None
+        if self._is_worth_waiting(hit):
             return None
         while self.slots.free_count <= request.spare_slots or not self.cache.has_room_for(request, hit):
             if not self._evict_idle():
                 return None
 
-        del self.waiting[request]
+        self.remove(request)
         slot = self.slots.take()
         self.cache.attach(slot, request, hit)
         self._start_prefill(slot, request, hit.length, places)
         return slot
+
+    def _would_keep_others_blocked(self, request: Request) -> bool:
+        """What the first blocked request needs takes no new users, so that it comes free in the end."""
+        first = next(iter(self.blocked), request)
+        if first is request:
+            return False
+        if first.adapter and request.adapter:
+            emptying = self.slots.least_used_adapter_slot(self.limits.adapter_slots)
+            if self.adapters.slot_of(request.adapter) in (None, emptying):
+                return True
+        both_steer = first.prompt.steering and request.prompt.steering
+        return bool(both_steer or (first.tapped_layers and request.tapped_layers))
 
     def _is_worth_waiting(self, hit: PrefixHit) -> bool:
         """Waiting a step or two for a page that another prefill is computing beats computing it twice."""
@@ -284,11 +364,6 @@ class Scheduler:
         self.slots.release(slot)
         return None
 
-    def _next_with_its_rows(self) -> tuple[Request, PrefixHit] | None:
-        while self.waiting:
-            request = next(iter(self.waiting))
-            hit = self.cache.lookup(request)
-            if not self.parked.park_if_lacking_rows(request, hit.length):
-                return request, hit
-            del self.waiting[request]
-        return None
+
+def _positions_in(chunks: list[Chunk]) -> int:
+    return sum(chunk.end - chunk.start for chunk in chunks)

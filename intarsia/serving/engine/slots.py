@@ -43,6 +43,7 @@ class SlotTable:
 
         self.needs_setup = np.zeros(limits.slots, bool)  # until its first step is built
         self.decode_id = np.full(limits.slots, SAMPLED, np.int32)  # a beam's token is chosen by the host
+        self.is_late = np.zeros(limits.slots, bool)  # its next token is due, but the mask for that is not there
         self.keeps_slot = np.zeros(limits.slots, bool)
         self.spare_slots = np.zeros(limits.slots, np.int64)
         self.adapter = np.full(limits.slots, NO_ADAPTER, np.int32)  # the adapter's own slot
@@ -98,6 +99,7 @@ class SlotTable:
         """The slot runs no more, and is not free either."""
         self.request[slot] = None
         self.is_live[slot] = False
+        self.is_late[slot] = False
         self.spare_slots[slot] = 0
 
     def release(self, slot: int) -> None:
@@ -114,13 +116,16 @@ class SlotTable:
     def tapped_layers(self) -> set[int]:
         return {layer for request in self.request[self.is_live & self.has_readouts] for layer in request.tapped_layers}
 
+    def least_used_adapter_slot(self, count: int) -> int:
+        return int(np.bincount(self.adapter[self.is_live & (self.adapter != NO_ADAPTER)], minlength=count).argmin())
+
     def adapters_in_use(self) -> set[int]:
         return set(self.adapter[self.is_live].tolist())
 
     def decoding(self) -> Int[np.ndarray, " decodes"]:
         """The slots that are at a latent step, or past their prefill and short of their end."""
         needs_no_chunk = self.computed >= np.minimum(self.prefill_len, self.latent_start)
-        return np.flatnonzero(self.is_live & needs_no_chunk & (self.computed < self.max_len))
+        return np.flatnonzero(self.is_live & ~self.is_late & needs_no_chunk & (self.computed < self.max_len))
 
     def _sampler_entry(self, request: Request, slot: int) -> tuple[object, ...]:
         params = request.params

@@ -25,6 +25,8 @@ UPLOADED = -2
 LATENT = -3
 # A sampler entry's `target`: draw a token, in place of scoring a given one.
 DRAW = -1
+# A sampler entry's `token`: the slot's last hidden state, which an earlier step left.
+LAST_OF_SLOT = -1
 # In place of a token in a result.
 NOT_FINITE = -1
 NONE_ALLOWED = -2

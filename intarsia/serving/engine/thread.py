@@ -3,17 +3,20 @@
 import logging
 import queue
 import threading
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
 from intarsia.serving.engine.loop import Engine
-from intarsia.serving.engine.request import Request
+from intarsia.serving.engine.request import Request, notify_all
 from intarsia.serving.errors import EngineStoppedError
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
+
+_COMMAND_SECONDS = 0.005  # between two steps; the other commands wait for the next gap
 
 
 class EngineThread:
@@ -64,8 +67,7 @@ class EngineThread:
         """Tells every reader, even if the engine's own thread is stuck."""
         with self._lock:
             self.stopped = self.stopped or reason
-        for request in (*self._unreceived, *self.engine.unfinished):
-            request.notify()
+        notify_all([*self._unreceived, *self.engine.unfinished])
         self._commands.put(None)
 
     def close(self) -> None:
@@ -94,9 +96,15 @@ class EngineThread:
 
     def _drain_commands(self) -> bool:
         """Runs the commands that have come, and waits for more while idle. False once told to close."""
-        while not (self.engine.has_work and self._commands.empty()):
+        deadline = time.monotonic() + _COMMAND_SECONDS
+        while not self.engine.has_work or (not self._commands.empty() and time.monotonic() < deadline):
+            if not self.engine.has_work:
+                self.engine.notify()
             if (command := self._commands.get()) is None:
                 return False
+            was_idle = not self.engine.has_work
             command()
+            if was_idle:
+                deadline = time.monotonic() + _COMMAND_SECONDS
             del command  # it holds requests, which an idle engine should not
         return True

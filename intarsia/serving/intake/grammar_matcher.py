@@ -56,10 +56,9 @@ class Grammar:
         self._thinking = thinking
         self._state = state
         self._consumed = 0
+        self.failure: str | None = None  # why llguidance gave up, if it did
 
-    @property
-    def failure(self) -> str | None:
-        """Why llguidance gave up, if it did."""
+    def _find_failure(self) -> str | None:
         for matcher in self._matchers:
             if matcher.is_error():
                 return f"{FIELD} became too complex to follow: {_error_of(matcher)}"
@@ -98,6 +97,7 @@ class Grammar:
             return ~allowed
         for matcher in self._matchers:
             allowed |= np.frombuffer(matcher.compute_bitmask(), np.uint32)[: self._mask_words]
+        self.failure = self._find_failure()
         if self.failure:  # a failed matcher allows the end of text, as if the output were complete
             allowed[:] = 0
         elif self._thinking and self._state == "undecided":

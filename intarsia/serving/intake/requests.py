@@ -62,9 +62,9 @@ class Intake:
         self._limits = limits
         self._tokenizer = tokenizer
         self._defaults = defaults
-        self._grammars = None
+        self.grammars = None
         if tokenizer:
-            self._grammars = GrammarCompiler(tokenizer, limits.vocab_size, list(defaults.eos_ids), thinking)
+            self.grammars = GrammarCompiler(tokenizer, limits.vocab_size, list(defaults.eos_ids), thinking)
         self._accepts_rows = options.enable_prompt_embeds
         self._caches_prefixes = options.enable_prefix_caching
         self.seeds = random.Random(options.seed)
@@ -223,9 +223,9 @@ class Intake:
         return PageKeys.of(prompt, self._limits.page_size, adapter.key if adapter else b"", reads_ids, known)
 
     def _start_grammar(self, prompt: Prompt, compiled: _CompiledParams) -> Grammar | None:
-        if self._grammars is None or not compiled.matchers:
+        if self.grammars is None or not compiled.matchers:
             return None
-        return self._grammars.start(compiled.matchers, compiled.constraints, prompt.ids)
+        return self.grammars.start(compiled.matchers, compiled.constraints, prompt.ids)
 
     def _compile(self, params: SamplingParams) -> _CompiledParams:
         # Callers pass a copy of their own, often the same one for prompt after prompt, so identity is a safe key.
@@ -237,8 +237,8 @@ class Intake:
         bad_words = self._tokenize_bad_words(params)
         constraints = LogitConstraints(params, self._limits.vocab_size, self._defaults.eos_ids, bad_words)
         matchers = []
-        if self._grammars and params.structured_outputs:
-            matchers = self._grammars.compile(params.structured_outputs)
+        if self.grammars and params.structured_outputs:
+            matchers = self.grammars.compile(params.structured_outputs)
         compiled = _CompiledParams(
             params,
             constraints,

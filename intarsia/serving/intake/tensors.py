@@ -26,6 +26,13 @@ class Base64:
 
     text: memoryview
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _base64_of, (bytes(self.text),)
+
+
+def _base64_of(text: bytes) -> Base64:
+    return Base64(memoryview(text))
+
 
 def to_array(value: Any, field: str) -> np.ndarray:
     """Reads a file's bytes, their base64, or an array of NumPy, JAX or torch on any device.

@@ -37,6 +37,7 @@ class AdapterReader:
         with self._lock, naming_adapter(name):
             files = source if isinstance(source, AdapterInMemory) else setup.checkpoint.beside(source)
             adapter = read_adapter(files, setup.model, setup.limits, watched(self._read_base, on_read))
+            adapter.name = name
             adapter.base_tensors = frozenset(used)
             self._adapters.add(adapter)
         return adapter

@@ -77,12 +77,14 @@ def draw_request(draw, limits, stems, earlier):
         cached=draw.random() < 0.9,
         adapter_number=adapter_number,
         steering=steering,
+        priority=draw.choice([0, 0, 0, -1, 1]),
+        min_tokens=draw.choice([0, 0, 1]),  # for a mask, which the fake device ignores
         latent_steps=latent_steps,
         prompt_logprobs=draw.choice([None, None, None, 0]),
         return_hidden_states=draw.choice([None] * 6 + ["all", "last"]),
     )
     kind = draw.random()
-    if kind < 0.2 and not request.hidden_states:
+    if kind < 0.2 and not request.hidden_states and not request.constraints.has_mask:
         beams = as_search(replace(request, max_tokens=min(request.max_tokens, 9)), draw.choice([1, 2, 3]))
         return Sent(beams[0], parts, adapter_number, steering, beams)
     if kind < 0.4 and not latent_steps:
@@ -111,6 +113,7 @@ def random_traffic(seed):
     draw = random.Random(seed)
     limits = draw_limits(draw)
     engine = Engine(limits, FakeDevice(limits), run_ahead=draw.random() < 0.8)
+    engine._masks.masks_of = lambda requests: dict.fromkeys(one for one in requests if draw.random() < 0.7)  # or late
     stems = [draw_stem(draw, limits) for _ in range(3)]
     sent = []
     rows = []
@@ -170,7 +173,7 @@ def assert_as_alone(sent, limits):
     assert request.finish_reason == ("stop" if expected[-1] in request.constraints.stop_ids else "length")
     prompt = request.prompt
     if request.params.prompt_logprobs is not None:
-        scores = {at: found[prompt.ids[at]].logprob for at, found in request.prompt_logprobs.items()}
+        scores = {at: found.as_dict()[prompt.ids[at]].logprob for at, found in request.prompt_logprobs.items()}
         assert scores == {at: solo.hidden[at - 1] for at in range(1, len(prompt)) if prompt.has_id[at]}
     if request.hidden_states:
         hidden = solo.hidden if request.params.return_hidden_states == "all" else solo.hidden[-1:]

@@ -31,11 +31,13 @@ def engine(limits, device):
 
 def test_the_next_backbone_is_launched_before_a_token_is_read(limits, device, engine):
     request = make_request(limits, [1, 2], max_tokens=3)
-    request.streams, request.notify = (
-        True,
-        lambda: seen.append((len(request.output_ids), device.calls.count("forward"))),
-    )
     seen = []
+
+    def read():
+        request.has_unread_tokens = False
+        seen.append((len(request.output_ids), device.calls.count("forward")))
+
+    request.streams, request.notify = True, read
     run(engine, request)
     assert seen == [(1, 2), (2, 3), (3, 3)]
 

@@ -173,15 +173,16 @@ def _samplers(model: ServedModel, limits: Limits, weights: Any, specs: Buffers) 
     )
     head_matrix = model.spec.head_matrix(weights)
     head_size = ints() if limits.adapter_slots else None
+    hidden_states = specs.backbone.hidden, specs.backbone.last_hidden
     for size, masks in specs.no_masks.items():
         entries = words_of(size, SAMPLER_ENTRY)
         yield Program(
             f"sampler_{size}",
             sampler,
             static=(spec,),
-            arguments=(head_matrix, specs.sampler, specs.backbone.hidden, entries, masks, head_size),
+            arguments=(head_matrix, specs.sampler, *hidden_states, entries, masks, head_size),
             donated=(1,),
-            inputs=(_SPLIT, _SAME, _SAME, _SAME, _SAME, _SAME),
+            inputs=(_SPLIT, *[_SAME] * 6),
         )
 
 

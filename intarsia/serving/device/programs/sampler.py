@@ -15,7 +15,7 @@ from intarsia.ops import sampling
 from intarsia.ops.matmul.linear import Matrix
 from intarsia.ops.tokenwise.xla import Tokenwise
 from intarsia.serving.device.programs.records import unpack, zeros
-from intarsia.serving.engine.step import DRAW, NONE_ALLOWED, NOT_FINITE, SAMPLER_ENTRY
+from intarsia.serving.engine.step import DRAW, LAST_OF_SLOT, NONE_ALLOWED, NOT_FINITE, SAMPLER_ENTRY
 
 _ABSENT_LOGIT = -1e30  # finite, since an infinity among the logits is an overflow
 
@@ -48,6 +48,7 @@ def sampler(
     head_matrix: Matrix,
     state: SamplerState,
     hidden: Float[Array, "budget hidden"],
+    last_hidden: Float[Array, "slots hidden"],
     entry_words: Int[Array, "entries fields"],
     token_masks: UInt32[Array, "entries words"],
     head_size: Int[Array, ""] | None,
@@ -55,7 +56,9 @@ def sampler(
     """The new state, and what `Sampled` reads. With adapters, a head may have fewer tokens than the engine."""
     entries = unpack(entry_words, SAMPLER_ENTRY)
     live = entries["is_live"].sum()
-    logits = logits_of(spec.head, head_matrix, hidden[entries["token"]], spec.shards, live, spec.vocab_size, head_size)
+    is_late = entries["token"][:, None] == LAST_OF_SLOT
+    rows = jnp.where(is_late, last_hidden[entries["slot"]], hidden[entries["token"]])
+    logits = logits_of(spec.head, head_matrix, rows, spec.shards, live, spec.vocab_size, head_size)
     choose = partial(_choose, spec, state)
     if spec.on_cpu and len(entry_words) > 1:
         # One entry's logits fit the processor's cache, and no entry pays for another's options.

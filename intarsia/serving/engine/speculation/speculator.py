@@ -87,5 +87,6 @@ class Speculator:
         if not draft or not self._cache.allocate(slot, end):
             return ()
         self._slots.computed[slot] = end
+        self._counters.drafts += 1
         self._counters.draft_tokens += len(draft)
         return tuple(draft)

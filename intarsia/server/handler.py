@@ -1,0 +1,93 @@
+"""The way of a request with a body: receive it, prepare it on another thread, run it, and send the response."""
+
+from collections.abc import AsyncGenerator, Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, TypeVar
+
+from fastapi import Request, Response
+
+from intarsia.server.admission import Admission, Claim, Reserve
+from intarsia.server.body import parse, parse_upload, read_body
+from intarsia.server.json_writer import large_json, small_json
+from intarsia.server.metrics import Metrics
+from intarsia.server.protocol import RequestBody
+from intarsia.server.reply import Reply
+from intarsia.server.sending import PacedResponse, ending_on_disconnect
+from intarsia.server.settings import Settings
+from intarsia.server.tokens import DetokenizeRequest, EmbedTokensRequest, TokenizeRequest
+from intarsia.serving.intake.media.urls import MOST_FETCHES
+from intarsia.serving.lanes import OUTPUT_LANES, QUICK_OUTPUT, Lanes
+from intarsia.serving.service import Service
+
+Result = TypeVar("Result")
+TokenRequest = TokenizeRequest | DetokenizeRequest | EmbedTokensRequest
+# From a parsed body, the service, the settings, the request's id and the function that reserves room.
+MakeReply = Callable[[Any, Service, Settings, str, Reserve], Reply]
+
+# By the size of the body. At most half of the first lane can be waiting for a URL, so the others keep working.
+_READERS = Lanes("reader", first_size=2**14, threads=[2 * MOST_FETCHES, 16, 16, 16, 16, 16, 8])
+
+
+class Handler:
+    def __init__(self, service: Service, settings: Settings, metrics: Metrics, admission: Admission) -> None:
+        self._service = service
+        self._settings = settings
+        self._metrics = metrics
+        self._admission = admission
+
+    async def run_model(self, request: Request, body_type: type[RequestBody], make_reply: MakeReply) -> Response:
+        with ExitStack() as until_sent:
+            claim = Claim(self._admission)
+            until_sent.callback(claim.close)
+
+            def prepare(content: Any) -> Reply:
+                return make_reply(content, self._service, self._settings, request.scope["request_id"], claim.reserve)
+
+            reply = await self._process_body(request, body_type, claim, prepare)
+            reply.start(self._metrics)
+            until_sent.callback(reply.abort)
+            claim.shrink(max(claim.size - reply.row_bytes, 0))
+            claim.follow(reply)
+
+            content: bytes | AsyncGenerator[bytes, None]
+            if reply.is_streaming:
+                content, media_type = reply.stream_response(), "text/event-stream"
+            else:
+                async with ending_on_disconnect(request.receive):
+                    content, media_type = await _encoded(await reply.full_response(), reply.output_size)
+            return PacedResponse(content, media_type, reply.body.response_headers(), until_sent.pop_all().close)
+
+    async def convert_tokens(self, request: Request, body_type: type[TokenRequest]) -> Response:
+        with ExitStack() as until_sent:
+            claim = Claim(self._admission)
+            until_sent.callback(claim.close)
+
+            def respond(content: Any) -> tuple[bytes, dict[str, str]]:
+                body = body_type.parse(content, self._service, self._settings)
+                response = large_json(body.respond(self._service, self._settings))
+                claim.reserve(1, len(response))
+                return response, body.response_headers()
+
+            content, headers = await self._process_body(request, body_type, claim, respond)
+            return PacedResponse(content, "application/json", headers, until_sent.pop_all().close)
+
+    async def _process_body(
+        self, request: Request, body_type: type[RequestBody], claim: Claim, process: Callable[[Any], Result]
+    ) -> Result:
+        """Receives the body on the event loop. Parsing, decoding and checking it are slow, and go to a thread."""
+        received = await read_body(request, claim, self._settings.client_timeout)
+
+        def parse_and_process() -> Result:
+            fields = parse_upload(received, body_type.declared_fields()) if body_type.is_form else parse(received)
+            return process(fields)
+
+        return await _READERS.start(claim.size, parse_and_process)
+
+
+async def _encoded(content: Any, size: int) -> tuple[bytes, str]:
+    if isinstance(content, str):
+        return content.encode(), "text/plain"
+    if size <= 16 * QUICK_OUTPUT:  # encoding is quicker than building
+        return small_json(content), "application/json"
+    return await OUTPUT_LANES.start(size, partial(large_json, content)), "application/json"

@@ -1,0 +1,103 @@
+"""Builds a response's output items from a chat's deltas, and the events that tell a stream of each change."""
+
+import uuid
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from intarsia.serving.lazy_list import LazyList
+
+Object = dict[str, Any]
+
+# By the item's type: how its id begins, and the type of its one part, which also names its events.
+_PREFIXES = {"reasoning": "rs", "message": "msg", "function_call": "fc"}
+_PART_TYPES = {"reasoning": "reasoning_text", "message": "output_text"}
+
+
+def new_id(prefix: str) -> str:
+    """Nobody can guess it, which is all that guards a stored response."""
+    return f"{prefix}_{uuid.uuid4().hex}"
+
+
+class OutputItems:
+    """Only the last item is open. Encode an event before taking the next, since they hold the items themselves."""
+
+    def __init__(self) -> None:
+        self.items: list[Object] = []
+        self._is_open = False
+        self._texts: list[str] = []  # of the open item
+        self._logprob_places: list[tuple[Sequence[Object], int]] = []  # each in the lazy list of a delta
+        self._call_index = None
+
+    def add(self, delta: Object, logprobs: Sequence[Object]) -> Iterator[Object]:
+        if reasoning := delta.get("reasoning"):
+            yield from self._add_text("reasoning", reasoning, [])
+        if (content := delta.get("content")) or (logprobs and self._open_type == "message"):
+            yield from self._add_text("message", content or "", logprobs)
+        for call in delta.get("tool_calls", ()):
+            function = call["function"]
+            if self._open_type != "function_call" or call["index"] != self._call_index:
+                self._call_index = call["index"]
+                yield from self._open("function_call", call_id=call["id"], name=function["name"], arguments="")
+            if arguments := function.get("arguments"):
+                self._texts.append(arguments)
+                yield self._event("function_call_arguments.delta", delta=arguments)
+
+    def end(self, status: str) -> Iterator[Object]:
+        """Clients expect a message even where nothing was said."""
+        if not self.items:
+            yield from self._add_text("message", "", [])
+        yield from self._close(status)
+
+    @property
+    def _open_type(self) -> str | None:
+        return self.items[-1]["type"] if self._is_open else None
+
+    @property
+    def _logprobs(self) -> LazyList[Object]:
+        return LazyList(lambda place: place[0][place[1]], self._logprob_places)
+
+    def _add_text(self, item_type: str, text: str, logprobs: Sequence[Object]) -> Iterator[Object]:
+        if self._open_type != item_type:
+            fields: Object = {"role": "assistant"} if item_type == "message" else {"summary": []}
+            yield from self._open(item_type, content=[], **fields)
+            yield self._event("content_part.added", content_index=0, part=self._part(""))
+        self._texts.append(text)
+        self._logprob_places += ((logprobs, at) for at in range(len(logprobs)))
+        more = {"logprobs": logprobs} if item_type == "message" else {}
+        yield self._event(f"{_PART_TYPES[item_type]}.delta", content_index=0, delta=text, **more)
+
+    def _open(self, item_type: str, **fields: Any) -> Iterator[Object]:
+        yield from self._close("completed")
+        self.items.append({"id": new_id(_PREFIXES[item_type]), "type": item_type, "status": "in_progress", **fields})
+        self._is_open = True
+        self._texts = []
+        self._logprob_places = []
+        yield self._event("output_item.added", item=self.items[-1])
+
+    def _close(self, status: str) -> Iterator[Object]:
+        if not self._is_open:
+            return
+        item = self.items[-1]
+        text = "".join(self._texts)
+        if item["type"] == "function_call":
+            item["arguments"] = text
+            yield self._event("function_call_arguments.done", name=item["name"], arguments=text)
+        else:
+            part = self._part(text)
+            item["content"] = [part]
+            more = {"logprobs": self._logprobs} if item["type"] == "message" else {}
+            yield self._event(f"{part['type']}.done", content_index=0, text=text, **more)
+            yield self._event("content_part.done", content_index=0, part=part)
+        item["status"] = status
+        self._is_open = False
+        yield self._event("output_item.done", item=item)
+
+    def _part(self, text: str) -> Object:
+        part: Object = {"type": _PART_TYPES[self.items[-1]["type"]], "text": text}
+        return part | {"annotations": [], "logprobs": self._logprobs} if part["type"] == "output_text" else part
+
+    def _event(self, name: str, /, **fields: Any) -> Object:
+        place: Object = {"output_index": len(self.items) - 1}
+        if "item" not in fields:
+            place["item_id"] = self.items[-1]["id"]
+        return {"type": f"response.{name}", **place, **fields}

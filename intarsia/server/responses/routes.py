@@ -1,0 +1,39 @@
+"""POST /v1/responses, and reading and deleting what it has stored."""
+
+from functools import partial
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+
+from intarsia.server import schemas
+from intarsia.server.handler import Handler
+from intarsia.server.openapi import OpenApiDocument
+from intarsia.server.responses.reply import ResponseReply
+from intarsia.server.responses.request import ResponseRequest
+from intarsia.server.responses.store import ResponseStore
+from intarsia.server.sending import PacedResponse
+from intarsia.server.settings import Settings
+from intarsia.serving.errors import InputError
+
+
+def add_response_routes(app: FastAPI, document: OpenApiDocument, handler: Handler, settings: Settings) -> None:
+    store = ResponseStore(settings.max_stored_response_bytes)
+    example = {"input": "Hello", "max_output_tokens": 8}
+
+    @app.post("/v1/responses", **document.route(ResponseRequest, schemas.ModelResponse, example))
+    async def responses(request: Request) -> Response:
+        """Answers text, rows, pictures or audio, and can go on from an earlier answer."""
+        return await handler.run_model(request, ResponseRequest, partial(ResponseReply, store))
+
+    @app.get("/v1/responses/{response_id}", responses=document.errors() | {200: {"model": schemas.ModelResponse}})
+    async def stored_response(response_id: str, stream: bool = False) -> Response:
+        """One that has ended, and is still held."""
+        if stream:
+            raise InputError("A stored response cannot be streamed.", "stream")
+        return PacedResponse(store.get(response_id).response, "application/json", {}, on_end=lambda: None)
+
+    @app.delete("/v1/responses/{response_id}", responses=document.errors())
+    async def delete_response(response_id: str) -> dict[str, Any]:
+        """Later responses that went on from it keep their own copies of its messages."""
+        store.delete(response_id)
+        return {"id": response_id, "object": "response.deleted", "deleted": True}

@@ -1,0 +1,117 @@
+"""Runs the app under uvicorn, with a deadline on every wait for a client, and ends it in good order."""
+
+import asyncio
+import gc
+import signal
+import socket
+import sys
+from contextlib import suppress
+from types import FrameType
+from typing import Any
+
+import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from intarsia.server.app import create_app
+from intarsia.server.settings import Settings
+from intarsia.serving.errors import EngineStoppedError
+from intarsia.serving.service import Service
+
+# Once requests have been ended with a 503, their clients get this long to take it.
+_ERROR_RESPONSE_SECONDS = 3
+# A thread that wants the interpreter waits this long for one that does not give it up. Python's own 5 ms would be
+# paid by the engine many times in each step.
+_SWITCH_SECONDS = 0.0005
+_ACCEPTS_PER_ROUND = 32
+
+
+class Server(uvicorn.Server):
+    """Requests that may not finish end with a 503. uvicorn would cancel them, which gives a 500 and a traceback."""
+
+    def __init__(
+        self, service: Service, settings: Settings, shutdown_timeout: int | None = None, **options: Any
+    ) -> None:
+        """`options` are uvicorn's."""
+        protocol = type("Protocol", (_Protocol,), {"client_timeout": settings.client_timeout})
+        super().__init__(uvicorn.Config(create_app(service, settings), http=protocol, **options))
+        self._service = service
+        self._client_timeout = settings.client_timeout
+        self._shutdown_timeout = shutdown_timeout
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._has_given_up = False
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        self._loop = asyncio.get_running_loop()
+        # With this, Linux ends a connection whose client has stopped reading. Accepted sockets inherit it.
+        if hasattr(socket, "TCP_USER_TIMEOUT"):
+            for listener in sockets or ():
+                listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * self._client_timeout)
+        # In each round, uvloop accepts one connection on each socket. So /health would wait for all that came before it.
+        await super().startup(sockets and [one.dup() for one in sockets for _ in range(_ACCEPTS_PER_ROUND)])
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if self._shutdown_timeout is not None:
+            asyncio.get_running_loop().call_later(self._shutdown_timeout, self._give_up)
+        if self._service.control.is_paused:  # nobody could resume it once the port has closed
+            with suppress(EngineStoppedError):
+                await asyncio.to_thread(self._service.control.resume)
+        await super().shutdown(sockets)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """A second Ctrl-C ends the requests, and only a third ends the server without a word to them."""
+        if sig == signal.SIGINT and self.should_exit and self._loop and not self._has_given_up:
+            self._loop.call_soon_threadsafe(self._give_up)
+        else:
+            super().handle_exit(sig, frame)
+
+    def _give_up(self) -> None:
+        self._has_given_up = True
+        self._service.thread.fail("The server is shutting down.")
+        asyncio.get_running_loop().call_later(_ERROR_RESPONSE_SECONDS, self._hang_up)
+
+    def _hang_up(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
+
+class _Protocol(HttpToolsProtocol):
+    """uvicorn would wait without end for a request's headers, and for the rest of a body that has been refused."""
+
+    client_timeout: int
+    _deadline: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._expect_request()
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        self._expect_request()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+        super().connection_lost(exc)
+
+    def _expect_request(self) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+        self._deadline = self.loop.call_later(self.client_timeout, self._close_unless_busy)
+
+    def _close_unless_busy(self) -> None:
+        if self.cycle is None or self.cycle.response_complete:
+            self.transport.close()
+
+
+def dedicate_process() -> None:
+    """For a process that does nothing but serve. Call it once the model is loaded."""
+    import resource
+
+    # The soft limit is often 1,024 files, and each connection is one.
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(OSError, ValueError):  # macOS refuses an unlimited one
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    # Or else each full collection would stop all threads while it walks JAX and the compiled programs.
+    gc.collect()
+    gc.freeze()

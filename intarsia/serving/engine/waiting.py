@@ -1,0 +1,54 @@
+"""The requests that wait for a slot: by priority, and then in the order of their arrival."""
+
+import heapq
+import itertools
+
+from intarsia.serving.engine.request import Request
+
+_Place = tuple[int, int]  # a priority and a number
+
+
+class WaitingQueue:
+    def __init__(self, short_length: int) -> None:
+        self._short_length = short_length
+        self._numbers = itertools.count(1)
+        self._place_of: dict[Request, _Place] = {}
+        self._request_at: dict[_Place, Request] = {}
+        # Heaps. A place whose request has left stays in them until it comes to the top.
+        self._all: list[_Place] = []
+        self._short: list[_Place] = []
+
+    def __len__(self) -> int:
+        return len(self._place_of)
+
+    def __contains__(self, request: Request) -> bool:
+        return request in self._place_of
+
+    def add(self, request: Request, is_first: bool = False) -> None:
+        """`is_first` puts it before all others of its priority."""
+        number = next(self._numbers)
+        place = request.priority, -number if is_first else number
+        self._place_of[request] = place
+        self._request_at[place] = request
+        heapq.heappush(self._all, place)
+        if request.length <= self._short_length:
+            heapq.heappush(self._short, place)
+
+    def discard(self, request: Request) -> None:
+        if request not in self._place_of:
+            return
+        del self._request_at[self._place_of.pop(request)]
+        for heap in (self._all, self._short):
+            if len(heap) > 2 * len(self) + 64:
+                heap[:] = sorted(place for place in heap if place in self._request_at)
+
+    def first(self) -> Request | None:
+        return self._top_of(self._all)
+
+    def first_short(self) -> Request | None:
+        return self._top_of(self._short)
+
+    def _top_of(self, heap: list[_Place]) -> Request | None:
+        while heap and heap[0] not in self._request_at:
+            heapq.heappop(heap)
+        return self._request_at[heap[0]] if heap else None
