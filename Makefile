@@ -23,7 +23,7 @@ TORCH_FREE := $(addprefix tests/ops/test_,attention.py experts.py gpu_plan.py li
 FOR_TARGETS := .ci/offline $(TARGETS)/bin/pytest -m every_target
 
 .PHONY: serve test test-slow test-install test-isolated test-newest test-tpu test-gpu-targets test-targets test-limits
-.PHONY: soak fuzz lint bench accuracy gpu-report
+.PHONY: soak fuzz docs lint bench accuracy gpu-report
 .PRECIOUS: $(VENV)/.has-% $(NEWEST)/.has-% $(TARGETS)/.has-%
 
 serve: $(VENV)/.has-$(EXTRAS)
@@ -64,9 +64,15 @@ soak: $(VENV)/.has-test
 	$(BIN)/python -m tests.reliability.soak $(ARGS)
 
 fuzz: $(VENV)/.has-fuzz
-	$(BIN)/python -m tests.reliability.fuzz_tensors --seeds build/corpus
-	$(BIN)/python -m tests.reliability.fuzz_tensors build/corpus -artifact_prefix=build/ \
-		-max_total_time=1200 -rss_limit_mb=512 -timeout=10 $(ARGS)
+	for name in fuzz_tensors fuzz_readers; do \
+		$(BIN)/python -m tests.reliability.$$name --seeds build/$$name && \
+		$(BIN)/python -m tests.reliability.$$name build/$$name -artifact_prefix=build/ \
+			-max_total_time=600 -rss_limit_mb=512 -timeout=10 $(ARGS) || exit; \
+	done
+	BODIES=20000 $(QUICK) $(BIN)/pytest -m slow tests/reliability/test_changed_bodies.py
+
+docs: $(VENV)/.has-test
+	$(BIN)/python docs/generate.py
 
 # What mypy infers for some NumPy expressions depends on the hash seed.
 lint: $(VENV)/.has-lint

@@ -100,8 +100,8 @@ def test_the_command_leaves_an_installed_torch_alone(folder_of, tmp_path):
 
 
 def test_every_option_is_documented():
-    manual = (ROOT / "docs/options.md").read_text()
-    assert [option.name for option in fields(EngineConfig) if f"`{option.name}`" not in manual] == []
+    manual = (ROOT / "docs/flags.md").read_text().replace("[no-]", "").replace("-", "_")
+    assert [option.name for option in fields(EngineConfig) if f"`__{option.name}`" not in manual] == []
 
 
 def test_after_compile_a_start_compiles_nothing(start, folder_of):

@@ -6,21 +6,24 @@ import shlex
 import pytest
 import transformers
 
+from docs import generate
 from intarsia.cli import parse_arguments
 from tests.support import tiny
 from tests.support.docs import PAGES, ROOT, run_snippet, snippets
 from tests.support.families import use_family
 from tests.support.reference import Reference, greedy
 
-# What each must print. The README's is in test_real_model.py, Ray's in tests/cluster, and the family's below.
+# What each must print. The README's first is in test_real_model.py, Ray's in tests/cluster, and the family's below.
 PRINTS = {
-    "README.md": [None],
+    "README.md": [None, r"^\d+ positions"],
     "docs/datasets.md": [None, "generated_text"],
     "docs/encoders.md": [r"\(3, 576\)", "17 positions", r"\[5, 5, 5, 5, 5, 5, 5, 5\]"],
     "docs/images.md": ["[Cc]at"],
     "docs/python.md": [r"(\w+\W+){8}"],
     "docs/reaching-in.md": ["terrible|bad|awful|horrible"],
+    "docs/responses.md": ["Paris"],
     "docs/rows.md": [r"\(576,\)"],
+    "docs/start.md": [r"^\d\d positions", "10 rows", "[Cc]at", r"\(\d\d, 576\)", "^True$"],
     "docs/structured.md": ["^(yes|no)$"],
     "CONTRIBUTING.md": [None],
 }
@@ -28,6 +31,11 @@ PRINTS = {
 
 def test_no_snippet_is_left_out():
     assert {page: len(found) for page in PAGES if (found := snippets(page))} == {p: len(v) for p, v in PRINTS.items()}
+
+
+@pytest.mark.parametrize("page", generate.PAGES)
+def test_a_generated_page_is_current(page):
+    assert (ROOT / "docs" / page).read_text() == generate.PAGES[page](), "run `make docs`"
 
 
 @pytest.mark.install

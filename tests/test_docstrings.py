@@ -3,40 +3,13 @@
 import dataclasses
 import enum
 import inspect
+import itertools
 import re
 import typing
 
 import pytest
 
-import intarsia
-import intarsia.client
-from intarsia.serving.api.pooling import EmbeddingOutput
-from intarsia.serving.display import PromptStrip, Stretch
-from intarsia.serving.outputs import RequestMetrics
-from intarsia.serving.service import ModelConfig
-from tests.released.interface import _import_without_ray
-
-# Users get these from public methods, and do not import them.
-RETURNED = [EmbeddingOutput, ModelConfig, PromptStrip, RequestMetrics, Stretch]
-
-
-def public_objects():
-    found = [intarsia.TableStage, *RETURNED]
-    for module in (intarsia, intarsia.client, _import_without_ray("intarsia.ray")):
-        found += [getattr(module, name) for name in module.__all__]
-    return found
-
-
-def methods_of(cls):
-    for name, member in vars(cls).items():
-        if name.startswith("_") and name != "__call__":
-            continue
-        if isinstance(member, property):
-            yield member.fget
-        elif isinstance(member, classmethod | staticmethod):
-            yield member.__func__
-        elif inspect.isfunction(member):
-            yield member
+from docs.generate import methods_of, public_objects
 
 
 def parameters_of(subject):
@@ -65,7 +38,9 @@ def problems_of(subject):
     return problems
 
 
-@pytest.mark.parametrize("subject", public_objects(), ids=lambda subject: subject.__name__)
+@pytest.mark.parametrize(
+    "subject", list(itertools.chain(*public_objects().values())), ids=lambda subject: subject.__name__
+)
 def test_a_public_name_is_documented(subject):
     problems = problems_of(subject)
     if inspect.isclass(subject):

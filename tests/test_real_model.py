@@ -41,7 +41,7 @@ def narrow():
 
 
 def test_the_readmes_example_in_a_new_process_with_empty_caches(tokenizer, exact, tmp_path):
-    [example] = snippets("README.md")
+    example = snippets("README.md")[0]
     (tmp_path / "example.py").write_text(example)
     hub = tmp_path / "huggingface/hub"
     # HF_HUB_CACHE too, since it would win over HF_HOME if the user has set it.

@@ -13,7 +13,7 @@ import psutil
 import uvloop
 
 from benchmarks.load.server import ENDLESS, Server, exchange, request_of, serving, status_of
-from intarsia.client import encode_rows
+from intarsia.client import encode_rows, multipart_body
 
 SECONDS = 6  # then the hostile client hangs up
 _GRAMMAR = "start: e\ne: e e | /[a-z ]/"
@@ -34,6 +34,14 @@ def _chat(content: Any = "Hi", role: str = "user", **fields: Any) -> bytes:
 def _echo(n: int) -> list[bytes]:
     options = {"continue_final_message": True, "add_generation_prompt": False, "truncate_prompt_tokens": 8}
     return [_chat(_WORDS * 40_000, "assistant", echo=True, n=n, max_tokens=1, **options)]
+
+
+def _form(fields: int) -> bytes:
+    content, headers = multipart_body({"prompt": "Hi", "max_tokens": 1, "unused": [b""] * fields})
+    head = request_of("/v1/completions", {"a": 1}).partition(b"Content-Length")[0]
+    return (
+        head + f"Content-Type: {headers['Content-Type']}\r\nContent-Length: {len(content)}\r\n\r\n".encode() + content
+    )
 
 
 def _ids(count: int, seed: int = 0) -> list[int]:
@@ -58,6 +66,7 @@ CASES: dict[str, Callable[[], list[bytes]]] = {
     "many-prompts": lambda: [_completion(prompt=[_ids(1000, seed) for seed in range(1024)], max_tokens=1)],
     "rows": lambda: [_completion(prompt=None, prompt_embeds=encode_rows(np.ones((60_000, 576), "f4")), max_tokens=1)],
     "json-values": lambda: [_completion(unused=[0] * 16_000_000, max_tokens=1)],
+    "form-fields": lambda: [_form(30_000)] * 4,
     "grammar": lambda: [_completion(structured_outputs={"grammar": _GRAMMAR}, n=8, max_tokens=9000)],
     "schema": lambda: [_completion(structured_outputs={"json": _schema(1000)}, max_tokens=9000)],
     "bad-words": lambda: [_completion(bad_words=["q" * length for length in range(1, 1000)], n=64, max_tokens=9000)],

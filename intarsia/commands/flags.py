@@ -31,7 +31,7 @@ SOCKET_FLAGS: dict[str, Flag] = {
     "shutdown_timeout": {"type": int, "help": "Seconds to let requests finish after SIGTERM. Default: no limit."},
     "uvicorn_log_level": {
         "choices": ("critical", "error", "warning", "info", "debug", "trace"),
-        "help": "Default: info.",
+        "help": "How much uvicorn logs. Default: info.",
     },
     "disable_uvicorn_access_log": {"action": SWITCH, "help": "Log no line per request."},
     **TLS_FLAGS,
@@ -45,10 +45,10 @@ _COMMAND_FLAGS: dict[str, dict[str, Flag]] = {
     },
     "bench": {
         "url": {"help": "A server of this model to measure, such as http://127.0.0.1:8000."},
-        "num_prompts": {"type": int, "help": "Default: 16."},
-        "max_concurrency": {"type": int, "help": "Default: all at once."},
-        "input_len": {"type": int, "help": "Default: 128."},
-        "output_len": {"type": int, "help": "Default: 64."},
+        "num_prompts": {"type": int, "help": "How many to send. Default: 16."},
+        "max_concurrency": {"type": int, "help": "How many may run at once. Default: all."},
+        "input_len": {"type": int, "help": "Positions per prompt. Default: 128."},
+        "output_len": {"type": int, "help": "Tokens to generate for each. Default: 64."},
         "rows": {"action": SWITCH, "help": "Send rows in place of tokens."},
         "peer": {"action": SWITCH, "help": "Also time transformers. Default: if torch has a GPU."},
     },

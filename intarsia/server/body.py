@@ -9,6 +9,7 @@ import re
 import time
 from collections.abc import Container
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from fastapi import Request
@@ -18,6 +19,7 @@ from intarsia.server.admission import Claim
 from intarsia.server.errors import ApiError, compressed_body, malformed_body
 from intarsia.server.json_parser import map_tensor_fields, parse_json
 from intarsia.server.multipart import Form
+from intarsia.serving.lanes import Lanes
 
 MAX_BODY_BYTES = 2**30
 _COMPRESSIONS = re.compile(r"\b(gzip|deflate|br|zstd|compress)\b", re.IGNORECASE)
@@ -25,6 +27,8 @@ _ATTACHMENT_PREFIX = "attachment:"
 _LONGEST_SCALAR = 64
 _SLOWEST_BYTES_PER_SECOND = 2**13
 _STALL_SECONDS = 1
+_SMALL_FORM_BYTES = 2**12
+_FORM_PARSERS = Lanes("form", first_size=2**18, threads=[1, 1])
 
 # A body that has arrived but is not parsed yet: the chunks of its JSON, or a multipart form.
 RawBody = list[bytes] | Form
@@ -84,7 +88,10 @@ async def read_body(request: Request, claim: Claim, timeout: float) -> RawBody:
                 size += len(chunk)
                 upload.received(len(chunk))
                 _reserve(claim, size)
-                received.append(chunk)
+                if is_multipart and size > _SMALL_FORM_BYTES:  # a form's parser may go byte by byte, in Python
+                    await _FORM_PARSERS.start(size, partial(received.append, chunk))
+                else:
+                    received.append(chunk)
     except BaseException as error:
         received.clear()  # or the traceback would keep the bytes until the next garbage collection
         if isinstance(error, TimeoutError):

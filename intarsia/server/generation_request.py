@@ -54,7 +54,7 @@ class GenerationRequest(EngineRequest):
     stream_options: StreamOptions | None = None
     echo: bool = False
     return_token_ids: bool = False
-    return_tokens_as_token_ids: bool | None = None
+    return_tokens_as_token_ids: bool = Field(False, description="If left out, --return-tokens-as-token-ids decides.")
 
     n: int = Field(1, le=MAX_CHOICES)
     best_of: int | None = None

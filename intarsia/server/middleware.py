@@ -43,7 +43,7 @@ class AuthenticationMiddleware:
 
 
 class PacingMiddleware:
-    """Lets only a few POSTs begin in each round of the event loop, so that streams go on while thousands arrive at once."""
+    """Lets only a few POSTs begin in each round of the event loop, so that streams go on while thousands come."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app

@@ -76,6 +76,8 @@ class Reply:
             "system_fingerprint": None,
         }
         self._generations = self._prepare(params, reserve)
+        for generation in self._generations:
+            generation.make_logprobs_lazy()
         self._writers = [
             writer_type(self.body, generation, prompt_index, service, settings)
             for prompt_index, generation in enumerate(self._generations)

@@ -46,7 +46,7 @@ class Server(uvicorn.Server):
         if hasattr(socket, "TCP_USER_TIMEOUT"):
             for listener in sockets or ():
                 listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * self._client_timeout)
-        # In each round, uvloop accepts one connection on each socket. So /health would wait for all that came before it.
+        # In each round, uvloop accepts one connection on each socket. /health must not wait that long.
         await super().startup(sockets and [one.dup() for one in sockets for _ in range(_ACCEPTS_PER_ROUND)])
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

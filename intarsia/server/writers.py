@@ -37,7 +37,6 @@ class Writer(ABC, Generic[Body]):
     ) -> None:
         self._body = body
         self._generation = generation
-        generation.make_logprobs_lazy()
         self._prompt_index = prompt_index
         self._settings = settings
         self._tokenizer = service.tokenizer
@@ -119,8 +118,9 @@ class ChoiceWriter(Writer[GenerationBody]):
 
     @cached_property
     def _names_tokens_by_id(self) -> bool:
-        requested = self._body.return_tokens_as_token_ids
-        return self._settings.return_tokens_as_token_ids if requested is None else requested
+        if "return_tokens_as_token_ids" in self._body.model_fields_set:
+            return self._body.return_tokens_as_token_ids
+        return self._settings.return_tokens_as_token_ids
 
     def _token_text(self, token: int) -> str:
         if self._tokenizer is None or self._names_tokens_by_id:

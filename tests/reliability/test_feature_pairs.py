@@ -6,6 +6,7 @@ Other tests tie each feature to transformers. This one shows that the features d
 import itertools
 import os
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,26 +16,32 @@ import pytest
 import torch
 import transformers
 
-from intarsia import LoRARequest, SamplingParams, StructuredOutputsParams
+from intarsia import BeamSearchParams, Encoder, LoRARequest, SamplingParams, StreamingInput, StructuredOutputsParams
 from intarsia.compile_cache import events
 from intarsia.serving.engine.scheduler import Scheduler
 from intarsia.serving.engine.speculation.speculator import Speculator
-from tests.support.reference import TOLERANCE, assert_complete
+from tests.support.reference import TOLERANCE, assert_complete, greedy
+from tests.support.serving import answers_of
 from tests.support.tiny import HIDDEN
+from tests.support.tiny_audio import clip
 from tests.support.tiny_encoder import SIGNAL, signal_part
 from tests.support.tiny_vision import picture
 
 DOCS = Path(__file__).parents[2] / "docs/reliability.md"
-OF_REQUESTS = "rows", "images", "own encoders", "soft prompts", "LoRA", "latent steps", "hidden states"
-OF_REQUESTS += "prompt logprobs", "structured output", "n"
-FEATURES = *OF_REQUESTS, "prefix cache", "preemption", "speculation", "int8", "tensor parallelism"
-ROUNDS, AT_ONCE = 8, 16
+OF_REQUESTS = "rows", "images", "audio", "own encoders", "soft prompts", "latent parts", "positions", "LoRA", "steering"
+OF_REQUESTS += "latent steps", "soft steps", "hidden states", "attention", "prompt logprobs", "structured output"
+OF_REQUESTS += "`n`", "priority"
+OF_ENGINES = "int8", "tensor parallelism", "experts and recurrent state"
+FEATURES = *OF_REQUESTS, "prefix cache", "preemption", "speculation", *OF_ENGINES
+NEVER_DRAFTED = "hidden states", "structured output"
+EARS = Encoder(name="ears", module=lambda samples: np.resize(samples, (3, HIDDEN)), takes="audio", on_host=True)
+ROUNDS, AT_ONCE = 10, 16
 DRAFTING = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}}
 INT8 = {"quantization": "int8", "tensor_parallel_size": 2}  # the plain engine too, since each shard has its own scales
 # Family, what the cramped engine has, and what the plain one has. Gemma's images attend both ways, Qwen's have 3 axes.
 ENGINES = [
-    ("gemma3", INT8 | DRAFTING | {"num_gpu_blocks_override": 15}, INT8),  # its windows give pages back
-    ("qwen", {"tensor_parallel_size": 2, "num_gpu_blocks_override": 22}, {}),
+    ("gemma3", {"tensor_parallel_size": 2, "num_gpu_blocks_override": 17}, {}),  # its windows give pages back
+    ("qwen3.5-moe", INT8 | DRAFTING | {"num_gpu_blocks_override": 25}, INT8),
 ]
 
 
@@ -49,7 +56,7 @@ def save_adapter(model_folder, folder, seed):
     return folder
 
 
-def draw_request(draw, openings):
+def draw_request(draw, openings, attending_layer):
     """Its features, prompt, parameters and adapter."""
     has = {feature for feature in OF_REQUESTS if draw.random() < 0.45}
     parts = {
@@ -57,19 +64,25 @@ def draw_request(draw, openings):
         "images": picture(*draw.integers(8, 24, 2), seed=draw.integers(3)),
         "own encoders": signal_part(draw.normal(size=(draw.integers(1, 5), 3))),
         "soft prompts": {"type": "soft_prompt", "name": "soft"},
+        "audio": {"type": "input_audio", "input_audio": clip(0.02, seed=draw.integers(3))},
+        "latent parts": {"type": "latent", "steps": 2},
+        "positions": {"type": "prompt_embeds", "data": openings[1][:2], "position_ids": draw.integers(30, size=2)},
     }
     names = [name for name in draw.permutation(list(parts)) if name in has]
-    body = [part for name in names for part in (parts[name], draw.integers(64, 68, draw.integers(0, 4)).tolist())]
+    body = [part for name in names for part in (parts[name], draw.integers(64, 68, draw.integers(0, 3)).tolist())]
     # A shared beginning gives cache hits. One of rows does even where the text after it must be scored.
     opening = openings["rows" in has]
     params = SamplingParams(
         max_tokens=int(draw.integers(4, 22)),
-        n=2 if "n" in has else 1,
-        temperature=float("n" in has),
+        n=2 if "`n`" in has else 1,
+        temperature=float("`n`" in has),
         seed=int(draw.integers(2**31)),
         logprobs=2,
         allowed_token_ids=list(range(64, 68)),  # few, so that draft tokens are often right
         latent_steps=int(draw.integers(1, 4)) * ("latent steps" in has),
+        soft_steps=2 * ("soft steps" in has),
+        steering=[{"layer": 1, "rows": openings[1][0], "scale": draw.integers(1, 3)}] if "steering" in has else None,
+        return_attention=attending_layer if "attention" in has else None,
         prompt_logprobs=1 if "prompt logprobs" in has else None,
         return_hidden_states=str(draw.choice(["all", "last", "last", "mean"])) if "hidden states" in has else None,
         structured_outputs=StructuredOutputsParams(regex="(ab|cd?)+") if "structured output" in has else None,
@@ -109,6 +122,18 @@ def assert_as_alone(output, plain, prompt, params, lora):
         if params.return_hidden_states:
             assert sample.hidden_states.size >= HIDDEN
             np.testing.assert_allclose(sample.hidden_states, expected.hidden_states, 0, TOLERANCE, strict=True)
+        if params.return_attention is not None:
+            np.testing.assert_allclose(sample.attention, expected.attention, 0, TOLERANCE, strict=True)
+
+
+def beams_and_a_stream(llm, prompt, lora):
+    """The tokens and logprobs that these get. Neither takes all of a request's options."""
+    [searched] = llm.beam_search(prompt, BeamSearchParams(2, 5, ignore_eos=True), lora_request=lora)
+    parts = prompt["prompt_parts"]
+    pieces = [StreamingInput({"prompt_parts": piece}) for piece in (parts[:1], parts[1:])]
+    [streamed] = answers_of(llm, pieces, greedy(3))[-1].outputs
+    found = [(one.tokens, one.cum_logprob) for one in searched.sequences]
+    return zip(*found, (streamed.token_ids, streamed.cumulative_logprob), strict=True)
 
 
 @pytest.fixture
@@ -139,43 +164,43 @@ def happened(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.long
 def test_every_pair_of_features(start, vision_folder_of, happened, tmp_path):
-    draw, together, beside = np.random.default_rng(int(os.environ.get("SEED", 0))), Counter(), Counter()
+    draw, together = np.random.default_rng(int(os.environ.get("SEED", 0))), Counter()
     openings = list(range(10, 19)), draw.normal(0, 0.2, (9, HIDDEN))
     for family, of_cramped, of_plain in ENGINES:
         folder = vision_folder_of(family)
         shared = {
-            "encoders": [replace(SIGNAL, buckets=SIGNAL.buckets[:1], batch_sizes=(2,))],
+            "encoders": [replace(SIGNAL, buckets=SIGNAL.buckets[:1], batch_sizes=(2,)), EARS],
             "soft_prompts": {"soft": draw.normal(0, 0.2, (5, HIDDEN))},
             "enable_lora": True,
             "max_loras": 2,
             "lora_modules": {name: save_adapter(folder, tmp_path / family / name, ord(name)) for name in "abc"},
-            "max_model_len": 84,
+            "max_model_len": 96,
+            "scheduling_policy": "priority",
             "encoder_cache_bytes": 16 * HIDDEN * 4,
         }
         cramped = start(folder, all_buckets=True, **shared | of_cramped)
         plain = start(folder, enable_prefix_caching=False, async_scheduling=False, **shared | of_plain)
-        always = {"tensor parallelism"} | ({"int8"} if "quantization" in of_cramped else set())
+        always = set(OF_ENGINES) if "quantization" in of_cramped else {"tensor parallelism"}
+        attending_layer = int(np.flatnonzero(cramped._service.limits.heads_by_layer)[-1])
         compiled = events.compilations()
         for _ in range(ROUNDS):
-            requests = [draw_request(draw, openings) for _ in range(AT_ONCE)]
-            _, prompts, params, loras = map(list, zip(*requests, strict=True))
-            outputs = cramped.generate(prompts, params, lora_request=loras, use_tqdm=False)
+            requests = [draw_request(draw, openings, attending_layer) for _ in range(AT_ONCE)]
+            features, prompts, params, loras = map(list, zip(*requests, strict=True))
+            priorities = [-1 * ("priority" in has) for has in features]
+            with ThreadPoolExecutor() as pool:
+                beside = pool.submit(beams_and_a_stream, cramped, prompts[0], loras[0])
+                outputs = cramped.generate(prompts, params, lora_request=loras, priority=priorities, use_tqdm=False)
+            tokens, logprobs = beams_and_a_stream(plain, prompts[0], loras[0])
+            assert list(beside.result()) == [tokens, pytest.approx(logprobs, abs=TOLERANCE)]
             for output, (has, *request) in zip(outputs, requests, strict=True):
                 assert_as_alone(output, plain, *request)
                 has |= always | happened.get(request[1].seed, set())
                 has |= {"prefix cache"} if output.num_cached_tokens else set()
                 together.update(itertools.product(has, has))
-                beside.update(itertools.product(has, ["speculation"] * ("speculative_config" in of_cramped)))
         assert events.compilations() == compiled
         assert [cramped._service.statistics()[name] for name in ("cache_usage", "row_bytes")] == [0, 0]
 
-    def mark(row, column):
-        return "✓" if together[row, column] else "○" if beside[row, column] + beside[column, row] else "✗"
-
-    lines = ["| | " + " | ".join(map(str, range(1, len(FEATURES)))) + " |", "|---" * len(FEATURES) + "|"]
-    for number, row in enumerate(FEATURES):
-        marks = [mark(row, column) for column in FEATURES[:number]] + [""] * (len(FEATURES) - 1 - number)
-        lines.append(f"| {number + 1} {row} |" + "".join(f" {one} |".replace("  ", " ") for one in marks))
-    table = "\n".join(lines)
-    assert "✗" not in table and table in DOCS.read_text(), f"docs/reliability.md should hold:\n{table}"
+    apart = {frozenset(pair) for pair in itertools.combinations(FEATURES, 2) if not together[pair]}
+    assert apart == {frozenset(["speculation", feature]) for feature in NEVER_DRAFTED}
+    assert [feature for feature in FEATURES if feature not in DOCS.read_text()] == []
     print("The rarest pairs:", together.most_common()[:-9:-2])

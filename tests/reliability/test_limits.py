@@ -4,6 +4,7 @@ import io
 import json
 import re
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -238,12 +239,24 @@ def test_the_request_after_65536_waiting_ones_gets_429(server):
 
 
 def test_a_body_beyond_4_gib_of_waiting_ones_gets_429(server):
+    uploads = []
+    is_over = threading.Event()
+
+    def keep_alive():
+        """A stalled upload would have to give up its room."""
+        while not is_over.wait(0.1):
+            for upload in uploads:
+                upload.send(b" " * 2048)
+
     def overfill():
         with ExitStack() as stack:
+            threading.Thread(target=keep_alive).start()
             for _ in range(4):
                 upload = stack.enter_context(closing(HTTPConnection(server.url.removeprefix("http://"))))
-                upload.request("POST", COMPLETIONS, repeat(b" " * MIB, 1023), {"Content-Length": str(GIB)})
+                upload.request("POST", COMPLETIONS, repeat(b" " * MIB, 1016), {"Content-Length": str(GIB)})
+                uploads.append(upload)
             refusal = server.send(padded_body(64))
+            is_over.set()
         wait_for(lambda: server.send(padded_body(64)).startswith("200"), HANG_SECONDS)
         return refusal
 

@@ -12,10 +12,12 @@ import numpy as np
 
 from intarsia.client import encode_rows, json_body, multipart_body
 from tests.support.payloads import encoded, npy_file
+from tests.support.tiny_audio import as_file, clip
 
 HANG_SECONDS = 120
 JSON = {"Content-Type": "application/json"}
-SHARES = {"checked": 0.45, "varied": 0.3, "malformed": 0.1, "hang-up": 0.07, "slow reader": 0.03, "overflow": 0.05}
+SHARES = {"checked": 0.35, "varied": 0.2, "malformed": 0.1, "hang-up": 0.07, "slow reader": 0.02, "overflow": 0.05}
+SHARES |= {"reaching in": 0.12, "conversation": 0.05, "speech": 0.035, "control": 0.005}
 
 
 @dataclass
@@ -27,8 +29,10 @@ class Outcome:
 
 
 class Traffic:
-    def __init__(self, url, width, scale):
+    def __init__(self, url, width, scale, attending_layer, model_folder):
         self._address, self._width, self._scale = urlsplit(url), width, scale
+        self._attending_layer, self._model_folder = attending_layer, model_folder
+        self._clips = [as_file(clip(0.05, seed)) for seed in range(4)]
         self._openings = [self._rows(np.random.default_rng(seed), 17) for seed in range(4)]
 
     def send(self, seed):
@@ -44,6 +48,7 @@ class Traffic:
         outcome.parts, body = self._prompt(draw)
         count, streams = int(draw.integers(1, 20)), bool(pause or draw.random() < 0.4)
         body |= {"temperature": 0, "max_tokens": count, "ignore_eos": True, "return_token_ids": True, "stream": streams}
+        body["priority"] = int(draw.integers(2))
         response = _post(connection, outcome, {200}, *_framed(body, draw), "completions")
         answers = _events(response, pause) if streams else [json.load(response)]
         outcome.tokens = [token for answer in answers for token in answer["choices"][0]["token_ids"]]
@@ -52,7 +57,7 @@ class Traffic:
     def _slow_reader(self, connection, draw, outcome):
         connection.connect()
         connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**14)
-        if draw.random() < 0.8:
+        if draw.random() < 0.95:
             return self._checked(connection, draw, outcome, pause=0.05)
         # Megabytes, which no socket's buffer takes in.
         body = {"prompt": list(range(5, 95)), "prompt_logprobs": 20, "n": 32, "max_tokens": 2, "stream": True}
@@ -80,6 +85,53 @@ class Traffic:
         response = _post(connection, outcome, {200}, *_framed(body, draw), route)
         answers = _events(response) if body.get("stream") else [json.load(response)]
         assert answers and all("error" not in one for one in answers)
+
+    def _reaching_in(self, connection, draw, outcome):
+        rows, seed = self._rows(draw), int(draw.integers(200))
+        placed = {"type": "prompt_embeds", "data": rows, "position_ids": draw.integers(90, size=len(rows)).tolist()}
+        named = {"type": "prompt_embeds", "data": self._rows(np.random.default_rng(seed)), "uuid": str(seed)}
+        parts = [_one_of(draw, placed, named), {"type": "latent", "steps": int(draw.integers(3))}]
+        body = {"prompt_parts": [*parts, {"type": "text", "text": "a"}], "max_tokens": int(draw.integers(1, 9))}
+        body |= _one_of(
+            draw,
+            {"steering": [{"layer": 1, "rows": rows[0]}]},
+            {"steering": [{"layer": 1, "rows": rows, "positions": [at % 2 for at in range(len(rows))]}]},
+            {"soft_steps": 2, "logprobs": 3},
+            {"return_attention": self._attending_layer},
+            {"return_hidden_states": "last", "hidden_states_layer": [0, 1, -1]},
+            {"use_beam_search": True, "n": 3},
+        )
+        assert json.load(_post(connection, outcome, {200}, *_framed(body, draw), "completions"))["choices"]
+
+    def _conversation(self, connection, draw, outcome):
+        """Two turns on /v1/responses. The first may have been forgotten by then."""
+        content = [{"type": "prompt_embeds", "data": self._rows(draw)}]
+        body = {"input": [{"role": "user", "content": content}], "max_output_tokens": 3}
+        first = json.load(_post(connection, outcome, {200}, *_framed(body, draw), "responses"))
+        body = {"input": "a", "previous_response_id": first["id"], "max_output_tokens": 3, "stream": True}
+        answer = _post(connection, outcome, {200, 404}, *_framed(body, draw), "responses").read()
+        assert outcome.status == 404 or b"event: response.output_item.done" in answer
+
+    def _speech(self, connection, draw, outcome):
+        file = _one_of(draw, *self._clips)
+        part = {"type": "input_audio", "input_audio": {"data": encoded(file), "format": "wav"}}
+        body = {"messages": [{"role": "user", "content": [part]}], "max_tokens": 3}
+        assert json.load(_post(connection, outcome, {200}, *_framed(body, draw), "chat/completions"))["choices"]
+
+    def _control(self, connection, draw, outcome):
+        """None of these changes what the checked requests are to get."""
+        soft_prompt = {"name": f"soft {draw.integers(2**63)}"}
+        calls = _one_of(
+            draw,
+            [("/reset_prefix_cache", {})],
+            [
+                ("/v1/load_soft_prompt", soft_prompt | {"data": self._rows(draw)}),
+                ("/v1/unload_soft_prompt", soft_prompt),
+            ],
+            [("/update_weights_from_disk", {"model_path": str(self._model_folder)})] if self._model_folder else [],
+        )
+        for route, body in calls:
+            _post(connection, outcome, {200}, json.dumps(json_body(body)).encode(), JSON, route).read()
 
     def _malformed(self, connection, draw, outcome):
         rows, file = self._rows(draw), npy_file(self._rows(draw))
@@ -146,7 +198,7 @@ def _framed(body, draw):
 
 
 def _post(connection, outcome, allowed, content, headers, route):
-    connection.request("POST", f"/v1/{route}", content, headers)
+    connection.request("POST", route if route.startswith("/") else f"/v1/{route}", content, headers)
     response = connection.getresponse()
     outcome.status = response.status
     assert response.status in allowed, f"{outcome.kind}: {response.status} {response.read(300)}"

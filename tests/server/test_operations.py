@@ -74,7 +74,7 @@ def test_the_async_client_and_the_time_between_tokens(url, llm):
     ("limit", "too_large"),
     [
         ({"max_waiting_requests": 2}, {"prompt": "a", "n": 3}),
-        ({"max_waiting_bytes": 3 * ROWS.nbytes}, {"prompt": "a" * 20_000}),
+        ({"max_waiting_bytes": 7 * ROWS.nbytes // 2}, {"prompt": "a" * 20_000}),
     ],
     ids=["requests", "bytes"],
 )

@@ -187,8 +187,11 @@ def save_model(family, folder, **how):
 def make_fragile(folder, factor):
     """No token or latent step has any of feature 0, and the first layer's values overflow on a row that has."""
     weights = safetensors.numpy.load_file(folder / "model.safetensors")
-    weights["model.embed_tokens.weight"][:, 0] = weights["model.norm.weight"][0] = 0
-    weights["model.layers.0.self_attn.v_proj.weight"][:, 0] = factor
+    recurrent = weights.get("model.layers.0.linear_attn.in_proj_qkv.weight")
+    values = weights["model.layers.0.self_attn.v_proj.weight"] if recurrent is None else recurrent
+    weights["model.embed_tokens.weight"][:, 0] = 0
+    weights["model.norm.weight"][0] = 0 if recurrent is None else -1  # Qwen3.5 adds 1
+    values[:, 0] = factor
     safetensors.numpy.save_file(weights, folder / "model.safetensors", {"format": "pt"})
     return folder
 

@@ -28,12 +28,12 @@ _REFUSED: dict[str, tuple[Any, ...]] = {
 }
 
 
-class Reasoning(BaseModel):
+class ReasoningOptions(BaseModel):
     effort: str | None = None
     summary: str | None = Field(None, description="No summary is made: the reasoning itself is returned.")
 
 
-class Text(BaseModel):
+class TextOptions(BaseModel):
     format: Object | None = None
     verbosity: str | None = None
 
@@ -53,8 +53,8 @@ class ResponseRequest(RequestBody):
     top_p: float | None = None
     top_logprobs: int | None = None
     include: Annotated[list[str], Field(fail_fast=True, max_length=64)] = Field([])
-    reasoning: Reasoning | None = None
-    text: Text | None = None
+    reasoning: ReasoningOptions | None = None
+    text: TextOptions | None = None
     tools: Annotated[list[Object], Field(fail_fast=True, max_length=MAX_TOOLS)] = Field([])
     tool_choice: Literal["none", "auto", "required"] | Object = "auto"
     parallel_tool_calls: bool = True
@@ -88,7 +88,7 @@ class ResponseRequest(RequestBody):
     def as_chat(self, messages: list[Object], max_model_len: int) -> Object:
         """A body for /v1/chat/completions, which checks whatever is passed on. It always streams."""
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        text = self.text or Text()
+        text = self.text or TextOptions()
         own = {
             "model": self.model,
             "cache_salt": self.cache_salt,

@@ -36,7 +36,7 @@ class AsyncLLM:
 
     Args:
         model: A folder, or a name on the Hugging Face hub.
-        **engine_args: The same keyword arguments as for `LLM`. docs/options.md lists them.
+        **engine_args: The same keyword arguments as for `LLM`. docs/flags.md lists them.
 
     Raises:
         ValueError: If an option is unknown, out of range or not supported, or if the model cannot be loaded.

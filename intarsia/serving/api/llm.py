@@ -40,7 +40,7 @@ class LLM:
 
     Args:
         model: A folder, or a name on the Hugging Face hub.
-        **engine_args: The keyword arguments of vLLM's `LLM`, such as `dtype` and `max_model_len`. docs/options.md
+        **engine_args: The keyword arguments of vLLM's `LLM`, such as `dtype` and `max_model_len`. docs/flags.md
             lists them.
 
     Raises:
