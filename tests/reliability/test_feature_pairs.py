@@ -72,6 +72,7 @@ def draw_request(draw, openings, attending_layer):
     body = [part for name in names for part in (parts[name], draw.integers(64, 68, draw.integers(0, 3)).tolist())]
     # A shared beginning gives cache hits. One of rows does even where the text after it must be scored.
     opening = openings["rows" in has]
+    where = {"positions": [-2, -1]} if draw.random() < 0.7 else {}
     params = SamplingParams(
         max_tokens=int(draw.integers(4, 22)),
         n=2 if "`n`" in has else 1,
@@ -81,7 +82,7 @@ def draw_request(draw, openings, attending_layer):
         allowed_token_ids=list(range(64, 68)),  # few, so that draft tokens are often right
         latent_steps=int(draw.integers(1, 4)) * ("latent steps" in has),
         soft_steps=2 * ("soft steps" in has),
-        steering=[{"layer": 1, "rows": openings[1][0], "scale": draw.integers(1, 3)}] if "steering" in has else None,
+        steering=[{"layer": 1, "rows": openings[1][0]} | where] if "steering" in has else None,
         return_attention=attending_layer if "attention" in has else None,
         prompt_logprobs=1 if "prompt logprobs" in has else None,
         return_hidden_states=str(draw.choice(["all", "last", "last", "mean"])) if "hidden states" in has else None,
@@ -185,6 +186,8 @@ def test_every_pair_of_features(start, vision_folder_of, happened, tmp_path):
         compiled = events.compilations()
         for _ in range(ROUNDS):
             requests = [draw_request(draw, openings, attending_layer) for _ in range(AT_ONCE)]
+            # Neighbours that begin alike find each other's pages, even in so small a cache.
+            requests.sort(key=lambda request: ("rows" in request[0], request[3] is None, "priority" in request[0]))
             features, prompts, params, loras = map(list, zip(*requests, strict=True))
             priorities = [-1 * ("priority" in has) for has in features]
             with ThreadPoolExecutor() as pool:
