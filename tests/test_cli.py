@@ -99,6 +99,11 @@ def test_the_command_leaves_an_installed_torch_alone(folder_of, tmp_path):
     assert "PyTorch" not in subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
 
 
+def test_a_switch_without_a_fixed_default_has_both_forms():
+    for flag, value in (("--unroll-layers", True), ("--no-unroll-layers", False)):
+        assert parse_arguments(["serve", "model", flag])[1]["unroll_layers"] is value
+
+
 def test_every_option_is_documented():
     manual = (ROOT / "docs/flags.md").read_text().replace("[no-]", "").replace("-", "_")
     assert [option.name for option in fields(EngineConfig) if f"`__{option.name}`" not in manual] == []

@@ -20,7 +20,7 @@ PRINTS = {
     "docs/encoders.md": [r"\(3, 576\)", "17 positions", r"\[5, 5, 5, 5, 5, 5, 5, 5\]"],
     "docs/images.md": ["[Cc]at"],
     "docs/python.md": [r"(\w+\W+){8}"],
-    "docs/reaching-in.md": ["terrible|bad|awful|horrible"],
+    "docs/reaching-in.md": ["terrible|bad|awful|waste"],
     "docs/responses.md": ["Paris"],
     "docs/rows.md": [r"\(576,\)"],
     "docs/start.md": [r"^\d\d positions", "10 rows", "[Cc]at", r"\(\d\d, 576\)", "^True$"],

@@ -125,7 +125,7 @@ def _flag_for(option: Field[Any]) -> Flag:
         help_text += f" Default: {option.default}."
     if option.name in NAMED_PATHS:
         return {"help": help_text, "nargs": "+", "action": _NamedPathsAction, "metavar": "NAME=PATH"}
-    if option.type is bool:
+    if option.type in (bool, bool | None):
         return {"help": help_text, "action": SWITCH}
     if str(option.type).startswith("list"):
         return {"help": help_text, "nargs": "+"}

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from collections.abc import Callable
 from typing import Protocol
 
@@ -39,9 +40,14 @@ class Claim:
         self.requests = 0
         self.size = 0
         self.is_open = True
+        self._field_bytes = 0
+
+    def hold_fields(self, size: int) -> None:
+        """A parsed body lives as long as its response. So each later `reserve` adds this."""
+        self._field_bytes = size
 
     def reserve(self, requests: int, size: int) -> None:
-        self._admission.resize(self, requests, size)
+        self._admission.resize(self, requests, size + self._field_bytes)
 
     def shrink(self, size: int) -> None:
         self._admission.resize(self, self.requests, min(size, self.size))
@@ -128,13 +134,14 @@ class Admission:
                 self._set(claim, 0, 0)
                 claim.is_open = False
 
-    def _plan_sweep(self) -> None:
+    def _plan_sweep(self, seconds: float = _SWEEP_SECONDS) -> None:
         if self._outputs and not self._will_sweep:
             self._will_sweep = True
-            asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self._sweep)
+            asyncio.get_running_loop().call_later(seconds, self._sweep)
 
     def _sweep(self) -> None:
         self._will_sweep = False
+        started = time.monotonic()
         generated = {claim: output.generated_bytes for claim, output in self._outputs.items()}
         limit = self._settings.max_waiting_bytes
         with self._lock:
@@ -151,7 +158,8 @@ class Admission:
             status = 413 if largest.size + generated[largest] > limit else 429
             message = f"The output has grown to {generated[largest]} bytes; --max-waiting-bytes is {limit} for all."
             self._outputs[largest].fail(ApiError(status, message))
-        self._plan_sweep()
+        # With tens of thousands of prompts it takes a while, and must not come to fill the event loop.
+        self._plan_sweep(max(_SWEEP_SECONDS, 20 * (time.monotonic() - started)))
 
 
 def _check_limit(unit: str, needed: int, held: int, limit: int) -> None:

@@ -7,7 +7,7 @@ the response ends.
 import asyncio
 import re
 import time
-from collections.abc import Container
+from collections.abc import Callable, Container
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -32,6 +32,8 @@ _FORM_PARSERS = Lanes("form", first_size=2**18, threads=[1, 1])
 
 # A body that has arrived but is not parsed yet: the chunks of its JSON, or a multipart form.
 RawBody = list[bytes] | Form
+# Is told the size of a body without its tensors and files, which are freed once they are decoded.
+NoteSize = Callable[[int], None]
 
 
 class _Upload:
@@ -103,14 +105,14 @@ async def read_body(request: Request, claim: Claim, timeout: float) -> RawBody:
     return received
 
 
-def parse(received: RawBody) -> Any:
+def parse(received: RawBody, note_size: NoteSize) -> Any:
     """Empties `received`, and returns the request as JSON values."""
     if isinstance(received, Form):
-        return _parse_form(received)
-    return parse_json(received)
+        return _parse_form(received, note_size)
+    return parse_json(received, note_size)
 
 
-def parse_upload(received: RawBody, declared: Container[str]) -> dict[str, Any]:
+def parse_upload(received: RawBody, declared: Container[str], note_size: NoteSize) -> dict[str, Any]:
     """Empties `received`, and returns a form's fields: `file` as bytes, and the rest as text.
 
     Validation converts the declared ones. Any other is read as JSON if it can be, to see whether it changes anything.
@@ -118,7 +120,9 @@ def parse_upload(received: RawBody, declared: Container[str]) -> dict[str, Any]:
     if not isinstance(received, Form):
         raise malformed_body("The body must be a multipart form, with the audio in the field file.")
     fields: dict[str, Any] = {}
-    for name, content in received.take_fields().items():
+    contents = received.take_fields()
+    note_size(sum(len(content) for name, content in contents.items() if name != "file"))
+    for name, content in contents.items():
         name = name.removesuffix("[]")
         fields[name] = content if name == "file" else content.decode(errors="replace") or None
         if name not in declared:
@@ -135,7 +139,7 @@ def _reserve(claim: Claim, size: int) -> None:
         raise TimeoutError
 
 
-def _parse_form(form: Form) -> Any:
+def _parse_form(form: Form, note_size: NoteSize) -> Any:
     """Replaces each tensor that is given as "attachment:NAME" with the bytes of the form's field NAME."""
     request_json, attachments = form.take()
 
@@ -147,4 +151,4 @@ def _parse_form(form: Form) -> Any:
             raise malformed_body(f"The multipart form has no field named {name[:64]!r}.")
         return attachments[name]
 
-    return map_tensor_fields(parse_json([request_json]), resolve)
+    return map_tensor_fields(parse_json([request_json], note_size), resolve)

@@ -53,7 +53,7 @@ def add_control_routes(
             require(body_type.needs)
             with closing(Claim(admission)) as claim:
                 received = await read_body(request, claim, settings.client_timeout)
-                body = await _in_thread(lambda: body_type.parse(parse(received), service, settings))
+                body = await _in_thread(lambda: body_type.parse(parse(received, claim.hold_fields), service, settings))
                 content = await _in_thread(partial(body.apply, service, settings, partial(claim.reserve, 1)))
             response_type = PlainTextResponse if isinstance(content, str) else JSONResponse
             return response_type(content, headers=body.response_headers())

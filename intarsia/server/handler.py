@@ -25,8 +25,8 @@ TokenRequest = TokenizeRequest | DetokenizeRequest | EmbedTokensRequest
 # From a parsed body, the service, the settings, the request's id and the function that reserves room.
 MakeReply = Callable[[Any, Service, Settings, str, Reserve], Reply]
 
-# By the size of the body. At most half of the first lane can be waiting for a URL, so the others keep working.
-_READERS = Lanes("reader", first_size=2**14, threads=[2 * MOST_FETCHES, 16, 16, 16, 16, 16, 8])
+# By the size of the body. Those that wait for a URL do not count, so the others keep working.
+_READERS = Lanes("reader", first_size=2**14, threads=[64, 16, 16, 16, 16, 16, 8], most_aside=MOST_FETCHES)
 
 
 class Handler:
@@ -79,8 +79,9 @@ class Handler:
         received = await read_body(request, claim, self._settings.client_timeout)
 
         def parse_and_process() -> Result:
-            fields = parse_upload(received, body_type.declared_fields()) if body_type.is_form else parse(received)
-            return process(fields)
+            if body_type.is_form:
+                return process(parse_upload(received, body_type.declared_fields(), claim.hold_fields))
+            return process(parse(received, claim.hold_fields))
 
         return await _READERS.start(claim.size, parse_and_process)
 

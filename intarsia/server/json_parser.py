@@ -10,6 +10,7 @@ import re
 import secrets
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from json.scanner import py_make_scanner  # type: ignore[attr-defined]
 from typing import Any
 
@@ -20,6 +21,8 @@ from intarsia.serving.intake.tensors import STEERING_ROWS, TENSOR_FIELDS, Base64
 
 MAX_VALUES = 2**24
 _MOST_VALUES_AT_ONCE = 2**19  # which take a native parser some tens of milliseconds
+_DEEPEST = 200
+_SURROGATE = re.compile("[\ud800-\udfff]")
 GZIP_MAGIC = b"\x1f\x8b"
 
 # Searches go window by window, so that none holds the GIL for long.
@@ -41,8 +44,8 @@ _KEYS_ABOVE_TENSORS = (
 )
 
 
-def parse_json(chunks: list[bytes]) -> Any:
-    """Empties `chunks`. A long string in a tensor field comes back as `Base64`."""
+def parse_json(chunks: list[bytes], note_size: Callable[[int], None] = lambda size: None) -> Any:
+    """Empties `chunks`. A long string in a tensor field comes back as `Base64`, and `note_size` is told of the rest."""
     raw = b"".join(chunks).removeprefix(codecs.BOM_UTF8)
     chunks.clear()
     if raw.startswith(GZIP_MAGIC):
@@ -59,11 +62,13 @@ def parse_json(chunks: list[bytes]) -> Any:
         try:
             content = map_tensor_fields(load(shortened), lambda text: extracted.pop(text, text))
             if not extracted:  # every placeholder was in a tensor field
+                note_size(len(shortened))
                 return content
         except ValueError:
             pass
 
     # Nothing was extracted, or what looked like a tensor was something else, such as text, or the JSON is invalid.
+    note_size(len(raw))
     try:
         return load(raw)
     except ValueError as error:
@@ -91,9 +96,22 @@ def _load_in_python(raw: bytes) -> Any:
     decoder: Any = json.JSONDecoder()
     decoder.scan_once = py_make_scanner(decoder)
     try:
-        return decoder.decode(raw.decode())
+        content = decoder.decode(raw.decode())
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
+    _check_as_pydantic(content, depth=0)
+    return content
+
+
+def _check_as_pydantic(value: Any, depth: int) -> None:
+    """Python's parser takes what could not be written back."""
+    if depth > _DEEPEST:
+        raise ValueError("it is nested too deeply")
+    if isinstance(value, str) and not value.isascii() and _SURROGATE.search(value):
+        raise ValueError("it has a lone surrogate")
+    if isinstance(value, dict | list):
+        for item in chain(value, value.values()) if isinstance(value, dict) else value:
+            _check_as_pydantic(item, depth + 1)
 
 
 def _extract_base64(raw: bytes) -> tuple[bytes, dict[str, Base64]]:

@@ -18,7 +18,7 @@ Body = TypeVar("Body", bound=EngineRequest)
 GenerationBody = TypeVar("GenerationBody", bound=GenerationRequest)
 
 _LOWEST_LOGPROB = -9999.0
-_BYTES_PER_UNIT = 2048  # copying this many takes about as long as writing a token
+BYTES_PER_TOKEN_TIME = 2048  # copying this many takes about as long as writing a token
 
 
 class Writer(ABC, Generic[Body]):
@@ -60,10 +60,10 @@ class Writer(ABC, Generic[Body]):
         for completion in output.outputs:
             size += 1 + len(completion.token_ids) * (1 + self._generation.logprobs_per_token)
             if completion.index not in self.started:
-                size += self.echo_bytes // _BYTES_PER_UNIT + self._prompt_size(output)
+                size += self.echo_bytes // BYTES_PER_TOKEN_TIME + self._prompt_size(output)
             if completion.finish_reason:
                 arrays = (completion.hidden_states, completion.attention)
-                size += sum(array.nbytes for array in arrays if array is not None) // _BYTES_PER_UNIT
+                size += sum(array.nbytes for array in arrays if array is not None) // BYTES_PER_TOKEN_TIME
         return size
 
     def _prompt_size(self, output: RequestOutput) -> int:

@@ -2,8 +2,10 @@
 
 import asyncio
 import math
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import TypeVar
 
 Result = TypeVar("Result")
@@ -11,18 +13,45 @@ Result = TypeVar("Result")
 _SIZE_RATIO = 4  # from one lane to the next
 # Output is measured in tokens and logprobs, each of which takes a few microseconds. This many are not worth a thread.
 QUICK_OUTPUT = 48
+_own = threading.local()
 
 
 class Lanes:
-    def __init__(self, name: str, first_size: int, threads: list[int]) -> None:
-        """The first lane takes work of up to `first_size`. `threads` has a count for each lane."""
+    def __init__(self, name: str, first_size: int, threads: list[int], most_aside: int = 0) -> None:
+        """The first lane takes work of up to `first_size`.
+
+        `threads` has a count for each lane. So many may work at once, beside `most_aside` that have stepped aside.
+        """
         self._first_size = first_size
-        self._pools = [ThreadPoolExecutor(count, thread_name_prefix=f"intarsia-{name}") for count in threads]
+        self._pools = [ThreadPoolExecutor(count + most_aside, f"intarsia-{name}") for count in threads]
+        self._turns = [threading.Semaphore(count) for count in threads]
 
     def start(self, size: int, work: Callable[[], Result]) -> asyncio.Future[Result]:
         """Cancelling the future drops work that has not begun."""
-        lane = math.ceil(math.log(max(size / self._first_size, 1), _SIZE_RATIO))
-        return asyncio.get_running_loop().run_in_executor(self._pools[min(lane, len(self._pools) - 1)], work)
+        lane = min(math.ceil(math.log(max(size / self._first_size, 1), _SIZE_RATIO)), len(self._pools) - 1)
+        is_over = threading.Event()
+
+        def in_turn() -> Result:
+            _own.turns = self._turns[lane]
+            with _own.turns:
+                if is_over.is_set():
+                    raise CancelledError
+                return work()
+
+        future = asyncio.get_running_loop().run_in_executor(self._pools[lane], in_turn)
+        future.add_done_callback(lambda _: is_over.set())
+        return future
+
+
+@contextmanager
+def stepping_aside() -> Iterator[None]:
+    """For a long wait. On a lane's thread, other work of that lane may run meanwhile."""
+    turns = getattr(_own, "turns", None) or threading.Semaphore()
+    turns.release()
+    try:
+        yield
+    finally:
+        turns.acquire()
 
 
 # This work needs the interpreter throughout, so more threads would only keep the event loop waiting for that.

@@ -25,6 +25,7 @@ from tests.support.serving import read_metrics, serve_in_thread, server_process,
 HEAD = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
 # Tens of megabytes, which no socket's buffer takes in.
 LARGE_ANSWER = {"prompt": list(range(5, 125)), "prompt_logprobs": 20, "n": 128, "max_tokens": 1}
+LONG = "a " * 10**6
 FLAGS = [f"--{name}={value}" for name, value in SMALL.items() if name != "use_tqdm_on_load"]
 
 
@@ -101,6 +102,24 @@ def test_a_client_that_stops_reading_is_dropped(serve):
         wait_for(lambda: held(url) == 0)
 
 
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [("completions", {"prompt": "a", "user": LONG}), ("responses", {"input": "a", "reasoning": {"summary": LONG}})],
+    ids=["completions", "responses"],
+)
+def test_any_field_of_a_waiting_request_is_counted(serve, llm, route, body):
+    with serve() as url, ThreadPoolExecutor() as pool:
+        llm._service.control.pause("keep", clear_cache=False)
+        try:
+            answer = pool.submit(httpx.post, f"{url}/v1/{route}", json=body, timeout=60)
+            wait_for(lambda: llm._service.thread.load()[0])
+            assert held(url) > len(LONG)
+        finally:
+            llm._service.control.resume()
+        assert answer.result().status_code == 200
+        wait_for(lambda: held(url) == 0)
+
+
 def test_each_choices_echo_is_counted_even_if_the_prompt_is_truncated(serve):
     messages = [{"role": "assistant", "content": "a" * 10**5}]
     body = {"messages": messages, "echo": True, "truncate_prompt_tokens": 8, "max_tokens": 1}
@@ -155,7 +174,7 @@ def test_a_body_of_very_many_values_is_read_like_any_other(url, monkeypatch):
     expected = complete(url, **body).json()["choices"]
     monkeypatch.setattr("intarsia.server.json_parser._MOST_VALUES_AT_ONCE", 0)
     assert complete(url, **body).json()["choices"] == expected
-    for content in (b'{"prompt": [1,', b"[" * 9999, b'{"prompt": "\\ud800"}', b'{"prompt": "\xff"}'):
+    for content in (b'{"prompt": [1,', b"[" * 9999, b"[" * 300 + b"]" * 300, b'{"\\ud800": 1}', b'{"prompt": "\xff"}'):
         assert httpx.post(f"{url}/v1/completions", content=content).status_code == 400
 
 

@@ -12,6 +12,7 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
 from intarsia.client import multipart_body
+from intarsia.server.responses.items import OutputItems
 from intarsia.server.settings import Settings
 from tests.support.payloads import encoded
 from tests.support.serving import serve_in_thread
@@ -215,9 +216,10 @@ def test_reasoning_then_a_call_and_then_its_result(thinker):
         ({"background": True}, "background", "not supported"),
         ({"conversation": "conv_1"}, "conversation", "not supported"),
         ({"n": 2}, "n", "not supported"),
+        ({"num_return_sequences": 2}, "num_return_sequences", "not supported"),
         ({"num_beams": 2}, "num_beams", "not supported"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_refusals_name_the_field(client, fields, param, message):
     error = httpx.post(f"{client.base_url}responses", json={"input": "a"} | fields).json()["error"]
@@ -229,6 +231,21 @@ def test_truncation_and_unknown_fields(client):
         model="tiny", input="a" * 999, truncation="auto", max_output_tokens=8, extra_body={"temprature": 0}
     )
     assert (raw.parse().usage.input_tokens, raw.headers["x-ignored-fields"]) == (120, "temprature")
+    long = client.responses.create(model="tiny", input="a" * 999, truncation="auto", max_output_tokens=128)
+    assert long.usage.input_tokens == 64
+
+
+def test_one_delta_may_end_a_call_and_go_on_with_text():
+    items = OutputItems()
+    opening = {"index": 0, "id": "call", "function": {"name": "f", "arguments": '{"a": '}}
+    for delta in (
+        {"tool_calls": [opening]},
+        {"content": "Done.", "tool_calls": [{"index": 0, "function": {"arguments": "1}"}}]},
+    ):
+        list(items.add(delta, []))
+    list(items.end("completed"))
+    call, message = items.items
+    assert (call["arguments"], message["content"][0]["text"]) == ('{"a": 1}', "Done.")
 
 
 def test_a_failure_in_a_stream_is_its_last_event(client):

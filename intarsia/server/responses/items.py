@@ -29,13 +29,19 @@ class OutputItems:
         self._call_index = None
 
     def add(self, delta: Object, logprobs: Sequence[Object]) -> Iterator[Object]:
+        calls = delta.get("tool_calls", ())
+        # What ends the open call came before any text in the same delta.
+        yield from self._add_calls([call for call in calls if call["index"] == self._call_index])
         if reasoning := delta.get("reasoning"):
             yield from self._add_text("reasoning", reasoning, [])
         if (content := delta.get("content")) or (logprobs and self._open_type == "message"):
             yield from self._add_text("message", content or "", logprobs)
-        for call in delta.get("tool_calls", ()):
+        yield from self._add_calls([call for call in calls if call["index"] != self._call_index])
+
+    def _add_calls(self, calls: list[Object]) -> Iterator[Object]:
+        for call in calls:
             function = call["function"]
-            if self._open_type != "function_call" or call["index"] != self._call_index:
+            if call["index"] != self._call_index:
                 self._call_index = call["index"]
                 yield from self._open("function_call", call_id=call["id"], name=function["name"], arguments="")
             if arguments := function.get("arguments"):

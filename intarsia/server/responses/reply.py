@@ -18,6 +18,7 @@ from intarsia.server.responses.items import Object, OutputItems, new_id
 from intarsia.server.responses.request import ResponseRequest, messages_of
 from intarsia.server.responses.store import ResponseStore, Stored
 from intarsia.server.settings import Settings
+from intarsia.server.writers import BYTES_PER_TOKEN_TIME
 from intarsia.serving.errors import InputError
 from intarsia.serving.lanes import QUICK_OUTPUT
 from intarsia.serving.outputs import RequestOutput
@@ -32,6 +33,8 @@ _OUR_NAMES = {
     "reasoning_effort": "reasoning.effort",
     "verbosity": "text.verbosity",
 }
+_ECHOED = {"instructions", "previous_response_id", "max_output_tokens", "top_logprobs", "reasoning", "tools"}
+_ECHOED |= {"tool_choice", "parallel_tool_calls", "truncation", "metadata"}
 
 
 class ResponseReply(Reply):
@@ -45,7 +48,7 @@ class ResponseReply(Reply):
         reserve: Reserve,
     ) -> None:
         self._store = store
-        self._request = request = ResponseRequest.read(content)
+        request = ResponseRequest.read(content)
         earlier = Stored(b"", ())
         if request.previous_response_id is not None:
             earlier = store.get(request.previous_response_id, "previous_response_id")
@@ -56,10 +59,16 @@ class ResponseReply(Reply):
             self._turns = ()
             turn_bytes = 0
 
+        text_format = (request.text and request.text.format) or {"type": "text"}
+        self._echoed = request.model_dump(include=_ECHOED) | {"text": {"format": text_format}}
+        # Once as objects, and as JSON in each of a stream's two opening events.
+        self._echoed_bytes = 3 * len(large_json(self._echoed))
+        own_bytes = turn_bytes + self._echoed_bytes
+
         with _in_our_names():
             chat = request.as_chat(earlier.messages() + messages, service.limits.max_model_len)
             super().__init__(
-                chat, ChatWriter, service, settings, request_id, lambda n, size: reserve(n, size + turn_bytes)
+                chat, ChatWriter, service, settings, request_id, lambda n, size: reserve(n, size + own_bytes)
             )
         self.is_streaming = request.stream
         self._generations[0].requests[0].streams = request.stream or bool(self._generations[0].params.stop)
@@ -72,6 +81,10 @@ class ResponseReply(Reply):
     def _keeps_what_it_writes(self) -> bool:
         return True
 
+    @property
+    def output_size(self) -> int:
+        return super().output_size + self._echoed_bytes // BYTES_PER_TOKEN_TIME
+
     async def full_response(self) -> Object:
         async with aclosing(self._outputs()) as outputs:
             async for _, output in outputs:
@@ -80,20 +93,24 @@ class ResponseReply(Reply):
 
     async def stream_response(self) -> AsyncGenerator[bytes, None]:
         opening = ({"type": f"response.{name}", "response": self._response()} for name in ("created", "in_progress"))
-        yield self._encoded(opening, small_json)
+        yield await self._whole(opening)
         try:
             async with aclosing(self._outputs()) as outputs:
                 async for _, output in outputs:
                     size = self.output_size if output.finished else self._writers[0].size_of(output)
                     encode = small_json if size <= QUICK_OUTPUT else large_json
                     yield await self._in_turn(size, partial(self._encoded, self._events_of(output), encode))
-            yield await self._in_turn(self.output_size, partial(self._encoded, self._last_events(), large_json))
+            yield await self._whole(self._last_events())
         except STREAM_ERRORS as error:
             self._status = "failed"
             cause = ApiError.of(error)
             code = {400: "invalid_prompt", 429: "rate_limit_exceeded"}.get(cause.status, "server_error")
             response = self._response() | {"output": [], "error": {"code": code, "message": str(cause)}}
-            yield self._encoded([{"type": "response.failed", "response": response}], small_json)
+            yield await self._whole([{"type": "response.failed", "response": response}])
+
+    async def _whole(self, events: Iterable[Object]) -> bytes:
+        """For events that hold the whole response."""
+        return await self._in_turn(self.output_size, partial(self._encoded, events, large_json))
 
     def _events_of(self, output: RequestOutput) -> Iterator[Object]:
         [completion] = output.outputs
@@ -123,11 +140,8 @@ class ResponseReply(Reply):
         return response
 
     def _response(self) -> Object:
-        request = self._request
         params = self._generations[0].params
-        echoed = {"instructions", "previous_response_id", "max_output_tokens", "top_logprobs", "reasoning", "tools"}
-        echoed |= {"tool_choice", "parallel_tool_calls", "truncation", "metadata"}
-        return request.model_dump(include=echoed) | {
+        return self._echoed | {
             "id": self._id,
             "object": "response",
             "created_at": self._envelope["created"],
@@ -138,7 +152,6 @@ class ResponseReply(Reply):
             "output": self._items.items,
             "temperature": params.temperature,
             "top_p": params.top_p,
-            "text": {"format": (request.text and request.text.format) or {"type": "text"}},
             "store": bool(self._turns),
             "background": False,
             "usage": None,

@@ -20,6 +20,7 @@ _REFUSED: dict[str, tuple[Any, ...]] = {
     "context_management": ([],),
     "messages": (),
     "n": (1,),
+    "num_return_sequences": (1,),
     "echo": (False,),
     "return_token_ids": (False,),
     "prompt_logprobs": (),
@@ -110,7 +111,8 @@ class ResponseRequest(RequestBody):
             "parallel_tool_calls": self.parallel_tool_calls,
         }
         if self.truncation == "auto":  # it keeps the end, and leaves room for the output
-            own["truncate_prompt_tokens"] = max(max_model_len - (self.max_output_tokens or max_model_len // 8), 1)
+            room = min(self.max_output_tokens or max_model_len // 8, max_model_len // 2)
+            own["truncate_prompt_tokens"] = max_model_len - max(room, 1)
         passed_on = self.model_extra or {}
         chat = passed_on | {name: value for name, value in own.items() if value is not None}
         passed_on.clear()

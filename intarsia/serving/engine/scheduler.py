@@ -39,7 +39,7 @@ class Scheduler:
         self.steering = SteeringTable(limits)
         self.waiting = WaitingQueue(limits.token_budget // _SHORT_SHARE)
         # They have had their turn, and wait for room for an adapter, steering or taps while others pass them.
-        self.blocked: dict[Request, None] = {}
+        self.blocked = WaitingQueue(short_length=0)
         self.parked = ParkedRequests()
         self.running: dict[Request, int] = {}  # to its slot, oldest first
         # Ended requests that another may go on from. They keep their slots and pages only until those are needed.
@@ -66,7 +66,7 @@ class Scheduler:
 
     def remove(self, request: Request) -> None:
         self.waiting.discard(request)
-        self.blocked.pop(request, None)
+        self.blocked.discard(request)
         self.parked.requests.discard(request)
         self._prefilling.pop(request, None)
         slot = self.running.pop(request, None)
@@ -257,9 +257,10 @@ class Scheduler:
 
     def _admit_next(self) -> int | None:
         while (self.waiting or self.blocked) and self._may_admit_more():
-            request = next(iter(self.blocked), None)
-            if request is None or self._places_for(request) is None:
-                request = self.waiting.first()
+            request = self.waiting.first()
+            blocked = self._blocked_ahead_of(request)
+            if blocked and self._places_for(blocked):
+                request = blocked
             if request is None:
                 return None
             was_blocked = request in self.blocked
@@ -273,8 +274,8 @@ class Scheduler:
         self._pages_looked_up += _PAGES_PER_REQUEST
         places = None if self._would_keep_others_blocked(request) else self._places_for(request)
         if places is None:
-            self.waiting.discard(request)
-            self.blocked[request] = None
+            if request in self.waiting:
+                self.blocked.take_from(self.waiting, request)
             return None
 
         self._pages_looked_up += self.limits.pages_for(request.length) * self.limits.kv_groups
@@ -282,7 +283,7 @@ class Scheduler:
         hit = self.cache.lookup(request)
         if self.parked.park_if_lacking_rows(request, hit.length):
             self.waiting.discard(request)
-            self.blocked.pop(request, None)
+            self.blocked.discard(request)
             return None
         if self._is_worth_waiting(hit):
             return None
@@ -296,10 +297,16 @@ class Scheduler:
         self._start_prefill(slot, request, hit.length, places)
         return slot
 
+    def _blocked_ahead_of(self, waiting: Request | None) -> Request | None:
+        first = self.blocked.first()
+        if first and waiting and self.waiting.place_of(waiting) < self.blocked.place_of(first):
+            return None
+        return first
+
     def _would_keep_others_blocked(self, request: Request) -> bool:
         """What the first blocked request needs takes no new users, so that it comes free in the end."""
-        first = next(iter(self.blocked), request)
-        if first is request:
+        first = self._blocked_ahead_of(request) if request in self.waiting else None
+        if first is None:
             return False
         if first.adapter and request.adapter:
             emptying = self.slots.least_used_adapter_slot(self.limits.adapter_slots)

@@ -75,6 +75,19 @@ def test_others_pass_a_request_that_waits_for_an_adapters_slot_but_cannot_keep_i
     assert blocked.output_ids == prefilled([1], adapter_number=2).generate(4)
 
 
+def test_requests_that_wait_for_an_adapters_slot_go_by_priority():
+    limits = make_limits(adapter_slots=1)
+    engine = engine_of(limits)
+    others = [make_request(limits, [1], adapter_number=1 + at % 2, priority=9) for at in range(10)]
+    for request in others:
+        engine.add(request)
+    engine.step()
+    engine.add(urgent := make_request(limits, [1], adapter_number=3, priority=-5))
+    while not urgent.finish_reason:
+        engine.step()
+    assert sum(bool(request.finish_reason) for request in others) == 1
+
+
 class GatedGrammar:
     failure = None
 

@@ -15,6 +15,7 @@ from urllib.request import url2pathname
 from intarsia import __version__
 from intarsia.serving.errors import BusyError, InputError
 from intarsia.serving.intake.tensors import decode_base64
+from intarsia.serving.lanes import stepping_aside
 
 MAX_BYTES = 2**28  # of a file
 SECONDS = 5.0  # for a whole download, redirects included
@@ -89,7 +90,8 @@ class _Download:
             raise BusyError(f"{MOST_FETCHES} URLs are being fetched. Try again later, or send a data URL.")
         threading.Thread(target=self._work, args=(url,), daemon=True, name="intarsia-fetch").start()
         try:
-            return self._result.result(SECONDS)
+            with stepping_aside():
+                return self._result.result(SECONDS)
         finally:
             _fetches.release()
             self._abort()
