@@ -20,9 +20,13 @@ PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 QUICK := JAX_DISABLE_MOST_OPTIMIZATIONS=1
 TORCH_FREE := $(addprefix tests/ops/test_,attention.py experts.py gpu_plan.py linear.py scaled_matmul.py) \
 	$(addprefix tests/compile_cache/test_,lowering.py targets.py) tests/serving/test_without_torch.py
+# Their slow tests try more cases of what their quick ones check. With them, CI would take too long.
+SWEEPS := $(addprefix tests/model/test_,every_feature.py int8.py quantized.py training.py) \
+	tests/ops/test_attention.py tests/compile_cache/test_lowering.py \
+	tests/serving/test_same_bits.py tests/serving/engine/test_random_traffic.py
 FOR_TARGETS := .ci/offline $(TARGETS)/bin/pytest -m every_target
 
-.PHONY: serve test test-slow test-install test-isolated test-newest test-tpu test-gpu-targets test-targets test-limits
+.PHONY: serve test test-slow test-sweeps test-install test-isolated test-newest test-tpu test-gpu-targets test-targets test-limits
 .PHONY: soak fuzz docs lint bench accuracy gpu-report
 .PRECIOUS: $(VENV)/.has-% $(NEWEST)/.has-% $(TARGETS)/.has-%
 
@@ -33,7 +37,10 @@ test: $(VENV)/.has-test
 	$(QUICK) $(BIN)/pytest $(PARALLEL) $(ARGS)
 
 test-slow: $(VENV)/.has-test
-	$(QUICK) $(BIN)/pytest $(PARALLEL) -m slow $(ARGS)
+	$(QUICK) $(BIN)/pytest $(PARALLEL) -m slow $(addprefix --ignore=,$(SWEEPS)) $(ARGS)
+
+test-sweeps: $(VENV)/.has-test
+	$(QUICK) $(BIN)/pytest $(PARALLEL) -m slow $(or $(ARGS),$(SWEEPS))
 
 test-install: $(VENV)/.has-test
 	$(BIN)/pytest $(PARALLEL) -m install $(ARGS)

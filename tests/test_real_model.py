@@ -119,15 +119,16 @@ def test_gpt2_from_ids_from_rows_and_with_latent_steps():
     reference.assert_same(latent, reference.with_latent_steps(rows, 3), count=4)
 
 
-def test_the_default_path_is_closer_to_float32_than_transformers_bfloat16(tokenizer, exact, narrow):
+def test_sixteen_bits_are_closer_to_float32_than_transformers_bfloat16(tokenizer, exact, narrow):
+    """With AVX512-BF16, `auto` rounds each product's inputs. On other processors it is `mixed`."""
     ids = tokenizer.encode(" ".join((Path(__file__).parents[1] / "LICENSE").read_text().split()))[:200]
     rows = exact.embed(ids)
-    with one_bucket():
-        llm = LLM(REAL_MODEL, **FEW_BUCKETS)
-    [output] = llm.generate({"prompt_embeds": rows, "prompt_token_ids": ids}, greedy(1, prompt_logprobs=1))
-    ours = np.array([found[token].logprob for token, found in zip(ids[1:], output.prompt_logprobs[1:], strict=True)])
     expected, theirs = (model.logprobs(rows)[np.arange(199), ids[1:]] for model in (exact, narrow))
-    assert np.abs(ours - expected).mean() < np.abs(theirs - expected).mean() / 4
+    for dtype, share in (("mixed", 1 / 4), ("auto", 1 / 2)):
+        with one_bucket(), LLM(REAL_MODEL, dtype=dtype, **FEW_BUCKETS) as llm:
+            [output] = llm.generate({"prompt_embeds": rows, "prompt_token_ids": ids}, greedy(1, prompt_logprobs=1))
+        ours = [found[token].logprob for token, found in zip(ids[1:], output.prompt_logprobs[1:], strict=True)]
+        assert np.abs(ours - expected).mean() < share * np.abs(theirs - expected).mean()
 
 
 def test_smolvlm_from_a_photo_and_from_its_rows():

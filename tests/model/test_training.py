@@ -33,6 +33,8 @@ def test_logits_and_the_gradient_of_the_rows_match_torch(folder_of, reference_of
     assert value == pytest.approx(expected.item(), abs=1e-4)
     np.testing.assert_allclose(gradient, rows.grad, 0, 1e-4 * float(rows.grad.abs().max()))
     assert np.abs(gradient[~is_token]).max(1).min() > 0
+    # The final norm undoes this one, so its gradient is zero but for rounding.
+    of_weights["layers"].get(model.config.num_hidden_layers - 1, {}).pop("scalar", None)
     for path, one in jax.tree.leaves_with_path(of_weights):
         # A router's correction only chooses, and a choice has no gradient.
         assert (np.abs(one).max() > 0) == ("correction" not in jax.tree_util.keystr(path)), path
