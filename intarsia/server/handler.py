@@ -91,4 +91,4 @@ async def _encoded(content: Any, size: int) -> tuple[bytes, str]:
         return content.encode(), "text/plain"
     if size <= 16 * QUICK_OUTPUT:  # encoding is quicker than building
         return small_json(content), "application/json"
-    return await OUTPUT_LANES.start(size, partial(large_json, content)), "application/json"
+    return await OUTPUT_LANES.run(size, partial(large_json, content)), "application/json"

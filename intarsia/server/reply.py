@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 # The limit on the body is not enough: a tensor file of a few bytes can declare many rows, by repeating one.
 MAX_DECODED_BYTES = 2**31
 _TOKEN_BYTES = 96  # of one that has been generated: its id and its text, first as Python objects and then as JSON
-_KEPT_LOGPROBS_BYTES = 450  # of one token in the engine, beside the numbers themselves
+_KEPT_LOGPROBS_BYTES = 128  # of one token in the engine, beside the numbers themselves
 _PROMPT_POSITION_BYTES = 48  # its id, as a number in a list, and its share of a page's key
 END_OF_STREAM = b"data: [DONE]\n\n"
 # What ends a stream with an event that says why.
@@ -149,7 +149,7 @@ class Reply:
                     if size <= QUICK_OUTPUT:
                         yield self._write_events(writer, output, small_json)
                     else:
-                        yield await OUTPUT_LANES.start(size, partial(self._write_events, writer, output, large_json))
+                        yield await OUTPUT_LANES.run(size, partial(self._write_events, writer, output, large_json))
             if options and options.include_usage:
                 yield event(self._envelope | {"choices": [], "usage": self._total_usage()})
         except STREAM_ERRORS as error:
@@ -157,7 +157,7 @@ class Reply:
         yield END_OF_STREAM
 
     async def _in_turn(self, size: int, work: Callable[[], Written]) -> Written:
-        return work() if size <= QUICK_OUTPUT else await OUTPUT_LANES.start(size, work)
+        return work() if size <= QUICK_OUTPUT else await OUTPUT_LANES.run(size, work)
 
     def _prepare(self, params: SamplingParams, reserve: Reserve) -> list[Generation]:
         body = self.body

@@ -22,6 +22,8 @@ _ERROR_RESPONSE_SECONDS = 3
 # A thread that wants the interpreter waits this long for one that does not give it up. Python's own 5 ms would be
 # paid by the engine many times in each step.
 _SWITCH_SECONDS = 0.0005
+# At Python's 700, the objects of one response are walked again and again before they are dropped.
+_OBJECTS_PER_COLLECTION = 20_000
 _ACCEPTS_PER_ROUND = 32
 
 
@@ -115,3 +117,4 @@ def dedicate_process() -> None:
     # Or else each full collection would stop all threads while it walks JAX and the compiled programs.
     gc.collect()
     gc.freeze()
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)

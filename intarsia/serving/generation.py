@@ -11,7 +11,7 @@ from typing import Any, cast
 
 from intarsia.serving.beam_params import BeamSampling
 from intarsia.serving.engine.beams import NO_SEQUENCE
-from intarsia.serving.engine.logprobs import TokenLogprobs
+from intarsia.serving.engine.logprobs import PackedLogprobs, own_logprob, unpack
 from intarsia.serving.engine.request import Request
 from intarsia.serving.lazy_list import LazyList
 from intarsia.serving.outputs import CompletionOutput, Logprob, RequestOutput
@@ -280,7 +280,7 @@ class _Sample:
 
     def _add_token(self, token: int) -> None:
         if self.request.wants_logprobs:
-            self._cumulative_logprob += self.request.logprobs[self._tokens_read].logprob
+            self._cumulative_logprob += own_logprob(self.request.logprobs[self._tokens_read])
         self._tokens_read += 1
 
         is_stop_token = token in self.request.constraints.stop_ids
@@ -366,8 +366,8 @@ def _logprob_count(params: SamplingParams) -> int:
     return _WHOLE_VOCABULARY if params.logprobs == -1 else 1 + params.logprobs
 
 
-def _decoded(tokenizer: Tokenizer | None, kept: TokenLogprobs) -> dict[int, Logprob]:
-    logprobs = kept.as_dict()
+def _decoded(tokenizer: Tokenizer | None, kept: PackedLogprobs) -> dict[int, Logprob]:
+    logprobs = unpack(kept).as_dict()
     if tokenizer:
         for token, logprob in logprobs.items():
             logprob.decoded_token = tokenizer.token_text(token)

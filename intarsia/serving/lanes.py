@@ -7,12 +7,14 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
+from weakref import WeakValueDictionary
 
 Result = TypeVar("Result")
 
 _SIZE_RATIO = 4  # from one lane to the next
 # Output is measured in tokens and logprobs, each of which takes a few microseconds. This many are not worth a thread.
 QUICK_OUTPUT = 48
+_HANDED_OVER = 2  # to a lane at once by `run`: one to work on, and the next
 _own = threading.local()
 
 
@@ -25,10 +27,21 @@ class Lanes:
         self._first_size = first_size
         self._pools = [ThreadPoolExecutor(count + most_aside, f"intarsia-{name}") for count in threads]
         self._turns = [threading.Semaphore(count) for count in threads]
+        self._queues: WeakValueDictionary[tuple[asyncio.AbstractEventLoop, int], asyncio.Semaphore]
+        self._queues = WeakValueDictionary()
+
+    async def run(self, size: int, work: Callable[[], Result]) -> Result:
+        """Like `start`, but the work queues on the event loop.
+
+        Or else hundreds of results could come back in one round of the loop, which everyone else would wait for.
+        """
+        key = asyncio.get_running_loop(), self._lane(size)
+        async with self._queues.setdefault(key, asyncio.Semaphore(_HANDED_OVER)):
+            return await self.start(size, work)
 
     def start(self, size: int, work: Callable[[], Result]) -> asyncio.Future[Result]:
         """Cancelling the future drops work that has not begun."""
-        lane = min(math.ceil(math.log(max(size / self._first_size, 1), _SIZE_RATIO)), len(self._pools) - 1)
+        lane = self._lane(size)
         is_over = threading.Event()
 
         def in_turn() -> Result:
@@ -41,6 +54,9 @@ class Lanes:
         future = asyncio.get_running_loop().run_in_executor(self._pools[lane], in_turn)
         future.add_done_callback(lambda _: is_over.set())
         return future
+
+    def _lane(self, size: int) -> int:
+        return min(math.ceil(math.log(max(size / self._first_size, 1), _SIZE_RATIO)), len(self._pools) - 1)
 
 
 @contextmanager

@@ -57,7 +57,7 @@ class AsyncOutputStream:
                 generation = self._generations[index]
                 backlog = generation.backlog
                 output = (
-                    generation.poll() if backlog <= QUICK_OUTPUT else await OUTPUT_LANES.start(backlog, generation.poll)
+                    generation.poll() if backlog <= QUICK_OUTPUT else await OUTPUT_LANES.run(backlog, generation.poll)
                 )
                 if output is None:
                     continue

@@ -7,6 +7,7 @@ likeliest continuations branch off from those slots. The caller's own requests n
 from dataclasses import dataclass, replace
 from operator import attrgetter
 
+from intarsia.serving.engine.logprobs import unpack
 from intarsia.serving.engine.request import Request
 from intarsia.serving.engine.scheduler import Scheduler
 
@@ -86,7 +87,7 @@ class BeamSearch:
     def _candidates(self) -> list[_Candidate]:
         candidates = []
         for beam, logprob in self._beams.items():
-            for token, entry in beam.logprobs[-1].as_dict().items():
+            for token, entry in unpack(beam.logprobs[-1]).as_dict().items():
                 if not self._allowed_ids or token in self._allowed_ids:
                     candidates.append(_Candidate(beam, token, logprob + entry.logprob))
         return candidates
@@ -132,7 +133,7 @@ class BeamSearch:
             count = result.params.logprobs
             if count is not None:
                 steps = zip(one.output_ids, one.beam.logprobs, strict=True)
-                result.logprobs = [logprobs.of_other(token, count) for token, logprobs in steps]
+                result.logprobs = [unpack(logprobs).of_other(token, count).packed() for token, logprobs in steps]
             result.output_ids = one.output_ids
             result.times = self.results[0].times
             reasons[index] = "stop" if one.has_stopped else "length"

@@ -1,21 +1,32 @@
 """One position's logprobs as the engine keeps them. Making objects of them is left to whoever reads the output."""
 
-from typing import NamedTuple
+import struct
+from typing import NamedTuple, NewType
 
 import numpy as np
 from jaxtyping import Float, Int
 
 from intarsia.serving.outputs import Logprob
 
+# A server may hold millions. The garbage collector skips bytes, where a pass over tuples would stop all threads.
+PackedLogprobs = NewType("PackedLogprobs", bytes)
+_HEAD = struct.Struct("diii")  # the fields of `TokenLogprobs` that are not arrays
+
 
 class TokenLogprobs(NamedTuple):
     token: int
     logprob: float
-    rank: int | None
+    rank: int
     # The others that were asked for: the likeliest in order, or else those of `logprob_token_ids`.
     other_ids: Int[np.ndarray, " others"]
     other_logprobs: Float[np.ndarray, " others"]
     are_likeliest: bool = True
+
+    def packed(self) -> PackedLogprobs:
+        head = _HEAD.pack(self.logprob, self.token, self.rank, self.are_likeliest)
+        ids = np.asarray(self.other_ids, np.int32)
+        logprobs = np.asarray(self.other_logprobs, np.float32)
+        return PackedLogprobs(head + ids.tobytes() + logprobs.tobytes())
 
     def as_dict(self) -> dict[int, Logprob]:
         """The token comes first."""
@@ -31,4 +42,17 @@ class TokenLogprobs(NamedTuple):
     def of_other(self, token: int, count: int) -> "TokenLogprobs":
         """As if another of the likeliest had been chosen, and `count` of them asked for."""
         own = self.as_dict()[token]
+        assert own.rank is not None
         return TokenLogprobs(token, own.logprob, own.rank, self.other_ids[:count], self.other_logprobs[:count])
+
+
+def unpack(packed: PackedLogprobs) -> TokenLogprobs:
+    logprob, token, rank, are_likeliest = _HEAD.unpack_from(packed)
+    ids, logprobs = np.frombuffer(packed, np.int32, offset=_HEAD.size).reshape(2, -1)
+    return TokenLogprobs(token, logprob, rank, ids, logprobs.view(np.float32), bool(are_likeliest))
+
+
+def own_logprob(packed: PackedLogprobs) -> float:
+    """Quicker than `unpack(packed).logprob`."""
+    logprob, *_ = _HEAD.unpack_from(packed)
+    return logprob

@@ -12,7 +12,7 @@ from jaxtyping import Float, Int, UInt32
 from intarsia.serving.engine.adapter_slots import Adapter
 from intarsia.serving.engine.constraints import LogitConstraints
 from intarsia.serving.engine.hidden_states import HiddenStateCollector
-from intarsia.serving.engine.logprobs import TokenLogprobs
+from intarsia.serving.engine.logprobs import PackedLogprobs
 from intarsia.serving.engine.page_keys import PageKeys
 from intarsia.serving.engine.prompt import Prompt
 from intarsia.serving.engine.speculation.ngram import NgramProposer
@@ -73,8 +73,8 @@ class Request:
     has_unread_tokens: bool = False  # until its reader clears this, it is not told of further ones
 
     output_ids: list[int] = field(default_factory=list)
-    logprobs: list[TokenLogprobs] = field(default_factory=list)
-    prompt_logprobs: dict[int, TokenLogprobs] = field(default_factory=dict)
+    logprobs: list[PackedLogprobs] = field(default_factory=list)
+    prompt_logprobs: dict[int, PackedLogprobs] = field(default_factory=dict)
     finish_reason: str | None = None
     error: str | None = None
     cached_tokens: int | None = None  # None until it first runs

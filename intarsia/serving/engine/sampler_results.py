@@ -38,12 +38,11 @@ class SamplerResult:
             if is_drawn and params.logprob_token_ids is not None:
                 listed = np.array(params.logprob_token_ids, np.int32)
                 of_listed = values[entry, 1 + best_ids.shape[1] :][: len(listed)]
-                request.logprobs.append(TokenLogprobs(*own, listed, of_listed.copy(), are_likeliest=False))
+                request.logprobs.append(TokenLogprobs(*own, listed, of_listed, are_likeliest=False).packed())
                 continue
             count = params.logprobs if is_drawn else params.prompt_logprobs
-            # Copies, since a view would keep the whole step's arrays alive.
-            ids = best_ids[entry, : None if count == -1 else count].copy()
-            logprobs = TokenLogprobs(*own, ids, values[entry, 1 : 1 + len(ids)].copy())
+            ids = best_ids[entry, : None if count == -1 else count]
+            logprobs = TokenLogprobs(*own, ids, values[entry, 1 : 1 + len(ids)]).packed()
             if is_drawn:
                 request.logprobs.append(logprobs)
             else:

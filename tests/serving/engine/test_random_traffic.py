@@ -9,6 +9,7 @@ from typing import NamedTuple
 import pytest
 
 from intarsia.serving.engine.latent import LatentRows
+from intarsia.serving.engine.logprobs import unpack
 from intarsia.serving.engine.loop import Engine
 from intarsia.serving.engine.request import Request
 from intarsia.serving.engine.speculation.config import SpeculativeConfig
@@ -173,7 +174,7 @@ def assert_as_alone(sent, limits):
     assert request.finish_reason == ("stop" if expected[-1] in request.constraints.stop_ids else "length")
     prompt = request.prompt
     if request.params.prompt_logprobs is not None:
-        scores = {at: found.as_dict()[prompt.ids[at]].logprob for at, found in request.prompt_logprobs.items()}
+        scores = {at: unpack(found).as_dict()[prompt.ids[at]].logprob for at, found in request.prompt_logprobs.items()}
         assert scores == {at: solo.hidden[at - 1] for at in range(1, len(prompt)) if prompt.has_id[at]}
     if request.hidden_states:
         hidden = solo.hidden if request.params.return_hidden_states == "all" else solo.hidden[-1:]
