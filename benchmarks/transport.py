@@ -45,7 +45,9 @@ def main() -> None:
 
         def finish() -> Reply:
             received.append(last)
-            return Reply(body.parse(received), CompletionWriter, service, Settings(["m"]), "", lambda *_: None)
+            return Reply(
+                body.parse(received, lambda _: None), CompletionWriter, service, Settings(["m"]), "", lambda *_: None
+            )
 
         return finish
 

@@ -3,18 +3,22 @@
 import asyncio
 import math
 import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _SIZE_RATIO = 4  # from one lane to the next
 # Output is measured in tokens and logprobs, each of which takes a few microseconds. This many are not worth a thread.
 QUICK_OUTPUT = 48
 _HANDED_OVER = 2  # to a lane at once by `run`: one to work on, and the next
+_SECONDS_BETWEEN_PAUSES = 0.002
+_PAUSE_SECONDS = 0.0001
 _own = threading.local()
 
 
@@ -68,6 +72,19 @@ def stepping_aside() -> Iterator[None]:
         yield
     finally:
         turns.acquire()
+
+
+def with_pauses(items: Iterable[Item]) -> Iterator[Item]:
+    """For a long loop of short NumPy calls.
+
+    Each gives the interpreter up for too short a time for another thread to take it, and Python counts that as a turn.
+    """
+    resumed = time.monotonic()
+    for item in items:
+        yield item
+        if time.monotonic() - resumed > _SECONDS_BETWEEN_PAUSES:
+            time.sleep(_PAUSE_SECONDS)
+            resumed = time.monotonic()
 
 
 # This work needs the interpreter throughout, so more threads would only keep the event loop waiting for that.

@@ -40,6 +40,7 @@ from intarsia.serving.intake.soft_prompts import SoftPrompts
 from intarsia.serving.intake.sources import RowSource
 from intarsia.serving.intake.streams import StreamContext
 from intarsia.serving.intake.tokenization import Tokenization
+from intarsia.serving.lanes import with_pauses
 from intarsia.serving.reasoning_parsers import load_thinking
 from intarsia.serving.sampling_params import SamplingParams, StructuredOutputsParams
 from intarsia.serving.senses import make_senses
@@ -158,7 +159,7 @@ class Service:
         check_thinking_budget(params, self.thinking)
         self._check_priority(priority)
         by_prompt = self._intake.requests(prompts, params, tokenization, admit, adapter)
-        return [self._generation_of(requests, lora, priority) for requests in by_prompt]
+        return [self._generation_of(requests, lora, priority) for requests in with_pauses(by_prompt)]
 
     def prepare_piece(
         self,

@@ -30,6 +30,7 @@ from intarsia.serving.intake.reader import PromptReader
 from intarsia.serving.intake.steering import SteeringOption
 from intarsia.serving.intake.streams import StreamContext
 from intarsia.serving.intake.tokenization import Tokenization
+from intarsia.serving.lanes import with_pauses
 from intarsia.serving.reasoning import Thinking
 from intarsia.serving.sampling_params import SamplingParams
 from intarsia.serving.tokenizer import Tokenizer
@@ -86,7 +87,7 @@ class Intake:
         compiled = self._compile(params)
         plans = self._plan_prompts(prompts, compiled, tokenization, admit)
         requests = []
-        for index in range(len(prompts)):
+        for index in with_pauses(range(len(prompts))):
             with naming(index if len(prompts) > 1 else None):
                 prompt = plans.popleft().build()  # dropping the plan frees its payload as soon as the rows are copied
                 requests.append(self._make_samples(prompt, compiled, adapter))
@@ -132,7 +133,7 @@ class Intake:
         plans: deque[PromptPlan] = deque()
         total_bytes = 0
         total_positions = 0
-        for index, prompt in enumerate(prompts):
+        for index, prompt in enumerate(with_pauses(prompts)):
             with naming(index if len(prompts) > 1 else None):
                 plan = self.reader.read(prompt, tokenization, compiled.params, before=None)
             total_bytes += plan.row_bytes + self._bytes_beside_rows(compiled, len(plan))
