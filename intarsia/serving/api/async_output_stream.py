@@ -42,13 +42,11 @@ class AsyncOutputStream:
         """Yields each output with its generation's place in the list. Closing the generator aborts what is left."""
         try:
             unfinished = len(self._generations)
-            in_a_row = 0
             while unfinished:
                 if not self._ready:
                     self._wake = self._loop.create_future()
                     await self._wake
-                    in_a_row = 0
-                elif (in_a_row := in_a_row + 1) % 16 == 0:
+                else:
                     await asyncio.sleep(0)  # so that one request's many prompts do not keep the loop to themselves
                 self._service.thread.check()
                 self._service.thread.engine.turn.give_way()

@@ -27,6 +27,7 @@ class PageKeys:
     _page_size: int
     _prompt_length: int
     _steered_pages: dict[int, bytes]  # by index: a digest of the steering at single positions there
+    _shares_keys: bool = False
 
     @classmethod
     def of(
@@ -74,7 +75,9 @@ class PageKeys:
         return cls(chain[1:-1], page, page_size, len(prompt), steered_pages)
 
     def copy(self) -> "PageKeys":
-        return replace(self, keys=self.keys.copy(), _last_page=self._last_page.copy())
+        """Both share the keys until they add one, since thousands of samples of one long prompt may be waiting."""
+        self._shares_keys = True
+        return replace(self, _last_page=self._last_page.copy())
 
     def extend(self, output_ids: list[int]) -> list[bytes]:
         """The keys, with those of the pages that generated tokens have filled since the last call."""
@@ -83,6 +86,9 @@ class PageKeys:
             if end > len(output_ids):
                 return self.keys
             self._last_page.update(np.array(output_ids[max(end - self._page_size, 0) : end], np.int32).tobytes())
+            if self._shares_keys:
+                self.keys = self.keys.copy()
+                self._shares_keys = False
             self.keys.append(self._last_page.digest())
             steering = self._steered_pages.get(len(self.keys))
             rows = hashlib.sha256(steering).digest() if steering else _NO_ROWS

@@ -85,6 +85,15 @@ def test_keys_do_not_depend_on_how_rows_are_cut_into_spans():
     assert PageKeys.of(cut, 4).keys == PageKeys.of(whole, 4).keys != []
 
 
+def test_samples_share_their_prompts_keys_until_they_fill_a_page():
+    first = PageKeys.of(make_prompt([1, 2, 3, 4, 5]), 4)
+    second, third = first.copy(), first.copy()
+    assert first.keys is second.keys is third.keys
+    assert first.extend([6, 7, 8]) == PageKeys.of(make_prompt([1, 2, 3, 4, 5, 6, 7, 8]), 4).keys
+    assert second.extend([8, 7, 6]) == PageKeys.of(make_prompt([1, 2, 3, 4, 5, 8, 7, 6]), 4).keys
+    assert third.keys == first.keys[:1]
+
+
 def test_rows_shared_by_samples_count_once_and_go_with_the_last(limits, engine):
     prompt = make_prompt([1000] * 5)
     requests, held = [Request(prompt, SamplingParams(), None, 4) for _ in range(2)], weakref.ref(prompt.spans[0].rows)
