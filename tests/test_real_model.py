@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import openai
 import pytest
+import torch
 import transformers
 from PIL import Image
 
@@ -119,16 +120,19 @@ def test_gpt2_from_ids_from_rows_and_with_latent_steps():
     reference.assert_same(latent, reference.with_latent_steps(rows, 3), count=4)
 
 
-def test_sixteen_bits_are_closer_to_float32_than_transformers_bfloat16(tokenizer, exact, narrow):
-    """With AVX512-BF16, `auto` rounds each product's inputs. On other processors it is `mixed`."""
+@pytest.mark.parametrize("dtype", ["mixed", "auto"])
+def test_sixteen_bits_have_under_a_quarter_of_the_error_of_transformers_bfloat16(tokenizer, exact, narrow, dtype):
     ids = tokenizer.encode(" ".join((Path(__file__).parents[1] / "LICENSE").read_text().split()))[:200]
     rows = exact.embed(ids)
     expected, theirs = (model.logprobs(rows)[np.arange(199), ids[1:]] for model in (exact, narrow))
-    for dtype, share in (("mixed", 1 / 4), ("auto", 1 / 2)):
-        with one_bucket(), LLM(REAL_MODEL, dtype=dtype, **FEW_BUCKETS) as llm:
-            [output] = llm.generate({"prompt_embeds": rows, "prompt_token_ids": ids}, greedy(1, prompt_logprobs=1))
-        ours = [found[token].logprob for token, found in zip(ids[1:], output.prompt_logprobs[1:], strict=True)]
-        assert np.abs(ours - expected).mean() < share * np.abs(theirs - expected).mean()
+    with one_bucket(), LLM(REAL_MODEL, dtype=dtype, **FEW_BUCKETS) as llm:
+        [output] = llm.generate({"prompt_embeds": rows, "prompt_token_ids": ids}, greedy(1, prompt_logprobs=1))
+    ours = [found[token].logprob for token, found in zip(ids[1:], output.prompt_logprobs[1:], strict=True)]
+    share = np.abs(ours - expected).mean() / np.abs(theirs - expected).mean()
+    # A known miss, which docs/cpu.md states. Anything worse, or on another processor, fails.
+    if dtype == "auto" and torch.cpu._is_avx512_bf16_supported() and 1 / 4 <= share < 1 / 3:
+        pytest.xfail(f"With AVX512-BF16, auto rounds each product's inputs, and has {share:.3f} of that error.")
+    assert share < 1 / 4
 
 
 def test_smolvlm_from_a_photo_and_from_its_rows():
