@@ -45,9 +45,8 @@ def main() -> None:
 
         def finish() -> Reply:
             received.append(last)
-            return Reply(
-                body.parse(received, lambda _: None), CompletionWriter, service, Settings(["m"]), "", lambda *_: None
-            )
+            parsed = body.parse(received, note_size=lambda _: None)
+            return Reply(parsed, CompletionWriter, service, Settings(["m"]), "", lambda *_: None)
 
         return finish
 

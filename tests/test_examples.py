@@ -38,8 +38,9 @@ def test_notebooks_run(name, expected, monkeypatch):
 
 def test_steering_moves_the_mood_with_its_scale(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    effects = runpy.run_path(str(EXAMPLES / "steer.py"))["effects"][1:-1]  # it levels off beyond a scale of 1
+    lowest, *effects = runpy.run_path(str(EXAMPLES / "steer.py"))["effects"]
     assert effects == sorted(effects) and effects[0] < 0 < effects[-1]
+    assert lowest < effects[1]  # the effect levels off below a scale of -1, so it is compared with that at -0.5
     assert (tmp_path / "steering.png").stat().st_size
 
 

@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 import openai
 import pytest
-import torch
 import transformers
 from PIL import Image
 
 from benchmarks.quantize import write_quantized
 from intarsia import LLM
+from intarsia.ops import host
 from tests.support import tiny_audio
 from tests.support.buckets import one_bucket
 from tests.support.docs import snippets
@@ -130,7 +130,7 @@ def test_sixteen_bits_have_under_a_quarter_of_the_error_of_transformers_bfloat16
     ours = [found[token].logprob for token, found in zip(ids[1:], output.prompt_logprobs[1:], strict=True)]
     share = np.abs(ours - expected).mean() / np.abs(theirs - expected).mean()
     # A known miss, which docs/cpu.md states. Anything worse, or on another processor, fails.
-    if dtype == "auto" and torch.cpu._is_avx512_bf16_supported() and 1 / 4 <= share < 1 / 3:
+    if dtype == "auto" and "avx512_bf16" in host.processor() and 1 / 4 <= share < 1 / 3:
         pytest.xfail(f"With AVX512-BF16, auto rounds each product's inputs, and has {share:.3f} of that error.")
     assert share < 1 / 4
 

@@ -16,7 +16,7 @@ Result = TypeVar("Result")
 _SIZE_RATIO = 4  # from one lane to the next
 # Output is measured in tokens and logprobs, each of which takes a few microseconds. This many are not worth a thread.
 QUICK_OUTPUT = 48
-_HANDED_OVER = 2  # to a lane at once by `run`: one to work on, and the next
+_MOST_IN_FLIGHT = 2  # in each lane, from `run`: one job that runs, and the next
 _SECONDS_BETWEEN_PAUSES = 0.002
 _PAUSE_SECONDS = 0.0001
 _own = threading.local()
@@ -31,6 +31,7 @@ class Lanes:
         self._first_size = first_size
         self._pools = [ThreadPoolExecutor(count + most_aside, f"intarsia-{name}") for count in threads]
         self._turns = [threading.Semaphore(count) for count in threads]
+        # A semaphore refers to its event loop, so it is kept only while in use.
         self._queues: WeakValueDictionary[tuple[asyncio.AbstractEventLoop, int], asyncio.Semaphore]
         self._queues = WeakValueDictionary()
 
@@ -40,7 +41,7 @@ class Lanes:
         Or else hundreds of results could come back in one round of the loop, which everyone else would wait for.
         """
         key = asyncio.get_running_loop(), self._lane(size)
-        async with self._queues.setdefault(key, asyncio.Semaphore(_HANDED_OVER)):
+        async with self._queues.setdefault(key, asyncio.Semaphore(_MOST_IN_FLIGHT)):
             return await self.start(size, work)
 
     def start(self, size: int, work: Callable[[], Result]) -> asyncio.Future[Result]:
@@ -75,9 +76,9 @@ def stepping_aside() -> Iterator[None]:
 
 
 def with_pauses(items: Iterable[Item]) -> Iterator[Item]:
-    """For a long loop of short NumPy calls.
+    """Sleeps now and then, so that a long loop of short NumPy calls does not starve other threads.
 
-    Each gives the interpreter up for too short a time for another thread to take it, and Python counts that as a turn.
+    Each such call releases the GIL too briefly for a waiting thread to take it, yet restarts that thread's wait.
     """
     resumed = time.monotonic()
     for item in items:

@@ -348,7 +348,7 @@ class Engine:
             del self._prompt_users[request.prompt]
             self.counters.row_bytes -= request.prompt.row_bytes
         request.drop_rows()
-        if not request.keeps_slot:  # a stream's next piece goes on from them
+        if not request.keeps_slot:  # a stream's next piece needs the page keys
             request.page_keys = None
         request.finish_reason = reason
         self._to_notify.append(request)
