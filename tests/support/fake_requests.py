@@ -12,13 +12,13 @@ from intarsia.serving.engine.features.beams import BeamSearch
 from intarsia.serving.engine.features.lora import Adapter
 from intarsia.serving.engine.features.spec_decode.ngram import NgramProposer, make_proposer
 from intarsia.serving.engine.request.constraints import LogitConstraints
-from intarsia.serving.engine.request.encoding import EncoderInput, Encoding
 from intarsia.serving.engine.request.hidden_states import HiddenStateCollector
-from intarsia.serving.engine.request.host_rows import HostRows
-from intarsia.serving.engine.request.latent import LatentRows
 from intarsia.serving.engine.request.page_keys import PageKeys
 from intarsia.serving.engine.request.prompt import Placement, Prompt, Span
 from intarsia.serving.engine.request.request import Request, Retained
+from intarsia.serving.engine.request.spans.encoding import EncoderInput, Encoding
+from intarsia.serving.engine.request.spans.host_rows import HostRows
+from intarsia.serving.engine.request.spans.latent import LatentRows
 from intarsia.serving.engine.request.steering import Steering
 from tests.support.fake_device import ROW, VOCAB, Solo, beam_logprobs, encoded_rows
 

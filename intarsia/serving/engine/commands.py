@@ -13,8 +13,8 @@ from intarsia.serving.engine.core import EngineCore
 from intarsia.serving.engine.features.encoders.cache import Encoded, encoder_call
 from intarsia.serving.engine.features.encoders.on_host import has_host_rows
 from intarsia.serving.engine.features.lora import Adapter, Lora
-from intarsia.serving.engine.request.encoding import EncoderInput
 from intarsia.serving.engine.request.request import Request
+from intarsia.serving.engine.request.spans.encoding import EncoderInput
 from intarsia.serving.engine.request.status import RequestStatus
 
 Result = TypeVar("Result", covariant=True)

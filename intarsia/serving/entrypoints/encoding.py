@@ -10,8 +10,8 @@ from PIL import Image
 
 from intarsia.serving.engine.commands import Encode
 from intarsia.serving.engine.features.lora import Adapter
-from intarsia.serving.engine.request.encoding import Encoding
-from intarsia.serving.engine.request.host_rows import HostRows, Rows
+from intarsia.serving.engine.request.spans.encoding import Encoding
+from intarsia.serving.engine.request.spans.host_rows import HostRows, Rows
 from intarsia.serving.inputs.multimodal.audio.inputs import Waveform
 from intarsia.serving.inputs.multimodal.images.rows import ImageRows
 from intarsia.serving.service import Service

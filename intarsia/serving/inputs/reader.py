@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from intarsia.serving.engine.batch.limits import Limits
-from intarsia.serving.engine.request.latent import LatentRows
 from intarsia.serving.engine.request.prompt import Prompt
+from intarsia.serving.engine.request.spans.latent import LatentRows
 from intarsia.serving.inputs.caller import Caller
 from intarsia.serving.inputs.chat.conversation import Conversation
 from intarsia.serving.inputs.chat.renderer import ChatRenderer

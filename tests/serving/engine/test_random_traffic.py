@@ -12,9 +12,9 @@ from intarsia.serving.config.speculative import SpeculativeConfig
 from intarsia.serving.engine.core import EngineCore
 from intarsia.serving.engine.features.masks import TokenMasks
 from intarsia.serving.engine.request.hidden_states import HiddenStateCollector
-from intarsia.serving.engine.request.latent import LatentRows
 from intarsia.serving.engine.request.logprobs import unpack
 from intarsia.serving.engine.request.request import Request
+from intarsia.serving.engine.request.spans.latent import LatentRows
 from intarsia.serving.engine.request.status import MOVES, RequestStatus
 from tests.support.fake_device import POISON, ROW, FakeDevice, as_row, make_limits
 from tests.support.fake_requests import (

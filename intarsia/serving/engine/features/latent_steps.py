@@ -5,8 +5,8 @@ from jaxtyping import Int
 
 from intarsia.serving.engine.batch.scheduler_output import SchedulerOutput
 from intarsia.serving.engine.batch.step import Forward
-from intarsia.serving.engine.request.latent import LatentRows
 from intarsia.serving.engine.request.request import Request
+from intarsia.serving.engine.request.spans.latent import LatentRows
 from intarsia.serving.engine.sched.feature import Feature
 from intarsia.serving.engine.sched.manager import RequestManager
 

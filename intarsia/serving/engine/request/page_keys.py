@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from intarsia.serving.engine.request.encoding import Encoding
-from intarsia.serving.engine.request.host_rows import HostRows
-from intarsia.serving.engine.request.latent import LatentRows
 from intarsia.serving.engine.request.prompt import Prompt, Span
+from intarsia.serving.engine.request.spans.encoding import Encoding
+from intarsia.serving.engine.request.spans.host_rows import HostRows
+from intarsia.serving.engine.request.spans.latent import LatentRows
 from intarsia.serving.thread_pools.shares import in_shares
 
 # Most models never see the ids under rows. In a key, a negative marker takes their place and tells the row's kind.

@@ -8,9 +8,9 @@ from functools import cached_property
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from intarsia.serving.engine.request.encoding import Encoding
-from intarsia.serving.engine.request.host_rows import HostRows
-from intarsia.serving.engine.request.latent import LatentRows
+from intarsia.serving.engine.request.spans.encoding import Encoding
+from intarsia.serving.engine.request.spans.host_rows import HostRows
+from intarsia.serving.engine.request.spans.latent import LatentRows
 from intarsia.serving.engine.request.steering import Steering
 
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from intarsia.serving.engine.request.encoding import Encoding
-from intarsia.serving.engine.request.host_rows import HostRows
-from intarsia.serving.engine.request.latent import LatentRows
 from intarsia.serving.engine.request.prompt import Placement, Prompt, Span
+from intarsia.serving.engine.request.spans.encoding import Encoding
+from intarsia.serving.engine.request.spans.host_rows import HostRows
+from intarsia.serving.engine.request.spans.latent import LatentRows
 from intarsia.serving.inputs.prompt.positions import GivenPositions
 from intarsia.serving.inputs.tensors.raw_rows import own_copy, stored_bytes
 from intarsia.serving.types.errors import InputError

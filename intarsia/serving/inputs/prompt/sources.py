@@ -12,7 +12,7 @@ from jaxtyping import Float
 
 from intarsia.serving.engine.batch.limits import Limits
 from intarsia.serving.engine.request.constraints import check_ids
-from intarsia.serving.engine.request.latent import LatentRows
+from intarsia.serving.engine.request.spans.latent import LatentRows
 from intarsia.serving.inputs.processor_cache import ProcessorCache
 from intarsia.serving.inputs.prompt.context import PromptContext
 from intarsia.serving.inputs.prompt.fields import read_vector

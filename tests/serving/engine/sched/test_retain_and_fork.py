@@ -3,7 +3,7 @@
 import pytest
 
 from intarsia.serving.engine.core import EngineCore
-from intarsia.serving.engine.request.latent import LatentRows
+from intarsia.serving.engine.request.spans.latent import LatentRows
 from tests.support.fake_device import FakeDevice, make_limits
 from tests.support.fake_requests import as_piece, as_search, beam_search, make_request, prefilled, run
 

@@ -12,8 +12,8 @@ from intarsia.model.towers.bucket import BUILT_IN_TOWERS, Bucket
 from intarsia.serving.engine.batch.limits import Limits
 from intarsia.serving.engine.batch.step import BASE_WEIGHTS, Call
 from intarsia.serving.engine.features.lora import Adapter
-from intarsia.serving.engine.request.encoding import EncoderInput, Encoding
 from intarsia.serving.engine.request.request import Request
+from intarsia.serving.engine.request.spans.encoding import EncoderInput, Encoding
 
 # A job has an input, and the places in the table where its rows go.
 Job = tuple[EncoderInput, Int[np.ndarray, " rows"]]

@@ -5,9 +5,9 @@ import numpy as np
 from intarsia.serving.engine.batch.scheduler_output import SchedulerOutput
 from intarsia.serving.engine.batch.step import Forward
 from intarsia.serving.engine.features.encoders.cache import EncoderCache
-from intarsia.serving.engine.request.encoding import Encoding
 from intarsia.serving.engine.request.prompt import Span
 from intarsia.serving.engine.request.request import Request
+from intarsia.serving.engine.request.spans.encoding import Encoding
 from intarsia.serving.engine.sched.feature import Feature
 from intarsia.serving.engine.sched.manager import RequestManager
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 
-from intarsia.serving.engine.request.host_rows import HostRows, Rows
 from intarsia.serving.engine.request.request import Request
+from intarsia.serving.engine.request.spans.host_rows import HostRows, Rows
 from intarsia.serving.engine.sched.feature import Feature
 from intarsia.serving.engine.sched.manager import RequestManager
 

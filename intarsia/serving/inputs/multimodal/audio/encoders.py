@@ -11,8 +11,8 @@ from intarsia.formats.json_file import read_json
 from intarsia.model.modalities.audio import Audio, Window
 from intarsia.model.modalities.log_mel import LogMel
 from intarsia.model.towers.bucket import AUDIO_TOWER, Bucket
-from intarsia.serving.engine.request.encoding import EncoderInput, Encoding
-from intarsia.serving.engine.request.host_rows import HostRows
+from intarsia.serving.engine.request.spans.encoding import EncoderInput, Encoding
+from intarsia.serving.engine.request.spans.host_rows import HostRows
 from intarsia.serving.inputs.multimodal.audio.samples import Samples, turn_to_decode
 from intarsia.serving.inputs.multimodal.encoders.own_encoder import OwnEncoder
 from intarsia.serving.inputs.multimodal.holding import Hold, unlimited

@@ -7,9 +7,9 @@ from typing import Any
 from intarsia.model.modalities.audio import Audio
 from intarsia.serving.config.engine import EngineConfig
 from intarsia.serving.engine.batch.limits import Limits
-from intarsia.serving.engine.request.encoding import Encoding
-from intarsia.serving.engine.request.host_rows import HostRows
 from intarsia.serving.engine.request.prompt import Placement
+from intarsia.serving.engine.request.spans.encoding import Encoding
+from intarsia.serving.engine.request.spans.host_rows import HostRows
 from intarsia.serving.inputs.multimodal.audio.encoders import AudioEncoder
 from intarsia.serving.inputs.multimodal.audio.inputs import AudioEmbeddings, Clip, Waveform, split_clips
 from intarsia.serving.inputs.multimodal.audio.samples import Samples, to_samples

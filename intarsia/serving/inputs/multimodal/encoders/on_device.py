@@ -8,7 +8,7 @@ import numpy as np
 
 from intarsia.model.towers.bucket import Bucket
 from intarsia.model.towers.user_tower import UserTower
-from intarsia.serving.engine.request.encoding import EncoderInput, Encoding
+from intarsia.serving.engine.request.spans.encoding import EncoderInput, Encoding
 from intarsia.serving.inputs.multimodal.encoders.own_encoder import OwnEncoder
 
 

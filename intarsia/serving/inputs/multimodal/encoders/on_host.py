@@ -17,7 +17,7 @@ import numpy as np
 
 from intarsia.model.towers.encoder import Encoder, takes_stacks
 from intarsia.serving.engine.batch.limits import Limits
-from intarsia.serving.engine.request.host_rows import HostRows, Rows
+from intarsia.serving.engine.request.spans.host_rows import HostRows, Rows
 from intarsia.serving.fair_cache import ENTRY_BYTES
 from intarsia.serving.inputs.multimodal.encoders import torch_modules
 from intarsia.serving.inputs.multimodal.encoders.batcher import Batcher

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from intarsia.model.towers.encoder import Encoder, as_tuple
-from intarsia.serving.engine.request.encoding import Encoding
-from intarsia.serving.engine.request.host_rows import HostRows
+from intarsia.serving.engine.request.spans.encoding import Encoding
+from intarsia.serving.engine.request.spans.host_rows import HostRows
 from intarsia.serving.inputs.multimodal.holding import Hold, temporarily, unlimited
 from intarsia.serving.thread_pools.cancellable import ThreadPool, wait_for_any
 from intarsia.serving.thread_pools.waiting import WaitingRoom

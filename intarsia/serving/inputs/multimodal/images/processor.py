@@ -14,7 +14,7 @@ from PIL import Image
 from intarsia.model.modalities.vision import Layout, Vision
 from intarsia.model.towers.bucket import VISION_TOWER, Bucket
 from intarsia.serving.engine.batch.limits import Limits
-from intarsia.serving.engine.request.encoding import EncoderInput, Encoding
+from intarsia.serving.engine.request.spans.encoding import EncoderInput, Encoding
 from intarsia.serving.inputs.multimodal.images.pictures import MAX_PIXELS
 from intarsia.serving.types.errors import InputError
 

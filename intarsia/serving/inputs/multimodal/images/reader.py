@@ -15,8 +15,8 @@ from intarsia.model.loading.checkpoint import has_processor
 from intarsia.model.modalities.vision import Layout, Vision
 from intarsia.serving.config.engine import EngineConfig
 from intarsia.serving.engine.batch.limits import Limits
-from intarsia.serving.engine.request.encoding import Encoding
 from intarsia.serving.engine.request.prompt import Placement
+from intarsia.serving.engine.request.spans.encoding import Encoding
 from intarsia.serving.inputs.multimodal.holding import Hold, temporarily, unlimited
 from intarsia.serving.inputs.multimodal.images import pictures
 from intarsia.serving.inputs.multimodal.images.inputs import Embeddings, SingleImage, split_images

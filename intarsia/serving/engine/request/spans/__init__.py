@@ -1,0 +1,1 @@
+"""What a span may hold in place of an array of rows."""
