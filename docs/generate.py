@@ -18,7 +18,7 @@ import intarsia.client
 from intarsia.commands.flags import SOCKET_FLAGS, SWITCH, Flag, flags_of
 from intarsia.server.settings import Settings
 from intarsia.serving.config.engine import EngineConfig
-from intarsia.serving.entrypoints.pooling import EmbeddingOutput
+from intarsia.serving.entrypoints.calls.pooling import EmbeddingOutput
 from intarsia.serving.service import ModelConfig
 from intarsia.serving.types.display import PromptStrip, Stretch
 from intarsia.serving.types.outputs import RequestMetrics

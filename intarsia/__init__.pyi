@@ -4,11 +4,11 @@ from .model.towers.encoder import Encoder as Encoder
 from .model.training import load_differentiable as load_differentiable
 from .serving.entrypoints.async_llm import AsyncEngineArgs as AsyncEngineArgs
 from .serving.entrypoints.async_llm import AsyncLLM as AsyncLLM
-from .serving.entrypoints.beam_search import BeamSearchOutput as BeamSearchOutput
-from .serving.entrypoints.beam_search import BeamSearchSequence as BeamSearchSequence
+from .serving.entrypoints.calls.beam_search import BeamSearchOutput as BeamSearchOutput
+from .serving.entrypoints.calls.beam_search import BeamSearchSequence as BeamSearchSequence
+from .serving.entrypoints.calls.pooling import EmbeddingRequestOutput as EmbeddingRequestOutput
 from .serving.entrypoints.input_stream import StreamingInput as StreamingInput
 from .serving.entrypoints.llm import LLM as LLM
-from .serving.entrypoints.pooling import EmbeddingRequestOutput as EmbeddingRequestOutput
 from .serving.entrypoints.tables.stage import TableStage as TableStage
 from .serving.inputs.multimodal.images.rows import ImageRows as ImageRows
 from .serving.types.beam_params import BeamSearchParams as BeamSearchParams

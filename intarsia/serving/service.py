@@ -1,8 +1,10 @@
 """A running model, shared by `LLM` and the server. It starts the engine, and prepares and submits prompts."""
 
 import atexit
+import gc
 import itertools
 import logging
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -11,7 +13,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -23,7 +25,7 @@ from intarsia.serving.config.engine import EngineConfig
 from intarsia.serving.engine.batch.limits import Limits
 from intarsia.serving.engine.batch.step import LOOK_UP_IDS, Device
 from intarsia.serving.engine.client import EngineClient
-from intarsia.serving.engine.commands import LookUp
+from intarsia.serving.engine.commands import Command, LookUp
 from intarsia.serving.engine.core import EngineCore, MakeFeature
 from intarsia.serving.engine.features.lora import Adapter
 from intarsia.serving.engine.features.masks import Grammar
@@ -59,6 +61,9 @@ from intarsia.serving.worker.hosts.relay import Relay
 from intarsia.serving.worker.startup.bootstrap import Setup, load_device, run_worker_unless_first, set_up
 
 logger = logging.getLogger(__name__)
+Result = TypeVar("Result")
+
+_SLOT_WAIT_SECONDS = 0.01  # A command waits this long between tries, while running requests hold every adapter slot.
 
 
 @dataclass(frozen=True)
@@ -162,11 +167,23 @@ class Service:
             device = Relay(device, self._hosts)
         engine = ThreadClient(EngineCore(self.limits, device, self.options.async_scheduling, features), on_stop)
         self._hosts.on_end = engine.fail
-        weakref.finalize(self, engine.close)
+        weakref.finalize(self, _close, engine)
         if not self._hosts.is_alone:
             # Exit handlers run newest first. So the engine stops before the hosts part, and no step waits for them.
             atexit.register(engine.close)
         return engine
+
+    def close(self) -> None:
+        _close(self.engine)
+
+    def summary(self) -> dict[str, Any]:
+        """Returns what the repr of an `LLM` or an `AsyncLLM` shows."""
+        return {
+            "model": self.model_name,
+            "dtype": self.limits.activation_dtype.name,
+            "max_model_len": self.limits.max_model_len,
+            "closed": bool(self.engine.stopped),
+        }
 
     def prepare(
         self,
@@ -266,30 +283,49 @@ class Service:
         return self.tokenizer.for_users
 
     def embed_tokens(
-        self, text_or_ids: Any, add_special_tokens: bool, most: int | None = None, caller: Caller = OWNER
+        self,
+        text_or_ids: Any,
+        add_special_tokens: bool,
+        lora: LoRARequest | None = None,
+        most: int | None = None,
+        caller: Caller = OWNER,
     ) -> Float[np.ndarray, "tokens hidden"]:
-        """Looks tokens up in the model's embedding table. More than `most` tokens are refused."""
+        """Looks tokens up in the embedding table of the model or an adapter. More than `most` tokens are refused."""
+        adapter = self.adapters.find(lora)
         prompt = text_or_ids if isinstance(text_or_ids, str) else {"prompt_token_ids": text_or_ids}
         ids = np.array(self.tokenize(prompt, add_special_tokens))
         if most and len(ids) > most:
             raise InputError(f"input has {len(ids)} tokens; expected at most {most}.", "input")
-        if ids.max(initial=0) >= self.limits.base_vocab_size:
-            raise InputError(f"input has the token id {ids.max()}, which only an adapter has.", "input")
+        if ids.max(initial=0) >= (adapter.vocab_size if adapter else self.limits.base_vocab_size):
+            owner = "another adapter" if adapter else "an adapter"
+            raise InputError(f"input has the token id {ids.max()}, which only {owner} has.", "input")
         caller.admit_reading(len(ids) * self.limits.hidden_size * np.float32().itemsize)
-        return _look_up(self.engine, self.limits, ids)
+        return _look_up(self.engine, self.limits, ids, adapter)
 
     def statistics(self) -> dict[str, Any]:
         of_process = {"relayed_bytes": self._hosts.sent_bytes, "compilations": events.compilations()}
         return {**self.engine.stats().figures, **of_process}
 
 
+def run_when_possible(engine: EngineClient, command: Command[Result | None]) -> Result:
+    """Repeats a command that gives None while its adapter has no slot."""
+    while (result := engine.control(command)) is None:
+        time.sleep(_SLOT_WAIT_SECONDS)
+    return result
+
+
+def _close(engine: EngineClient) -> None:
+    engine.close()
+    gc.collect(0)  # JAX lets go of the host's arrays that its buffers wrapped only when a collection runs.
+
+
 def _look_up(
-    engine: EngineClient, limits: Limits, ids: Int[np.ndarray, " tokens"]
+    engine: EngineClient, limits: Limits, ids: Int[np.ndarray, " tokens"], adapter: Adapter | None = None
 ) -> Float[np.ndarray, "tokens hidden"]:
     rows = np.empty((len(ids), limits.hidden_size), np.float32)
     for start in range(0, len(ids), LOOK_UP_IDS):
         batch = ids[start : start + LOOK_UP_IDS]
-        padded_rows = np.asarray(engine.control(LookUp(batch)))
+        padded_rows = np.asarray(run_when_possible(engine, LookUp(batch, adapter)))
         rows[start : start + len(batch)] = padded_rows[: len(batch)]
     return rows
 

@@ -26,6 +26,7 @@ from intarsia.serving.inputs.prompt.tokenization import Tokenization
 from intarsia.serving.inputs.tensors.conversion import Base64
 from intarsia.serving.service import Service
 from intarsia.serving.types.errors import InputError
+from intarsia.serving.types.lora_request import LoRARequest
 from intarsia.serving.types.sampling_params import SamplingParams, warn_of_ignored
 
 MAX_PROMPTS = 1024
@@ -168,6 +169,12 @@ class RequestBody(BaseModel):
         if self.mm_processor_kwargs and not settings.trust_request_mm_kwargs:
             raise InputError("mm_processor_kwargs needs --trust-request-mm-kwargs.", "mm_processor_kwargs")
         return {"cache_salt": self.cache_salt, "mm_processor_kwargs": self.mm_processor_kwargs}
+
+    def lora_request(self, settings: Settings) -> LoRARequest | None:
+        """Returns the adapter that `model` names, if any. If the base model has the same name, the base model wins."""
+        if self.model and self.model not in settings.served_model_name:
+            return LoRARequest(self.model)
+        return None
 
     def _check_model(self, service: Service, settings: Settings) -> None:
         known_names = (*settings.served_model_name, *service.adapters.paths)

@@ -10,7 +10,7 @@ from intarsia.server.protocol.chat_request import ChatFields
 from intarsia.server.protocol.completion_request import PromptFields, Prompts
 from intarsia.server.routes.writers import Writer
 from intarsia.server.settings import Settings
-from intarsia.serving.entrypoints.pooling import Embedder
+from intarsia.serving.entrypoints.calls.pooling import Embedder
 from intarsia.serving.inputs.prompt.tokenization import Tokenization
 from intarsia.serving.service import Service
 from intarsia.serving.types.errors import InputError

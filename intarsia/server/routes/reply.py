@@ -23,7 +23,6 @@ from intarsia.serving.output_processor.generation import Generation
 from intarsia.serving.service import Service
 from intarsia.serving.thread_pools.sized import OUTPUT_POOLS, QUICK_OUTPUT
 from intarsia.serving.types.errors import EngineStoppedError, InputError
-from intarsia.serving.types.lora_request import LoRARequest
 from intarsia.serving.types.outputs import CompletionOutput, RequestOutput
 from intarsia.serving.types.sampling_params import RequestOutputKind, SamplingParams
 
@@ -184,7 +183,7 @@ class Reply:
         def admit_reading(size: int) -> None:
             reserve(len(prompts) * params.n, self._decoded_bytes + size)
 
-        lora = self._lora_request()
+        lora = body.lora_request(self._settings)
         caller = replace(caller, admit=admit, admit_reading=admit_reading)
         return self._service.prepare(prompts, params, body.tokenization(), caller, lora, body.priority)
 
@@ -198,13 +197,6 @@ class Reply:
         reserve(
             len(self._generations) * params.n, self._decoded_bytes + echoed + prompt_bytes + self.body.option_bytes()
         )
-
-    def _lora_request(self) -> LoRARequest | None:
-        """Returns the adapter that `model` names, if any. If the base model has the same name, the base model wins."""
-        model = self.body.model
-        if model and model not in self._settings.served_model_name:
-            return LoRARequest(model)
-        return None
 
     async def _outputs(self) -> AsyncGenerator[tuple[int, RequestOutput], None]:
         try:

@@ -57,7 +57,8 @@ class EmbedTokensRequest(RequestBody):
     def respond(self, service: Service, settings: Settings, caller: Caller) -> dict[str, Any]:
         if not settings.enable_embed_tokens:
             raise ApiError(404, "This route needs --enable-embed-tokens.")
-        rows = service.embed_tokens(self.input, self.add_special_tokens, service.limits.max_model_len, caller)
+        lora = self.lora_request(settings)
+        rows = service.embed_tokens(self.input, self.add_special_tokens, lora, service.limits.max_model_len, caller)
         return {"embeds": rows}
 
 

@@ -138,12 +138,19 @@ class CachedLength:
 
 @dataclass(frozen=True)
 class LookUp:
-    """Asks for the rows of up to `LOOK_UP_IDS` tokens. The result is padded to that many."""
+    """Asks for the rows of up to `LOOK_UP_IDS` tokens. The result is padded to that many.
+
+    It is None if the adapter must wait for a slot.
+    """
 
     ids: Int[np.ndarray, " tokens"]
+    adapter: Adapter | None
 
-    def run(self, core: EngineCore) -> ArrayLike:
-        return core.call(Call("look_up", (np.resize(self.ids.astype(np.int32), LOOK_UP_IDS),)))
+    def run(self, core: EngineCore) -> ArrayLike | None:
+        weight_set = _weight_set_of(core, self.adapter)
+        if weight_set is None:
+            return None
+        return core.call(Call("look_up", (np.resize(self.ids.astype(np.int32), LOOK_UP_IDS), weight_set)))
 
 
 @dataclass(frozen=True)
@@ -154,11 +161,16 @@ class Encode:
     adapter: Adapter | None
 
     def run(self, core: EngineCore) -> Encoded | None:
-        weight_set = BASE_WEIGHTS
-        if self.adapter and self.adapter.tower_key:
-            lora = core.features.find(Lora)
-            if not lora.can_load(self.adapter):
-                return None
-            weight_set = lora.load(self.adapter)
+        weight_set = _weight_set_of(core, self.adapter if self.adapter and self.adapter.tower_key else None)
+        if weight_set is None:
+            return None
         no_places = np.zeros(0, np.int32)  # The rows stay out of the encoder cache.
         return core.call(encoder_call([(self.input, no_places)], weight_set, core.manager.limits))
+
+
+def _weight_set_of(core: EngineCore, adapter: Adapter | None) -> int | None:
+    """Loads the adapter if need be. Returns None while running requests hold every adapter slot."""
+    if adapter is None:
+        return BASE_WEIGHTS
+    lora = core.features.find(Lora)
+    return lora.load(adapter) if lora.can_load(adapter) else None

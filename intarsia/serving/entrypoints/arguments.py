@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from numbers import Integral
+from operator import length_hint
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from intarsia.serving.entrypoints.preparing import Preparation, prepare_all
 from intarsia.serving.entrypoints.snapshot import snapshot
 from intarsia.serving.inputs.processor import naming
 from intarsia.serving.inputs.prompt.tokenization import Tokenization
+from intarsia.serving.inputs.tensors.conversion import is_array_of_numbers, is_array_of_rows, to_array
 from intarsia.serving.output_processor.generation import Generation
 from intarsia.serving.service import Service
 from intarsia.serving.types.errors import InputError
@@ -31,7 +33,11 @@ _Settings = tuple[SamplingParams, Any, Any]
 
 def as_prompts(given: Any) -> Prompts:
     """Returns a list for a single prompt, a list, a tuple or an array, and an iterator for any other iterable."""
-    if isinstance(given, str | Mapping) or not isinstance(given, Iterable):
+    if is_array_of_rows(given):
+        given = {"prompt_embeds": given}
+    if isinstance(given, Mapping):
+        return _split_batch(given)
+    if isinstance(given, str) or is_array_of_numbers(given) or not isinstance(given, Iterable):
         return [given]
 
     rest = iter(given)
@@ -41,8 +47,38 @@ def as_prompts(given: Any) -> Prompts:
         token_ids = list(items)  # The ids are one prompt, and not many.
         return [token_ids]
     if isinstance(given, list | tuple | np.ndarray):
-        return list(items)
+        prompts = list(items)
+        _check_not_parts(prompts)
+        return prompts
     return items
+
+
+def count_of(prompts: Prompts, given: Any) -> int | None:
+    """Counts the prompts for a progress bar, or returns None if the caller's iterable does not say."""
+    if isinstance(prompts, list):
+        return len(prompts)
+    if isinstance(given, Iterator) and (left := length_hint(given)):
+        return left + 1  # `as_prompts` has taken the first.
+    return length_hint(given) or None
+
+
+def _split_batch(prompt: Mapping[str, Any]) -> list[Any]:
+    """Makes a prompt of each (T, hidden) in a batch of rows, unless other keys would have to be split too."""
+    rows: Any = prompt.get("prompt_embeds")
+    is_batch = is_array_of_rows(rows) and rows.ndim == 3 and len(rows) > 1
+    if not is_batch or not prompt.keys() <= {"prompt_embeds", "cache_salt"}:
+        return [prompt]
+    return [{**prompt, "prompt_embeds": one} for one in to_array(rows, "prompt_embeds")]
+
+
+def _check_not_parts(prompts: list[Any]) -> None:
+    """Refuses bare rows beside other prompts, since the list is more likely meant as the parts of one."""
+    if any(map(is_array_of_rows, prompts)) and not all(map(is_array_of_rows, prompts)):
+        raise InputError(
+            "The list mixes bare rows with other prompts. To join them into one prompt, give {'prompt_parts': [...]}. "
+            "To run each by itself, give the rows as {'prompt_embeds': rows}.",
+            "prompt",
+        )
 
 
 def generations_of(

@@ -11,13 +11,14 @@ from typing import Any, Self
 
 from intarsia.serving.config.engine import EngineConfig
 from intarsia.serving.entrypoints.async_output_stream import AsyncOutputStream
+from intarsia.serving.entrypoints.conversations import conversation_of
 from intarsia.serving.entrypoints.input_stream import InputStream
 from intarsia.serving.entrypoints.snapshot import snapshot
 from intarsia.serving.inputs.caller import ANONYMOUS
-from intarsia.serving.inputs.chat.conversation import Conversation
 from intarsia.serving.inputs.prompt.tokenization import Tokenization
 from intarsia.serving.service import ModelConfig, Service
 from intarsia.serving.thread_pools.off_loop import control_off_loop, load_off_loop, prepare_off_loop
+from intarsia.serving.types.display import as_call
 from intarsia.serving.types.errors import InputError
 from intarsia.serving.types.lora_request import LoRARequest
 from intarsia.serving.types.outputs import RequestOutput, output_of_unread_prompt
@@ -52,6 +53,9 @@ class AsyncLLM:
         self._service = Service(EngineConfig.of_server(model=model, **engine_args))
         # Each request's id maps to a future, so that it can be aborted while its prompt is still being prepared.
         self._streams: dict[str, asyncio.Future[_Stream]] = {}
+
+    def __repr__(self) -> str:
+        return as_call(self, self._service.summary())
 
     @classmethod
     def from_engine_args(cls, engine_args: AsyncEngineArgs) -> Self:
@@ -165,8 +169,9 @@ class AsyncLLM:
 
         Raises:
             TypeError: If a template option is unknown.
+            InputError: If `chat_template` is a path, and its file holds no template.
         """
-        conversation = Conversation(messages, **template_options)
+        conversation = conversation_of(self._service, messages, **template_options)
         return self.generate(conversation, sampling_params, request_id, lora_request=lora_request)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
@@ -291,7 +296,7 @@ class AsyncLLM:
 
     def shutdown(self) -> None:
         """Stops the engine and frees the device's memory. Running and later requests raise `EngineStoppedError`."""
-        self._service.engine.close()
+        self._service.close()
 
     async def _open_stream(
         self,

@@ -1,33 +1,28 @@
 """Defines `LLM`, which generates from Python with calls that block."""
 
-import logging
+import os
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from contextlib import closing
-from operator import attrgetter, length_hint
 from typing import Any, Self
 
 import numpy as np
 from jaxtyping import Float
-from tqdm.auto import tqdm
 
 from intarsia.serving.config.engine import EngineConfig
-from intarsia.serving.entrypoints.arguments import Prompts, as_prompts, generations_of
-from intarsia.serving.entrypoints.beam_search import BeamSearchOutput, search
-from intarsia.serving.entrypoints.encoding import encode_audio, encode_images
-from intarsia.serving.entrypoints.output_stream import OutputStream
-from intarsia.serving.entrypoints.pooling import Embedder, EmbeddingRequestOutput, embed
-from intarsia.serving.entrypoints.prompt_view import draw
-from intarsia.serving.inputs.chat.conversation import Conversation, as_prompt
+from intarsia.serving.entrypoints.arguments import as_prompts
+from intarsia.serving.entrypoints.calls.beam_search import BeamSearchOutput, search
+from intarsia.serving.entrypoints.calls.encoding import embed_tokens, encode_audio, encode_images
+from intarsia.serving.entrypoints.calls.generating import generate, open_stream
+from intarsia.serving.entrypoints.calls.pooling import Embedder, EmbeddingRequestOutput, embed
+from intarsia.serving.entrypoints.calls.prompt_view import draw
+from intarsia.serving.entrypoints.collecting import Keeper
+from intarsia.serving.entrypoints.conversations import conversations_of
 from intarsia.serving.inputs.multimodal.images.rows import ImageRows
 from intarsia.serving.service import ModelConfig, Service
-from intarsia.serving.types.beam_params import BeamSampling, BeamSearchParams
-from intarsia.serving.types.display import PromptStrip
-from intarsia.serving.types.errors import InputError
+from intarsia.serving.types.beam_params import BeamSearchParams
+from intarsia.serving.types.display import PromptStrip, as_call
 from intarsia.serving.types.lora_request import LoRARequest
-from intarsia.serving.types.outputs import Outputs, RequestOutput
+from intarsia.serving.types.outputs import RequestOutput
 from intarsia.serving.types.sampling_params import SamplingParams
-
-logger = logging.getLogger(__name__)
 
 
 class LLM:
@@ -47,6 +42,10 @@ class LLM:
 
     def __init__(self, model: Any, **engine_args: Any) -> None:
         self._service = Service(EngineConfig.from_arguments(model=model, **engine_args))
+        self._keeper = Keeper()
+
+    def __repr__(self) -> str:
+        return as_call(self, self._service.summary())
 
     def __enter__(self) -> Self:
         return self
@@ -55,11 +54,22 @@ class LLM:
         self.close()
 
     def close(self) -> None:
-        """Stops the engine and frees the device's memory. Dropping the last reference does the same.
+        """Stops the engine and frees the device's memory.
 
+        Dropping the last reference does the same, but the traceback of a call is one, and a notebook keeps its last.
         Calls that are running, and later calls that need the engine, raise `EngineStoppedError`.
         """
-        self._service.engine.close()
+        self._service.close()
+
+    @property
+    def partial_outputs(self) -> list[Any]:
+        """Returns the outputs that had finished in the latest call that was interrupted or raised, in order.
+
+        That is a call of `generate`, `chat`, `embed` or `beam_search`, where each output's `index` says which prompt
+        it is for; or of `encode_images` or `encode_audio`, which work in order. The error has them too, as `outputs`.
+        A call that returns, or whose input is refused before any output, leaves them as they are.
+        """
+        return self._keeper.outputs
 
     @property
     def model_config(self) -> ModelConfig:
@@ -77,13 +87,15 @@ class LLM:
         tokenization_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        """Generates from each prompt, and returns when all have finished. Interrupting the call aborts them.
+        """Generates from each prompt, and returns when all have finished.
+
+        If the call is interrupted or raises, the rest are aborted, and `partial_outputs` has those that had finished.
 
         Args:
-            prompts: One prompt, or an iterable of them. A prompt is text, a list of ids, or a dict such as
-                `{"prompt_embeds": rows}` with rows of shape (T, hidden), or `{"prompt_parts": ["text", rows, [1, 2]]}`.
-                docs/prompts.md has the rest. A list is checked to its end before any work starts. An iterator is read
-                as the engine needs it.
+            prompts: One prompt, or an iterable of them. A prompt is text, ids, rows of shape (T, hidden), or a dict
+                such as `{"prompt_embeds": rows}` or `{"prompt_parts": ["text", rows, [1, 2]]}`. docs/prompts.md has
+                the rest. A list is checked to its end before any work starts. An iterator is read as the engine needs
+                it.
             sampling_params: One for all prompts, or one for each. Default: `get_default_sampling_params()`.
             use_tqdm: Whether to show a progress bar, or a callable like `tqdm` that makes one.
             lora_request: One adapter for all prompts, or an adapter or None for each. Needs `enable_lora`.
@@ -98,40 +110,20 @@ class LLM:
 
         Raises:
             InputError: If a prompt or an argument is bad. With an iterator, the prompts before the bad one finish
-                first, and the error's `outputs` has their outputs.
+                first, as they do if the iterator itself raises.
             EngineStoppedError: If the engine has failed or has been closed.
         """
-        total = length_hint(prompts) or None  # This comes first, since `as_prompts` reads from an iterator.
-        prompts = as_prompts(prompts)
-        if isinstance(prompts, list):
-            total = len(prompts)
-        stream = self._open_stream(
+        return generate(
+            self._service,
+            self._keeper,
             prompts,
-            sampling_params,
-            lora_request,
-            tokenization_kwargs,
-            mm_processor_kwargs,
-            final_only=True,
+            use_tqdm,
+            sampling_params=sampling_params,
+            lora_request=lora_request,
             priority=priority,
+            tokenization_kwargs=tokenization_kwargs,
+            mm_processor_kwargs=mm_processor_kwargs,
         )
-
-        make_bar = use_tqdm if callable(use_tqdm) else tqdm
-        outputs = Outputs()
-        try:
-            with (
-                make_bar(total=total, desc="Generating", unit=" prompts", disable=not use_tqdm) as bar,
-                closing(stream.outputs()) as finished,
-            ):
-                for output in finished:
-                    outputs.append(output)
-                    bar.update()
-                    _log_failed_samples(output)
-        except InputError as error:
-            error.outputs = outputs
-            raise
-        finally:
-            outputs.sort(key=attrgetter("index"))
-        return outputs
 
     def stream(
         self,
@@ -162,8 +154,8 @@ class LLM:
             EngineStoppedError: If the engine has failed or has been closed.
         """
         prompts = as_prompts(prompts)
-        stream = self._open_stream(
-            prompts, sampling_params, lora_request, tokenization_kwargs, mm_processor_kwargs, final_only=False
+        stream = open_stream(
+            self._service, prompts, sampling_params, lora_request, tokenization_kwargs, mm_processor_kwargs
         )
         return stream.outputs()
 
@@ -191,13 +183,7 @@ class LLM:
             InputError: If a prompt or an argument is bad, or if a prompt fails while it runs.
             EngineStoppedError: If the engine has failed or has been closed.
         """
-        prompts = as_prompts(prompts)
-        sampling = BeamSampling.of(params)
-        generations = generations_of(self._service, prompts, sampling, lora_request, None, None, final_only=True)
-        make_bar = use_tqdm if callable(use_tqdm) else tqdm
-        total = len(prompts) if isinstance(prompts, list) else None
-        with make_bar(total=total, desc="Searching", unit=" prompts", disable=not use_tqdm) as bar:
-            return search(self._service, generations, bar)
+        return search(self._service, self._keeper, prompts, params, lora_request, use_tqdm)
 
     def draw(self, prompt: Any) -> PromptStrip:
         """Shows how the engine would take a prompt now, if it ran alone. The model is not run.
@@ -213,19 +199,16 @@ class LLM:
             InputError: If the prompt is bad.
             EngineStoppedError: If the engine has failed or has been closed.
         """
-        prompt, tokenization = as_prompt(prompt)
-        params = SamplingParams(seed=0)  # Without a seed, it would use up one of the engine's.
-        [generation] = self._service.prepare([prompt], params, tokenization)
-        return draw(self._service, generation.requests[0])
+        return draw(self._service, prompt)
 
     def chat(
         self,
-        messages: Sequence[Any],
+        messages: Iterable[Any],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         use_tqdm: Any = True,
         lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         priority: Sequence[int] | None = None,
-        chat_template: str | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
         chat_template_content_format: str = "auto",
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -239,14 +222,14 @@ class LLM:
         """Renders each conversation with the chat template, and generates from it.
 
         Args:
-            messages: One conversation, which is a list of OpenAI-style messages, or a list of conversations. A
+            messages: One conversation, which is a list of OpenAI-style messages, or an iterable of them. A
                 message's content is text, or a list of parts: text, rows, images, audio and more. See docs/chat.md.
             sampling_params: One for all conversations, or one for each. Default: `get_default_sampling_params()`.
             use_tqdm: Whether to show a progress bar, or a callable like `tqdm` that makes one.
             lora_request: One adapter for all conversations, or an adapter or None for each. Needs `enable_lora`.
             priority: One for each prompt, where lower comes first. It orders one tenant's own requests, and all calls
                 from Python are one tenant. Needs the `scheduling_policy` "priority".
-            chat_template: A Jinja template, in place of the engine's.
+            chat_template: A Jinja template or its file, in place of the engine's.
             chat_template_content_format: How the template gets a message's content: "string", "openai" for a list of
                 parts, or "auto" to go by what the template can show.
             add_generation_prompt: Whether to end with the opening of an assistant's message.
@@ -266,21 +249,18 @@ class LLM:
             InputError: If a message or an argument is bad, or if there is no template or it fails on the messages.
             EngineStoppedError: If the engine has failed or has been closed.
         """
-        message_lists = messages if _is_list_of_lists(messages) else [messages]
-        conversations = []
-        for message_list in message_lists:
-            conversation = Conversation(
-                message_list,
-                chat_template=chat_template,
-                chat_template_content_format=chat_template_content_format,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
-                tools=tools,
-                chat_template_kwargs=chat_template_kwargs,
-                extras={"mm_processor_kwargs": mm_processor_kwargs},
-                part_separator=part_separator,
-            )
-            conversations.append(conversation)
+        conversations = conversations_of(
+            self._service,
+            messages,
+            chat_template=chat_template,
+            chat_template_content_format=chat_template_content_format,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            tools=tools,
+            chat_template_kwargs=chat_template_kwargs,
+            extras={"mm_processor_kwargs": mm_processor_kwargs},
+            part_separator=part_separator,
+        )
         return self.generate(
             conversations,
             sampling_params,
@@ -311,7 +291,7 @@ class LLM:
             normalize: Whether to scale each vector to length 1. Default: as the folder's modules say, or True.
             prompt_name: Which of the folder's prompts goes before each text, such as "query".
             **options: The keyword-only arguments of `generate`. Here, truncation keeps a prompt's beginning unless
-                `truncation_side` says otherwise.
+                `truncation_side` says otherwise. vLLM's `pooling_params` may only be None.
 
         Returns:
             One output per prompt, in order, with its vector in `outputs.embedding`.
@@ -320,23 +300,27 @@ class LLM:
             InputError: If a prompt or an argument is bad, or if a prompt fails while it runs.
             EngineStoppedError: If the engine has failed or has been closed.
         """
-        return embed(self._service, Embedder(self._service, pooling, normalize, prompt_name), prompts, **options)
+        embedder = Embedder(self._service, pooling, normalize, prompt_name)
+        return embed(self._service, self._keeper, embedder, prompts, **options)
 
-    def embed_tokens(self, text_or_ids: Any, *, add_special_tokens: bool = True) -> Float[np.ndarray, "tokens hidden"]:
+    def embed_tokens(
+        self, text_or_ids: Any, *, add_special_tokens: bool = True, lora_request: LoRARequest | None = None
+    ) -> Any:
         """Looks tokens up in the model's embedding table. As `prompt_embeds`, the rows act as the tokens would.
 
         Args:
-            text_or_ids: A text, or a list of token ids.
+            text_or_ids: A text, a list of token ids, or a list of texts.
             add_special_tokens: Whether a text gets the tokenizer's special tokens, such as BOS. Ids are used as given.
+            lora_request: An adapter whose changes to the table apply, for rows that are to be used with it.
 
         Returns:
-            One row per token: a float32 array of shape (T, hidden).
+            One row per token: a float32 array of shape (T, hidden). A list of texts gives a list of those.
 
         Raises:
             InputError: If an id is outside the vocabulary, or if a text is given and no tokenizer is loaded.
             EngineStoppedError: If the engine has failed or has been closed.
         """
-        return self._service.embed_tokens(text_or_ids, add_special_tokens)
+        return embed_tokens(self._service, text_or_ids, add_special_tokens, lora_request)
 
     def encode_images(
         self,
@@ -349,7 +333,7 @@ class LLM:
         """Runs the vision tower alone, so that an image's rows can be stored or pruned before they go into a prompt.
 
         Args:
-            images: One picture or a list of them. Each is a PIL image or an array of pixels.
+            images: One picture or a list of them. Each is a PIL image, an array of pixels or a file's bytes.
             mm_processor_kwargs: Options for the image processor.
             lora_request: An adapter whose changes to the tower and its projector apply.
             return_scores: Whether to fill in `ImageRows.scores`, by which rows can be ranked for pruning.
@@ -362,7 +346,8 @@ class LLM:
             InputError: If the model takes no images, or if a picture or an option is bad.
             EngineStoppedError: If the engine has failed or has been closed.
         """
-        return encode_images(self._service, images, mm_processor_kwargs or {}, lora_request, return_scores)
+        options = mm_processor_kwargs or {}
+        return encode_images(self._service, self._keeper, images, options, lora_request, return_scores)
 
     def encode_audio(
         self, audio: Any, *, lora_request: LoRARequest | None = None
@@ -382,7 +367,7 @@ class LLM:
             InputError: If the model takes no audio, or if a clip is bad.
             EngineStoppedError: If the engine has failed or has been closed.
         """
-        return encode_audio(self._service, audio, lora_request)
+        return encode_audio(self._service, self._keeper, audio, lora_request)
 
     def get_tokenizer(self) -> Any:
         """Returns the model's transformers tokenizer. It is a copy, so changing it does not affect the engine.
@@ -474,39 +459,3 @@ class LLM:
             InputError: If there is none of that name.
         """
         self._service.soft_prompts.unload(name)
-
-    def _open_stream(
-        self,
-        prompts: Prompts,
-        sampling_params: Any,
-        lora_request: Any,
-        tokenization_kwargs: Any,
-        mm_processor_kwargs: Mapping[str, Any] | None,
-        final_only: bool,
-        priority: Sequence[int] | None = None,
-    ) -> OutputStream:
-        if sampling_params is None:
-            sampling_params = self.get_default_sampling_params()
-        generations = generations_of(
-            self._service,
-            prompts,
-            sampling_params,
-            lora_request,
-            tokenization_kwargs,
-            mm_processor_kwargs,
-            final_only,
-            priority,
-        )
-        return OutputStream(self._service, generations)
-
-
-def _is_list_of_lists(messages: Any) -> bool:
-    if not isinstance(messages, list | tuple) or not messages:
-        return False
-    return isinstance(messages[0], list | tuple)
-
-
-def _log_failed_samples(output: RequestOutput) -> None:
-    for sample in output.outputs:
-        if sample.finish_reason == "error":
-            logger.warning("Prompt %d: %s", output.index, sample.stop_reason)

@@ -79,6 +79,14 @@ class OutputStream:
         if self._source_error:
             raise self._source_error
 
+    def generation_of(self, output: RequestOutput) -> Generation:
+        """Returns the generation of the output that was yielded last."""
+        return self._unfinished[output.index]
+
+    def left_behind(self) -> Iterator[RequestOutput]:
+        """Yields the outputs that the engine had finished when `outputs` was stopped. One may have come already."""
+        return filter(None, (generation.read_again() for generation in self._unfinished.values()))
+
     def _read_source(self) -> None:
         if self._source_error:
             return

@@ -169,7 +169,7 @@ class InputProcessor:
     def _max_tokens(self, params: SamplingParams, prompt_length: int) -> int:
         room = self._limits.max_model_len - prompt_length
         caps = (params.max_tokens, self._defaults.max_tokens_cap, room)
-        return min(cap for cap in caps if cap)
+        return max(min(cap for cap in caps if cap is not None), 1)  # With max_tokens=0, the output drops this token.
 
     def _make_samples(
         self, prompt: Prompt, compiled: _CompiledParams, adapter: Adapter | None, tenant: str

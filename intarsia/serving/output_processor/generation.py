@@ -152,6 +152,15 @@ class Generation:
             index=self.index,
         )
 
+    def read_again(self) -> RequestOutput | None:
+        """Returns the last output if no sample was cut short, even where an interrupt has left a `poll` half done."""
+        # The engine knows nothing of stop strings, so a sample with any may have ended though its request has not.
+        if not self.params.stop and not all(request.finish_reason for request in self.requests):
+            return None
+        self._samples = [Sample(index, request, self._tokenizer) for index, request in enumerate(self.requests)]
+        output = self.poll()
+        return output if self.finished and "abort" not in self.finish_reasons else None
+
     def _drop_empty_beams(self) -> bool:
         """Drops the beams for which a search has found no sequence. Returns False until the search has ended."""
         if not all(request.finish_reason for request in self.requests):

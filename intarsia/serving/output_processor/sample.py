@@ -52,7 +52,8 @@ class Sample:
         self.request.has_unread_tokens = False  # This comes first, so that no token goes untold.
         # The engine may be writing, so read the reason first: a request seen to have ended has all its tokens.
         engine_finish_reason = self.request.finish_reason
-        new_tokens = self.request.output_ids[self._tokens_read :]
+        # The engine ends a request only by drawing a token, even one that has asked for none.
+        new_tokens = self.request.output_ids[self._tokens_read : self._params.max_tokens]
         for token in new_tokens:
             self._add_token(token)
             if self.finish_reason:
@@ -86,7 +87,7 @@ class Sample:
             output.logprobs = self._logprobs_between(token_start, token_end)
         collector = self.request.get(HiddenStateCollector)
         if collector and self.finish_reason:
-            output.hidden_states = collector.result(token_end)
+            output.hidden_states = collector.result(token_end or min(len(self.request.output_ids), 1))
         attention = self.request.get(WantedAttention)
         if attention and self.finish_reason:
             output.attention = attention.weights
@@ -142,6 +143,8 @@ class Sample:
         if self.finish_reason:
             return  # The flushed text completed a stop string.
         self.finish_reason = engine_finish_reason
+        if engine_finish_reason == "stop" and self._params.max_tokens == 0:
+            self.finish_reason = "length"  # The token that was dropped is no reason.
         error = self._error_message()
         if error:
             self._stop_reason = error

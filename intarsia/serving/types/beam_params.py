@@ -4,6 +4,7 @@ from dataclasses import KW_ONLY, dataclass
 from numbers import Integral, Real
 from typing import Any
 
+from intarsia.serving.types.display import brief_repr
 from intarsia.serving.types.errors import InputError
 from intarsia.serving.types.sampling_params import SamplingParams
 
@@ -51,6 +52,9 @@ class BeamSearchParams:
     skip_special_tokens: bool = True
     steering: list[dict[str, Any]] | None = None
 
+    def __repr__(self) -> str:
+        return brief_repr(self)
+
 
 @dataclass(kw_only=True)
 class BeamSampling(SamplingParams):
@@ -71,6 +75,8 @@ class BeamSampling(SamplingParams):
     def _check_combinations(self) -> None:
         if not isinstance(self.length_penalty, Real) or not abs(self.length_penalty) <= 32:
             raise InputError("length_penalty must be a number in [-32, 32].", "length_penalty")
+        if self.max_tokens == 0:
+            raise InputError("max_tokens must be from 1 up in a beam search.", "max_tokens")
         self.logit_bias = self.logit_bias or None
         for name, neutral in _NOT_WITH_BEAMS.items():
             if getattr(self, name) != neutral:

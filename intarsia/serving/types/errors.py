@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from intarsia.serving.types.display import Outputs
+
 
 class InputError(ValueError):
     """A request cannot be served as it stands. Over HTTP it is a 400.
@@ -12,14 +14,13 @@ class InputError(ValueError):
 
     Attributes:
         param: The name of the field at fault, or None if no single field is.
-        outputs: If `LLM.generate` was reading prompts from an iterator, the outputs of those before the bad one.
-            Otherwise empty.
+        outputs: The outputs that had finished when a call of `LLM` raised it, as in `LLM.partial_outputs`.
     """
 
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.param = param
-        self.outputs: list[Any] = []
+        self.outputs: list[Any] = Outputs()
 
 
 class NotLoadedError(InputError):

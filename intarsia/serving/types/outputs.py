@@ -1,16 +1,12 @@
 """Defines what a request returns, with vLLM's names."""
 
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from intarsia.serving.types.display import html_table
-
-# A notebook shows at most this many prompts, and this many samples of each.
-_MAX_SHOWN = 50
+from intarsia.serving.types.display import Count, Tabular, brief_repr
 
 
 @dataclass(slots=True)
@@ -61,6 +57,9 @@ class CompletionOutput:
     hidden_states: np.ndarray | None = field(default=None, compare=False)
     attention: np.ndarray | None = field(default=None, compare=False)
 
+    def __repr__(self) -> str:
+        return brief_repr(self, logprobs=Count.of(self.logprobs, "tokens"))
+
     def finished(self) -> bool:
         """Returns True if this sample has ended, for whatever reason."""
         return self.finish_reason is not None
@@ -86,7 +85,7 @@ class RequestMetrics:
 
 
 @dataclass
-class RequestOutput:
+class RequestOutput(Tabular):
     """Holds what has been generated for one prompt. In a notebook it shows as a table.
 
     Attributes:
@@ -114,33 +113,27 @@ class RequestOutput:
     lora_request: Any = None
     index: int = 0
 
-    def _repr_html_(self) -> str:
-        return _as_html([self])
+    _COLUMNS = ("", "Prompt", "Output", "Ended")
 
+    def __repr__(self) -> str:
+        return brief_repr(
+            self,
+            prompt_token_ids=Count.of(self.prompt_token_ids, "positions"),
+            prompt_logprobs=Count.of(self.prompt_logprobs, "positions"),
+            metrics=None,
+        )
 
-class Outputs(list[RequestOutput]):
-    """Lists the outputs of a call, and shows as a table in a notebook."""
-
-    def _repr_html_(self) -> str:
-        return _as_html(self)
+    def _records(self) -> list[tuple[str, ...]]:
+        prompt = self.prompt or f"[{len(self.prompt_token_ids)} positions]"
+        records: list[tuple[str, ...]] = []
+        for sample in self.outputs:
+            text = sample.text or str(sample.token_ids)
+            reasons = [str(reason) for reason in (sample.finish_reason, sample.stop_reason) if reason is not None]
+            records.append((str(self.index), prompt, text, ", ".join(reasons)))
+        return records
 
 
 def output_of_unread_prompt(request_id: str, samples: int) -> RequestOutput:
     """Returns the last output of a request that was aborted while its prompt was still being read."""
     outputs = [CompletionOutput(index, "", [], None, None, finish_reason="abort") for index in range(samples)]
     return RequestOutput(request_id, None, [], None, outputs, True, RequestMetrics(time.time(), time.monotonic()), 0)
-
-
-def _as_html(outputs: Sequence[RequestOutput]) -> str:
-    records = []
-    for output in outputs[:_MAX_SHOWN]:
-        prompt = output.prompt or f"[{len(output.prompt_token_ids)} positions]"
-        for sample in output.outputs[:_MAX_SHOWN]:
-            text = sample.text or str(sample.token_ids)
-            reasons = [str(reason) for reason in (sample.finish_reason, sample.stop_reason) if reason is not None]
-            records.append((str(output.index), prompt, text, ", ".join(reasons)))
-
-    html = html_table(("", "Prompt", "Output", "Ended"), records)
-    if len(outputs) > _MAX_SHOWN:
-        html += f"<small>and {len(outputs) - _MAX_SHOWN} more</small>"
-    return html

@@ -9,6 +9,7 @@ from functools import lru_cache
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
+from intarsia.serving.types.display import as_call
 from intarsia.serving.types.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -53,7 +54,7 @@ _NUMBER_RULES = {
     "frequency_penalty": _NumberRule(Real, lambda x: -2 <= x <= 2, "in [-2, 2]"),
     "repetition_penalty": _NumberRule(Real, lambda x: 0 < x < 1e38, "finite and above 0"),
     "seed": _NumberRule(Integral, lambda x: True, "an integer", may_be_none=True),
-    "max_tokens": _NumberRule(Integral, lambda x: x >= 1, "an integer from 1 up", may_be_none=True),
+    "max_tokens": _NumberRule(Integral, lambda x: x >= 0, "an integer from 1 up, or 0 to score", may_be_none=True),
     "latent_steps": _NumberRule(Integral, lambda x: x >= 0, "an integer from 0 up"),
     "soft_steps": _NumberRule(Integral, lambda x: x >= 0, "an integer from 0 up"),
     "soft_top_k": _NumberRule(Integral, lambda x: 1 <= x <= MAX_SOFT_TOP_K, f"an integer from 1 to {MAX_SOFT_TOP_K}"),
@@ -145,6 +146,7 @@ class SamplingParams:
         stop_token_ids: Ids at which the output ends, beside the model's end-of-text tokens.
         ignore_eos: If True, generation goes on past the model's end-of-text tokens.
         max_tokens: The most tokens per sample, cut to what the context leaves. None is the rest of the context.
+            0 only reads the prompt, for its `prompt_logprobs`, hidden states or attention.
         min_tokens: Until this many have been generated, no end of text, stop token or stop string ends the output.
         thinking_token_budget: After this many tokens of reasoning, the tag that ends it is forced. None or -1 is no
             limit. Needs the engine's `reasoning_parser`.
@@ -231,6 +233,9 @@ class SamplingParams:
         self.steering = _as_steering(self.steering)
         _check_extra_args(self.extra_args)
 
+    def __repr__(self) -> str:
+        return as_call(self, _changed_from(vars(SamplingParams()), vars(self)))
+
     @property
     def steps_after_prompt(self) -> int:
         """Counts the latent and soft steps together."""
@@ -291,6 +296,19 @@ class SamplingParams:
             raise InputError(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens}).", "min_tokens")
         if self.stop and not self.detokenize:
             raise InputError("stop strings need detokenize=True.", "stop")
+        if self.max_tokens == 0:
+            self._check_only_reading()
+
+    def _check_only_reading(self) -> None:
+        # Some clients send 0 for no limit, and they must not get an empty answer without a word.
+        if self.prompt_logprobs is None and self.return_attention is None and not self.return_hidden_states:
+            raise InputError(
+                "max_tokens is 0, which generates nothing, and so needs prompt_logprobs, return_hidden_states or "
+                "return_attention.",
+                "max_tokens",
+            )
+        if self.n > 1:
+            raise InputError(f"n must be 1 when max_tokens is 0, got {self.n}.", "n")
 
     def _check_hidden_states(self) -> None:
         if self.return_hidden_states not in (None, "all", "last", "mean"):
@@ -321,6 +339,15 @@ def as_structure(given: Any) -> StructuredOutputsParams:
 @lru_cache(256)  # Each name is logged only once.
 def warn_of_ignored(field: str) -> None:
     logger.warning("The request field %.80r is ignored.", field)
+
+
+def _changed_from(defaults: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    # Types are compared first, since a field may have been set to an array.
+    return {
+        name: value
+        for name, value in values.items()
+        if type(value) is not type(defaults.get(name)) or value != defaults.get(name)
+    }
 
 
 def _is_valid_choice(choice: Any) -> bool:

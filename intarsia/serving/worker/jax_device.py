@@ -145,8 +145,8 @@ def _set_options(resident: Resident, *arguments: Any) -> None:
     resident.sampler = resident.programs["set_options"](resident.sampler, *arguments)
 
 
-def _look_up(resident: Resident, ids: Int[np.ndarray, " ids"]) -> Array:
-    return resident.programs["look_up"]({"embedding": resident.weight_sets[BASE_WEIGHTS].embedding}, ids)
+def _look_up(resident: Resident, ids: Int[np.ndarray, " ids"], weight_set: int = BASE_WEIGHTS) -> Array:
+    return resident.programs["look_up"]({"embedding": resident.weight_sets[weight_set].embedding}, ids)
 
 
 _HANDLERS: dict[str, Handler] = {

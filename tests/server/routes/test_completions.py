@@ -120,7 +120,7 @@ def test_cached_tokens_are_reported_and_a_salt_keeps_them_apart(complete):
     ("payload", "message"),
     [
         (ROWS[:, :7], "shape (3, 7); expected (T, 48)"),
-        (ROWS[0], "shape (48,); expected (T, 48)"),
+        (ROWS[0, :7], "shape (7,); expected (T, 48)"),
         (ROWS.astype(np.int32), "int32; expected floats"),
         (ROWS * np.nan, "NaN, infinity"),
         (ROWS * np.inf, "expected finite values"),

@@ -77,7 +77,7 @@ def test_truncation_cuts_rows_as_it_cuts_tokens(llm, reference, how, kept):
     ("prompt", "message"),
     [
         ({"prompt_embeds": ROWS[:, :5]}, r"prompt_embeds has the shape \(3, 5\); expected \(T, 48\)"),
-        ({"prompt_embeds": ROWS[0]}, r"shape \(48,\)"),
+        ({"prompt_embeds": ROWS[0, :5]}, r"shape \(5,\)"),
         ({"prompt_embeds": np.stack([ROWS, ROWS])}, r"shape \(2, 3, 48\)"),
         ({"prompt_embeds": ROWS[None, None]}, r"shape \(1, 1, 3, 48\)"),
         ({"prompt_embeds": ROWS[:0]}, "at least one row"),
@@ -100,7 +100,7 @@ def test_truncation_cuts_rows_as_it_cuts_tokens(llm, reference, how, kept):
         ("a" * 10**7, "10000000 characters; expected text of at most 127 tokens"),
         ({"prompt_embeds": torch.ones(3, HIDDEN, device="meta")}, "meta tensor"),
         ("\ud800", "surrogate"),
-        (ROWS, "Rows go in"),
+        (5.0, "must be text, ids, rows or a dict"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",
 )

@@ -46,6 +46,7 @@ def test_device_memory_is_freed_without_the_garbage_collector(start, how):
     finally:
         gc.enable()
     if how != "del":
+        assert "closed=True" in repr(llm)
         for call in (lambda: llm.generate("a"), lambda: next(unfinished)):
             with pytest.raises(RuntimeError, match="closed"):
                 call()

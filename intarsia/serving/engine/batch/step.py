@@ -76,7 +76,7 @@ class Call(NamedTuple):
     - `set_pages(slot, pages)` gives a slot pages whose tokens it never sends, as after a prefix hit.
     - `fork(slots, pages, entries)` copies what two slots cannot share. Each argument has a source and a target.
     - `set_options(slot, history, bias, listed_ids)` uploads the sampling options that are as wide as the vocabulary.
-    - `look_up(ids)` returns the rows of some tokens.
+    - `look_up(ids, weight_set)` returns the rows of some tokens.
     """
 
     program: str

@@ -13,7 +13,7 @@ class Conversation:
     """Holds a prompt that is still messages. All fields but the last three are vLLM's."""
 
     messages: Sequence[Any]
-    chat_template: str | None = None
+    chat_template: str | dict[str, str] | None = None  # A file may hold several, by name.
     chat_template_content_format: str = "auto"
     add_generation_prompt: bool = True
     continue_final_message: bool = False

@@ -11,7 +11,7 @@ from intarsia.serving.inputs.chat.marks import Marks, marked_chat
 from intarsia.serving.inputs.chat.messages import Chat, Message, read_messages
 from intarsia.serving.inputs.chat.rewriting.fitting import Fitter
 from intarsia.serving.inputs.chat.rewriting.tools import read_tools, with_tools_shown
-from intarsia.serving.inputs.chat.templates.files import Templates
+from intarsia.serving.inputs.chat.templates.files import Templates, has_jinja
 from intarsia.serving.inputs.chat.templates.harmony.renderer import HarmonyTemplate, writes_harmony
 from intarsia.serving.inputs.chat.templates.printer import ChatPrinter, data_parts
 from intarsia.serving.inputs.chat.templates.template import ChatTemplate, TemplateError
@@ -69,8 +69,13 @@ class ChatRenderer:
 
     def _choose_source(self, conversation: Conversation) -> str:
         named = self._templates if isinstance(self._templates, dict) else {"default": self._templates}
-        if conversation.chat_template:
-            source = named.get(conversation.chat_template, conversation.chat_template)
+        given = conversation.chat_template
+        if isinstance(given, dict):
+            named = dict(given)
+        if given and isinstance(given, str):
+            if given not in named and not has_jinja(given):
+                raise InputError("chat_template has no Jinja in it, and names no template of the model.", "messages")
+            source = named.get(given, given)
         elif conversation.tools and "tool_use" in named:
             source = named["tool_use"]
         else:

@@ -87,7 +87,7 @@ class GenerationDefaults:
         if self.is_greedy and not must_sample:
             defaults["temperature"] = 0
         max_tokens = (defaults | dict(requested)).get("max_tokens", SamplingParams.max_tokens)
-        if max_tokens and "min_tokens" in defaults:
+        if max_tokens is not None and "min_tokens" in defaults:
             defaults["min_tokens"] = min(defaults["min_tokens"], max_tokens)
         return SamplingParams(**(defaults | dict(requested)))
 

@@ -7,25 +7,30 @@ from typing import Any
 
 import numpy as np
 
-from intarsia.serving.inputs.tensors.conversion import to_array
+from intarsia.serving.inputs.tensors.conversion import is_array_of_numbers, is_array_of_rows, to_array
 from intarsia.serving.types.errors import InputError
 
 _CONTENT_KEYS = ("prompt", "prompt_token_ids", "prompt_embeds", "prompt_is_token_ids", "prompt_parts")
 _KEYS = (*_CONTENT_KEYS, "position_ids", "multi_modal_data", "multi_modal_uuids", "mm_processor_kwargs", "cache_salt")
+_MESSAGES_ADVICE = "A prompt cannot be a message, or a list of them. Give messages to chat."
+_IDS_ADVICE = "Give each prompt's ids without padding, as a list or as {'prompt_token_ids': ids}."
 
 
 def read_fields(given: Any) -> dict[str, Any]:
     """Makes a dict of any prompt but a chat, without the keys that say nothing."""
     if isinstance(given, str):
         return {"prompt": given}
-    if isinstance(given, list | tuple):
+    if is_array_of_rows(given):
+        return {"prompt_embeds": given}
+    if isinstance(given, list | tuple) or is_array_of_numbers(given):
+        _check_is_one_list_of_ids(given)
         return {"prompt_token_ids": given}
     if not isinstance(given, Mapping):
-        raise InputError(
-            f"A prompt must be text, a list of ids or a dict, got {type(given).__name__}. "
-            "Rows go in {'prompt_embeds': rows}.",
-            "prompt",
-        )
+        raise InputError(f"A prompt must be text, ids, rows or a dict, got {type(given).__name__}.", "prompt")
+    if "role" in given:
+        raise InputError(_MESSAGES_ADVICE, "prompt")
+    if "input_ids" in given:
+        raise InputError(f"The prompt is a tokenizer's output. {_IDS_ADVICE}", "prompt")
     fields = {key: value for key, value in given.items() if not _is_unset(value)}
     for key in fields:
         if key not in _KEYS:
@@ -35,6 +40,17 @@ def read_fields(given: Any) -> dict[str, Any]:
         del fields["prompt"]
     _check_combination(set(fields))
     return fields
+
+
+def _check_is_one_list_of_ids(given: Any) -> None:
+    """Refuses the other lists that users give as a prompt, and says where each belongs."""
+    if not isinstance(given, list | tuple):
+        if given.ndim > 1 and len(given) > 1:
+            raise InputError(f"The prompt is a batch of the shape {tuple(given.shape)}. {_IDS_ADVICE}", "prompt")
+    elif given and isinstance(given[0], Mapping) and "role" in given[0]:
+        raise InputError(_MESSAGES_ADVICE, "prompt")
+    elif given and (isinstance(given[0], str | Mapping) or is_array_of_rows(given[0])):
+        raise InputError("A prompt that is a list must be ids. Parts go in {'prompt_parts': [...]}.", "prompt")
 
 
 def _is_unset(value: Any) -> bool:

@@ -51,6 +51,20 @@ def to_array(value: Any, field: str) -> np.ndarray:
         raise InputError(f"{field} {error}.", field) from None
 
 
+def is_array_of_numbers(value: Any) -> bool:
+    """Returns True for integers or floats in an array of NumPy, JAX or torch, and reads none of them."""
+    return is_array_of_rows(value) or "int" in _type_name(value)
+
+
+def is_array_of_rows(value: Any) -> bool:
+    return "float" in _type_name(value)
+
+
+def _type_name(value: Any) -> str:
+    """Returns the name of an array's element type, or an empty text for anything else."""
+    return str(getattr(value, "dtype", "")) if getattr(value, "ndim", 0) else ""
+
+
 def to_file(rows: Any) -> bytes:
     """Writes an array as safetensors, which has bfloat16 where .npy does not."""
     if str(getattr(rows, "dtype", "")) == "torch.bfloat16":

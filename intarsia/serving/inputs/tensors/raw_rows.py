@@ -18,6 +18,14 @@ def read_rows(given: Any, width: int, field: str) -> Float[np.ndarray, "tokens h
     rows = to_array(given, field)
     if not is_float(rows.dtype):
         raise InputError(f"{field} has the element type {rows.dtype.name}; expected floats.", field)
+    if rows.shape == (width,):
+        return rows[None]
+    if rows.ndim == 3 and len(rows) > 1 and rows.shape[-1] == width:
+        raise InputError(
+            f"{field} has the shape {rows.shape}, which is a batch; expected (T, {width}). "
+            "Give each of its prompts by itself, without padding.",
+            field,
+        )
     is_batch_of_one = rows.ndim == 3 and len(rows) == 1
     if not (rows.ndim == 2 or is_batch_of_one) or rows.shape[-1] != width:
         raise InputError(f"{field} has the shape {rows.shape}; expected (T, {width}) or (1, T, {width}).", field)

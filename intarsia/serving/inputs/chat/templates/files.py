@@ -26,10 +26,7 @@ _COPYING_ADVICE = "If it comes from tokenizer_config.json, give that whole file.
 def find_templates(given: str | None, folder: Path, tokenizer: Tokenizer, has_processor: bool) -> Templates | None:
     """Returns the operator's template, or else, as transformers does, the processor's before the tokenizer's."""
     if given is not None:
-        templates = _read_given(given)
-        if fault := _fault_in(templates, tokenizer):
-            raise ValueError(f"chat_template {fault}")
-        return templates
+        return read_templates(given, tokenizer)
     found = tokenizer.chat_template
     if has_processor or not found:
         found = _of_processor(folder) or found
@@ -38,10 +35,18 @@ def find_templates(given: str | None, folder: Path, tokenizer: Tokenizer, has_pr
     return found
 
 
+def read_templates(given: str, tokenizer: Tokenizer) -> Templates:
+    """Reads and checks what the owner of the engine gave as `chat_template`."""
+    templates = _read_given(given)
+    if fault := _fault_in(templates, tokenizer):
+        raise ValueError(f"chat_template {fault}")
+    return templates
+
+
 def _read_given(given: str) -> Templates:
     """Reads Jinja, or JSON as in chat_template.json. Either may be given as text or as a path."""
     text = given
-    if given.strip() and not _has_jinja(given):
+    if given.strip() and not has_jinja(given):
         try:
             raw = Path(given).expanduser().read_bytes()
             text = raw.decode(json.detect_encoding(raw))
@@ -88,7 +93,7 @@ def _fault_in(templates: Templates, tokenizer: Tokenizer) -> str | None:
 def _fault_in_source(source: str, tokenizer: Tokenizer) -> str | None:
     if not source.strip():
         return "is empty."
-    if not _has_jinja(source):
+    if not has_jinja(source):
         return "has no Jinja in it, and so cannot show a message. Is it a Git LFS pointer, or another file?"
     if _QUOTED.fullmatch(source):
         return f"stands in quotes, which would go into the prompt. {_COPYING_ADVICE}"
@@ -104,5 +109,5 @@ def _fault_in_source(source: str, tokenizer: Tokenizer) -> str | None:
     return None
 
 
-def _has_jinja(text: str) -> bool:
+def has_jinja(text: str) -> bool:
     return "{{" in text or "{%" in text

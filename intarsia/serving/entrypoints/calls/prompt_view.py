@@ -1,18 +1,25 @@
 """Works out for `LLM.draw` how much of a prompt is cached, and how the rest would be cut into prefill chunks."""
 
 from itertools import pairwise
+from typing import Any
 
 from intarsia.serving.engine.batch.limits import Limits
 from intarsia.serving.engine.commands import CachedLength
 from intarsia.serving.engine.features.encoders.cache import EncoderCache
 from intarsia.serving.engine.request.prompt import Prompt
 from intarsia.serving.engine.request.request import Request
+from intarsia.serving.inputs.chat.conversation import as_prompt
 from intarsia.serving.service import Service
 from intarsia.serving.tokenizer.tokenizer import Tokenizer
 from intarsia.serving.types.display import PromptStrip, Stretch
+from intarsia.serving.types.sampling_params import SamplingParams
 
 
-def draw(service: Service, request: Request) -> PromptStrip:
+def draw(service: Service, given: Any) -> PromptStrip:
+    given, tokenization = as_prompt(given)
+    params = SamplingParams(seed=0)  # Without a seed, it would use up one of the engine's.
+    [generation] = service.prepare([given], params, tokenization)
+    [request] = generation.requests
     prompt = request.prompt
     cached = service.engine.control(CachedLength(request))
     chunk_starts = _chunk_starts(request, cached, service.limits)

@@ -1,15 +1,18 @@
 """Runs `LLM.beam_search`, and defines what it returns, with vLLM's names."""
 
-from collections.abc import Iterator
-from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from intarsia.serving.entrypoints.arguments import as_prompts, count_of, generations_of
+from intarsia.serving.entrypoints.collecting import Keeper, collect, in_order, progress_bar
 from intarsia.serving.entrypoints.output_stream import OutputStream
 from intarsia.serving.output_processor.generation import Generation
 from intarsia.serving.service import Service
+from intarsia.serving.types.beam_params import BeamSampling, BeamSearchParams
+from intarsia.serving.types.display import Count, Tabular, brief_repr
 from intarsia.serving.types.errors import InputError
-from intarsia.serving.types.outputs import CompletionOutput, Logprob
+from intarsia.serving.types.outputs import CompletionOutput, Logprob, RequestOutput
 
 
 @dataclass
@@ -32,35 +35,52 @@ class BeamSearchSequence:
     finish_reason: str | None
     stop_reason: int | None
 
+    def __repr__(self) -> str:
+        return brief_repr(self, logprobs=Count.of(self.logprobs, "tokens"))
+
 
 @dataclass
-class BeamSearchOutput:
+class BeamSearchOutput(Tabular):
     """Holds what a search has found for one prompt.
 
     Attributes:
         sequences: The best first. There are `beam_width`, unless fewer are possible.
+        index: The prompt's place among the prompts of its call, from 0.
     """
 
     sequences: list[BeamSearchSequence]
+    index: int = 0
+
+    _COLUMNS = ("", "Sequence", "Logprob", "Ended")
+
+    def __repr__(self) -> str:
+        return brief_repr(self)
+
+    def _records(self) -> list[tuple[str, ...]]:
+        return [
+            (str(self.index), one.text or str(one.tokens), f"{one.cum_logprob:.3f}", one.finish_reason or "")
+            for one in self.sequences
+        ]
 
 
-def search(service: Service, generations: Iterator[Generation], bar: Any) -> list[BeamSearchOutput]:
-    by_index: dict[int, Generation] = {}
+def search(
+    service: Service, keeper: Keeper, given: Any, params: BeamSearchParams, lora_request: Any, use_tqdm: Any
+) -> list[BeamSearchOutput]:
+    with keeper.keeping() as finished:
+        prompts = as_prompts(given)
+        total = count_of(prompts, given)
+        sampling = BeamSampling.of(params)
+        generations = generations_of(service, prompts, sampling, lora_request, None, None, final_only=True)
+        stream = OutputStream(service, generations)
+        collect(stream, partial(_result_of, service, stream), finished, progress_bar(use_tqdm, "Searching", total))
+        return in_order(finished)
 
-    def remembered() -> Iterator[Generation]:
-        for generation in generations:
-            by_index[generation.index] = generation
-            yield generation
 
-    found = {}
-    with closing(OutputStream(service, remembered()).outputs()) as outputs:
-        for output in outputs:
-            if output.outputs[0].finish_reason == "error":
-                raise InputError(f"Prompt {output.index}: {output.outputs[0].stop_reason}")
-            generation = by_index.pop(output.index)
-            found[output.index] = BeamSearchOutput([_sequence(service, generation, one) for one in output.outputs])
-            bar.update()
-    return [found[index] for index in sorted(found)]
+def _result_of(service: Service, stream: OutputStream, output: RequestOutput) -> BeamSearchOutput:
+    if output.outputs[0].finish_reason == "error":
+        raise InputError(f"Prompt {output.index}: {output.outputs[0].stop_reason}")
+    generation = stream.generation_of(output)
+    return BeamSearchOutput([_sequence(service, generation, one) for one in output.outputs], output.index)
 
 
 def _sequence(service: Service, generation: Generation, sample: CompletionOutput) -> BeamSearchSequence:

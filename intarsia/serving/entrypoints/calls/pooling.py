@@ -1,20 +1,21 @@
 """Makes a prompt's embedding by pooling its final hidden states into one vector, as the model's folder says."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
-from tqdm.auto import tqdm
 
-from intarsia.serving.entrypoints.arguments import as_prompts, generations_of
+from intarsia.serving.entrypoints.arguments import as_prompts, count_of, generations_of
+from intarsia.serving.entrypoints.collecting import Keeper, collect, in_order, progress_bar
 from intarsia.serving.entrypoints.output_stream import OutputStream
 from intarsia.serving.inputs.chat.conversation import Conversation
 from intarsia.serving.inputs.prompt.tokenization import Tokenization
 from intarsia.serving.pooling.sentence_modules import normalized
 from intarsia.serving.service import Service
+from intarsia.serving.types.display import Count, Tabular, brief, brief_repr
 from intarsia.serving.types.errors import InputError
 from intarsia.serving.types.outputs import RequestOutput
 from intarsia.serving.types.sampling_params import RequestOutputKind, SamplingParams
@@ -34,9 +35,12 @@ class EmbeddingOutput:
 
     embedding: list[float]
 
+    def __repr__(self) -> str:
+        return brief_repr(self, embedding=Count.of(self.embedding, "numbers"))
+
 
 @dataclass
-class EmbeddingRequestOutput:
+class EmbeddingRequestOutput(Tabular):
     """Holds what `LLM.embed` returns for one prompt.
 
     Attributes:
@@ -44,12 +48,23 @@ class EmbeddingRequestOutput:
         outputs: Holds the vector, as `outputs.embedding`.
         prompt_token_ids: One id for each position of the prompt. It is 0 where a row came without an id.
         num_cached_tokens: How many positions of the prompt came from the prefix cache.
+        index: The prompt's place among the prompts of its call, from 0.
     """
 
     request_id: str
     outputs: EmbeddingOutput
     prompt_token_ids: list[int]
     num_cached_tokens: int
+    index: int = 0
+
+    _COLUMNS = ("", "Positions", "Embedding")
+
+    def __repr__(self) -> str:
+        return brief_repr(self, prompt_token_ids=Count.of(self.prompt_token_ids, "positions"))
+
+    def _records(self) -> list[tuple[str, ...]]:
+        rounded = [round(number, 3) for number in self.outputs.embedding]
+        return [(str(self.index), str(len(self.prompt_token_ids)), brief(rounded))]
 
 
 class Embedder:
@@ -198,47 +213,40 @@ def _is_text(fields: Any) -> bool:
 
 def embed(
     service: Service,
+    keeper: Keeper,
     embedder: Embedder,
-    prompts: Any,
+    given: Any,
     *,
     use_tqdm: Any = True,
     lora_request: Any = None,
     priority: Sequence[int] | None = None,
     tokenization_kwargs: Mapping[str, Any] | None = None,
     mm_processor_kwargs: Mapping[str, Any] | None = None,
+    pooling_params: None = None,
 ) -> list[EmbeddingRequestOutput]:
     """Runs `LLM.embed`. Each prompt is pooled as it ends, so that the hidden states of all are never held at once."""
-    given = as_prompts(prompts)
-    prepared: Any = map(embedder.prepare, given)
-    total = None
-    if isinstance(given, list):
-        prepared = list(prepared)
-        total = len(given)
-    tokenization = embedder.tokenization(Tokenization.of(tokenization_kwargs))
-    generations = generations_of(
-        service, prepared, embedder.params, lora_request, tokenization, mm_processor_kwargs, True, priority
-    )
-
-    by_index: dict[int, EmbeddingRequestOutput] = {}
-    make_bar = use_tqdm if callable(use_tqdm) else tqdm
-    try:
-        with (
-            make_bar(total=total, desc="Embedding", unit=" prompts", disable=not use_tqdm) as bar,
-            closing(OutputStream(service, generations).outputs()) as outputs,
-        ):
-            for output in outputs:
-                by_index[output.index] = _result_of(output, embedder)
-                bar.update()
-    except InputError as error:
-        error.outputs = [by_index[index] for index in sorted(by_index)]
-        raise
-    return [by_index[index] for index in sorted(by_index)]
+    if pooling_params is not None:
+        raise InputError("embed takes no pooling_params but None. Give it pooling and normalize.", "pooling_params")
+    with keeper.keeping() as finished:
+        prompts = as_prompts(given)
+        total = count_of(prompts, given)
+        prepared: Any = map(embedder.prepare, prompts)
+        if isinstance(prompts, list):
+            prepared = list(prepared)
+        tokenization = embedder.tokenization(Tokenization.of(tokenization_kwargs))
+        generations = generations_of(
+            service, prepared, embedder.params, lora_request, tokenization, mm_processor_kwargs, True, priority
+        )
+        stream = OutputStream(service, generations)
+        collect(stream, partial(_result_of, embedder), finished, progress_bar(use_tqdm, "Embedding", total))
+        return in_order(finished)
 
 
-def _result_of(output: RequestOutput, embedder: Embedder) -> EmbeddingRequestOutput:
+def _result_of(embedder: Embedder, output: RequestOutput) -> EmbeddingRequestOutput:
     return EmbeddingRequestOutput(
         request_id=output.request_id,
         outputs=EmbeddingOutput(embedder.vector(output, output.index).tolist()),
         prompt_token_ids=output.prompt_token_ids,
         num_cached_tokens=output.num_cached_tokens,
+        index=output.index,
     )
