@@ -8,6 +8,9 @@ HOW_TO_MERGE = (
     "To serve it, merge it into the model with peft's merge_and_unload(), and save that with save_pretrained."
 )
 _PEFT_TYPES = ("LORA", "TRAINABLE_TOKENS")
+# These change no weights, so peft cannot merge them.
+_SOFT_PROMPT_TYPES = ("PROMPT_TUNING", "P_TUNING", "PREFIX_TUNING")
+_OTHER_UNMERGEABLE_TYPES = ("MULTITASK_PROMPT_TUNING", "CPT", "CARTRIDGE", "ADAPTION_PROMPT", "POLY", "XLORA")
 
 # This is the last version of peft whose options are all listed here.
 _KNOWN_VERSION = (0, 22)
@@ -39,8 +42,10 @@ _LAYER_INDEX = re.compile(r"\.(\d+)\.")
 
 def check_options(options: Mapping[str, Any]) -> None:
     """Refuses the options that we lack. As in peft, a key that is no option, such as a trainer's note, is ignored."""
-    if options.get("peft_type") not in _PEFT_TYPES:
-        raise ValueError(f"Its peft_type is {options.get('peft_type')}; expected LORA. {HOW_TO_MERGE}")
+    peft_type = options.get("peft_type")
+    if peft_type not in _PEFT_TYPES:
+        peft_type = getattr(peft_type, "value", peft_type)  # A config in memory has a member of an enum.
+        raise ValueError(f"Its peft_type is {peft_type}; expected LORA. {_advice_on(peft_type)}")
     for name, value in options.items():
         if (name in LACKING and value) or (name == "init_lora_weights" and value not in _PLAIN_STARTS):
             raise ValueError(f"Its option {name}={value!r} is not supported. {HOW_TO_MERGE}")
@@ -51,6 +56,14 @@ def check_options(options: Mapping[str, Any]) -> None:
                 f"Its option {name}={value!r} is unknown, and may be new in peft {options['peft_version']}. "
                 f"If it changes no result, delete it from adapter_config.json. {HOW_TO_MERGE}"
             )
+
+
+def _advice_on(peft_type: Any) -> str:
+    if peft_type in _SOFT_PROMPT_TYPES:
+        return "It is a soft prompt: give its folder to load_soft_prompt, or name that in soft_prompts."
+    if peft_type in _OTHER_UNMERGEABLE_TYPES:
+        return "That method cannot be merged into a model either."
+    return HOW_TO_MERGE
 
 
 def check_targets(options: Mapping[str, Any], modules: set[str]) -> None:

@@ -38,6 +38,11 @@ _WRAPPERS = re.compile(
 )
 
 
+def without_wrappers(name: str) -> str:
+    """Returns the name that a live tensor would have if nothing were wrapped around its model or its module."""
+    return _AROUND_BASE.sub("", _AROUND_MODEL.sub("", name))
+
+
 class LowRank(NamedTuple):
     a: Float[np.ndarray, "rank in"]
     b: Float[np.ndarray, "out rank"]  # This includes the adapter's scale.

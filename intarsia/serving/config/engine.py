@@ -197,9 +197,18 @@ class EngineConfig:
         return options
 
 
+# These are the names that transformers' `from_pretrained` has for some of our options.
+_OTHER_NAMES = {
+    "torch_dtype": "dtype",
+    "cache_dir": "download_dir",
+    "token": "hf_token",
+    "quantization_config": "quantization",
+}
+
+
 def _unknown_option(name: str, known: list[str]) -> ValueError:
     message = f"{name} is not an option of Intarsia."
-    close_matches = difflib.get_close_matches(name, known, n=1)
+    close_matches = [_OTHER_NAMES[name]] if name in _OTHER_NAMES else difflib.get_close_matches(name, known, n=1)
     if close_matches:
         message += f" Is {close_matches[0]} meant?"
     return ValueError(message)

@@ -10,11 +10,12 @@ from numpy.typing import ArrayLike
 
 from intarsia.serving.engine.batch.step import BASE_WEIGHTS, LOOK_UP_IDS, Call
 from intarsia.serving.engine.core import EngineCore
-from intarsia.serving.engine.features.encoders.cache import Encoded, encoder_call
+from intarsia.serving.engine.features.encoders.cache import Encoded
+from intarsia.serving.engine.features.encoders.on_device import DeviceEncoders
 from intarsia.serving.engine.features.encoders.on_host import has_host_rows
 from intarsia.serving.engine.features.lora import Adapter, Lora
 from intarsia.serving.engine.request.request import Request
-from intarsia.serving.engine.request.spans.encoding import EncoderInput
+from intarsia.serving.engine.request.spans.encoding import Encoding
 from intarsia.serving.engine.request.status import RequestStatus
 
 Result = TypeVar("Result", covariant=True)
@@ -155,17 +156,23 @@ class LookUp:
 
 @dataclass(frozen=True)
 class Encode:
-    """Runs a tower for a caller who wants its rows. The result is None if the adapter must wait for a slot."""
+    """Gets the rows of one of an encoding's inputs, from the encoder cache or else from the tower.
 
-    input: EncoderInput
+    They come in padded pieces. The result is None if the adapter must wait for a slot.
+    """
+
+    encoding: Encoding
+    index: int
     adapter: Adapter | None
+    wants_scores: bool  # The cache keeps no scores.
 
-    def run(self, core: EngineCore) -> Encoded | None:
+    def run(self, core: EngineCore) -> list[Encoded] | None:
         weight_set = _weight_set_of(core, self.adapter if self.adapter and self.adapter.tower_key else None)
         if weight_set is None:
             return None
-        no_places = np.zeros(0, np.int32)  # The rows stay out of the encoder cache.
-        return core.call(encoder_call([(self.input, no_places)], weight_set, core.manager.limits))
+        encoders = core.features.find(DeviceEncoders)
+        calls = encoders.calls_for_caller(self.encoding, self.index, self.adapter, weight_set, self.wants_scores)
+        return [core.call(call) for call in calls]
 
 
 def _weight_set_of(core: EngineCore, adapter: Adapter | None) -> int | None:

@@ -224,7 +224,7 @@ class AsyncLLM:
         once the new weights serve.
 
         Args:
-            source: A folder with the whole model; a mapping or iterable of (name in the checkpoint, array) for any of
+            source: A folder with the whole model; a torch model; a mapping or iterable of (name, array) for any of
                 its tensors, such as `named_parameters()`; or the tree of `load_differentiable`. Leave it unchanged
                 until the call returns. docs/training.md has the forms for an encoder.
             encoder: The name of one of the engine's `encoders`, to update that and not the model.

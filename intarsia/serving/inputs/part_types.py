@@ -1,5 +1,6 @@
 """Lists the types of part that a user may write, and sorts a given part into its kind without decoding it."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -41,6 +42,9 @@ _CONTENT_KEYS = {part_type.content_key for part_type in _PART_TYPES.values()}
 _COMMON_KEYS = ("type", "name", "uuid", "position_ids")
 # Other libraries put these on a part, and they ask nothing of the model.
 _HARMLESS_KEYS = ("cache_control", "prompt_cache_breakpoint", "annotations", "logprobs", "detail", "id", "index")
+# transformers' types of part map to ours for content that is no URL. Each has its content under its own name or "url".
+_TRANSFORMERS_TYPES = {"image": "image_pil", "audio": "input_audio"}
+_URL = re.compile(r"\s*(https?|data|file):", re.IGNORECASE)
 
 
 def read_part(given: Any, field: str) -> Part:
@@ -50,10 +54,30 @@ def read_part(given: Any, field: str) -> Part:
     if isinstance(given, Image.Image | ImageRows):
         return DataPart("image", given, field)
     if isinstance(given, Mapping):
-        return _read_typed_part(given, field)
+        return _read_typed_part(_in_our_terms(given, field), field)
     array = to_array(given, field)
     is_ids = array.ndim == 1 and (array.dtype.kind in "iu" or not array.size)
     return DataPart("ids" if is_ids else "rows", array, field)
+
+
+def _in_our_terms(given: Mapping[str, Any], field: str) -> Mapping[str, Any]:
+    """Rewrites a picture or a clip that is written as in transformers' chats, and leaves any other part as it is."""
+    kind = given.get("type")
+    if not isinstance(kind, str) or kind not in _TRANSFORMERS_TYPES:
+        return given
+    rest = dict(given)
+    contents = [content for key in (kind, "url", "path") if not _is_filler(content := rest.pop(key, None))]
+    if len(contents) != 1:
+        raise InputError(f"{field} is of type {kind}, and so needs either {kind!r} or 'url'.", field)
+    [content] = contents
+    is_url = isinstance(content, str) and _URL.match(content)
+    type_name = f"{kind}_url" if is_url else _TRANSFORMERS_TYPES[kind]
+    return rest | {"type": type_name, type_name: content}
+
+
+def _is_filler(value: Any) -> bool:
+    """Returns True for None and the empty text, with which tables and client libraries fill a part's other keys."""
+    return value is None or (isinstance(value, str) and not value)
 
 
 def _read_typed_part(given: Mapping[str, Any], field: str) -> Part:
@@ -98,9 +122,7 @@ def _check_keys(given: Mapping[str, Any], type_name: str, field: str) -> None:
     """Refuses a key that would be dropped although its writer meant something by it."""
     content_key = _PART_TYPES[type_name].content_key
     for key, value in given.items():
-        # Tables and client libraries fill a part's other keys with None or an empty text.
-        is_filler = value is None or (isinstance(value, str) and not value)
-        if is_filler or key == content_key or key in _COMMON_KEYS or key in _HARMLESS_KEYS:
+        if _is_filler(value) or key == content_key or key in _COMMON_KEYS or key in _HARMLESS_KEYS:
             continue
         if key in _CONTENT_KEYS:
             raise InputError(
@@ -120,6 +142,5 @@ def _media_content(type_name: str, content: Any, field: str) -> Any:
         return {type_name: content}  # A bare array could be taken for pixels or samples.
     if type_name == "input_audio" and isinstance(content, Mapping) and content.keys() <= {"data", "format"}:
         data = content.get("data")  # The file itself says what its format is.
-        is_empty = data is None or (isinstance(data, str) and not data)
-        return None if is_empty else EncodedFile(data)
+        return None if _is_filler(data) else EncodedFile(data)
     return content

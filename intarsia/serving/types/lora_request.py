@@ -1,6 +1,9 @@
 """Defines how a request names a LoRA adapter."""
 
+import os
 from dataclasses import dataclass, field
+
+from intarsia.serving.types.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -16,9 +19,19 @@ class LoRARequest:
         lora_int_id: Tells apart versions of an adapter that have the same name and path.
         lora_path: A PEFT folder, or its name on the hub.
         load_inplace: If True, the files are read again, and from then on stand for this adapter.
+
+    Raises:
+        InputError: If a path stands where the id belongs.
     """
 
     lora_name: str
     lora_int_id: int = 1
     lora_path: str = ""
     load_inplace: bool = field(default=False, kw_only=True, compare=False)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.lora_int_id, str | os.PathLike) and not self.lora_path:
+            raise InputError(
+                "The second argument of LoRARequest is lora_int_id, an integer. Give a path as lora_path.",
+                "lora_int_id",
+            )

@@ -1,6 +1,7 @@
 """Reads new weights for the language model and its towers. All of them are checked before any is written."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -10,16 +11,20 @@ from typing import Any
 import numpy as np
 
 from intarsia.model.adapters.own_adapter import open_weights
+from intarsia.model.adapters.stored import without_wrappers
 from intarsia.model.differentiable_tree import is_differentiable_tree, tensors_of_tree
 from intarsia.model.loading.tensor_reader import TensorReader, find_name, our_name
 from intarsia.model.loading.weight_files import Index, OpenTensor, StoredTensor
 from intarsia.serving.inputs.tensors.in_memory import index_arrays, named_arrays
+from intarsia.serving.inputs.tensors.torch_types import is_torch_module
 from intarsia.serving.inputs.tensors.weight_watch import WeightWatch
 from intarsia.serving.pooling.sentence_model import SentenceModel, has_modules
 from intarsia.serving.updates.rounding import RoundingCheck
 from intarsia.serving.worker.startup.bootstrap import Setup
 from intarsia.serving.worker.startup.model_facts import read_facts
 from intarsia.serving.worker.weight_writes import Finish, Write, check_writes, read_writes
+
+_OF_ADAPTER = re.compile(r"\.(lora_\w+|modules_to_save|trainable_tokens_\w+)\.")
 
 
 class ModelUpdate:
@@ -35,7 +40,7 @@ class ModelUpdate:
             self._watch = WeightWatch(source)
             self._reader = TensorReader("the tree", tensors_of_tree(source, setup.model.spec))
         else:
-            arrays = named_arrays(source)
+            arrays = _arrays_of_model(source)
             self._watch = WeightWatch(arrays)
             self._reader = TensorReader("the update", self._tracked(index_arrays(arrays)))
         self._stamps = self._file_stamps()
@@ -118,3 +123,14 @@ class ModelUpdate:
             is_idle = isinstance(original, TensorReader) and find_name(our_name(name), original.names)
             if not is_idle or not self.changed:
                 raise ValueError(f"The model that is served has no tensor {name}.")
+
+
+def _arrays_of_model(source: Any) -> dict[str, Any]:
+    """Returns the tensors of a torch model or of its state, under the names that they have in a checkpoint."""
+    arrays = named_arrays(source.state_dict() if is_torch_module(source) else source)
+    if name := next(filter(_OF_ADAPTER.search, arrays), None):
+        raise ValueError(
+            f"{name} belongs to a PEFT adapter. Give the PeftModel to load_lora_adapter, or update from what its "
+            "merge_and_unload() returns."
+        )
+    return {without_wrappers(name): array for name, array in arrays.items()}

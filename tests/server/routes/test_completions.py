@@ -253,3 +253,13 @@ def test_a_request_that_fails_midway_gets_an_error_of_its_own(complete):
     with pytest.raises(openai.APIError, match="rule out all"):
         list(complete(**doomed, stream=True))
     assert complete(prompt="a").choices[0].finish_reason == "length"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_prompt_is_scored_without_an_echo_or_a_token(complete, reference, ids_of, stream):
+    ids = ids_of("abc")
+    response = complete(prompt=ids, max_tokens=0, prompt_logprobs=0, stream=stream)
+    [choice] = next(response).choices if stream else response.choices
+    assert (choice.text, choice.finish_reason) == ("", "length")
+    expected = reference.logprobs(reference.embed(ids))[1, ids[2]]
+    assert choice.prompt_logprobs[2][str(ids[2])]["logprob"] == pytest.approx(expected, abs=TOLERANCE)

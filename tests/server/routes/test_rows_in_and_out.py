@@ -32,7 +32,12 @@ def as_form(url, body):
 @pytest.fixture(scope="module")
 def everything(start, folder_of, reference, tmp_path_factory):
     folder = tmp_path_factory.mktemp("adapter")
-    tuned = save_adapter(folder_of("llama"), folder, peft.LoraConfig(r=2))
+    tuned = save_adapter(
+        folder_of("llama"),
+        folder,
+        peft.LoraConfig(r=2, target_modules=["q_proj", "embed_tokens"]),
+        save_embedding_layers=False,
+    )
     llm = start(
         enable_lora=True,
         lora_modules={"tuned": folder},
@@ -71,6 +76,8 @@ def test_adapters_are_listed_and_token_rows_are_given(everything, reference):
     assert [(card["id"], card["parent"]) for card in cards] == [("tiny", None), ("tuned", "tiny")]
     answer = as_json(f"{everything[0]}/v1/embed_tokens", {"input": np.array([4, 299])})
     np.testing.assert_array_equal(decode_rows(answer["embeds"]), reference.embed([4, 299]))
+    answer = as_json(f"{everything[0]}/v1/embed_tokens", {"input": [4, 299], "model": "tuned"})
+    np.testing.assert_allclose(decode_rows(answer["embeds"]), everything[1].embed([4, 299]), 0, 1e-6)
 
 
 def test_what_reveals_weights_is_off_unless_enabled(url):

@@ -58,6 +58,7 @@ def test_harmless_vllm_options_are_accepted_with_one_line(caplog):
         ({"quantization": "gguf"}, "quantization 'gguf' is not supported"),
         ({"kv_cache_dtype": "fp8_e5m2"}, "kv_cache_dtype"),
         ({"max_model_length": 5}, "Is max_model_len meant"),
+        ({"torch_dtype": "float32"}, "Is dtype meant"),
         ({"dtype": "int8"}, "dtype 'int8'"),
         ({"block_size": 0}, "block_size"),
         ({"gpu_memory_utilization": 90}, "gpu_memory_utilization"),

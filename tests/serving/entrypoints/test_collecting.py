@@ -4,10 +4,13 @@ import itertools
 from contextlib import nullcontext
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 from tqdm import tqdm
 
-from intarsia import BeamSearchParams, InputError
+from intarsia import BeamSearchParams, InputError, TableStage
+from intarsia.serving.entrypoints.tables import stage as stage_module
 from intarsia.serving.output_processor.sample import Sample
 from tests.support.reference import TOLERANCE, greedy
 from tests.support.serving import wait_for
@@ -122,6 +125,23 @@ def test_an_error_keeps_outputs_of_its_own(llm):
     with pytest.raises(JobError) as caught:
         llm.generate(prompts(), greedy(1))
     assert (caught.value.outputs, len(llm.partial_outputs)) == ("mine", 1)
+
+
+@pytest.mark.parametrize("make_table", [pa.table, pa.record_batch, pd.DataFrame], ids=["table", "batch", "frame"])
+def test_an_interrupted_stage_keeps_its_finished_records(llm, folder_of, reference, monkeypatch, make_table):
+    def prompt_of(record):
+        if record["token"] == 18:  # This is read once the first 16 have been submitted, and one has finished.
+            assert is_idle(llm)
+            raise KeyboardInterrupt
+        return [record["token"]]
+
+    monkeypatch.setattr(stage_module, "Service", lambda options: llm._service)
+    stage = TableStage(folder_of("llama"), greedy(1), prompt=prompt_of)
+    with pytest.raises(KeyboardInterrupt):
+        stage(make_table({"token": list(range(2, 40))}))
+    kept = pa.table(stage.partial_outputs).to_pydict()
+    assert kept["token"] == list(range(2, 18))
+    assert kept["generated_tokens"] == [reference.generate(reference.embed([token]), 1) for token in kept["token"]]
 
 
 def test_pictures_before_a_bad_one_stay_encoded(vision_of):

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import peft
@@ -101,6 +102,32 @@ def test_other_refusals(adapted, llm, adapters, folder_of, tmp_path):
     ):
         with pytest.raises(InputError, match=message):
             engine.generate("a", lora_request=request)
+
+
+@pytest.mark.parametrize("kind", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
+def test_a_soft_prompt_that_is_given_as_an_adapter_is_sent_to_its_place(adapted, folder_of, tmp_path, kind):
+    tuned = save_adapter(folder_of("llama"), tmp_path, kind(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    for source in (tmp_path, tuned.model):
+        with pytest.raises(InputError, match=r"peft_type is P\w+_TUNING; .* give its folder to load_soft_prompt"):
+            adapted.load_lora_adapter("soft", source)
+
+
+def test_an_adapters_folder_in_the_wrong_place_gets_advice(start, adapters, folder_of):
+    folder = next(iter(adapters)).lora_path
+    with pytest.raises(InputError, match="second argument of LoRARequest is lora_int_id"):
+        LoRARequest("mine", folder)
+    with pytest.raises(ValueError, match=f"Give {folder_of('llama')} as the model, .* lora_modules"):
+        start(Path(folder))
+
+
+def test_a_texts_rows_under_an_adapter_act_as_the_text(adapted, folder_of, tmp_path):
+    config = peft.LoraConfig(r=2, target_modules=["embed_tokens"])
+    tuned = save_adapter(folder_of("llama"), tmp_path, config, save_embedding_layers=False)
+    request, ids = LoRARequest("embedding", 1, str(tmp_path)), [4, 5, 6]
+    rows = adapted.embed_tokens(ids, lora_request=request)
+    np.testing.assert_allclose(rows, tuned.embed(ids), 0, 1e-6)
+    assert np.abs(rows - adapted.embed_tokens(ids)).max() > TOLERANCE
+    tuned.assert_same(adapted.generate(rows, greedy(), lora_request=request)[0], tuned.embed(ids))
 
 
 def edit_config(folder, **changes):

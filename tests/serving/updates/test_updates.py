@@ -227,9 +227,23 @@ def test_bad_folders_and_sources(engine, folder_of, reference, tmp_path):
     refused(tmp_path, "describes another model")
     refused(tmp_path / "missing", "is not a folder")
     refused({}, "holds no tensor")
-    refused(reference.model, "must be a folder, or a mapping")
+    refused(5, "must be a folder, or a mapping")
+    refused(trained(Reference(folder_of("llama")).model, peft.LoraConfig(r=2)), "PeftModel to load_lora_adapter")
     refused({"layers": {0: np.zeros(1)}}, "not one that load_differentiable gives")
     assert_serves(engine, reference)
+
+
+@pytest.mark.parametrize("prefix", ["_orig_mod.", "module.", "base_model.model.", "module._orig_mod."])
+def test_the_names_of_a_wrapped_model_are_taken(engine, folder_of, prefix):
+    new = retrained(folder_of("llama"))
+    engine.update_weights({prefix + name: tensor for name, tensor in new.model.state_dict().items()})
+    assert_serves(engine, new)
+
+
+def test_a_torch_model_is_a_source(engine, folder_of):
+    new = retrained(folder_of("llama"))
+    engine.update_weights(torch.nn.DataParallel(new.model))
+    assert_serves(engine, new)
 
 
 def test_encoders(engine, reference, tmp_path):
@@ -243,7 +257,7 @@ def test_encoders(engine, reference, tmp_path):
     assert_encodes("signal", data @ -KERNEL)
 
     safetensors.torch.save_file({"bias": torch.ones(48)}, tmp_path / "model.safetensors")
-    engine.update_weights({"weight": KERNEL.T, "bias": np.zeros(48)}, encoder="host")
+    engine.update_weights({"module.weight": KERNEL.T, "bias": np.zeros(48)}, encoder="host")
     assert_encodes("host", data @ KERNEL)
     engine.update_weights(tmp_path, encoder="host")
     assert_encodes("host", data @ KERNEL + 1)
@@ -318,6 +332,8 @@ def test_soft_prompts(engine, reference):
         reference.assert_same(engine.generate(prompt, greedy())[0], rows)
     with pytest.raises(InputError, match="already been loaded"):
         engine.load_soft_prompt("mine", rows)
+    with pytest.raises(InputError, match="rows.pt, and there is no such file"):
+        engine.load_soft_prompt("other", "rows.pt")
     engine.unload_soft_prompt("mine")
     with pytest.raises(InputError, match="names no soft_prompt"):
         engine.generate(prompt)

@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Float
 from PIL import Image
 
+from intarsia.model.modalities.vision import Layout, Vision
 from intarsia.serving.engine.commands import Encode
 from intarsia.serving.engine.features.lora import Adapter
 from intarsia.serving.engine.request.spans.encoding import Encoding
@@ -46,10 +47,25 @@ def encode_images(
             field = f"images[{index}]"
             if not isinstance(image, Image.Image):
                 raise InputError(f"{field} must be a PIL image, an array of pixels or a file's bytes.", "images")
-            encoding, (grid, positions) = reader.prepare(image, field, options, wants_scores=wants_scores)
-            rows, scores = _run_tower(service, encoding, adapter)
-            finished[index] = ImageRows(rows, positions.copy(), grid, scores if wants_scores else None)
+            encoding, layout = reader.prepare(image, field, options, wants_scores=wants_scores)
+            finished[index] = _image_rows(service, reader.vision, encoding, layout, adapter, wants_scores)
         return in_order(finished)
+
+
+def _image_rows(
+    service: Service, vision: Vision, encoding: Encoding, layout: Layout, adapter: Adapter | None, wants_scores: bool
+) -> ImageRows:
+    """Encodes a picture span by span, as a prompt would, since the encoder cache has an entry for each span."""
+    rows = np.empty((len(encoding), vision.row_width), np.float32)
+    scores = np.empty(len(encoding), np.float32) if wants_scores else None
+    for span in vision.expand(layout):
+        if isinstance(span, str | int) or not len(span):
+            continue
+        of_span = encoding if len(span) == len(encoding) else encoding[span]
+        rows[span], span_scores = _encoded(service, of_span, adapter, vision.row_width, wants_scores)
+        if scores is not None:
+            scores[span] = span_scores
+    return ImageRows(rows, layout.positions, layout.grid, scores)
 
 
 def encode_audio(service: Service, keeper: Keeper, audio: Any, lora: LoRARequest | None) -> list[Rows]:
@@ -62,7 +78,7 @@ def encode_audio(service: Service, keeper: Keeper, audio: Any, lora: LoRARequest
     def made(rows: Encoding | HostRows) -> Rows:
         if isinstance(rows, HostRows):
             return rows[:]
-        return _run_tower(service, rows, adapter)[0]
+        return _encoded(service, rows, adapter, service.limits.hidden_size, wants_scores=False)[0]
 
     with keeper.keeping() as finished:
         for index, clip in enumerate(reader.split(audio, "audio")):
@@ -73,18 +89,19 @@ def encode_audio(service: Service, keeper: Keeper, audio: Any, lora: LoRARequest
         return in_order(finished)
 
 
-def _run_tower(
-    service: Service, encoding: Encoding, adapter: Adapter | None
+def _encoded(
+    service: Service, encoding: Encoding, adapter: Adapter | None, width: int, wants_scores: bool
 ) -> tuple[Rows, Float[np.ndarray, " rows"] | None]:
-    """Returns the encoded rows, and their scores if the tower has any."""
+    """Returns the encoded rows, and their scores if those are wanted."""
     rows = []
     scores = []
     # Each input is a call of its own, so that running requests get their steps in between.
-    for one in encoding.inputs:
-        result = run_when_possible(service.engine, Encode(one, adapter))
-        rows.append(np.asarray(result.rows, np.float32)[0, : one.rows])
-        if result.scores is not None:
-            scores.append(np.asarray(result.scores)[0, : one.rows])
+    for index, one in enumerate(encoding.inputs):
+        pieces = run_when_possible(service.engine, Encode(encoding, index, adapter, wants_scores))
+        padded = np.concatenate([np.asarray(piece.rows, np.float32)[0] for piece in pieces])
+        rows.append(padded[: one.rows, :width])
+        if wants_scores:
+            scores.append(np.asarray(pieces[0].scores)[0, : one.rows])
     ordered_rows = np.concatenate(rows)[encoding.order]
     if not scores:
         return ordered_rows, None

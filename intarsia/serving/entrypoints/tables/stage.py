@@ -8,9 +8,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, TypeVar
 
+import numpy as np
 import pyarrow as pa
 
 from intarsia.serving.config.engine import EngineConfig
+from intarsia.serving.entrypoints.collecting import collect, in_order, progress_bar
 from intarsia.serving.entrypoints.output_stream import OutputStream
 from intarsia.serving.entrypoints.preparing import Preparation, prepare_all
 from intarsia.serving.entrypoints.tables.records import (
@@ -81,9 +83,18 @@ class TableStage:
         self._lora = lora_request
         self._key = secrets.token_hex()  # Pickled copies share this key.
         self._service: Service | None = None
+        self._partial_outputs: Any = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_service": None}
+        return vars(self) | {"_service": None, "_partial_outputs": None}
+
+    @property
+    def partial_outputs(self) -> Any:
+        """Returns the table of the records that had finished in the latest call that was interrupted or raised.
+
+        It is None if no call has stopped so.
+        """
+        return self._partial_outputs
 
     def __call__(self, table: Table) -> Table:
         """Generates from each record. A record that fails gets an `error`, and does not stop the others.
@@ -107,10 +118,15 @@ class TableStage:
         self._check_columns(input_columns)
         schema = result_schema(self._params or SamplingParams())
         kept = self._kept_columns(input_columns, schema.names)
-        results = pa.Table.from_pylist(self._generate(source), schema)
-        if isinstance(source, pa.Table):
-            return _join_arrow(table, kept, results)
-        return _join_pandas(table, kept, results)
+        join = _join_arrow if isinstance(source, pa.Table) else _join_pandas
+        results: dict[int, dict[str, Any]] = {}
+        try:
+            self._generate(source, results)
+        except BaseException:
+            finished = _take(table, sorted(results))
+            self._partial_outputs = join(finished, kept, pa.Table.from_pylist(in_order(results), schema))
+            raise
+        return join(table, kept, pa.Table.from_pylist(in_order(results), schema))
 
     def _check_columns(self, present: list[str]) -> None:
         missing = [name for name in self._keep or () if name not in present]
@@ -130,17 +146,14 @@ class TableStage:
             )
         return [name for name in wanted if name not in added]
 
-    def _generate(self, table: Any) -> list[dict[str, Any]]:
-        """Returns each record's new cells."""
-        results: list[dict[str, Any]] = [{} for _ in range(len(table))]
-        if results:
+    def _generate(self, table: Any, results: dict[int, dict[str, Any]]) -> None:
+        """Puts each record's new cells into `results`, by its index."""
+        if len(table):
             service = self._started()
             stream = OutputStream(service, self._generations(service, table, results))
-            for output in stream.outputs():
-                results[output.index] = result_cells(output)
-        return results
+            collect(stream, result_cells, results, progress_bar(False, "Generating", len(table)))
 
-    def _generations(self, service: Service, table: Any, results: list[dict[str, Any]]) -> Iterator[Generation]:
+    def _generations(self, service: Service, table: Any, results: dict[int, dict[str, Any]]) -> Iterator[Generation]:
         """Yields a generation for each good record. For a bad one, it writes the error into `results`."""
         stage_params = self._params or service.default_params()
         stage_params = replace(stage_params, output_kind=RequestOutputKind.FINAL_ONLY)
@@ -150,7 +163,7 @@ class TableStage:
             try:
                 yield
             except (InputError, BusyError) as error:
-                results[index]["error"] = str(error)
+                results[index] = {"error": str(error)}
 
         def prepare(index: int, prompt: Any, tokenization: Tokenization, params: SamplingParams) -> Generation | None:
             with noting_errors(index):
@@ -191,6 +204,10 @@ class TableStage:
             # A bad adapter should fail the whole call, and not become an error in every record.
             self._service.adapters.find(self._lora)
             return self._service
+
+
+def _take(table: Any, indices: list[int]) -> Any:
+    return table.take(np.array(indices, np.int64))
 
 
 def _join_arrow(table: Any, kept: list[str], results: pa.Table) -> Any:

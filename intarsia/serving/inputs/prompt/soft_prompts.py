@@ -69,6 +69,8 @@ def _load(name: str, source: Any, model: Checkpoint, limits: Limits, admit: Call
         path = Path(source).expanduser()
         if path.is_file():
             source = path.read_bytes()
+        elif path.suffix in (".pt", ".pth", ".bin", ".npy", ".safetensors") and not path.exists():
+            raise ValueError(f"{field} names {path}, and there is no such file.")
         else:
             source = _from_peft(model.beside(source), field)
             leads = True

@@ -23,7 +23,10 @@ _MAX_SAFETENSORS_HEADER_BYTES = 2**20
 
 
 def read_tensor_file(data: bytes) -> np.ndarray:
-    format_name, parse = _detect_format(data)
+    detected = _detect_format(data)
+    if detected is None:
+        raise FormatError(f"holds {len(data)} bytes of no known format; expected a {FORMAT_NAMES} file")
+    format_name, parse = detected
     try:
         return parse(data)
     except FormatError:
@@ -32,14 +35,18 @@ def read_tensor_file(data: bytes) -> np.ndarray:
         raise FormatError(f"is a damaged {format_name} file of {len(data)} bytes; expected a whole one") from None
 
 
-def _detect_format(data: bytes) -> tuple[str, Callable[[bytes], np.ndarray]]:
+def is_tensor_file(head: bytes) -> bool:
+    return _detect_format(head) is not None
+
+
+def _detect_format(data: bytes) -> tuple[str, Callable[[bytes], np.ndarray]] | None:
     if data.startswith(_NPY_MAGIC):
         return ".npy", _parse_npy
     if data[8:9] == b"{" and int.from_bytes(data[:8], "little") < 2**32:
         return "safetensors", _parse_safetensors
     if data.startswith((b"PK", b"\x80")):  # These begin a zip archive and a bare pickle.
         return "torch.save", torch_file.read
-    raise FormatError(f"holds {len(data)} bytes of no known format; expected a {FORMAT_NAMES} file")
+    return None
 
 
 def _parse_npy(data: bytes) -> np.ndarray:

@@ -15,6 +15,7 @@ from intarsia.model.towers.bucket import Bucket
 from intarsia.model.towers.tower import Encoded, Tower, batched
 from intarsia.serving.engine.batch.limits import Limits
 from intarsia.serving.engine.batch.step import BASE_WEIGHTS, Call
+from intarsia.serving.engine.features.encoders.cache import READ_ROWS
 from intarsia.serving.engine.features.encoders.on_device import NAME
 from intarsia.serving.worker.feature import BackboneStep, Handler, Rows
 from intarsia.serving.worker.features.added_rows import AddedRows, AddsRows
@@ -48,6 +49,8 @@ class Encoders(AddsRows):
         return Spec((tokens, limits.added_width), limits.activation_dtype)
 
     def programs(self, limits: Limits, state: BackboneState) -> Iterator[Program]:
+        if self.model.towers:
+            yield Program("read_encoded", read_encoded, (), (self.state(limits), ints(READ_ROWS)))
         for tower in self.model.towers:
             weights = tower.weight_specs()
             for bucket, inputs in tower.buckets.items():
@@ -62,7 +65,7 @@ class Encoders(AddsRows):
                     )
 
     def handlers(self) -> dict[str, Handler]:
-        return {"encode": _run_tower}
+        return {"encode": _run_tower, "read_encoded": _read_table}
 
     def warm_up_calls(self, limits: Limits) -> Iterator[Call]:
         """Yields a call of each tower's programs, the largest first. Their rows are dropped."""
@@ -77,6 +80,8 @@ class Encoders(AddsRows):
             inputs = tuple(np.ones(spec.shape, spec.dtype) for spec in batched(specs, size))
             nowhere = np.full((size, bucket.rows), limits.encoder_rows, np.int32)
             yield Call("encode", (bucket, inputs, nowhere, BASE_WEIGHTS))
+        if self.model.towers:
+            yield Call("read_encoded", (np.zeros(READ_ROWS, np.int32),))
 
     def prepare_inputs(self, step: BackboneStep) -> AddedRows | None:
         if step.inputs is None:
@@ -106,6 +111,15 @@ def encode(
     # Where the vision tower's rows are wider, any other tower's add nothing at the layers.
     widened = jnp.pad(rows, [(0, 0), (0, 0), (0, table.shape[1] - rows.shape[2])])
     return table.at[destinations].set(widened, mode="drop"), Encoded(rows, scores)
+
+
+def read_encoded(table: Table, places: Int[Array, " rows"]) -> Encoded:
+    """Reads rows back for a caller, as a batch of one."""
+    return Encoded(table[places][None], None)
+
+
+def _read_table(resident: Resident, places: Int[np.ndarray, " rows"]) -> Encoded:
+    return resident.programs["read_encoded"](resident.backbone.features[NAME], places)
 
 
 def _run_tower(

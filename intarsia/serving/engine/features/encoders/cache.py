@@ -17,6 +17,7 @@ from intarsia.serving.engine.request.spans.encoding import EncoderInput, Encodin
 
 # A job has an input, and the places in the table where its rows go.
 Job = tuple[EncoderInput, Int[np.ndarray, " rows"]]
+READ_ROWS = 256  # One call of `read_encoded` returns this many rows of the table.
 
 
 class Encoded(Protocol):
@@ -80,6 +81,27 @@ class EncoderCache:
                 self._stopped_in[request] = key
                 return reached
         return end
+
+    def calls_for_caller(
+        self, encoding: Encoding, index: int, adapter: Adapter | None, weight_set: int, must_run: bool
+    ) -> list[Call]:
+        """Returns the calls whose results, end to end, begin with the rows of one input. Make them between steps.
+
+        They share the entries of prompts without a salt. `must_run` runs the tower even if the table has the rows.
+        """
+        one = encoding.inputs[index]
+        entry = None
+        if encoding.stored_rows <= self._limits.encoder_rows:
+            entry = self._use(_key(None, adapter, encoding), encoding)
+            self._used.clear()
+        if entry is None:
+            return [encoder_call([(one, np.zeros(0, np.int32))], weight_set, self._limits)]
+        places = entry.places[encoding.starts[index] : encoding.starts[index + 1]]
+        if must_run or not entry.is_encoded[index]:
+            entry.is_encoded[index] = True
+            return [encoder_call([(one, places)], weight_set, self._limits)]
+        starts = range(0, len(places), READ_ROWS)
+        return [Call("read_encoded", (np.resize(places[start:], READ_ROWS),)) for start in starts]
 
     def let_go(self, request: Request) -> None:
         self._stopped_in.pop(request, None)
@@ -148,8 +170,11 @@ def encoder_call(jobs: list[Job], weight_set: int, limits: Limits) -> Call:
 
 
 def _key_of(request: Request, encoding: Encoding) -> _Key:
+    return _key(request.prompt.cache_salt, request.get(Adapter), encoding)
+
+
+def _key(salt: str | None, adapter: Adapter | None, encoding: Encoding) -> _Key:
     tower = b""
-    adapter = request.get(Adapter)
     if adapter and any(one.bucket.tower in BUILT_IN_TOWERS for one in encoding.inputs):
         tower = adapter.tower_key
-    return _Key(request.prompt.cache_salt, tower, encoding.key)
+    return _Key(salt, tower, encoding.key)

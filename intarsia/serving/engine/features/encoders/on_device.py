@@ -3,8 +3,9 @@
 import numpy as np
 
 from intarsia.serving.engine.batch.scheduler_output import SchedulerOutput
-from intarsia.serving.engine.batch.step import Forward
+from intarsia.serving.engine.batch.step import Call, Forward
 from intarsia.serving.engine.features.encoders.cache import EncoderCache
+from intarsia.serving.engine.features.lora import Adapter
 from intarsia.serving.engine.request.prompt import Span
 from intarsia.serving.engine.request.request import Request
 from intarsia.serving.engine.request.spans.encoding import Encoding
@@ -49,6 +50,13 @@ class DeviceEncoders(Feature):
                         shape = len(forward.tokens), limits.added_width
                         forward.inputs[NAME] = np.zeros(shape, limits.activation_dtype)
                     forward.inputs[NAME][in_step] = span.rows[in_span, limits.hidden_size :]
+
+    def calls_for_caller(
+        self, encoding: Encoding, index: int, adapter: Adapter | None, weight_set: int, must_run: bool
+    ) -> list[Call]:
+        calls = self._cache.calls_for_caller(encoding, index, adapter, weight_set, must_run)
+        self._call_count += sum(call.program == "encode" for call in calls)
+        return calls
 
     def detach(self, slot: int) -> None:
         self._cache.let_go(self.subscribers[slot])

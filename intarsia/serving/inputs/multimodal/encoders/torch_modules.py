@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from intarsia.formats.types import is_float
+from intarsia.model.adapters.stored import without_wrappers
 from intarsia.model.loading import weight_files
 from intarsia.serving.inputs.tensors.in_memory import index_arrays, named_arrays
 from intarsia.serving.inputs.tensors.torch_types import is_torch_module
@@ -49,7 +50,9 @@ def checked_state(module: Any, source: Any) -> dict[str, Any]:
     """Reads a part of the module's state dict from arrays or from a file. Raises ValueError if it does not fit."""
     served = module.state_dict()
     state = {}
-    for name, open_tensor in _index(source).items():
+    by_plain_name = {without_wrappers(name): name for name in served}
+    for given_name, open_tensor in _index(source).items():
+        name = given_name if given_name in served else by_plain_name.get(without_wrappers(given_name), given_name)
         if name not in served:
             raise ValueError(f"The encoder has no tensor {name}.")
         stored = open_tensor()

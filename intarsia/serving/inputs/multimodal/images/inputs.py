@@ -14,6 +14,7 @@ from intarsia.serving.inputs.multimodal.images import pictures
 from intarsia.serving.inputs.multimodal.images.rows import ImageRows
 from intarsia.serving.inputs.multimodal.urls import Url
 from intarsia.serving.inputs.tensors.conversion import to_array
+from intarsia.serving.inputs.tensors.files import is_tensor_file
 from intarsia.serving.types.errors import InputError
 
 # The scores are accepted, and only the user reads them.
@@ -53,6 +54,8 @@ def _split_item(given: Any, vision: Vision, field: str) -> list[SingleImage]:
         return list(_from_dict(given, vision, field))
     if isinstance(given, str) or hasattr(given, "__fspath__"):
         raise InputError(f"{field} is a {type(given).__name__}; open a file with PIL.Image.open first.", field)
+    if isinstance(given, bytes | bytearray) and not is_tensor_file(bytes(given[:16])):
+        return [pictures.from_file(bytes(given), field)]
     array = to_array(given, field)
     if array.ndim == 4:
         return [pictures.from_array(pixels, field) for pixels in array]

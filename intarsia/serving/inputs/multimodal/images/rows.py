@@ -7,14 +7,15 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from intarsia.serving.inputs.tensors.conversion import to_npy_text
+from intarsia.serving.types.display import brief_repr
 
 
 @dataclass(frozen=True, eq=False)
 class ImageRows:
     """The embeddings of one image, as `LLM.encode_images` returns them. It can stand wherever an image can.
 
-    To prune rows, use `select`. To merge rows, select those whose places should stay, and give the result new `rows`
-    with `dataclasses.replace`.
+    To prune rows, use `select`, or index it with a slice, a mask or a list. To merge rows, select those whose places
+    should stay, and give the result new `rows` with `dataclasses.replace`. `np.asarray` gives its `rows`.
 
     Attributes:
         rows: `(N, hidden)` floats, from after the projector. On Qwen3-VL each is followed by its deepstack features.
@@ -31,6 +32,19 @@ class ImageRows:
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    def __repr__(self) -> str:
+        return brief_repr(self, positions=None)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Float[np.ndarray, "rows hidden"]:
+        return np.array(self.rows, dtype, copy=copy)
+
+    def __getitem__(self, which: Any) -> Any:
+        """Selects rows. An integer, or an index for each axis, gives plain numbers, which have no layout."""
+        is_one_row = not isinstance(which, slice | tuple) and np.ndim(which) == 0
+        if is_one_row or isinstance(which, tuple):
+            return self.rows[which]
+        return self.select(which)
 
     def select(self, which: Any) -> "ImageRows":
         """Keeps some of the rows, each with its position and score.

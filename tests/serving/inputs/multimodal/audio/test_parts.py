@@ -44,6 +44,8 @@ def test_every_part_gives_the_same_chat(audio_of, family, rendered):
         {"type": "input_audio", "input_audio": {"data": FILE, "format": "wav"}},
         {"type": "input_audio", "input_audio": (CLIP, RATE)},
         {"audio_url": {"url": f"data:audio/wav;base64,{FILE}"}},
+        {"type": "audio", "audio": CLIP},
+        {"type": "audio", "url": f"data:audio/wav;base64,{FILE}"},
         {"type": "audio_embeds", "audio_embeds": encode_rows(rows)},
         {"type": "audio_embeds", "audio_embeds": {"audio_embeds": torch.tensor(rows)}},
     ]
@@ -141,3 +143,16 @@ def test_an_adapter_on_the_projector_under_preemption_and_a_small_encoder_cache(
     assert llm._service.statistics()["preemptions"]
     for output, samples, reference in zip(outputs, clips, [plain, adapted] * 2, strict=True):
         assert_same(reference, output, "<|audio|>?", [samples], count=20)
+
+
+def test_encode_audio_and_prompts_share_the_encoder_cache(audio_of):
+    llm, _ = audio_of("qwen2-audio")
+    llm.reset_prefix_cache()
+    before = encoder_calls(llm)
+    [from_tower] = llm.encode_audio(CLIP)
+    after_first = encoder_calls(llm)
+    [from_cache] = llm.encode_audio(CLIP)
+    [output] = llm.generate(prompt_of(CLIP, PLACEHOLDERS["qwen2-audio"]), greedy(1))
+    assert before < after_first == encoder_calls(llm)
+    assert_complete(output.outputs[0], 1)
+    np.testing.assert_array_equal(from_cache, from_tower)

@@ -1,5 +1,7 @@
 """Checks how the engine budgets, caches and cuts images."""
 
+import base64
+import io
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -7,7 +9,8 @@ import numpy as np
 import pytest
 import torch
 
-from intarsia import InputError
+from intarsia import ImageRows, InputError
+from intarsia.serving.engine.features.encoders.cache import EncoderCache
 from tests.support.reference import TOLERANCE, assert_complete, assert_logprobs, first_logprobs, greedy
 from tests.support.tiny import HIDDEN
 from tests.support.tiny_vision import IMAGE, VisionReference, picture
@@ -70,6 +73,55 @@ def test_what_is_cached_is_not_encoded_again(vision_of):
     assert [encodes("a<image>abcde"), encodes("b<image>"), encodes("b<image>", cache_salt="mine")] == [1, 0, 1]
     llm.generate([prompt_of(picture(16, 16, seed)) for seed in range(40, 47)], greedy(1))  # This evicts its rows.
     assert [encodes("a<image>abcdefg"), encodes("c<image>")] == [0, 1]
+
+
+@pytest.mark.parametrize(("family", "inputs"), [("llava", 1), ("idefics3", 13)])
+def test_encode_images_and_prompts_share_the_encoder_cache(vision_of, family, inputs):
+    llm, reference = vision_of(family)
+    first, second = picture(80, 60, 51), picture(80, 60, 52)
+    with recorded(llm) as calls:
+        [from_tower], [from_cache] = llm.encode_images(first), llm.encode_images(first)
+        of_first, _ = llm.generate([prompt_of(first), prompt_of(second)], greedy(1))
+        [left_by_prompt] = llm.encode_images(second)
+    assert calls.count("encode") == 2 * inputs
+    np.testing.assert_array_equal(from_cache.rows, from_tower.rows)
+    reference.assert_same(of_first, "<image>?", [first], count=1)
+    reference.assert_same(llm.generate(prompt_of(left_by_prompt), greedy(1))[0], "<image>?", [second], count=1)
+
+
+def test_a_picture_that_finds_no_room_in_the_encoder_cache_is_still_encoded(vision_of, monkeypatch):
+    (llm, reference), image = vision_of("llava"), picture(30, 20, 53)
+    monkeypatch.setattr(EncoderCache, "_use", lambda *arguments: None)
+    [rows] = llm.encode_images(image)
+    monkeypatch.undo()
+    for given in (rows, image):
+        reference.assert_same(llm.generate(prompt_of(given), greedy(1))[0], "<image>?", [image], count=1)
+
+
+def test_a_pictures_file_and_transformers_parts_are_taken(vision_of):
+    (llm, reference), image = vision_of("llava"), picture(30, 20)
+    image.save(file := io.BytesIO(), "PNG")
+    np.testing.assert_array_equal(llm.encode_images(file.getvalue())[0].rows, llm.encode_images(image)[0].rows)
+    url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+    for content in ({"image": image}, {"image": file.getvalue()}, {"image": url}, {"url": url, "image": None}):
+        [output] = llm.generate({"prompt_parts": ["a", {"type": "image", **content}, "?"]}, greedy(1))
+        reference.assert_same(output, "a<image>?", [image], count=1)
+    chats = [[{"role": "user", "content": [part, "?"]}] for part in (image, {"type": "image", "image": image})]
+    ours, theirs = llm.chat(chats, greedy(1))
+    assert ours.prompt_token_ids == theirs.prompt_token_ids and IMAGE in ours.prompt_token_ids
+    for content, message in (({}, "needs either 'image' or 'url'"), ({"path": "cat.png"}, "PIL.Image.open")):
+        with pytest.raises(InputError, match=message):
+            llm.generate({"prompt_parts": [{"type": "image", **content}]})
+
+
+def test_image_rows_act_as_an_array_and_print_briefly():
+    rows = np.arange(20, dtype=np.float32).reshape(4, 5)
+    image = ImageRows(rows, np.arange(12).reshape(4, 3), (1, 2, 2))
+    assert repr(image) == "ImageRows(rows=<float32 array of shape (4, 5)>, grid_thw=(1, 2, 2))"
+    for picked in (image[1:3], image[[1, 2]], image[torch.tensor([False, True, True, False])]):
+        assert (picked.positions[:, 0].tolist(), picked.grid_thw) == ([3, 6], (1, 2, 2))
+        np.testing.assert_array_equal(np.asarray(picked), rows[1:3])
+    assert (image[-1].tolist(), image[:, 0].tolist()) == (rows[-1].tolist(), rows[:, 0].tolist())
 
 
 @pytest.mark.parametrize("family", ["llava-next", "qwen"])
