@@ -9,11 +9,13 @@ from .serving.entrypoints.calls.beam_search import BeamSearchSequence as BeamSea
 from .serving.entrypoints.calls.pooling import EmbeddingRequestOutput as EmbeddingRequestOutput
 from .serving.entrypoints.input_stream import StreamingInput as StreamingInput
 from .serving.entrypoints.llm import LLM as LLM
+from .serving.entrypoints.session import Session as Session
 from .serving.entrypoints.tables.stage import TableStage as TableStage
 from .serving.inputs.multimodal.images.rows import ImageRows as ImageRows
 from .serving.types.beam_params import BeamSearchParams as BeamSearchParams
 from .serving.types.errors import EngineStoppedError as EngineStoppedError
 from .serving.types.errors import InputError as InputError
+from .serving.types.hook import Hook as Hook
 from .serving.types.lora_request import LoRARequest as LoRARequest
 from .serving.types.outputs import CompletionOutput as CompletionOutput
 from .serving.types.outputs import Logprob as Logprob

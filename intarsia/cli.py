@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         command, options = parse_arguments(sys.argv[1:] if argv is None else argv)
         if command in ("serve", "run-batch", "doctor"):
             host.check_system()  # This comes before they import modules that only POSIX has.
-        may_need_torch = command in ("bench", "doctor") or options.get("encoders")
+        may_need_torch = command in ("bench", "doctor") or options.get("encoders") or options.get("hooks")
         if is_own_process and not may_need_torch:
             hide_torch_from_transformers()
         # Import only this command's module, so that `doctor` and `compile` run where FastAPI is missing.

@@ -50,8 +50,8 @@ def json_body(body: Mapping[str, Any]) -> dict[str, Any]:
 
     Returns:
         A copy in which `bytes` are base64, and so are the arrays under `prompt_embeds`, `data`, `image_embeds`,
-        `image_positions` and `audio_embeds`, and the `rows` of `steering`. Any other array, such as one of token ids,
-        becomes a list.
+        `image_positions`, `audio_embeds`, `keys` and `values`, and the `rows` of `steering`. Any other array, such as
+        one of token ids or a hook's argument, becomes a list.
 
     Raises:
         InputError: If an array under one of those keys does not hold numbers.
@@ -93,11 +93,17 @@ def multipart_body(body: Mapping[str, Any]) -> tuple[bytes, dict[str, str]]:
     return b"".join(segments), headers
 
 
+def _key_within(outer: str, name: str) -> str:
+    """Returns the key by which a dict's item is treated. Hooks and their arguments may have any names."""
+    if outer == "hooks":
+        return outer
+    return "data" if (outer, name) == ("steering", STEERING_ROWS) else name
+
+
 def _replace_binary(value: Any, as_text: Callable[[bytes], str], key: str = "") -> Any:
     """Copies a value, with `as_text` applied to its bytes and tensors. `key` is the dict key that it stands under."""
     if isinstance(value, Mapping):
-        keys = {name: "data" if (key, name) == ("steering", STEERING_ROWS) else name for name in value}
-        return {name: _replace_binary(item, as_text, keys[name]) for name, item in value.items()}
+        return {name: _replace_binary(item, as_text, _key_within(key, name)) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [_replace_binary(item, as_text, key) for item in value]
     if isinstance(value, bytes):

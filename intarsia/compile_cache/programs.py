@@ -5,8 +5,9 @@ import logging
 import os
 import pickle
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import metadata
 from typing import Any, NamedTuple, Self
@@ -52,6 +53,13 @@ _JAX_SETTINGS = (
 )
 
 
+@contextmanager
+def standard_tracing() -> Iterator[None]:
+    """Sets the user's JAX settings aside, on which the sampler's random bits and the kernels' types must not depend."""
+    with jax.enable_x64(False), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
 @dataclass(frozen=True)
 class Program:
     """A function to compile. It sees one shard's arrays."""
@@ -81,8 +89,7 @@ class Program:
         arguments = jax.tree.map(lambda spec, partition: whole_spec(spec, mesh, partition), self.arguments, partitions)
         jitted = jax.jit(mapped, out_shardings=out_shardings, donate_argnums=self.donated)
         platforms = (platform,) if platform else None
-        # The sampler's random bits and the kernels' index types must not depend on the user's JAX settings.
-        with jax.enable_x64(False), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        with standard_tracing():
             return jitted.trace(*arguments).lower(lowering_platforms=platforms)
 
     def compile(self, mesh: Mesh) -> Compiled:

@@ -132,6 +132,7 @@ class LayerContext(ABC):
     # Blocks leave values here for later layers of the same step. The names and shapes are set before the first layer.
     carried: dict[str, Any] = field(default_factory=dict)
     layer: CurrentLayer | None = None  # The stack sets this.
+    singled_out: frozenset[int] = frozenset()  # In an unrolled stack, each of these layers is traced on its own.
 
     def linear(self, projection: Projection, x: Float[Array, "tokens in"]) -> Float[Array, "tokens out"]:
         y = linear(x, projection.weight, live=self.live)
@@ -193,8 +194,8 @@ class LayerContext(ABC):
         """Sees what each layer is about to get, and may record or change it."""
         return x
 
-    def leave_layers(self, x: Array) -> Array:
-        """Sees what the final norm is about to get, and may change it."""
+    def leave_layers(self, x: Array, count: int) -> Array:
+        """Sees what the final norm is about to get after `count` layers, and may record or change it."""
         return x
 
     @property

@@ -106,7 +106,7 @@ class ModelSpec:
         if self.before_layers:
             x = self.before_layers(weights["before_layers"], x, context)
         x = self.layers(weights["layers"], x, context)
-        x = context.leave_layers(x)
+        x = context.leave_layers(x, len(self.layers.layers))
         return self.head.norm(weights["head"]["norm"], x, context)
 
     def logits(self, weights: Tree, hidden: Float[Array, "tokens hidden"]) -> Float[Array, "tokens vocab"]:

@@ -88,17 +88,18 @@ class Stack(Block):
         return run(self.plan, jnp.int32(0), carry)
 
     def _run_unrolled(self, weights: Tree, context: LayerContext, carry: _Carry) -> _Carry:
-        indices_of: dict[Block, tuple[int, ...]] = {}
-        for index, block in enumerate(self.layers):
-            indices_of[block] = (*indices_of.get(block, ()), index)
+        kinds = [(block, index if index in context.singled_out else None) for index, block in enumerate(self.layers)]
+        indices_of: dict[tuple[Block, int | None], tuple[int, ...]] = {}
+        for index, kind in enumerate(kinds):
+            indices_of[kind] = (*indices_of.get(kind, ()), index)
         # Equal layers share a jitted function, so that they are traced and lowered once. XLA inlines the calls.
         runs = {
-            block: jax.jit(partial(_run_layer, Body(block, own), context, is_unrolled=True))
-            for block, own in indices_of.items()
+            kind: jax.jit(partial(_run_layer, Body(kind[0], own), context, is_unrolled=True))
+            for kind, own in indices_of.items()
         }
-        for index, block in enumerate(self.layers):
-            turn = jnp.int32(indices_of[block].index(index))
-            carry = runs[block](at_layer(weights[index], jnp.int32(0)), turn, carry)
+        for index, kind in enumerate(kinds):
+            turn = jnp.int32(indices_of[kind].index(index))
+            carry = runs[kind](at_layer(weights[index], jnp.int32(0)), turn, carry)
             # Without this, XLA puts off each layer's writes to the state until the end, and so keeps their inputs.
             carry = lax.optimization_barrier(carry)
         return carry

@@ -37,6 +37,7 @@ from intarsia.serving.inputs.lora import Adapters
 from intarsia.serving.inputs.multimodal.encoder_source import EncoderSource
 from intarsia.serving.inputs.multimodal.registry import make_registry
 from intarsia.serving.inputs.params.generation_defaults import GenerationDefaults, ends_of_turn
+from intarsia.serving.inputs.params.hooks import LoadedHooks
 from intarsia.serving.inputs.processor import InputProcessor
 from intarsia.serving.inputs.processor_cache import ProcessorCache
 from intarsia.serving.inputs.prompt.soft_prompts import SoftPrompts
@@ -44,6 +45,7 @@ from intarsia.serving.inputs.prompt.sources import RowSource
 from intarsia.serving.inputs.prompt.token_rows import TokenRows
 from intarsia.serving.inputs.prompt.tokenization import Tokenization
 from intarsia.serving.inputs.reader import PromptReader
+from intarsia.serving.inputs.sessions import FedSequence, SessionInputs
 from intarsia.serving.inputs.streams import StreamContext
 from intarsia.serving.output_processor.generation import Generation
 from intarsia.serving.pooling.sentence_model import SentenceModel, has_modules
@@ -121,6 +123,7 @@ class Service:
         )
         self._lacks_head = _lacks_head(setup)
         self.soft_prompts = SoftPrompts(options.soft_prompts or {}, setup.checkpoint, self.limits)
+        self.hooks = LoadedHooks(setup.model.hooks)
         self.chat_template = self._find_chat_template(options, setup)
         reader = self._make_prompt_reader(options, setup)
         adapter_reader = AdapterReader(setup)
@@ -130,8 +133,9 @@ class Service:
         self.control = Control(self.engine, setup, self.multimodal, adapter_reader, self.sentence_model)
         token_rows = _token_rows(self.engine, self.limits)
         self._processor = InputProcessor(
-            options, self.limits, reader, self.tokenizer, self.defaults, self.thinking, token_rows
+            options, self.limits, reader, self.tokenizer, self.defaults, self.thinking, token_rows, self.hooks
         )
+        self.sessions = SessionInputs(self._processor, self.limits, reader.rows)
         self._request_ids = itertools.count()
 
     @cached_property
@@ -226,6 +230,22 @@ class Service:
         self._check_priority(priority)
         request = self._processor.next_piece(stream, prompt, params, tokenization, adapter)
         return self._generation_of([request], lora, priority)
+
+    def prepare_after(self, sequence: FedSequence, params: SamplingParams, lora: LoRARequest | None) -> Generation:
+        """Prepares to sample from where a session's sequence stands."""
+        self.engine.check()
+        check_thinking_budget(params, self.thinking)
+        return self._generation_of(self.sessions.samples_after(sequence, params), lora, priority=0)
+
+    def update_weights(self, source: Any, encoder: str | None, hook: str | None) -> None:
+        """Replaces the weights of the model, or else of the encoder or the hook that is named."""
+        if hook is None:
+            self.control.update_weights(source, encoder)
+        elif encoder is None:
+            self.engine.check()
+            self.hooks.update_weights(hook, source)
+        else:
+            raise InputError("An update is for an encoder or for a hook, and not for both.", "hook")
 
     def _check_head(self, tokenization: Tokenization) -> None:
         if self._lacks_head and not tokenization.for_pooling:
@@ -333,7 +353,7 @@ def _look_up(
 def _token_rows(engine: EngineClient, limits: Limits) -> TokenRows | None:
     if limits.pad_id is None:
         return None
-    return TokenRows(limits, partial(_look_up, engine, limits), lambda: engine.stats().figures["weight_updates"])
+    return TokenRows(limits, partial(_look_up, engine, limits), lambda: engine.weight_updates)
 
 
 def _load_tokenizer(options: EngineConfig, checkpoint: Checkpoint, folder: Path) -> Tokenizer | None:

@@ -170,7 +170,7 @@ class FakeDevice:
     def set_adapter(self, adapter_slot, weights):
         self.adapter_numbers[adapter_slot] = weights
 
-    def set_steering(self, places, rows):
+    def set_steering(self, places, rows, factors):
         self.steering[places] = rows[:, 0]
 
     def set_options(self, *_):

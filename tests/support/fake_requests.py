@@ -19,7 +19,7 @@ from intarsia.serving.engine.request.request import Request, Retained
 from intarsia.serving.engine.request.spans.encoding import EncoderInput, Encoding
 from intarsia.serving.engine.request.spans.host_rows import HostRows
 from intarsia.serving.engine.request.spans.latent import LatentRows
-from intarsia.serving.engine.request.steering import Steering
+from intarsia.serving.engine.request.steering import Factors, Steering
 from tests.support.fake_device import ROW, VOCAB, Solo, beam_logprobs, encoded_rows
 
 TILE = Bucket("tiles", 0, rows=3, batch_sizes=(1, 2))
@@ -94,7 +94,9 @@ def make_prompt(parts, salt=None, latent_steps=0, steering=None):
 def _steering(amounts):
     positions = sorted(at for at in amounts if at is not None)
     rows = _rows([ROW + amounts[at] for at in [None, *positions] if at in amounts])
-    return Steering(rows, np.zeros(len(rows), np.int64), np.array(positions, np.int64))
+    factors = np.array([Factors(added=1)] * len(rows), np.float32)
+    starts = np.zeros(len(rows) - len(positions), np.int64)
+    return Steering(rows, factors, np.zeros(len(rows), np.int64), starts, np.array(positions, np.int64))
 
 
 def make_request(

@@ -1,15 +1,12 @@
 """Lets users describe an encoder of their own."""
 
-import importlib
 import re
-import runpy
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 from intarsia.model.towers.bucket import VISION_TOWER
+from intarsia.model.user_code import import_named
 
 _TAKES = ("array", "bytes", "audio")
 
@@ -59,7 +56,7 @@ def takes_stacks(encoder: Encoder) -> bool:
 
 def load_encoders(given: Iterable[Encoder | str]) -> tuple[Encoder, ...]:
     """Checks the encoders, and imports any that is given as the text FILE.py:NAME or MODULE:NAME."""
-    encoders = tuple(_import(one) if isinstance(one, str) else one for one in given)
+    encoders = tuple(import_named(one, "encoder") if isinstance(one, str) else one for one in given)
     for encoder in encoders:
         _check(encoder)
     if len({encoder.name for encoder in encoders}) < len(encoders):
@@ -93,15 +90,3 @@ def _check(encoder: Any) -> None:
         raise ValueError(f"{subject} runs on the host, and so needs a callable module, and no weights or buckets.")
     if encoder.takes == "bytes" and takes_stacks(encoder) and encoder.prepare is None:
         raise ValueError(f"{subject} has batch_sizes, and so needs a prepare that makes arrays of its bytes.")
-
-
-def _import(reference: str) -> Any:
-    place, _, attribute = reference.rpartition(":")
-    try:
-        if place.endswith(".py"):
-            sys.path.append(str(Path(place).resolve().parent))  # The file may import the modules beside it.
-            return runpy.run_path(place, run_name=Path(place).stem)[attribute]
-        return getattr(importlib.import_module(place), attribute)
-    except Exception as error:  # The user's code may raise anything.
-        message = f"The encoder {reference!r} is no FILE.py:NAME or MODULE:NAME that loads: {error!r}"
-        raise ValueError(message) from error

@@ -2,16 +2,14 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 from jax import ShapeDtypeStruct as Spec
-from jax.extend.core import Jaxpr, jaxprs_in_params
 from jax.sharding import Mesh
 
 from intarsia.model.loading.tensor_reader import ReadTensor
@@ -20,9 +18,7 @@ from intarsia.model.sharding import replicated
 from intarsia.model.towers.bucket import Bucket
 from intarsia.model.towers.encoder import Encoder, as_tuple
 from intarsia.model.towers.tower import Encoded, batched
-
-# An encoder is taken to hold this many of its largest arrays at once, as a softmax over attention scores does.
-_LIVE_ARRAYS = 3
+from intarsia.model.user_code import cause_of, checked_copy, restore_orbax, temporary_bytes_of
 
 
 class UserTower:
@@ -32,7 +28,7 @@ class UserTower:
         self.name = encoder.name
         self.buckets: dict[Bucket, tuple[Spec, ...]] = {}
         self._digest = hashlib.sha256()
-        self._largest_array_bytes = 0
+        self._temporary_bytes = 0
         try:
             self._apply, weights = _function_and_weights(encoder)
             self._weights = jax.tree.map(_own_copy, weights)
@@ -41,8 +37,7 @@ class UserTower:
             if not self.buckets:
                 raise ValueError("it has no buckets")
         except Exception as error:  # The user's code may raise anything.
-            cause = str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}"
-            raise ValueError(f"The encoder {encoder.name!r} cannot be loaded: {cause}") from error
+            raise ValueError(f"The encoder {encoder.name!r} cannot be loaded: {cause_of(error)}") from error
 
     def __repr__(self) -> str:
         return f"UserTower({self._digest.hexdigest()})"
@@ -78,13 +73,13 @@ class UserTower:
         return jax.tree.unflatten(structure, leaves)
 
     def temporary_bytes(self) -> int:
-        return _LIVE_ARRAYS * self._largest_array_bytes
+        return self._temporary_bytes
 
     def _add_bucket(self, examples: tuple[Any, ...], hidden_size: int) -> None:
         specs = tuple(Spec(one.shape, jax.dtypes.canonicalize_dtype(one.dtype)) for one in examples)
         for batch_size in self.encoder.batch_sizes:
             traced = jax.jit(self.__call__).trace(self._weights, *batched(specs, batch_size))
-            self._largest_array_bytes = max([self._largest_array_bytes, *_sizes_of_results(traced.jaxpr.jaxpr)])
+            self._temporary_bytes = max(self._temporary_bytes, temporary_bytes_of(traced.jaxpr.jaxpr))
             lowered = traced.lower()
             self._digest.update(lowered.as_text().encode())
             shape = lowered.out_info.rows.shape
@@ -92,16 +87,6 @@ class UserTower:
                 raise ValueError(f"it gives the shape {shape}; expected ({batch_size}, rows, {hidden_size})")
         bucket = Bucket(self.name, len(self.buckets), shape[1], tuple(sorted(self.encoder.batch_sizes)))
         self.buckets[bucket] = specs
-
-
-def _sizes_of_results(jaxpr: Jaxpr) -> Iterator[int]:
-    """Yields the bytes of each array that a traced function computes, also inside its loops and calls."""
-    for equation in jaxpr.eqns:
-        for result in equation.outvars:
-            if isinstance(result.aval, jax.core.ShapedArray):
-                yield result.aval.size * result.aval.dtype.itemsize
-        for inner in jaxprs_in_params(equation.params):
-            yield from _sizes_of_results(inner)
 
 
 def _own_copy(leaf: Any) -> Any:
@@ -112,16 +97,9 @@ def _own_copy(leaf: Any) -> Any:
 
 
 def _checked_copy(path: Any, leaf: Any, spec: Spec) -> Any:
-    name = jax.tree_util.keystr(path) or "The array"
-    if np.shape(leaf) != spec.shape:
-        raise ValueError(f"{name} has the shape {np.shape(leaf)}; expected {spec.shape}.")
-    if jax.dtypes.issubdtype(spec.dtype, jax.dtypes.prng_key):
+    if jax.dtypes.issubdtype(spec.dtype, jax.dtypes.prng_key) and np.shape(leaf) == spec.shape:
         return _own_copy(leaf)
-    with np.errstate(all="ignore"):
-        copy = np.array(leaf, spec.dtype)
-    if not np.isfinite(copy).all():
-        raise ValueError(f"{name} has NaN, infinity or a value too large for {copy.dtype.name}.")
-    return copy
+    return checked_copy(jax.tree_util.keystr(path) or "The array", leaf, spec)
 
 
 def _function_and_weights(encoder: Encoder) -> tuple[Callable[..., Array], Tree]:
@@ -129,7 +107,7 @@ def _function_and_weights(encoder: Encoder) -> tuple[Callable[..., Array], Tree]
 
     weights = encoder.weights
     if isinstance(weights, str | os.PathLike):
-        weights = _restore(os.fspath(weights))
+        weights = restore_orbax(os.fspath(weights))
     if isinstance(encoder.module, nnx.Module):
         return _split_nnx(encoder.module, weights)
     function: Any = encoder.module.apply if isinstance(encoder.module, linen.Module) else encoder.module
@@ -154,14 +132,3 @@ def _split_nnx(module: Any, weights: Tree) -> tuple[Callable[..., Array], Tree]:
         return nnx.merge(graph, jax.tree.unflatten(structure, leaves), copy=True)(*inputs)
 
     return apply, leaves
-
-
-def _restore(path: str) -> Tree:
-    """Restores an Orbax checkpoint as NumPy arrays, so that the devices that it was saved from do not matter."""
-    import orbax.checkpoint as orbax
-
-    if "://" not in path:
-        path = str(Path(path).expanduser().resolve())
-    reader = orbax.PyTreeCheckpointer()
-    stored: Any = reader.metadata(path).item_metadata
-    return reader.restore(path, restore_args=jax.tree.map(lambda _: orbax.RestoreArgs(np.ndarray), stored.tree))

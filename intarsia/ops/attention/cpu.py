@@ -34,11 +34,16 @@ class CpuAttention(AttentionKernel):
         shape = (layers, pages, kv_heads, 2, padded_page, padded_dim)
         return jax.ShapeDtypeStruct(shape, raw_bits(self.cache_dtype))
 
-    def unpack_keys(self, pages: Array, kv_heads: int, head_dim: int) -> Array:
+    def unpack(self, pages: Array, kv_heads: int, head_dim: int) -> tuple[Array, Array]:
         count, _, _, padded_page, padded_dim = pages.shape
-        side_by_side = 2 if self.rounds_float32 else 1  # Dot products take a key's numbers in pairs.
+        side_by_side = 2 if self.rounds_float32 else 1  # Dot products take their numbers in pairs.
         keys = pages[:, :, 0].reshape(count, kv_heads, -1, padded_page, side_by_side).transpose(0, 3, 1, 2, 4)
-        return keys.reshape(count, padded_page, kv_heads, padded_dim)[:, : self.page_size, :, :head_dim]
+        values = pages[:, :, 1].reshape(count, kv_heads, -1, padded_dim, side_by_side).transpose(0, 2, 4, 1, 3)
+
+        def unpadded(held: Array) -> Array:
+            return held.reshape(count, padded_page, kv_heads, padded_dim)[:, : self.page_size, :, :head_dim]
+
+        return unpadded(keys), unpadded(values)
 
     def new_cache(self, spec: jax.ShapeDtypeStruct) -> Array:
         """Leaves the cache unwritten, so that a page takes physical memory only once it is used."""

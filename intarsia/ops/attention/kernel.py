@@ -12,6 +12,8 @@ from jaxtyping import Float, Int, Shaped
 
 from intarsia.ops.attention.contract import AttentionCall, HeadShape, RaggedBatch
 
+Unpacked = Shaped[Array, "pages page_size kv_heads head_dim"]
+
 
 @dataclass(frozen=True)
 class AttentionKernel(ABC):
@@ -45,12 +47,13 @@ class AttentionKernel(ABC):
     def attend(self, call: AttentionCall, cache: Array) -> tuple[Float[Array, "tokens heads head_dim"], Array]:
         """Returns the output and the updated cache."""
 
-    def unpack_keys(self, pages: Array, kv_heads: int, head_dim: int) -> Shaped[Array, "pages page_size kv_heads dim"]:
-        """Extracts the keys from some pages of one layer, as they are held.
+    def unpack(self, pages: Array, kv_heads: int, head_dim: int) -> tuple[Unpacked, Unpacked]:
+        """Extracts the keys and the values from some pages of one layer, in the type in which they are held.
 
         By default a token's keys come before its values.
         """
-        return pages.reshape(len(pages), self.page_size, 2, kv_heads, -1)[:, :, 0, :, :head_dim]
+        both = pages.reshape(len(pages), self.page_size, 2, kv_heads, -1)[..., :head_dim]
+        return both[:, :, 0], both[:, :, 1]
 
     def new_cache(self, spec: jax.ShapeDtypeStruct) -> Array:
         return jnp.zeros(spec.shape, spec.dtype)

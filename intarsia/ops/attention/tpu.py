@@ -58,8 +58,9 @@ class TpuAttention(AttentionKernel):
         shape = (layers, pages, kv_heads, self.page_size, 2 * _padded_head_dim(head_dim))
         return jax.ShapeDtypeStruct(shape, self.cache_dtype)
 
-    def unpack_keys(self, pages: Array, kv_heads: int, head_dim: int) -> Array:
-        return pages[..., :head_dim].swapaxes(1, 2)
+    def unpack(self, pages: Array, kv_heads: int, head_dim: int) -> tuple[Array, Array]:
+        by_token = pages.swapaxes(1, 2)
+        return by_token[..., :head_dim], by_token[..., _padded_head_dim(head_dim) :][..., :head_dim]
 
     def block_sizes(self, call: AttentionCall) -> tuple[int, int]:
         """Returns the tokens and the keys per block: the largest powers of two whose buffers fit their budgets."""

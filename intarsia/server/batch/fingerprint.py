@@ -25,7 +25,8 @@ _TEMPLATE_FILES = ("*.jinja", "chat_template.json")
 # A trainer leaves other JSON files beside these, which change no result.
 _MODEL_FILES = ("*config*.json", "*token*", "tekken.json", "vocab.*", "merges.*", "*.model", "modules.json", "*/*")
 _TYPE_SYNONYMS = {"half": "float16", "float": "float32", "fp8_e4m3": "fp8"}
-_PLAIN_PARTS = ("text", "refusal", "token_ids", "prompt_embeds", "latent", "input_audio", "audio_url", "audio_embeds")
+_PLAIN_PARTS = {"text", "refusal", "token_ids", "prompt_embeds", "latent", "kv_prefix"}
+_PLAIN_PARTS |= {"input_audio", "audio_url", "audio_embeds"}
 # For each name in a fingerprint, this says what has changed. Some names go on with a colon and what a request names.
 _CHANGES = {
     "model": "another model (its weights, config or tokenizer, --revision or --hf-overrides)",
@@ -35,6 +36,7 @@ _CHANGES = {
     "tools": "another --tool-call-parser",
     "images": "other --mm-processor-kwargs",
     "encoders": "other --encoders",
+    "hooks": "other --hooks",
     "adapter": "another model or adapter under the name {!r}",
     "soft_prompt": "another soft prompt under the name {!r}",
 }
@@ -66,7 +68,8 @@ class RunIdentity:
             "chat": [self._chat_template(), settings.chat_template_content_format, options.reasoning_parser],
             "tools": settings.tool_call_parser,
             "images": options.mm_processor_kwargs or {},
-            "encoders": sorted(map(_encoder, options.encoders or ())),
+            "encoders": sorted(map(_users_code, options.encoders or ())),
+            "hooks": list(map(_users_code, options.hooks or ())),
         }
         for name, source in (options.lora_modules or {}).items():
             values[f"adapter:{name}"] = self._adapter(source)
@@ -134,6 +137,8 @@ def fingerprint_of(body: Mapping[str, Any], generates_tokens: bool, digests: Map
         names.append("chat")
     if body.get("tools") and body.get("tool_choice") != "none":
         names.append("tools")
+    if body.get("hooks") or any(part.get("hook") for part in _parts_in(body)):
+        names.append("hooks")
     for part in _parts_in(body):
         if part.get("type") == "soft_prompt":
             names.append(f"soft_prompt:{part['name']}")
@@ -165,8 +170,8 @@ def _small_files(checkpoint: Checkpoint, patterns: tuple[str, ...], but: tuple[s
     return digests
 
 
-def _encoder(reference: str) -> str:
-    """Identifies an encoder by its file's content, or else by its module's name."""
+def _users_code(reference: str) -> str:
+    """Identifies an encoder or a hook by its file's content, or else by its module's name."""
     place, _, attribute = reference.rpartition(":")
     if place.endswith(".py"):
         return f"{file_digest(Path(place))}:{attribute}"

@@ -77,9 +77,10 @@ class UpdateWeightsRequest(ChangeRequest):
 
     model_path: str = Field(min_length=1, description="A folder on the server's disk.")
     encoder: str | None = Field(None, description="The name of an encoder, to update that and not the model.")
+    hook: str | None = Field(None, description="The name of a hook, likewise. The path may then be a file.")
     flush_cache: bool = Field(True, description="Accepted for SGLang's sake. The caches are always emptied.")
 
     def apply(self, service: Service, settings: Settings, admit: _Admit) -> dict[str, Any]:
         # An absolute path is never taken for a name on the hub.
-        service.control.update_weights(Path(self.model_path).expanduser().absolute(), self.encoder)
+        service.update_weights(Path(self.model_path).expanduser().absolute(), self.encoder, self.hook)
         return {"success": True, "message": "The weights have been updated."}

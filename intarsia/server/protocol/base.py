@@ -67,6 +67,7 @@ class PartFields(TypedDict, total=False):
         "soft_prompt",
         "encoder",
         "latent",
+        "kv_prefix",
         "input_audio",
         "audio_url",
         "audio_embeds",
@@ -83,6 +84,9 @@ class PartFields(TypedDict, total=False):
     uuid: str | None
     position_ids: PositionIds | None
     steps: StrictInt | None
+    hook: str | None
+    keys: Tensor | list[Any] | None
+    values: Tensor | list[Any] | None
 
 
 def _without_clients_own_keys(part: PartFields) -> Mapping[str, Any]:
@@ -98,6 +102,7 @@ def _without_clients_own_keys(part: PartFields) -> Mapping[str, Any]:
 _OPENAI_PARTS = ("text", "refusal", "image_url", "input_audio")
 _KEYS_WITH_MEANING = {*PartFields.__annotations__, "min_pixels", "max_pixels", "resized_height", "resized_width"}
 _KEYS_WITH_MEANING |= {"refusal", "image_pil"}
+_KEYS_WITH_MEANING -= {"hook", "keys", "values"}  # Clients may use such common words for their own ends.
 Part = Annotated[PartFields, AfterValidator(_without_clients_own_keys)]
 
 
@@ -119,6 +124,9 @@ _NESTED_FIELDS = {
     "rows",
     "positions",
     "scale",
+    "mode",
+    "start",
+    "norm_match",
     "schema",
 }
 

@@ -101,6 +101,7 @@ ROUTE_SPECIFIC: Refused = {
     "latent_steps": (0,),
     "soft_steps": (0,),
     "steering": ([],),
+    "hooks": ({}, []),
     "return_attention": (),
     "use_beam_search": (False,),
     "return_token_strs": (False,),

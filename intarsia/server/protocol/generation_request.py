@@ -18,6 +18,7 @@ _SAMPLING_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)}
 # An option's items are held as Python objects, in the body and in `SamplingParams`, and then indexed for the engine.
 _BYTES_PER_ID = 128
 _BYTES_PER_BAD_CHARACTER = 256
+_BeforeNorm = Literal["before_norm"]
 
 
 class StreamOptions(BaseModel):
@@ -37,12 +38,15 @@ class ResponseFormat(BaseModel):
 
 @with_config(extra="allow")  # This lets `SamplingParams` see an unknown key, and refuse it.
 class SteeringEntry(TypedDict):
-    """Adds `scale` times `rows` to what enters a layer. One row without `positions` is added everywhere."""
+    """Changes what enters a layer by `scale` times `rows`. One row without `positions` applies from `start` on."""
 
     layer: StrictInt
     rows: Tensor | list[Any]
     positions: NotRequired[Ids | None]
     scale: NotRequired[float | None]
+    mode: NotRequired[Literal["add", "set", "project"] | None]
+    start: NotRequired[StrictInt | Literal["generated"] | None]
+    norm_match: NotRequired[bool | None]
 
 
 class GenerationRequest(EngineRequest):
@@ -82,9 +86,12 @@ class GenerationRequest(EngineRequest):
     allowed_token_ids: Ids | None = None
     bad_words: Texts | None = None
     return_hidden_states: Literal["all", "last", "mean"] | None = Field(None, description="As a base64 .npy file.")
-    hidden_states_layer: int | Ids | None = None
+    hidden_states_layer: int | _BeforeNorm | Annotated[list[StrictInt | _BeforeNorm], Field(fail_fast=True)] | None = (
+        None
+    )
     return_attention: StrictInt | None = Field(None, description="A layer's index. As a base64 .npy file.")
     steering: Annotated[list[SteeringEntry], Field(fail_fast=True, max_length=MAX_PARTS)] | None = None
+    hooks: dict[str, Any] | Texts | None = Field(None, description="The server's hooks by name, with their arguments.")
     latent_steps: int | None = Field(None, description="How often to feed the last hidden state back before sampling.")
     soft_steps: int | None = Field(None, description="How often to feed a mix of the likeliest tokens before sampling.")
     soft_top_k: int | None = None

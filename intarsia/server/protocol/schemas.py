@@ -31,6 +31,7 @@ class Choice(BaseModel):
     token_ids: list[int] | None = Field(description="With `return_token_ids`.")
     hidden_states: str | None = Field(None, description="With `return_hidden_states`: the base64 of a .npy file.")
     attention: str | None = Field(None, description="With `return_attention`: the base64 of a .npy file.")
+    hooks: dict[str, Any] | None = Field(None, description="Each hook's records, as the base64 of .npy files.")
 
 
 class TextChoice(Choice):

@@ -176,7 +176,8 @@ class Reply:
 
         def admit(row_bytes: int, positions: int) -> None:
             self._decoded_bytes = row_bytes + positions * body.bytes_per_position(params, vocab_size)
-            is_only_rows = self._decoded_bytes == row_bytes and not params.return_hidden_states and not params.steering
+            reaches_in = params.return_hidden_states or params.steering or params.hooks
+            is_only_rows = self._decoded_bytes == row_bytes and not reaches_in
             _check_size(self._decoded_bytes, "prompt_embeds" if is_only_rows else None)
             reserve(len(prompts) * params.n, self._decoded_bytes)
 
@@ -273,7 +274,7 @@ class Reply:
 def _check_size(size: int, param: str | None) -> None:
     if size > MAX_DECODED_BYTES:
         raise InputError(
-            f"The request comes to {size} bytes or more in prompt_embeds, pixels, steering, hidden states, attention, "
+            f"The request comes to {size} bytes or more in prompt_embeds, pixels, steering, hooks, hidden states, attention, "
             f"echoes and prompt logprobs, over all its choices; expected at most {MAX_DECODED_BYTES}.",
             param,
         )

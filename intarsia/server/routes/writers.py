@@ -62,8 +62,10 @@ class Writer(ABC, Generic[Body]):
             if completion.index not in self.started:
                 size += self.echo_bytes // BYTES_PER_TOKEN_TIME + self._prompt_size(output)
             if completion.finish_reason:
-                arrays = (completion.hidden_states, completion.attention)
-                size += sum(array.nbytes for array in arrays if array is not None) // BYTES_PER_TOKEN_TIME
+                size += (
+                    _bytes_of([completion.hidden_states, completion.attention, completion.hooks])
+                    // BYTES_PER_TOKEN_TIME
+                )
         return size
 
     def _prompt_size(self, output: RequestOutput) -> int:
@@ -101,6 +103,8 @@ class ChoiceWriter(Writer[GenerationBody]):
             fields["hidden_states"] = completion.hidden_states
         if completion.attention is not None:
             fields["attention"] = completion.attention
+        if completion.hooks is not None:
+            fields["hooks"] = completion.hooks
         fields["index"] = self._prompt_index * self._body.n + completion.index
         fields["finish_reason"] = completion.finish_reason
         fields["stop_reason"] = completion.stop_reason
@@ -142,3 +146,12 @@ def _prompt_logprobs_entry(logprobs: dict[int, Logprob] | None) -> dict[str, Any
         str(token): {"logprob": clamp_logprob(logprob), "rank": logprob.rank, "decoded_token": logprob.decoded_token}
         for token, logprob in logprobs.items()
     }
+
+
+def _bytes_of(arrays: Any) -> int:
+    """Counts the bytes of the arrays in nested dicts and lists, which may also hold None."""
+    if isinstance(arrays, dict):
+        arrays = list(arrays.values())
+    if isinstance(arrays, list | tuple):
+        return sum(map(_bytes_of, arrays))
+    return 0 if arrays is None else arrays.nbytes

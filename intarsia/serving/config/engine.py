@@ -79,8 +79,11 @@ class EngineConfig:
     allowed_local_media_path: str | None = option(None, "The folder that file URLs may read from.")
     allowed_media_domains: list[str] | None = option(None, "The hosts of media URLs. Default: any public one.")
     chat_template: str | None = option(None, "A Jinja template or its file, in place of the model's.")
-    soft_prompts: dict[str, Any] | None = option(None, "NAME=PATH of PEFT prompt-tuning folders or tensor files.")
+    soft_prompts: dict[str, Any] | None = option(None, "NAME=PATH of PEFT prompt or prefix tuning, or tensor files.")
     encoders: list[Any] | None = option(None, "Your own, each as FILE.py:NAME or MODULE:NAME.")
+    hooks: list[Any] | None = option(
+        None, "Functions that requests may switch on, each as FILE.py:NAME or MODULE:NAME."
+    )
     enable_lora: bool = option(False, "Accept LoRA adapters.")
     lora_modules: dict[str, Any] | None = option(None, "NAME=PATH of adapters that requests may name.")
     max_loras: int = option(4, "Different adapters in one step.", least=1)
@@ -104,6 +107,9 @@ class EngineConfig:
         ("raw_logprobs", "processed_logprobs"),
     )
     max_steering_rows: int = option(4096, "Different rows that running requests may steer with.", least=1)
+    max_steering_turns: int | None = option(
+        None, "Steering entries that may follow each other at one layer. Default: 2 on a GPU, else 8.", least=1
+    )
     max_hidden_states_layers: int | None = option(
         None, "Layers whose inputs one step can return. Default: all on CPU, else as many as 256 MiB hold.", least=1
     )

@@ -17,6 +17,10 @@ class EngineClient(Protocol):
     def stopped(self) -> str | None:
         """Returns why the engine no longer runs, or None while it does."""
 
+    @property
+    def weight_updates(self) -> int:
+        """Counts the times that the weights have been replaced."""
+
     def check(self) -> None:
         """Raises EngineStoppedError if the engine no longer runs."""
 

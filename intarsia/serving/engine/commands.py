@@ -1,19 +1,21 @@
 """All that `EngineClient.control` can ask of an engine. Each command is a value, and runs between two steps."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 
-from intarsia.serving.engine.batch.step import BASE_WEIGHTS, LOOK_UP_IDS, Call
+from intarsia.serving.engine.batch.step import BASE_WEIGHTS, LOOK_UP_IDS, Call, Sample
 from intarsia.serving.engine.core import EngineCore
 from intarsia.serving.engine.features.encoders.cache import Encoded
 from intarsia.serving.engine.features.encoders.on_device import DeviceEncoders
 from intarsia.serving.engine.features.encoders.on_host import has_host_rows
+from intarsia.serving.engine.features.hooks import Hooks
 from intarsia.serving.engine.features.lora import Adapter, Lora
+from intarsia.serving.engine.request.hooks import UsedHooks
 from intarsia.serving.engine.request.request import Request
 from intarsia.serving.engine.request.spans.encoding import Encoding
 from intarsia.serving.engine.request.status import RequestStatus
@@ -173,6 +175,27 @@ class Encode:
         encoders = core.features.find(DeviceEncoders)
         calls = encoders.calls_for_caller(self.encoding, self.index, self.adapter, weight_set, self.wants_scores)
         return [core.call(call) for call in calls]
+
+
+@dataclass(frozen=True)
+class ApplyHead:
+    """Asks for the logits of some hidden states. The result is None if the adapter or a hook must wait for room."""
+
+    sample: Sample  # Its entries have the spare slot.
+    hidden: Float[np.ndarray, "entries hidden"]
+    adapter: Adapter | None
+    hooks: UsedHooks | None
+
+    def run(self, core: EngineCore) -> ArrayLike | None:
+        if self.hooks and self.hooks.on_logits:
+            hooks = core.features.find(Hooks)
+            if not hooks.can_load(self.hooks.on_logits):
+                return None
+            hooks.load(self.hooks.on_logits, core.manager.limits.spare_slot)
+        weight_set = _weight_set_of(core, self.adapter if self.adapter and self.adapter.has_own_head else None)
+        if weight_set is None:
+            return None
+        return core.call(Call("logits", (replace(self.sample, weight_set=weight_set), self.hidden)))
 
 
 def _weight_set_of(core: EngineCore, adapter: Adapter | None) -> int | None:

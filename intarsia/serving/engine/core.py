@@ -65,6 +65,10 @@ class EngineCore:
     def has_work(self) -> bool:
         return bool(self.manager.running or self.manager.policy.queued or self._in_flight) and not self.is_frozen
 
+    @property
+    def weight_updates(self) -> int:
+        return self._counts["weight_updates"]
+
     def step(self) -> None:
         """Launches backbone n+1, reads the tokens of step n, and then launches sampler n+1."""
         batch = self._scheduler.schedule()
@@ -170,8 +174,12 @@ class EngineCore:
         draws = plan_draws(batch, self.manager.slots)
         for feature in self.features.active:
             feature.prepare_sample(batch, draws)
-        samples = build_samples(batch, draws, self._limits)
-        return [(sample, owners, self.device.sample(sample)) for sample, owners in samples]
+        launched = []
+        for sample, owners in build_samples(batch, draws, self._limits):
+            for feature in self.features.active:
+                feature.complete_sample(sample, owners)
+            launched.append((sample, owners, self.device.sample(sample)))
+        return launched
 
     def _run_calls(self) -> None:
         for call in self.manager.calls:

@@ -34,6 +34,10 @@ class ThreadClient:
         self._thread = threading.Thread(target=self._run, name="intarsia-engine", daemon=True)
         self._thread.start()
 
+    @property
+    def weight_updates(self) -> int:
+        return self.core.weight_updates
+
     def check(self) -> None:
         if self.stopped:
             raise EngineStoppedError(self.stopped)

@@ -128,6 +128,15 @@ def generations_of(
     return prepare_all(service, preparations())
 
 
+def params_for_each(sampling_params: Any, count: int) -> list[SamplingParams]:
+    """Returns a checked copy of the parameters for each of this many prompts, which get only final outputs."""
+    if not isinstance(sampling_params, Iterable):
+        return [_checked_copy(sampling_params, final_only=True)] * count
+    given = list(sampling_params)
+    _check_count("sampling_params", given, count)
+    return [_checked_copy(params, final_only=True) for params in given]
+
+
 def _check_count(name: str, given: Any, prompt_count: int) -> None:
     if isinstance(given, list | tuple) and len(given) != prompt_count:
         raise InputError(f"{name} must be one for all prompts, or a list of {prompt_count}.", name)
@@ -168,7 +177,7 @@ def _checked_copy(params: Any, final_only: bool) -> SamplingParams:
         raise InputError("sampling_params must be one SamplingParams, or one for each prompt.", "sampling_params")
     output_kind = RequestOutputKind.FINAL_ONLY if final_only else params.output_kind
     # Copying runs the checks again, which catches fields that were set after construction.
-    return replace(params, output_kind=output_kind, steering=snapshot(params.steering))
+    return replace(params, output_kind=output_kind, steering=snapshot(params.steering), hooks=snapshot(params.hooks))
 
 
 def _with_processor_kwargs(prompt: Any, of_call: Mapping[str, Any] | None) -> Any:

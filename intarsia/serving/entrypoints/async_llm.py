@@ -217,8 +217,8 @@ class AsyncLLM:
         await control_off_loop(self._service.control.reset_caches)
         return True
 
-    async def update_weights(self, source: Any, *, encoder: str | None = None) -> None:
-        """Replaces weights of the running model, or of an encoder, as `LLM.update_weights` does.
+    async def update_weights(self, source: Any, *, encoder: str | None = None, hook: str | None = None) -> None:
+        """Replaces weights of the running model, an encoder or a hook, as `LLM.update_weights` does.
 
         If the call is cancelled, nothing changes, unless the writing has begun. In that case the cancellation is raised
         once the new weights serve.
@@ -228,12 +228,13 @@ class AsyncLLM:
                 its tensors, such as `named_parameters()`; or the tree of `load_differentiable`. Leave it unchanged
                 until the call returns. docs/training.md has the forms for an encoder.
             encoder: The name of one of the engine's `encoders`, to update that and not the model.
+            hook: The name of one of the engine's `hooks`, likewise.
 
         Raises:
             InputError: If anything is wrong with the source. Nothing has changed then.
             EngineStoppedError: If the engine has failed or has been closed.
         """
-        await load_off_loop(partial(self._service.control.update_weights, source, encoder))
+        await load_off_loop(partial(self._service.update_weights, source, encoder, hook))
 
     async def load_lora_adapter(
         self, lora_name: str, source: Any, *, config: Any = None, load_inplace: bool = False

@@ -12,16 +12,20 @@ from intarsia.serving.entrypoints.arguments import as_prompts
 from intarsia.serving.entrypoints.calls.beam_search import BeamSearchOutput, search
 from intarsia.serving.entrypoints.calls.encoding import embed_tokens, encode_audio, encode_images
 from intarsia.serving.entrypoints.calls.generating import generate, open_stream
+from intarsia.serving.entrypoints.calls.kv_prefixes import encode_prefix
 from intarsia.serving.entrypoints.calls.pooling import Embedder, EmbeddingRequestOutput, embed
 from intarsia.serving.entrypoints.calls.prompt_view import draw
 from intarsia.serving.entrypoints.collecting import Keeper
 from intarsia.serving.entrypoints.conversations import conversations_of
+from intarsia.serving.entrypoints.session import Session
 from intarsia.serving.inputs.multimodal.images.rows import ImageRows
 from intarsia.serving.service import ModelConfig, Service
 from intarsia.serving.types.beam_params import BeamSearchParams
 from intarsia.serving.types.display import PromptStrip, as_call
+from intarsia.serving.types.errors import InputError
 from intarsia.serving.types.lora_request import LoRARequest
 from intarsia.serving.types.outputs import RequestOutput
+from intarsia.serving.types.reaching_in import HiddenStatesLayer
 from intarsia.serving.types.sampling_params import SamplingParams
 
 
@@ -184,6 +188,47 @@ class LLM:
             EngineStoppedError: If the engine has failed or has been closed.
         """
         return search(self._service, self._keeper, prompts, params, lora_request, use_tqdm)
+
+    def session(
+        self,
+        prompts: Any,
+        *,
+        lora_request: LoRARequest | None = None,
+        steering: list[dict[str, Any]] | None = None,
+        hooks: dict[str, Any] | None = None,
+        hidden_states_layer: HiddenStatesLayer | None = None,
+        seed: int | None = None,
+    ) -> Session:
+        """Prefills the prompts, and returns them as the sequences of a session, for a loop of your own to feed.
+
+        Args:
+            prompts: One prompt, or an iterable of them, as for `generate`.
+            lora_request: An adapter for all the sequences. Needs `enable_lora`.
+            steering: As in `SamplingParams`. A negative position and the start "generated" count from the end of each
+                of these prompts.
+            hooks: As in `SamplingParams`.
+            hidden_states_layer: Which states `Session.hidden` gives, as in `SamplingParams`.
+            seed: The hooks of sequence i get their random keys from `seed + i`. By default the engine assigns seeds.
+
+        Returns:
+            The session. Used as a context manager, it closes at the end of the block.
+
+        Raises:
+            InputError: If a prompt or an argument is bad, or if a prompt fails while it runs.
+            EngineStoppedError: If the engine has failed or has been closed.
+        """
+        if not isinstance(lora_request, LoRARequest | None):
+            raise InputError("lora_request must be one LoRARequest for all of a session's sequences.", "lora_request")
+        params = SamplingParams(
+            max_tokens=None,
+            ignore_eos=True,
+            seed=seed,
+            steering=steering,
+            hooks=hooks,
+            return_hidden_states=None if hidden_states_layer is None else "last",
+            hidden_states_layer=hidden_states_layer,
+        )
+        return Session(self._service, self._keeper, prompts, params, lora_request)
 
     def draw(self, prompt: Any) -> PromptStrip:
         """Shows how the engine would take a prompt now, if it ran alone. The model is not run.
@@ -369,6 +414,32 @@ class LLM:
         """
         return encode_audio(self._service, self._keeper, audio, lora_request)
 
+    def encode_prefix(
+        self,
+        prompts: Any,
+        *,
+        use_tqdm: Any = False,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[dict[str, Any]]:
+        """Computes each prompt's keys and values, which can be stored, cut or trained, and then open other prompts.
+
+        Args:
+            prompts: One prompt, or an iterable of them, as for `generate`.
+            use_tqdm: Whether to show a progress bar, or a callable like `tqdm` that makes one.
+            lora_request: One adapter for all prompts, or an adapter or None for each. Needs `enable_lora`.
+            tokenization_kwargs: Any of `add_special_tokens`, `truncate_prompt_tokens` and `truncation_side`.
+
+        Returns:
+            For each prompt, the part `{"type": "kv_prefix", "keys": keys, "values": values}`. Both arrays are float32
+            of shape (layers, kv_heads, T, head_dim), as in transformers' cache. A single prompt gives a list of one.
+
+        Raises:
+            InputError: If the model takes no KV prefix, if a prompt is bad, or if one fails while it runs.
+            EngineStoppedError: If the engine has failed or has been closed.
+        """
+        return encode_prefix(self._service, self._keeper, prompts, use_tqdm, lora_request, tokenization_kwargs)
+
     def get_tokenizer(self) -> Any:
         """Returns the model's transformers tokenizer. It is a copy, so changing it does not affect the engine.
 
@@ -393,8 +464,8 @@ class LLM:
         self._service.control.reset_caches()
         return True
 
-    def update_weights(self, source: Any, *, encoder: str | None = None) -> None:
-        """Replaces weights of the running model, or of an encoder, and returns once they serve.
+    def update_weights(self, source: Any, *, encoder: str | None = None, hook: str | None = None) -> None:
+        """Replaces weights of the running model, an encoder or a hook, and returns once they serve.
 
         Requests that have been submitted finish on the old weights first, and later ones wait. Nothing that was cached
         is used afterwards. The weights are replaced a block at a time, so the model is never held twice.
@@ -404,12 +475,14 @@ class LLM:
                 its tensors, such as `named_parameters()`; or the tree of `load_differentiable`. Leave it unchanged
                 until the call returns. docs/training.md has the forms for an encoder.
             encoder: The name of one of the engine's `encoders`, to update that and not the model.
+            hook: The name of one of the engine's `hooks`, to give it a tree like its `weights`. The call then waits for
+                no request and empties no cache.
 
         Raises:
             InputError: If anything is wrong with the source. Nothing has changed then.
             EngineStoppedError: If the engine has failed or has been closed.
         """
-        self._service.control.update_weights(source, encoder)
+        self._service.update_weights(source, encoder, hook)
 
     def load_lora_adapter(self, lora_name: str, source: Any, *, config: Any = None, load_inplace: bool = False) -> None:
         """Loads an adapter, which requests then name with `LoRARequest(lora_name)`. Needs `enable_lora`.
@@ -441,7 +514,8 @@ class LLM:
 
         Args:
             name: Any name.
-            source: An array of (rows, hidden), a tensor file, or a PEFT folder of prompt tuning.
+            source: An array of (rows, hidden), a `kv_prefix` part, a file of either, or a PEFT folder of prompt tuning
+                or prefix tuning.
             load_inplace: Whether it may replace a soft prompt of that name. Running requests keep the old one.
 
         Raises:

@@ -20,6 +20,7 @@ class _PartType(NamedTuple):
     content_key: str
     needs_name: bool = False
     takes_uuid: bool = False  # All media take one, whatever this says.
+    other_keys: tuple[str, ...] = ()
 
 
 # The keys are what a part that is a dict may have as its "type".
@@ -30,7 +31,8 @@ _PART_TYPES = {
     "prompt_embeds": _PartType("rows", "data", takes_uuid=True),
     "soft_prompt": _PartType("soft_prompt", "name", needs_name=True),
     "encoder": _PartType("encoder", "data", needs_name=True, takes_uuid=True),
-    "latent": _PartType("latent", "steps"),
+    "latent": _PartType("latent", "steps", other_keys=("hook",)),
+    "kv_prefix": _PartType("kv_prefix", "keys", takes_uuid=True, other_keys=("values",)),
     "image_url": _PartType("image", "image_url"),
     "image_embeds": _PartType("image", "image_embeds"),
     "image_pil": _PartType("image", "image_pil"),
@@ -103,7 +105,8 @@ def _read_typed_part(given: Mapping[str, Any], field: str) -> Part:
     if part_type.kind == "text":
         return str(content)
     if not part_type.needs_name:
-        return DataPart(part_type.kind, content, field, uuid=uuid, position_ids=position_ids)
+        options = {key: given.get(key) for key in part_type.other_keys}
+        return DataPart(part_type.kind, content, field, uuid=uuid, position_ids=position_ids, options=options)
     name = given.get("name")
     if not isinstance(name, str):
         raise InputError(f"{field} is of type {type_name}, and so needs a name.", field)
@@ -120,15 +123,15 @@ def _implied_type(given: Mapping[str, Any]) -> str | None:
 
 def _check_keys(given: Mapping[str, Any], type_name: str, field: str) -> None:
     """Refuses a key that would be dropped although its writer meant something by it."""
-    content_key = _PART_TYPES[type_name].content_key
+    own_keys = _PART_TYPES[type_name].content_key, *_PART_TYPES[type_name].other_keys
     for key, value in given.items():
-        if _is_filler(value) or key == content_key or key in _COMMON_KEYS or key in _HARMLESS_KEYS:
+        if _is_filler(value) or key in own_keys or key in _COMMON_KEYS or key in _HARMLESS_KEYS:
             continue
         if key in _CONTENT_KEYS:
             raise InputError(
                 f"{field} is of type {type_name}, and so its {key!r} would be lost; make it a part.", field
             )
-        known = ", ".join(dict.fromkeys([*_COMMON_KEYS, content_key]))
+        known = ", ".join(dict.fromkeys([*_COMMON_KEYS, *own_keys]))
         raise InputError(f"{field} has the key {key!r:.64}, which is not supported; these are: {known}.", field)
 
 

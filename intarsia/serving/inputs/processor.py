@@ -17,6 +17,7 @@ from intarsia.serving.engine.features.masks import Grammar
 from intarsia.serving.engine.features.spec_decode.ngram import NgramProposer, make_proposer
 from intarsia.serving.engine.request.constraints import LogitConstraints
 from intarsia.serving.engine.request.hidden_states import HiddenStateCollector
+from intarsia.serving.engine.request.hooks import Arrays, HookRecords
 from intarsia.serving.engine.request.page_keys import PageKeys
 from intarsia.serving.engine.request.prompt import Prompt
 from intarsia.serving.engine.request.request import Request
@@ -24,6 +25,7 @@ from intarsia.serving.engine.request.steering import Steering
 from intarsia.serving.inputs.caller import ANONYMOUS, Caller
 from intarsia.serving.inputs.params import layers
 from intarsia.serving.inputs.params.generation_defaults import GenerationDefaults
+from intarsia.serving.inputs.params.hooks import LoadedHooks
 from intarsia.serving.inputs.params.steering import SteeringOption
 from intarsia.serving.inputs.prompt.plan import PromptPlan
 from intarsia.serving.inputs.prompt.positions import positions_left
@@ -49,6 +51,7 @@ class _CompiledParams(NamedTuple):
     constraints: LogitConstraints
     matchers: list[Any]  # The list is empty without structured outputs.
     steering: SteeringOption | None
+    hook_args: dict[str, Arrays]
     taps: tuple[int | None, ...]
     attention_layer: int | None
 
@@ -63,7 +66,9 @@ class InputProcessor:
         defaults: GenerationDefaults,
         thinking: Thinking | None,
         token_rows: TokenRows | None,
+        hooks: LoadedHooks,
     ) -> None:
+        self._hooks = hooks
         self._token_rows = token_rows  # Only a model that reads an id beside each row has these.
         self.reader = reader
         self._limits = limits
@@ -95,7 +100,8 @@ class InputProcessor:
         requests = []
         for index in with_pauses(range(len(prompts))):
             with _naming_among(prompts, index):
-                prompt = self._build(plans.popleft())  # Dropping the plan frees its payload once the rows are copied.
+                # Dropping the plan frees its payload once the rows are copied.
+                prompt = self._build(plans.popleft(), compiled)
                 requests.append(self._make_samples(prompt, compiled, adapter, caller.tenant or ""))
         return requests
 
@@ -111,18 +117,36 @@ class InputProcessor:
         stream.check(params)
         compiled = self._compile(params)
         before = stream.so_far()
-        prompt = self._build(self.reader.read(given, tokenization, params, ANONYMOUS, before))
+        prompt = self._build(self.reader.read(given, tokenization, params, ANONYMOUS, before), compiled)
         prompt = replace(prompt, steering=self._steering_of_stream(stream, before, prompt, compiled))
         page_keys = self._page_keys(prompt, adapter, stream.known_keys())
         request = self._make_request(prompt, compiled, adapter, page_keys, start=len(before or ()))
         stream.go_on_with(request)
         return request
 
-    def _build(self, plan: PromptPlan) -> Prompt:
+    def next_feed(
+        self, plan: PromptPlan, params: SamplingParams, adapter: Adapter | None, keys_before: PageKeys | None
+    ) -> Request:
+        """Makes the request that computes what a plan adds to a session's sequence, whose pages have those keys."""
+        compiled = self._compile(params)
+        prompt = self._build(plan, compiled).with_last_rows_joined()
+        page_keys = keys_before
+        if keys_before and len(prompt) // self._limits.page_size > len(keys_before.keys):
+            page_keys = self._page_keys(prompt, adapter, keys_before.keys)
+        return self._make_request(prompt, compiled, adapter, page_keys, start=len(plan.before or ()))
+
+    def samples_of(self, plan: PromptPlan, params: SamplingParams, adapter: Adapter | None) -> list[Request]:
+        compiled = self._compile(params)
+        return self._make_samples(self._build(plan, compiled), compiled, adapter, tenant="")
+
+    def _build(self, plan: PromptPlan, compiled: _CompiledParams) -> Prompt:
+        start = len(plan.before or ())
         prompt = plan.build()
+        if (hooks := self._hooks.for_prompt(prompt, compiled.hook_args, start)) is not prompt.hooks:
+            prompt = replace(prompt, hooks=hooks)
         if self._token_rows is None:
             return prompt
-        return self._token_rows.with_ids(prompt, start=len(plan.before or ()))
+        return self._token_rows.with_ids(prompt, start)
 
     def _steering_of_stream(
         self, stream: StreamContext, before: Prompt | None, prompt: Prompt, compiled: _CompiledParams
@@ -148,20 +172,24 @@ class InputProcessor:
         for index, prompt in enumerate(with_pauses(prompts)):
             with _naming_among(prompts, index):
                 plan = self.reader.read(prompt, tokenization, compiled.params, caller, before=None)
-            total_bytes += plan.row_bytes + self._bytes_beside_rows(compiled, len(plan))
+            total_bytes += plan.row_bytes + self._bytes_beside_rows(compiled, plan)
             total_positions += len(plan)
             caller.admit(total_bytes, total_positions)
             plans.append(plan)
         return plans
 
-    def _bytes_beside_rows(self, compiled: _CompiledParams, prompt_length: int) -> int:
-        """Counts the bytes of one prompt's steering, hidden states and attention."""
+    def _bytes_beside_rows(self, compiled: _CompiledParams, plan: PromptPlan) -> int:
+        """Counts the bytes of one prompt's steering, hidden states, attention and hooks."""
         params = compiled.params
-        positions = HiddenStateCollector.max_positions(params, prompt_length, self._max_tokens(params, prompt_length))
+        prompt_length = len(plan)
+        max_tokens = self._max_tokens(params, prompt_length)
+        positions = HiddenStateCollector.max_positions(params, prompt_length, max_tokens)
         numbers = positions * len(compiled.taps) * self._limits.hidden_size
         if compiled.attention_layer is not None:
             numbers += self._limits.heads_by_layer[compiled.attention_layer] * prompt_length
         total = params.n * numbers * _FLOAT32_BYTES
+        hooks = [*compiled.hook_args, *self._hooks.named_by(segment.rows for segment in plan.segments)]
+        total += params.n * self._hooks.bytes_for(hooks, prompt_length + max_tokens)
         if compiled.steering:
             total += compiled.steering.nbytes
         return total
@@ -188,6 +216,9 @@ class InputProcessor:
         samples = [first, *(self._another_sample(first, index, compiled) for index in range(1, params.n))]
 
         if isinstance(params, BeamSampling):
+            if prompt.hooks and prompt.hooks.recording:
+                name = prompt.hooks.recording[0].name
+                raise InputError(f"The hook {name!r} makes records, which a beam search cannot return.", "hooks")
             search = BeamSearch(samples, params.length_penalty)
             for sample in samples:
                 sample.features[BeamSearch] = search
@@ -228,6 +259,9 @@ class InputProcessor:
     ) -> dict[type, Any]:
         """Makes one request's entry for each feature that its options ask for."""
         features: dict[type, Any] = {}
+        start = max(start, prompt.prefix_length)
+        if prompt.hooks and prompt.hooks.recording:
+            features[HookRecords] = HookRecords(start).expecting(prompt.hooks)
         if adapter:
             features[Adapter] = adapter
         if self.grammars and compiled.matchers:
@@ -262,7 +296,7 @@ class InputProcessor:
             raise InputError(f"The prompt has the token id {largest}, and {owner} has {vocab_size} tokens.", "prompt")
 
     def _page_keys(self, prompt: Prompt, adapter: Adapter | None, known: Sequence[bytes] = ()) -> PageKeys | None:
-        if not self._caches_prefixes:
+        if not self._caches_prefixes or (prompt.hooks and not prompt.hooks.allows_caching):
             return None
         reads_ids = self._limits.pad_id is not None
         return PageKeys.of(prompt, self._limits.page_size, adapter.key if adapter else b"", reads_ids, known)
@@ -288,6 +322,7 @@ class InputProcessor:
             constraints,
             matchers,
             steering,
+            self._hooks.read_arguments(params),
             layers.taps_of(params.hidden_states_layer, self._limits),
             layers.attention_layer_of(params.return_attention, self._limits),
         )

@@ -19,6 +19,7 @@ from intarsia.serving.inputs.part_types import read_part
 from intarsia.serving.inputs.planner import Planner
 from intarsia.serving.inputs.prompt.context import PromptContext
 from intarsia.serving.inputs.prompt.fields import read_fields, read_salt
+from intarsia.serving.inputs.prompt.kv_prefixes import KVPrefixSource, check_place_of_prefix
 from intarsia.serving.inputs.prompt.parts import DataPart, Part, kind_of
 from intarsia.serving.inputs.prompt.plan import PromptPlan, Segment
 from intarsia.serving.inputs.prompt.soft_prompts import SoftPrompt
@@ -62,6 +63,7 @@ class PromptReader:
             self._chat = ChatRenderer(tokenizer, chat_template, placeholders)
 
         self._ids = IdSource(limits.vocab_size)
+        self.rows = rows
         self._soft_prompts = SoftPromptSource(soft_prompts)
         # A part's `kind` picks its source.
         sources: dict[str, SpanSource] = {
@@ -71,6 +73,7 @@ class PromptReader:
             "soft_prompt": self._soft_prompts,
             "encoder": encoders,
             "latent": LatentSource(limits.max_model_len),
+            "kv_prefix": KVPrefixSource(limits, rows.is_enabled, rows.by_uuid),
             **media,
         }
         self._planner = Planner(limits, tokenizer, sources)
@@ -146,6 +149,7 @@ class PromptReader:
         if length < len(plan):
             head, tail = limit.tokenization.kept_ends(length, leading, trailing)
         plan = plan.keep_ends(head, tail)
+        check_place_of_prefix(plan.segments, start=len(before or ()))
         if before:
             plan = replace(plan, before=before, text=None)
         elif isinstance((first := plan.segments[0]).rows, LatentRows):
@@ -168,7 +172,7 @@ class PromptReader:
     def _goes_before_template(self, part: Part) -> bool:
         if isinstance(part, DataPart) and part.kind == "soft_prompt":
             return self._soft_prompts.find(part).leads
-        return False
+        return kind_of(part) == "kv_prefix"
 
     def _processor_adds_special_tokens(self, rendered: list[Part]) -> bool:
         """Returns True if the model takes images and the template wrote no BOS, which is transformers' rule."""

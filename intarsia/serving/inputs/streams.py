@@ -33,7 +33,8 @@ class StreamContext:
             return None
         fed = np.array(self.request.output_ids[:-1], np.int32)
         has_id = np.concatenate([self._prompt.has_id, np.ones(len(fed), bool)])
-        return replace(self._prompt, ids=np.concatenate([self._prompt.ids, fed]), has_id=has_id)
+        hooks = self._prompt.hooks and self._prompt.hooks.with_seed_until(len(has_id), self.request.seed)
+        return replace(self._prompt, ids=np.concatenate([self._prompt.ids, fed]), has_id=has_id, hooks=hooks)
 
     def known_keys(self) -> Sequence[bytes]:
         """Returns the keys of the pages that `so_far` fills."""

@@ -7,6 +7,7 @@ from typing import Any
 from intarsia.serving.engine.features.attention import WantedAttention
 from intarsia.serving.engine.features.masks import Grammar
 from intarsia.serving.engine.request.hidden_states import HiddenStateCollector
+from intarsia.serving.engine.request.hooks import HookRecords
 from intarsia.serving.engine.request.logprobs import PackedLogprobs, own_logprob, unpack
 from intarsia.serving.engine.request.request import Request
 from intarsia.serving.tokenizer.detokenizer import NONE_SHOWN, TextStream, start_within
@@ -88,6 +89,9 @@ class Sample:
         collector = self.request.get(HiddenStateCollector)
         if collector and self.finish_reason:
             output.hidden_states = collector.result(token_end or min(len(self.request.output_ids), 1))
+        records = self.request.get(HookRecords)
+        if records and self.finish_reason:
+            output.hooks = records.result(len(self.request.prompt) + max(token_end - 1, 0))
         attention = self.request.get(WantedAttention)
         if attention and self.finish_reason:
             output.attention = attention.weights

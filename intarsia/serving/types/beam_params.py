@@ -39,6 +39,7 @@ class BeamSearchParams:
         allowed_token_ids: The only ids that may be generated.
         skip_special_tokens: If True, special tokens are left out of the text.
         steering: As in `SamplingParams`.
+        hooks: As in `SamplingParams`, but none that makes records.
     """
 
     beam_width: int
@@ -51,6 +52,7 @@ class BeamSearchParams:
     allowed_token_ids: list[int] | None = None
     skip_special_tokens: bool = True
     steering: list[dict[str, Any]] | None = None
+    hooks: dict[str, Any] | None = None
 
     def __repr__(self) -> str:
         return brief_repr(self)

@@ -45,6 +45,8 @@ class CompletionOutput:
             shape (positions, hidden) for "all" and (hidden,) for "last" and "mean". A list of layers adds a first axis.
         attention: In the sample's last output, if `return_attention` asked for it: how the prompt's last position
             attends in that layer, as float32 of shape (heads, prompt).
+        hooks: In the sample's last output, if any of its hooks makes records: each one's by its name, with a first axis
+            for the positions at which it ran.
     """
 
     index: int
@@ -56,6 +58,7 @@ class CompletionOutput:
     stop_reason: int | str | None = None
     hidden_states: np.ndarray | None = field(default=None, compare=False)
     attention: np.ndarray | None = field(default=None, compare=False)
+    hooks: dict[str, Any] | None = field(default=None, compare=False)
 
     def __repr__(self) -> str:
         return brief_repr(self, logprobs=Count.of(self.logprobs, "tokens"))

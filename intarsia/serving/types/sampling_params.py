@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from intarsia.serving.types.display import as_call
 from intarsia.serving.types.errors import InputError
+from intarsia.serving.types.reaching_in import HiddenStatesLayer, as_hooks, as_layers, as_steering
 
 logger = logging.getLogger(__name__)
 
@@ -146,7 +147,7 @@ class SamplingParams:
         stop_token_ids: Ids at which the output ends, beside the model's end-of-text tokens.
         ignore_eos: If True, generation goes on past the model's end-of-text tokens.
         max_tokens: The most tokens per sample, cut to what the context leaves. None is the rest of the context.
-            0 only reads the prompt, for its `prompt_logprobs`, hidden states or attention.
+            0 only reads the prompt, for its `prompt_logprobs`, hidden states, attention or hooks' records.
         min_tokens: Until this many have been generated, no end of text, stop token or stop string ends the output.
         thinking_token_budget: After this many tokens of reasoning, the tag that ends it is forced. None or -1 is no
             limit. Needs the engine's `reasoning_parser`.
@@ -166,12 +167,15 @@ class SamplingParams:
         return_hidden_states: Fills `CompletionOutput.hidden_states`. "all" gives a row for every position that was
             fed, "last" the last of those rows, and "mean" their mean.
         hidden_states_layer: Which hidden states, as an index into transformers' `hidden_states`: 0 is the input, and
-            -1, the default, is after the final norm. A list of indices adds a leading axis. Needs
-            `return_hidden_states`.
+            -1, the default, is after the final norm. "before_norm" is the last layer's output. A list adds a leading
+            axis. Needs `return_hidden_states`.
         return_attention: The index of a layer, whose attention at the prompt's last position fills
             `CompletionOutput.attention`.
-        steering: A list of dicts. Each adds `scale` (1) times `rows` to what enters its `layer`, which is an index into
-            transformers' `hidden_states`. One row without `positions` is added everywhere. See docs/reaching-in.md.
+        steering: A list of dicts. Each adds `scale` (1) times `rows` to what enters its `layer`, or by its `mode` sets
+            that state or projects a direction out. One row without `positions` applies everywhere, or from its `start`
+            on. See docs/reaching-in.md.
+        hooks: Switches on some of the engine's hooks: a dict from each one's name to its arguments, where None is its
+            default, or a list of names. See docs/hooks.md.
         latent_steps: After the prompt, feeds the final hidden state back as the next row this many times before
             sampling. The steps count toward the context, and not toward `max_tokens`.
         soft_steps: After those, this many times, feeds a mix of the embeddings of the likeliest tokens, weighted by
@@ -213,9 +217,10 @@ class SamplingParams:
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
     return_hidden_states: str | None = None
-    hidden_states_layer: int | list[int] | None = None
+    hidden_states_layer: HiddenStatesLayer | None = None
     return_attention: int | None = None
     steering: list[dict[str, Any]] | None = None
+    hooks: dict[str, Any] | None = None
     latent_steps: int = 0
     soft_steps: int = 0
     soft_top_k: int = 10
@@ -230,7 +235,8 @@ class SamplingParams:
         self._check_hidden_states()
         if self.structured_outputs is not None:
             self.structured_outputs = as_structure(self.structured_outputs)
-        self.steering = _as_steering(self.steering)
+        self.steering = as_steering(self.steering)
+        self.hooks = as_hooks(self.hooks)
         _check_extra_args(self.extra_args)
 
     def __repr__(self) -> str:
@@ -301,10 +307,11 @@ class SamplingParams:
 
     def _check_only_reading(self) -> None:
         # Some clients send 0 for no limit, and they must not get an empty answer without a word.
-        if self.prompt_logprobs is None and self.return_attention is None and not self.return_hidden_states:
+        reads_states = self.return_attention is not None or self.return_hidden_states or self.hooks
+        if self.prompt_logprobs is None and not reads_states:
             raise InputError(
-                "max_tokens is 0, which generates nothing, and so needs prompt_logprobs, return_hidden_states or "
-                "return_attention.",
+                "max_tokens is 0, which generates nothing, and so needs prompt_logprobs, return_hidden_states, "
+                "return_attention or hooks.",
                 "max_tokens",
             )
         if self.n > 1:
@@ -315,7 +322,7 @@ class SamplingParams:
             raise InputError("return_hidden_states must be 'all', 'last' or 'mean'.", "return_hidden_states")
         if self.hidden_states_layer is None:
             return
-        self.hidden_states_layer = _as_layers(self.hidden_states_layer)
+        self.hidden_states_layer = as_layers(self.hidden_states_layer)
         if not self.return_hidden_states:
             raise InputError("hidden_states_layer needs return_hidden_states.", "hidden_states_layer")
 
@@ -369,34 +376,6 @@ def _check_extra_args(extra_args: Any) -> None:
             warn_of_ignored(f"extra_args.{name}")
         elif value:
             raise InputError(f"extra_args.{name} is not supported.", "extra_args")
-
-
-def _as_layers(given: Any) -> int | list[int]:
-    if isinstance(given, Integral):
-        return int(given)
-    layers = list(given) if isinstance(given, Iterable) else []
-    if not layers or not all(isinstance(layer, Integral) for layer in layers):
-        raise InputError("hidden_states_layer must be an integer, or a list of at least one.", "hidden_states_layer")
-    return [int(layer) for layer in layers]
-
-
-def _as_steering(given: Any) -> list[dict[str, Any]] | None:
-    """Copies the dicts, without the keys that are None. Their arrays are read once the model is known."""
-    if given is None:
-        return None
-    if not isinstance(given, list | tuple) or not all(isinstance(entry, Mapping) for entry in given):
-        raise InputError("steering must be a list of dicts, each with a layer and rows.", "steering")
-    entries = [{key: value for key, value in entry.items() if value is not None} for entry in given]
-    for index, entry in enumerate(entries):
-        field = f"steering[{index}]"
-        if not {"layer", "rows"} <= entry.keys() <= {"layer", "rows", "positions", "scale"}:
-            raise InputError(f"{field} must have a layer and rows, and may have positions and a scale.", "steering")
-        if not isinstance(entry["layer"], Integral) or isinstance(entry["layer"], bool):
-            raise InputError(f"{field}.layer must be an integer.", "steering")
-        scale: Any = entry.get("scale", 1)
-        if not (isinstance(scale, Real) and scale < 1e38 and -float(scale) < 1e38):
-            raise InputError(f"{field}.scale must be a finite number.", "steering")
-    return entries or None
 
 
 def _as_strings(name: str, given: Any, max_count: int) -> list[str]:

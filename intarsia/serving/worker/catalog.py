@@ -21,7 +21,7 @@ from intarsia.serving.worker.features import device_features
 from intarsia.serving.worker.programs.backbone import backbone, look_up
 from intarsia.serving.worker.programs.pages import fork, set_pages
 from intarsia.serving.worker.programs.records import ints, words_of
-from intarsia.serving.worker.programs.sampler import SamplerSpec, head_size_spec, sampler, set_options
+from intarsia.serving.worker.programs.sampler import SamplerSpec, head_size_spec, model_logits, sampler, set_options
 from intarsia.serving.worker.served_model import ServedModel
 from intarsia.serving.worker.state import BackboneState
 
@@ -110,15 +110,24 @@ class _Catalog:
                 limits.processes_logprobs,
                 features,
             )
-            per_step = state.hidden, state.last_hidden, words_of(size, SAMPLER_ENTRY), head_size_spec(limits)
             states = {name: state.features[name] for name in inputs}
+            per_call = words_of(size, SAMPLER_ENTRY), head_size_spec(limits), states, inputs
+            partitions = _SAME, _SAME, {feature.name: feature.partition for feature in features}, _SAME
             yield Program(
                 f"sampler_{size}",
                 sampler,
                 static=(spec,),
-                arguments=(head_matrix, self._specs.sampler, *per_step, states, inputs),
+                arguments=(head_matrix, self._specs.sampler, state.hidden, state.last_hidden, *per_call),
                 donated=(1,),
-                inputs=(_SPLIT, *[_SAME] * 5, {feature.name: feature.partition for feature in features}, _SAME),
+                inputs=(_SPLIT, _SAME, _SAME, _SAME, *partitions),
+            )
+            yield Program(
+                f"logits_{size}",
+                model_logits,
+                static=(spec,),
+                arguments=(head_matrix, Spec((size, limits.hidden_size), limits.activation_dtype), *per_call),
+                inputs=(_SPLIT, _SAME, *partitions),
+                uses_cublas=not model.is_int8,
             )
 
     def of_features(self) -> Iterator[Program]:

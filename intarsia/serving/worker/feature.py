@@ -30,6 +30,13 @@ class BackboneStep(NamedTuple):
     last_hidden: Float[Array, "slots hidden"]
 
 
+class Layer(NamedTuple):
+    """The layer that is being entered. The final norm counts as one more, after the last."""
+
+    index: Int[Array, ""]
+    candidates: tuple[int, ...]  # The index is one of these, since equal layers share their traced code.
+
+
 class SamplerStep(NamedTuple):
     """What a feature sees of some entries of the sampler."""
 
@@ -46,11 +53,20 @@ class DeviceFeature:
     nothing where its inputs are zeros.
     """
 
-    name: ClassVar[str]
     partition: ClassVar[Any] = REPLICATED  # This says how its state is sharded.
     starts_as_zeros: ClassVar[bool] = True  # If False, a CPU gives its state no memory until that is written.
 
     # These describe it, with shapes that are those of one shard.
+
+    @property
+    def name(self) -> str:
+        """Returns the key of its state and its inputs. Most features set it as a constant of their class."""
+        raise NotImplementedError
+
+    @property
+    def singled_out(self) -> frozenset[int]:
+        """Returns the layers at which it runs code that no other layer needs."""
+        return frozenset()
 
     def state(self, limits: Limits) -> Any:
         """Returns the shapes of what it keeps between steps."""
@@ -98,19 +114,19 @@ class DeviceFeature:
     def adapt_weights(self, step: BackboneStep, weights: Tree) -> Tree:
         return weights
 
-    def embed(self, step: BackboneStep, x: Rows) -> Rows:
-        """Returns the rows that enter the model, given those that were looked up or uploaded."""
-        return x
-
-    def begin_layers(self, step: BackboneStep) -> Any:
-        """Returns its carry: the arrays that it changes inside the layers."""
+    def begin_step(self, step: BackboneStep) -> Any:
+        """Returns its carry: the arrays that it changes on the way through the model."""
         return None
 
-    def layers_entered(self, step: BackboneStep) -> Bool[Array, " layers"] | None:
+    def embed(self, step: BackboneStep, carry: Any, x: Rows) -> tuple[Any, Rows]:
+        """Sees the rows that were looked up or uploaded, and returns the new carry and the rows that enter the model."""
+        return carry, x
+
+    def layers_entered(self, step: BackboneStep) -> Bool[Array, " layers+1"] | None:
         """Marks the layers for which this step needs `enter_layer`, which others may skip. None means never."""
         return None
 
-    def enter_layer(self, step: BackboneStep, carry: Any, x: Rows, layer: Int[Array, ""]) -> tuple[Any, Rows]:
+    def enter_layer(self, step: BackboneStep, carry: Any, x: Rows, layer: Layer) -> tuple[Any, Rows]:
         """Sees what a layer is about to get, and returns the new carry and what the layer gets instead."""
         return carry, x
 
@@ -120,15 +136,17 @@ class DeviceFeature:
         """Sees the queries of a layer that attends, and returns the new carry."""
         return carry
 
-    def leave_layers(self, step: BackboneStep, x: Rows) -> Rows:
-        """Returns what the final norm gets."""
-        return x
-
     def end_step(self, step: BackboneStep, carry: Any) -> Any:
         """Returns its new state."""
         return step.state
 
     # The sampler traces these.
+
+    def leave_head(
+        self, step: SamplerStep, logits: Float[Array, "entries vocab"]
+    ) -> tuple[Float[Array, "entries vocab"], list[Array]]:
+        """Returns what count as the model's own logits, and any arrays by entry for `Sampled.records`."""
+        return logits, []
 
     def changes_logits(self, step: SamplerStep) -> Bool[Array, " entries"]:
         """Marks the entries that need `logits`. If no entry needs any change, the sampler skips them all."""

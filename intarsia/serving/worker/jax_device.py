@@ -12,10 +12,10 @@ from jaxtyping import Bool, Float, Int
 
 from intarsia.model.params import Tree
 from intarsia.serving.engine.batch.limits import Limits
-from intarsia.serving.engine.batch.step import BASE_WEIGHTS, Call, Forward, Sample
+from intarsia.serving.engine.batch.step import BASE_WEIGHTS, Call, Forward, Sample, as_words
 from intarsia.serving.worker.feature import Handler
 from intarsia.serving.worker.features import device_features
-from intarsia.serving.worker.programs.records import as_words
+from intarsia.serving.worker.programs.sampler import Records
 from intarsia.serving.worker.served_model import ServedModel
 from intarsia.serving.worker.state import Resident, WeightSet, placed_like
 from intarsia.serving.worker.weight_writer import WeightWriter
@@ -26,7 +26,7 @@ from intarsia.serving.worker.weight_writes import Finish, Write
 class _Computed:
     is_finite: Array
     final: Array
-    reads: list[Callable[[], np.ndarray]]
+    reads: list[Callable[[], Any]]
 
     def finite(self) -> Bool[np.ndarray, " seqs"]:
         return np.asarray(self.is_finite)
@@ -34,16 +34,20 @@ class _Computed:
     def hidden_states(self) -> Float[np.ndarray, "tokens hidden"]:
         return np.asarray(self.final)
 
-    def read(self, index: int) -> np.ndarray:
+    def read(self, index: int) -> Any:
         return self.reads[index]()
 
 
 @dataclass(frozen=True)
 class _Sampled:
+    by_feature: Records
     chosen: Array
     ranks: Array
     best_ids: Array
     values: Array
+
+    def records(self, feature: str) -> list[np.ndarray]:
+        return [np.asarray(leaf) for leaf in self.by_feature[feature]]
 
     def tokens(self) -> Int[np.ndarray, " entries"]:
         return np.asarray(self.chosen)
@@ -74,6 +78,8 @@ class JaxDevice:
         self._use_weights()
 
     def call(self, call: Call) -> Any:
+        if call.program == "logits":
+            return self._logits(*call.arguments)
         return self._handlers[call.program](self.resident, *call.arguments)
 
     def forward(self, step: Forward) -> _Computed:
@@ -93,20 +99,14 @@ class JaxDevice:
 
     def sample(self, step: Sample) -> _Sampled:
         resident = self.resident
-        size = len(step.entries)
-        weights = resident.weight_sets[step.weight_set]
-        inputs = self._zeros.sampler_inputs[size] | step.inputs
-        resident.sampler, results = resident.programs[f"sampler_{size}"](
-            weights.head,
+        resident.sampler, (results, records) = resident.programs[f"sampler_{len(step.entries)}"](
+            resident.weight_sets[step.weight_set].head,
             resident.sampler,
             resident.backbone.hidden,
             resident.backbone.last_hidden,
-            as_words(step.entries),
-            weights.head_size,
-            {name: resident.backbone.features[name] for name in inputs},
-            inputs,
+            *self._arguments_of(step),
         )
-        sampled = _Sampled(*results)
+        sampled = _Sampled(records, *results)
         sampled.chosen.copy_to_host_async()
         return sampled
 
@@ -119,6 +119,17 @@ class JaxDevice:
         self._writer.write(write)
         if isinstance(write, Finish):
             self._use_weights()
+
+    def _logits(self, step: Sample, hidden: Float[np.ndarray, "entries hidden"]) -> Float[Array, "entries vocab"]:
+        head = self.resident.weight_sets[step.weight_set].head
+        logits, _ = self.resident.programs[f"logits_{len(hidden)}"](head, hidden, *self._arguments_of(step))
+        return logits
+
+    def _arguments_of(self, step: Sample) -> tuple[Any, ...]:
+        """Returns the last arguments of the programs that apply the head."""
+        inputs = self._zeros.sampler_inputs[len(step.entries)] | step.inputs
+        states = {name: self.resident.backbone.features[name] for name in inputs}
+        return as_words(step.entries), self.resident.weight_sets[step.weight_set].head_size, states, inputs
 
     def _use_weights(self) -> None:
         limits = self._limits

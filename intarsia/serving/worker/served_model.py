@@ -23,6 +23,7 @@ from intarsia.ops.recurrent.kernel import RecurrentKernel
 from intarsia.ops.registry import choose_tokenwise, with_scaled_kernel
 from intarsia.ops.tokenwise.xla import Tokenwise
 from intarsia.serving.worker.feature import DeviceFeature
+from intarsia.serving.worker.traced_hook import TracedHook
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class ServedModel:
     has_bfloat16_activations: bool = False
     # The repr keys the programs on disk. It leaves the towers out, since only a tower's own programs depend on it.
     towers: tuple[Tower, ...] = field(default=(), repr=False)
+    hooks: tuple[TracedHook, ...] = field(default=(), repr=False)  # Their features have them in the programs' keys.
     # These come beside the built-in features. The programs that trace them have them in their keys.
     added_features: tuple[DeviceFeature, ...] = field(default=(), repr=False)
 

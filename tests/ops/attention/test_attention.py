@@ -78,8 +78,9 @@ def check_steps(
     nonzero = sum(np.count_nonzero(x[seq, :length]) for x in (keys, values) for seq, length in enumerate(lengths))
     assert (written[0].sum(), written[1].sum()) == (0, nonzero)
     for seq, length in enumerate(lengths):
-        unpacked = backend.unpack_keys(np.asarray(cache)[1, table[seq]], kv_heads, dim).reshape(-1, kv_heads, dim)
-        assert (unpacked.view(backend.cache_dtype)[:length] == keys[seq, :length]).all()
+        unpacked = backend.unpack(np.asarray(cache)[1, table[seq]], kv_heads, dim)
+        for held, given in zip(unpacked, (keys, values), strict=True):
+            assert (held.reshape(-1, kv_heads, dim).view(backend.cache_dtype)[:length] == given[seq, :length]).all()
 
 
 @pytest.mark.parametrize(

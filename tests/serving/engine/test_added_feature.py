@@ -96,10 +96,10 @@ class DeviceGain(DeviceFeature):
         return {"clear_count": self.updater("clear_count"), "read_count": read_count}
 
     def layers_entered(self, step):
-        return jnp.arange(self.layers) == LAYER
+        return jnp.arange(self.layers + 1) == LAYER
 
     def enter_layer(self, step, carry, x, layer):
-        return carry, x * (1 + jnp.where(layer == LAYER, step.inputs, 0))[:, None]
+        return carry, x * (1 + jnp.where(layer.index == LAYER, step.inputs, 0))[:, None]
 
     def end_step(self, step, carry):
         return step.state + (step.inputs != 0).sum(dtype=jnp.int32)

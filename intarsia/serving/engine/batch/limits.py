@@ -48,8 +48,11 @@ class Limits:
     speculation: SpeculativeConfig | None = None
     processes_logprobs: bool = False  # If True, logprobs are those that tokens are drawn from.
     steering_rows: int = 0  # All running requests share one table of this many.
+    steering_turns: int = 1  # A layer applies this many rows to one position, one after another.
     tapped_layers: int = 0  # One step can keep the inputs of this many layers.
     heads_by_layer: tuple[int, ...] = ()  # A layer that does not attend has 0.
+    prefix_shape: tuple[int, int, int] = (1, 1, 1)  # A KV prefix has this many layers, KV heads and numbers in a head.
+    prefix_refusal: str = ""  # If the model takes no KV prefix, this says why.
     max_positions: int = 2**30  # This is the model's own context, which bounds `position_ids`.
     has_position_axes: bool = False  # This is True if rotary positions have three axes.
 
@@ -78,6 +81,16 @@ class Limits:
     def state_entries(self) -> int:
         """Counts the recurrent states: one for each slot and each snapshot, and a spare for the kernels."""
         return self.slots + self.state_snapshots + 1
+
+    @property
+    def spare_slot(self) -> int:
+        """Returns the index after the last slot, which no request has."""
+        return self.slots
+
+    @property
+    def steering_lanes(self) -> int:
+        """Counts the turns of all layers, and of the final norm."""
+        return (self.layers + 1) * self.steering_turns
 
     @property
     def mask_words(self) -> int:

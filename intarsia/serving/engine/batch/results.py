@@ -23,6 +23,9 @@ class SamplerResult:
     def discard(self, entry: int) -> None:
         self.tokens[entry] = DISCARDED
 
+    def records(self, feature: str) -> list[np.ndarray]:
+        return self._sampled.records(feature)
+
     def record_logprobs(self) -> None:
         """Gives each request that wants them the logprobs of its entries."""
         wanted = np.flatnonzero(self.entries["wants_logprobs"]).tolist()

@@ -70,13 +70,19 @@ SAMPLER_ENTRY = np.dtype(
 )
 
 
+def as_words(records: Shaped[np.ndarray, " records"]) -> Int[np.ndarray, "records fields"]:
+    """Returns a view of records in the form in which they are uploaded."""
+    return records.view(np.int32).reshape(len(records), -1)
+
+
 class Call(NamedTuple):
-    """Asks the device to run one of its small programs. The engine itself makes four:
+    """Asks the device to run one of its small programs. The engine itself makes five:
 
     - `set_pages(slot, pages)` gives a slot pages whose tokens it never sends, as after a prefix hit.
     - `fork(slots, pages, entries)` copies what two slots cannot share. Each argument has a source and a target.
     - `set_options(slot, history, bias, listed_ids)` uploads the sampling options that are as wide as the vocabulary.
     - `look_up(ids, weight_set)` returns the rows of some tokens.
+    - `logits(sample, hidden)` returns the logits of some hidden states, with an entry of the `Sample` for each.
     """
 
     program: str
@@ -118,7 +124,7 @@ class Computed(Protocol):
     def hidden_states(self) -> Float[np.ndarray, "tokens hidden"]:
         """Returns what the final norm gave."""
 
-    def read(self, index: int) -> np.ndarray:
+    def read(self, index: int) -> Any:
         """Returns the result of one of `Forward.reads`."""
 
 
@@ -129,6 +135,9 @@ class Sampled(Protocol):
 
     def logprobs(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Returns the ranks, the best ids and the logprobs, as `ops.sampling.logprobs` gives them."""
+
+    def records(self, feature: str) -> list[np.ndarray]:
+        """Returns the arrays by entry that a device feature has made of the logits."""
 
 
 class Device(Protocol):

@@ -90,7 +90,7 @@ class HiddenStateReadout(Feature):
         if not taps:
             return None
         layers = np.unique([layer for layer, _ in taps])
-        lanes = np.zeros(self._limits.layers, np.int32)  # Lane 0 takes the layers that nobody wants.
+        lanes = np.zeros(self._limits.layers + 1, np.int32)  # Lane 0 takes the layers that nobody wants.
         lanes[layers] = 1 + np.arange(len(layers))
         forward.inputs[NAME] = lanes
         reads = [np.stack(np.broadcast_arrays(lanes[layer], np.array(tokens)), 1) for layer, tokens in taps]

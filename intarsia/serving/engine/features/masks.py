@@ -14,7 +14,6 @@ from jaxtyping import UInt32
 
 from intarsia.serving.engine.batch.draws import Draws
 from intarsia.serving.engine.batch.scheduler_output import SchedulerOutput
-from intarsia.serving.engine.batch.step import LAST_OF_SLOT
 from intarsia.serving.engine.request.request import Request
 from intarsia.serving.engine.sched.feature import Feature
 from intarsia.serving.engine.sched.manager import RequestManager
@@ -67,7 +66,7 @@ class TokenMasks(Feature):
         if self._is_late.any():
             if not batch.token_count:
                 self._wait_for_any()
-            self._add_late_draws(draws)
+            draws.add_from_last_hidden(self.slots, np.flatnonzero(self._is_late))
         is_masked = self.is_subscribed[draws.entries["slot"]]
         masked = draws.owners[is_masked].tolist()
         masks = self._masks_of(masked)
@@ -78,19 +77,10 @@ class TokenMasks(Feature):
         masked_slots = draws.entries["slot"][is_masked]
         self._is_late[masked_slots] = is_late[is_masked]
         self.slots.is_ready[masked_slots] = ~is_late[is_masked]
-        draws.entries = draws.entries[~is_late]
-        draws.owners = draws.owners[~is_late]
+        draws.keep(~is_late)
 
     def detach(self, slot: int) -> None:
         self._is_late[slot] = False
-
-    def _add_late_draws(self, draws: Draws) -> None:
-        late = np.flatnonzero(self._is_late)
-        owed = self.slots.sampler_entry[late]
-        owed["token"] = LAST_OF_SLOT
-        owed["index"] = self.slots.computed[late] - self.slots.prompt_len[late]
-        draws.entries = np.concatenate([draws.entries, owed])
-        draws.owners = np.concatenate([draws.owners, self.slots.request[late]])
 
     def _wait_for_any(self) -> None:
         """Waits for a mask when the engine has nothing else to do, but briefly, since commands may have come."""

@@ -102,7 +102,7 @@ class CacheManager:
         self.capacity[slot] = hit.length
         self._may_publish[slot] = request.page_keys is not None
         if hit.length:
-            self._send_pages(slot)
+            self.send_pages(slot)
         if self.states:
             hit_key = hit.usable_keys[end - 1] if end else None
             self.states.attach(slot, request.prompt, hit_key, hit.length, hit.matched_length)
@@ -120,7 +120,7 @@ class CacheManager:
         self.pool.share(self.pages_of(slot))
         self._may_publish[slot] = self._may_publish[parent]
         self.allocate(slot, length)
-        self._send_pages(slot)
+        self.send_pages(slot)
 
         # Where there is nothing to copy, a page or an entry is copied onto itself.
         pages = np.zeros((2, len(self._windows)), np.int32)
@@ -198,7 +198,7 @@ class CacheManager:
         is_held = np.arange(len(by_index))[:, None] >= self._first_page[slot]
         return by_index[is_held].tolist()
 
-    def _send_pages(self, slot: int) -> None:
+    def send_pages(self, slot: int) -> None:
         self._calls.append(Call("set_pages", (np.int32(slot), self.page_table[slot].copy())))
 
     def _longest_kv_hit(self, request: Request, keys: list[bytes], count: int) -> int:

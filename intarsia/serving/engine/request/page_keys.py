@@ -9,6 +9,7 @@ import numpy as np
 from intarsia.serving.engine.request.prompt import Prompt, Span
 from intarsia.serving.engine.request.spans.encoding import Encoding
 from intarsia.serving.engine.request.spans.host_rows import HostRows
+from intarsia.serving.engine.request.spans.kv_prefix import KVPrefix
 from intarsia.serving.engine.request.spans.latent import LatentRows
 from intarsia.serving.thread_pools.shares import in_shares
 
@@ -17,6 +18,7 @@ _ENCODED_MARKER = -1
 _LATENT_MARKER = -2
 _PLAIN_MARKERS = {"bfloat16": -3, "float16": -4, "float32": -5}
 _PLACED_MARKERS = {"bfloat16": -6, "float16": -7, "float32": -8}
+_PREFIX_MARKER = -9
 _NO_ROWS = hashlib.sha256().digest()
 
 
@@ -26,7 +28,7 @@ class PageKeys:
     _last_page: "hashlib._Hash"  # This is the running hash of the page that is not full yet.
     _page_size: int
     _prompt_length: int
-    _steered_pages: dict[int, bytes]  # By its index, a page has a digest of the steering at single positions.
+    _steered_pages: dict[int, bytes]  # By its index, a page has a digest of the steering that begins in it.
     _shares_keys: bool = False
 
     @classmethod
@@ -48,7 +50,7 @@ class PageKeys:
             ids[span.start : span.end] = _marker(span)
         first_new = len(known) * page_size
         new_spans = (span for span, _, _ in prompt.overlaps(first_new, len(prompt)))
-        span_keys = {span: _span_key(span) for span in new_spans if not _is_plain(span)}
+        span_keys = {span: key for span in new_spans if (key := _span_key(span, prompt))}
         steered_pages = _steered_pages(prompt, page_size)
 
         def digest_of_rows(start: int) -> bytes:
@@ -68,7 +70,9 @@ class PageKeys:
         starts = range(first_new, len(prompt) + 1, page_size)
         row_digests = in_shares(lambda some: list(map(digest_of_rows, some)), starts, prompt.row_bytes)
         steering_key = prompt.steering.digest(prompt.steering.everywhere) if prompt.steering else _NO_ROWS
-        chain = [hashlib.sha256(ascii((prompt.cache_salt, adapter_key, steering_key)).encode()).digest(), *known]
+        hooks_key = prompt.hooks.key_of_layers if prompt.hooks else b""
+        of_all_pages = prompt.cache_salt, adapter_key, steering_key, hooks_key
+        chain = [hashlib.sha256(ascii(of_all_pages).encode()).digest(), *known]
         for start, rows in zip(starts, row_digests, strict=True):
             page = hashlib.sha256(chain[-1] + rows + ids[start : start + page_size].tobytes())
             chain.append(page.digest())
@@ -99,14 +103,11 @@ def _steered_pages(prompt: Prompt, page_size: int) -> dict[int, bytes]:
     steering = prompt.steering
     if steering is None:
         return {}
+    rows = np.arange(steering.everywhere.stop, len(steering.rows))
     # Steering anywhere in a bidirectional span changes the span from its start.
-    counted_at = np.array([prompt.cut_before(position) for position in steering.positions.tolist()], np.int64)
-    digests = {}
-    for page in np.unique(counted_at // page_size).tolist():
-        own = steering.positions[counted_at // page_size == page]
-        rows, positions = steering.between(own[0], own[-1] + 1)
-        digests[page] = hashlib.sha256(steering.digest(rows) + positions.tobytes()).digest()
-    return digests
+    counted_at = [prompt.cut_before(position) for position in steering.first_positions[rows].tolist()]
+    pages = np.array(counted_at, np.int64) // page_size
+    return {page: steering.digest(rows[pages == page]) for page in np.unique(pages).tolist()}
 
 
 def _position_jumps(prompt: Prompt, start: int, end: int) -> bytes:
@@ -121,30 +122,34 @@ def _position_jumps(prompt: Prompt, start: int, end: int) -> bytes:
 
 def _is_plain(span: Span) -> bool:
     """Returns True if each row's result depends only on the rows up to it, so that like beginnings share pages."""
-    if isinstance(span.rows, Encoding | HostRows):
-        return False
-    if isinstance(span.rows, LatentRows):
-        return not span.rows.top_k
-    return not span.placement.is_bidirectional and span.placement.positions is None
+    placement = span.placement
+    return isinstance(span.rows, np.ndarray) and not placement.is_bidirectional and placement.positions is None
 
 
 def _marker(span: Span) -> int:
     if isinstance(span.rows, Encoding | HostRows):
         return _ENCODED_MARKER
+    if isinstance(span.rows, KVPrefix):
+        return _PREFIX_MARKER
     if isinstance(span.rows, LatentRows):  # They follow from what is before them.
         return _LATENT_MARKER
     markers = _PLAIN_MARKERS if _is_plain(span) else _PLACED_MARKERS
     return markers[span.rows.dtype.name]
 
 
-def _span_key(span: Span) -> bytes:
-    """Hashes a whole span. For an encoding it hashes the inputs, so a hit needs no encoder."""
+def _span_key(span: Span, prompt: Prompt) -> bytes | None:
+    """Hashes a whole span, unless it is plain. For an encoding it hashes the inputs, so a hit needs no encoder."""
     if isinstance(span.rows, LatentRows):
-        return hashlib.sha256(repr((span.rows.top_k, span.rows.temperature)).encode()).digest()
+        if span.rows.top_k:
+            return hashlib.sha256(repr((span.rows.top_k, span.rows.temperature)).encode()).digest()
+        hook = prompt.hooks.for_steps(span.rows) if prompt.hooks else None
+        return hook.key if hook else None
+    if _is_plain(span):
+        return None
     placement = span.placement
     facts = len(span.rows), placement.is_bidirectional, placement.extent, _marker(span)
     key = hashlib.sha256(repr(facts).encode())
-    key.update(span.rows.key if isinstance(span.rows, Encoding | HostRows) else span.rows[:].view(np.uint8).data)
+    key.update(span.rows.view(np.uint8).data if isinstance(span.rows, np.ndarray) else span.rows.key)
     if placement.positions is not None:
         key.update(placement.positions.tobytes())
     return key.digest()

@@ -2,16 +2,21 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from intarsia.serving.engine.request.hooks import UsedHooks
 from intarsia.serving.engine.request.spans.encoding import Encoding
 from intarsia.serving.engine.request.spans.host_rows import HostRows
+from intarsia.serving.engine.request.spans.kv_prefix import KVPrefix
 from intarsia.serving.engine.request.spans.latent import LatentRows
 from intarsia.serving.engine.request.steering import Steering
+
+_MOST_JOINED_ROWS = 32
+SpanContent = Float[np.ndarray, "rows hidden"] | Encoding | HostRows | LatentRows | KVPrefix
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,13 +28,13 @@ class Placement:
     # These give each row's rotary position, counted from the span's own, and how far on the next token is.
     positions: Int[np.ndarray, "rows 3"] | None = None
     extent: int = 0
-    modality: str = "rows"  # It may also be "image" or "audio", and is only for showing the span.
+    modality: str = "rows"  # It may also be "image", "audio" or "kv_prefix", and is only for showing the span.
 
 
 @dataclass(frozen=True, eq=False)
 class Span:
     start: int
-    rows: Float[np.ndarray, "rows hidden"] | Encoding | HostRows | LatentRows
+    rows: SpanContent
     placement: Placement = Placement()
 
     @property
@@ -37,8 +42,8 @@ class Span:
         return self.start + len(self.rows)
 
     def host_rows(self, first: int, last: int) -> Float[np.ndarray, "rows width"] | None:
-        """Returns the rows at these positions of the prompt, or None if it is the device that makes them."""
-        if isinstance(self.rows, Encoding | LatentRows):
+        """Returns the rows at these positions of the prompt, or None if the host has none to upload."""
+        if isinstance(self.rows, Encoding | LatentRows | KVPrefix):
             return None
         return self.rows[first - self.start : last - self.start]
 
@@ -55,6 +60,7 @@ class Prompt:
     # If some positions were given, each entry is a rotary position less its index. The last holds for all that follows.
     rotary_offsets: Int[np.ndarray, "tokens+1 3"] | None = None
     steering: Steering | None = None
+    hooks: UsedHooks | None = None
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -63,6 +69,32 @@ class Prompt:
     def row_bytes(self) -> int:
         steering_bytes = self.steering.rows.nbytes if self.steering else 0
         return steering_bytes + sum(span.rows.nbytes for span in self.spans)
+
+    @property
+    def kv_prefix(self) -> KVPrefix | None:
+        first = self.spans[0].rows if self.spans else None
+        return first if isinstance(first, KVPrefix) else None
+
+    @property
+    def prefix_length(self) -> int:
+        """Counts the positions of the KV prefix, which have no hidden states."""
+        return len(self.kv_prefix or ())
+
+    def token_at(self, position: int) -> int:
+        """Returns the id at this position, or -1 if it is within a span."""
+        return -1 if any(self.overlaps(position, position + 1)) else int(self.ids[position])
+
+    def with_last_rows_joined(self) -> "Prompt":
+        """Joins the last two spans if they are short runs of plain rows, so that feeding row by row makes few spans."""
+        if len(self.spans) < 2:
+            return self
+        first, second = self.spans[-2:]
+        are_neighbours = first.end == second.start and second.end - first.start <= _MOST_JOINED_ROWS
+        if not (are_neighbours and isinstance(first.rows, np.ndarray) and isinstance(second.rows, np.ndarray)):
+            return self
+        if {first.placement.modality, second.placement.modality} != {"rows"} or first.rows.dtype != second.rows.dtype:
+            return self
+        return replace(self, spans=(*self.spans[:-2], Span(first.start, np.concatenate([first.rows, second.rows]))))
 
     @cached_property
     def _latent_spans(self) -> list[Span]:

@@ -73,11 +73,17 @@ class Request:
     def __post_init__(self) -> None:
         self.unscored = np.zeros(0, np.int64)
         if self.params.prompt_logprobs is not None:
-            self.unscored = self.start + np.flatnonzero(self.prompt.has_id[self.start + 1 :])
+            first = max(self.start, self.prompt.prefix_length)
+            self.unscored = first + np.flatnonzero(self.prompt.has_id[first + 1 :])
 
     @property
     def length(self) -> int:
         return len(self.prompt) + len(self.output_ids)
+
+    @property
+    def fed_length(self) -> int:
+        """Counts the positions that go into the model, which the last generated token does not."""
+        return self.length - bool(self.output_ids)
 
     @property
     def sent_length(self) -> int:
@@ -103,6 +109,12 @@ class Request:
         generated = self.output_ids[max(start - prompt_length, 0) : max(end - prompt_length, 0)]
         return np.concatenate([self.prompt.ids[start:end], np.array(generated, np.int32)])
 
+    def token_at(self, position: int) -> int:
+        """Returns the id at a position of the prompt or the output, or -1 at a row."""
+        if position < len(self.prompt):
+            return self.prompt.token_at(position)
+        return self.output_ids[position - len(self.prompt)]
+
     def move_to(self, status: RequestStatus) -> None:
         if status not in MOVES[self.status]:
             raise RuntimeError(f"A request cannot go from {self.status.name} to {status.name}.")
@@ -110,7 +122,7 @@ class Request:
 
     def finish(self, reason: str) -> None:
         """Marks the request as ended, and drops its rows so that a reader who holds it does not hold them."""
-        self.prompt = replace(self.prompt, spans=(), steering=None)
+        self.prompt = replace(self.prompt, spans=(), steering=None, hooks=None)
         if self.retained is None:  # An heir needs the keys.
             self.page_keys = None
         self.move_to(RequestStatus.FINISHED)

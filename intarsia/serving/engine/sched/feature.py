@@ -5,12 +5,13 @@ from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
+from jaxtyping import Shaped
 
 from intarsia.serving.engine.batch.draws import Draws
 from intarsia.serving.engine.batch.results import StepOutput
 from intarsia.serving.engine.batch.scheduler_output import SchedulerOutput
 from intarsia.serving.engine.batch.slots import SlotTable
-from intarsia.serving.engine.batch.step import Forward
+from intarsia.serving.engine.batch.step import Forward, Sample
 from intarsia.serving.engine.request.request import Request
 
 
@@ -83,6 +84,9 @@ class Feature:
 
     def prepare_sample(self, batch: SchedulerOutput, draws: Draws) -> None:
         """Changes what the step draws. The tokens of all earlier steps are known by now."""
+
+    def complete_sample(self, sample: Sample, owners: Shaped[np.ndarray, " entries"]) -> None:
+        """Adds inputs to a call of the sampler, whose entries may also score positions of prompts."""
 
     def process_output(self, batch: SchedulerOutput, output: StepOutput) -> None:
         """Sees a step's results before its tokens are appended. It is called if `complete_batch` was."""

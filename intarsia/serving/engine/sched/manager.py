@@ -190,8 +190,8 @@ class RequestManager:
             return
         self.cache.go_on(slot, child)
         self.slots.occupy(slot, child, child.start)
-        if child.output_ids and child.start == child.length - 1:
-            self.slots.decode_next(slot, child.output_ids[-1])
+        if child.start == child.length - 1 and (token := child.token_at(child.start)) >= 0:
+            self.slots.decode_next(slot, token)
         self._run(slot, child)
 
     def _leave_parent(self, request: Request) -> None:
@@ -206,7 +206,7 @@ class RequestManager:
         if request.retained is None:
             return False
         # A step that ran ahead has fed the last token. An heir overwrites its keys, but cannot undo a recurrent state.
-        has_overshot = bool(self.slots.computed[slot] >= request.length)
+        has_overshot = bool(self.slots.computed[slot] > request.fed_length)
         if has_overshot and self.limits.has_state:
             return False
         request.retained.has_last_hidden = not has_overshot

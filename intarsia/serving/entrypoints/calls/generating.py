@@ -7,6 +7,7 @@ from typing import Any
 from intarsia.serving.entrypoints.arguments import Prompts, as_prompts, count_of, generations_of
 from intarsia.serving.entrypoints.collecting import Keeper, collect, in_order, progress_bar
 from intarsia.serving.entrypoints.output_stream import OutputStream
+from intarsia.serving.output_processor.generation import Generation
 from intarsia.serving.service import Service
 from intarsia.serving.types.outputs import RequestOutput
 
@@ -20,6 +21,14 @@ def generate(service: Service, keeper: Keeper, given: Any, use_tqdm: Any, **opti
         total = count_of(prompts, given)
         stream = open_stream(service, prompts, final_only=True, **options)
         collect(stream, _with_failures_logged, finished, progress_bar(use_tqdm, "Generating", total))
+        return in_order(finished)
+
+
+def outputs_of(service: Service, keeper: Keeper, generations: list[Generation], use_tqdm: Any) -> list[RequestOutput]:
+    """Runs generations that have been prepared, and returns each one's last output."""
+    with keeper.keeping() as finished:
+        bar = progress_bar(use_tqdm, "Generating", len(generations))
+        collect(OutputStream(service, iter(generations)), _with_failures_logged, finished, bar)
         return in_order(finished)
 
 

@@ -2,26 +2,36 @@
 
 from intarsia.serving.engine.batch.limits import Limits
 from intarsia.serving.types.errors import InputError
+from intarsia.serving.types.reaching_in import HiddenStatesLayer
 
 
-def taps_of(given: int | list[int] | None, limits: Limits) -> tuple[int | None, ...]:
-    """Turns indices into transformers' `hidden_states` into the layers whose inputs they are, or None for the last."""
+def taps_of(given: HiddenStatesLayer | None, limits: Limits) -> tuple[int | None, ...]:
+    """Turns indices into transformers' `hidden_states` into the layers whose inputs they are, or None for the last.
+
+    The final norm counts as a layer.
+    """
     if given is None:
         return (None,)
     field = "hidden_states_layer"
     indices = given if isinstance(given, list) else [given]
     count = limits.layers + 1
-    if len(indices) > count:
+    if len(indices) > count + 1:
         raise InputError(f"{field} lists {len(indices)} layers, and the model has {count} hidden states.", field)
-    for index in indices:
-        if not -count <= index < count:
-            raise InputError(f"{field} is {index}; expected 0 to {limits.layers}.", field)
-    taps = tuple(None if index % count == limits.layers else index % count for index in indices)
+    taps = tuple(_tap_of(index, limits.layers, field) for index in indices)
     if (inner := len(set(taps) - {None})) > limits.tapped_layers:
         raise InputError(
             f"{field} lists {inner} inner layers; max_hidden_states_layers is {limits.tapped_layers}.", field
         )
     return taps
+
+
+def _tap_of(index: int | str, layers: int, field: str) -> int | None:
+    if isinstance(index, str):
+        return layers
+    count = layers + 1
+    if not -count <= index < count:
+        raise InputError(f"{field} is {index}; expected 0 to {layers}.", field)
+    return None if index % count == layers else index % count
 
 
 def attention_layer_of(given: int | None, limits: Limits) -> int | None:

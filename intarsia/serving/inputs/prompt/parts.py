@@ -1,5 +1,7 @@
 """Defines the parts of a prompt once they are sorted by kind, and before they are decoded."""
 
+import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -14,6 +16,7 @@ class DataPart:
     name: str | None = None  # A soft prompt or an encoder is picked by its name.
     uuid: str | None = None  # A later request may name the content by this.
     position_ids: Any = None  # Only rows have these.
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Its type has these keys beside the content.
 
 
 Part: TypeAlias = str | DataPart

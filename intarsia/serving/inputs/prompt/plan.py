@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Int
 
-from intarsia.serving.engine.request.prompt import Placement, Prompt, Span
-from intarsia.serving.engine.request.spans.encoding import Encoding
+from intarsia.serving.engine.request.prompt import Placement, Prompt, Span, SpanContent
 from intarsia.serving.engine.request.spans.host_rows import HostRows
+from intarsia.serving.engine.request.spans.kv_prefix import KVPrefix
 from intarsia.serving.engine.request.spans.latent import LatentRows
 from intarsia.serving.inputs.prompt.positions import GivenPositions
 from intarsia.serving.inputs.tensors.raw_rows import own_copy, stored_bytes
@@ -22,7 +22,7 @@ class Segment:
 
     field: str  # Errors call the input by this.
     ids: Int[np.ndarray, " tokens"] | None = None
-    rows: Float[np.ndarray, "tokens hidden"] | Encoding | HostRows | LatentRows | None = None
+    rows: SpanContent | None = None
     placement: Placement | None = None  # A segment that has a placement cannot be cut.
     positions: GivenPositions | None = None
 
@@ -35,7 +35,7 @@ class Segment:
     def cut(self, start: int, end: int) -> "Segment":
         if end - start == len(self):
             return self
-        if self.placement or isinstance(self.rows, LatentRows):
+        if self.placement or isinstance(self.rows, LatentRows | KVPrefix):
             raise InputError(f"truncate_prompt_tokens would cut through {self.field}.", "truncate_prompt_tokens")
         ids = None if self.ids is None else self.ids[start:end].copy()  # A view would keep the cut-off ids alive.
         rows = None if self.rows is None else self.rows[start:end]
@@ -49,7 +49,7 @@ class PromptPlan:
     dtype: np.dtype
     text: str | None = None
     cache_salt: str | None = None
-    before: Prompt | None = None  # In a stream, this holds the earlier pieces with their outputs.
+    before: Prompt | None = None  # In a stream or a session, this holds all that has been fed.
 
     def __len__(self) -> int:
         return sum(map(len, self.segments)) + len(self.before or ())
@@ -106,12 +106,13 @@ class PromptPlan:
                 spans.append(Span(position, rows, segment.placement or Placement()))
             position += len(segment)
         offsets = _rotary_offsets(self.segments, self.before)
-        return Prompt(self.ids(), self._has_id(), tuple(spans), self.text, self.cache_salt, offsets)
+        steering, hooks = (self.before.steering, self.before.hooks) if self.before else (None, None)
+        return Prompt(self.ids(), self._has_id(), tuple(spans), self.text, self.cache_salt, offsets, steering, hooks)
 
     def _has_id(self) -> Bool[np.ndarray, " tokens"]:
         has_ids = [segment.ids is not None for segment in self.segments]
         lengths = [len(segment) for segment in self.segments]
-        own = np.repeat(has_ids, lengths)
+        own = np.repeat(np.array(has_ids, bool), np.array(lengths, np.int64))
         return np.concatenate([self.before.has_id, own]) if self.before else own
 
     def _between(self, start: int, end: int) -> list[Segment]:

@@ -12,10 +12,12 @@ from jaxtyping import Float
 
 from intarsia.serving.engine.batch.limits import Limits
 from intarsia.serving.engine.request.constraints import check_ids
+from intarsia.serving.engine.request.spans.kv_prefix import KVPrefix
 from intarsia.serving.engine.request.spans.latent import LatentRows
 from intarsia.serving.inputs.processor_cache import ProcessorCache
 from intarsia.serving.inputs.prompt.context import PromptContext
 from intarsia.serving.inputs.prompt.fields import read_vector
+from intarsia.serving.inputs.prompt.kv_prefixes import prefix_segment
 from intarsia.serving.inputs.prompt.parts import DataPart
 from intarsia.serving.inputs.prompt.plan import Segment
 from intarsia.serving.inputs.prompt.positions import GivenPositions, read_position_ids
@@ -93,7 +95,10 @@ class LatentSource:
         steps = part.content
         if not isinstance(steps, Integral) or isinstance(steps, bool) or not 0 <= int(steps) <= self.max_steps:
             raise InputError(f"{part.field}.steps must be an integer from 0 to {self.max_steps}.", part.field)
-        return [Segment(part.field, rows=LatentRows(int(steps)))]
+        hook = part.options.get("hook")
+        if not isinstance(hook, str | None):
+            raise InputError(f"{part.field}.hook must be the name of one of the engine's hooks.", part.field)
+        return [Segment(part.field, rows=LatentRows(int(steps), hook=hook or None))]
 
 
 @dataclass(frozen=True)
@@ -135,7 +140,8 @@ class SoftPromptSource:
     soft_prompts: Mapping[str, SoftPrompt]
 
     def plan(self, part: DataPart, context: PromptContext) -> list[Segment]:
-        return [Segment(part.field, rows=self.find(part).rows)]
+        rows = self.find(part).rows
+        return [prefix_segment(rows, part.field) if isinstance(rows, KVPrefix) else Segment(part.field, rows=rows)]
 
     def find(self, part: DataPart) -> SoftPrompt:
         return find_by_name(self.soft_prompts, part)

@@ -41,14 +41,18 @@ def own_copy(
     stored = stored_dtype(rows, dtype)
     with np.errstate(all="ignore"):
         rows = rows.astype(stored, order="C", copy=not _can_keep_payload(rows))
+    check_finite(rows, field, position)
+    return rows
+
+
+def check_finite(rows: Float[np.ndarray, "tokens width"], field: str, position: int = 0) -> None:
     is_finite = _finite_rows(rows)
     if not is_finite.all():
         raise InputError(
-            f"{field} has NaN, infinity or a value too large for {stored.name}, first at position "
+            f"{field} has NaN, infinity or a value too large for {rows.dtype.name}, first at position "
             f"{position + is_finite.argmin()} of the prompt; expected finite values.",
             field,
         )
-    return rows
 
 
 def stored_dtype(rows: np.ndarray, activation_dtype: np.dtype) -> np.dtype:

@@ -55,7 +55,7 @@ class KeptQueries(DeviceFeature):
     def handlers(self) -> dict[str, Handler]:
         return {"read_attention": self._start_reading}
 
-    def begin_layers(self, step: BackboneStep) -> Queries:
+    def begin_step(self, step: BackboneStep) -> Queries:
         return jnp.zeros((len(step.inputs), step.state.shape[1]), step.state.dtype)
 
     def see_queries(
@@ -109,7 +109,8 @@ def key_products(
     """Returns the products of a slot's queries with some pages' keys, and the sinks, for all shards' heads."""
     heads, kv_heads, head_dim, _ = shape
     query, sinks = jnp.split(queries[slot, : _query_width(shape)], [heads * head_dim])
-    keys = kernel.unpack_keys(cache[layer, pages], kv_heads, head_dim).view(kernel.cache_dtype).astype(jnp.float32)
+    held_keys, _ = kernel.unpack(cache[layer, pages], kv_heads, head_dim)
+    keys = held_keys.view(kernel.cache_dtype).astype(jnp.float32)
     query = query.reshape(kv_heads, -1, head_dim)
     products = jnp.einsum("pkhd,hgd->pkhg", keys, query, precision=lax.Precision.HIGHEST)
     return join_shards(products.reshape(-1, heads), shards), join_shards(sinks, shards)

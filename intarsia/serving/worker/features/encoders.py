@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax import ShapeDtypeStruct as Spec
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from intarsia.compile_cache.programs import Program
 from intarsia.model.params import Tree
@@ -17,8 +18,7 @@ from intarsia.serving.engine.batch.limits import Limits
 from intarsia.serving.engine.batch.step import BASE_WEIGHTS, Call
 from intarsia.serving.engine.features.encoders.cache import READ_ROWS
 from intarsia.serving.engine.features.encoders.on_device import NAME
-from intarsia.serving.worker.feature import BackboneStep, Handler, Rows
-from intarsia.serving.worker.features.added_rows import AddedRows, AddsRows
+from intarsia.serving.worker.feature import BackboneStep, DeviceFeature, Handler, Layer, Rows
 from intarsia.serving.worker.programs.records import ints
 from intarsia.serving.worker.served_model import ServedModel
 from intarsia.serving.worker.state import BackboneState, Resident
@@ -27,7 +27,7 @@ Table = Float[Array, "encoder_rows hidden+added_width"]
 
 
 @dataclass(frozen=True)
-class Encoders(AddsRows):
+class Encoders(DeviceFeature):
     """A token whose `source` is 0 or more is fed that row of the table.
 
     A row may be wider than the model, as Qwen3-VL's are. The rest of it is added at the layers from the second on.
@@ -83,7 +83,7 @@ class Encoders(AddsRows):
         if self.model.towers:
             yield Call("read_encoded", (np.zeros(READ_ROWS, np.int32),))
 
-    def prepare_inputs(self, step: BackboneStep) -> AddedRows | None:
+    def prepare_inputs(self, step: BackboneStep) -> Float[Array, "added_layers tokens hidden"] | None:
         if step.inputs is None:
             return None
         spec = self.model.spec
@@ -91,15 +91,23 @@ class Encoders(AddsRows):
         if step.state is not None:
             source = step.tokens["source"]
             rows = jnp.where(source[:, None] >= 0, step.state[source, spec.hidden_size :], rows)
-        table = rows.reshape(-1, spec.hidden_size)
-        places = 1 + jnp.arange(len(table)).reshape(len(rows), -1).T
-        return AddedRows(table, jnp.pad(places, [(1, len(spec.layers.layers) - len(places)), (0, 0)]))
+        return rows.reshape(len(rows), -1, spec.hidden_size).swapaxes(0, 1)
 
-    def embed(self, step: BackboneStep, x: Rows) -> Rows:
+    def embed(self, step: BackboneStep, carry: None, x: Rows) -> tuple[None, Rows]:
         if step.state is None:
-            return x
+            return carry, x
         source = step.tokens["source"]
-        return jnp.where(source[:, None] >= 0, step.state[source, : x.shape[1]], x)
+        return carry, jnp.where(source[:, None] >= 0, step.state[source, : x.shape[1]], x)
+
+    def layers_entered(self, step: BackboneStep) -> Bool[Array, " layers+1"] | None:
+        if step.inputs is None:
+            return None
+        layers = jnp.arange(len(self.model.spec.layers.layers) + 1)
+        return (layers >= 1) & (layers <= len(step.inputs))
+
+    def enter_layer(self, step: BackboneStep, carry: Any, x: Rows, layer: Layer) -> tuple[Any, Rows]:
+        gets_rows = (layer.index >= 1) & (layer.index <= len(step.inputs))
+        return carry, jnp.where(gets_rows, x + step.inputs[layer.index - 1], x)
 
 
 def encode(

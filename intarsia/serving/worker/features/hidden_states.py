@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float, Int
 from intarsia.compile_cache.programs import Program
 from intarsia.serving.engine.batch.limits import Limits
 from intarsia.serving.engine.features.hidden_states import NAME
-from intarsia.serving.worker.feature import BackboneStep, DeviceFeature, Handler, Rows
+from intarsia.serving.worker.feature import BackboneStep, DeviceFeature, Handler, Layer, Rows
 from intarsia.serving.worker.programs.records import ints
 from intarsia.serving.worker.state import BackboneState, Resident
 
@@ -30,7 +30,7 @@ class Taps(DeviceFeature):
         return Spec((1 + limits.tapped_layers, limits.token_budget, limits.hidden_size), limits.activation_dtype)
 
     def inputs(self, limits: Limits, tokens: int) -> Spec:
-        return ints(limits.layers)
+        return ints(limits.layers + 1)
 
     def programs(self, limits: Limits, state: BackboneState) -> Iterator[Program]:
         yield Program("read_taps", read_taps, (), (self.state(limits), ints(_READS_PER_CALL, 2)))
@@ -38,14 +38,14 @@ class Taps(DeviceFeature):
     def handlers(self) -> dict[str, Handler]:
         return {"read_taps": _start_reading}
 
-    def begin_layers(self, step: BackboneStep) -> Lanes:
+    def begin_step(self, step: BackboneStep) -> Lanes:
         return step.state
 
-    def layers_entered(self, step: BackboneStep) -> Bool[Array, " layers"]:
+    def layers_entered(self, step: BackboneStep) -> Bool[Array, " layers+1"]:
         return step.inputs > 0
 
-    def enter_layer(self, step: BackboneStep, carry: Lanes, x: Rows, layer: Int[Array, ""]) -> tuple[Lanes, Rows]:
-        return lax.dynamic_update_slice(carry, x[None], (step.inputs[layer], 0, 0)), x
+    def enter_layer(self, step: BackboneStep, carry: Lanes, x: Rows, layer: Layer) -> tuple[Lanes, Rows]:
+        return lax.dynamic_update_slice(carry, x[None], (step.inputs[layer.index], 0, 0)), x
 
     def end_step(self, step: BackboneStep, carry: Lanes) -> Lanes:
         return carry

@@ -15,11 +15,11 @@ from intarsia.model.sharding import REPLICATED, SHARDED
 from intarsia.ops import sampling
 from intarsia.ops.matmul.linear import Matrix
 from intarsia.serving.engine.batch.limits import Limits
-from intarsia.serving.engine.batch.step import BASE_WEIGHTS, Call
+from intarsia.serving.engine.batch.step import BASE_WEIGHTS, Call, as_words
 from intarsia.serving.engine.features.latent_steps import LATENT, SOFT_ENTRIES, SOFT_ENTRY
 from intarsia.serving.types.sampling_params import MAX_SOFT_TOP_K
 from intarsia.serving.worker.feature import BackboneStep, DeviceFeature, Handler, Rows
-from intarsia.serving.worker.programs.records import as_words, unpack, words_of
+from intarsia.serving.worker.programs.records import unpack, words_of
 from intarsia.serving.worker.programs.sampler import head_size_spec, logits_of
 from intarsia.serving.worker.served_model import ServedModel
 from intarsia.serving.worker.state import BackboneState, Resident
@@ -49,8 +49,8 @@ class LatentSteps(DeviceFeature):
     def warm_up_calls(self, limits: Limits) -> Iterator[Call]:
         yield Call("mix_embeddings", (np.zeros(SOFT_ENTRIES, SOFT_ENTRY), BASE_WEIGHTS))
 
-    def embed(self, step: BackboneStep, x: Rows) -> Rows:
-        return jnp.where(step.tokens["source"][:, None] == LATENT, step.last_hidden[step.tokens["slot"]], x)
+    def embed(self, step: BackboneStep, carry: None, x: Rows) -> tuple[None, Rows]:
+        return carry, jnp.where(step.tokens["source"][:, None] == LATENT, step.last_hidden[step.tokens["slot"]], x)
 
 
 def _mix(resident: Resident, entries: Shaped[np.ndarray, " entries"], weight_set: int) -> None:

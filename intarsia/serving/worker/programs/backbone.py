@@ -14,9 +14,9 @@ from intarsia.ops.attention.contract import NO_WINDOW, RaggedBatch
 from intarsia.ops.recurrent.contract import StateRoutes
 from intarsia.serving.engine.batch.step import LOOKED_UP, SAMPLED, SEQUENCE, token_record
 from intarsia.serving.worker.feature import BackboneStep, DeviceFeature
-from intarsia.serving.worker.programs.layer_hooks import LayerHooks
 from intarsia.serving.worker.programs.paged_context import PagedContext, PagedState, seen_by
 from intarsia.serving.worker.programs.records import unpack
+from intarsia.serving.worker.programs.step_features import StepFeatures
 from intarsia.serving.worker.served_model import ServedModel
 from intarsia.serving.worker.state import BackboneState
 
@@ -34,6 +34,7 @@ def backbone(
 ) -> tuple[BackboneState, tuple[Array, Array]]:
     """Returns the new state, and what `Computed` reads."""
     tokens = unpack(token_words, token_record(len(state.page_table)))
+    tokens["id"] = jnp.where(tokens["id"] == SAMPLED, last_token[tokens["slot"]], tokens["id"])
     sequences = unpack(sequence_words, SEQUENCE)
     steps = []
     for feature in features:
@@ -45,22 +46,21 @@ def backbone(
         weights = feature.adapt_weights(step, weights)
 
     # This is the one place where tokens and rows meet. Each position's `source` says where its row comes from.
-    ids = jnp.where(tokens["id"] == SAMPLED, last_token[tokens["slot"]], tokens["id"])
-    x = jnp.where(tokens["source"][:, None] == LOOKED_UP, look_up(model, weights, ids), uploaded)
-    for feature, step in steps:
-        x = feature.embed(step, x)
+    x = jnp.where(tokens["source"][:, None] == LOOKED_UP, look_up(model, weights, tokens["id"]), uploaded)
+    of_step = StepFeatures(steps, may_branch=not model.on_gpu)
+    carries, x = of_step.embed(of_step.begin(), x)
 
     page_table = state.page_table.at[:, tokens["slot"], tokens["page_index"]].set(tokens["pages"].T, mode="drop")
     starts = jnp.cumulative_sum(sequences["tokens"], include_initial=True)
     batch = RaggedBatch(page_table[:, sequences["slot"]], sequences["kv_len"], starts, tokens["last_visible"])
-    hooks = LayerHooks(steps, may_branch=not model.on_gpu)
     context = PagedContext(
-        ids=ids,
+        ids=tokens["id"],
         positions=tokens["position"],
         rotary_tables=model.spec.rotary_tables(tokens["position"]),
         live=starts[-1],
         shards=model.shards,
-        state=PagedState(state.caches, state.recurrent, hooks.begin()),
+        state=PagedState(state.caches, state.recurrent, carries),
+        singled_out=frozenset().union(*(feature.singled_out for feature in features)),
         kernel=model.attention,
         expert_kernel=model.experts,
         tokenwise=model.tokenwise,
@@ -69,7 +69,7 @@ def backbone(
         batch=batch,
         plans=_attention_plans(model, batch),
         routes=StateRoutes(starts, sequences["state_read"], tokens["state_write"]),
-        hooks=hooks,
+        features=of_step,
     )
     hidden = model.spec.hidden_states(weights, x, context)
 
@@ -81,7 +81,7 @@ def backbone(
         page_table=page_table,
         hidden=lax.dynamic_update_slice_in_dim(state.hidden, hidden, 0, 0),
         last_hidden=state.last_hidden.at[slots].set(hidden[starts[1:] - 1], mode="drop"),
-        features=hooks.end(context.state.carries),
+        features=of_step.end(context.state.carries),
     )
     return state, (_is_finite_by_sequence(hidden, starts), hidden)
 

@@ -14,7 +14,8 @@ from intarsia.ops.attention.kernel import AttentionKernel
 from intarsia.ops.recurrent.contract import RecurrentInputs, StateRoutes
 from intarsia.ops.recurrent.kernel import RecurrentKernel
 from intarsia.serving.engine.batch.limits import SNAPSHOTS_PER_STEP
-from intarsia.serving.worker.programs.layer_hooks import Carries, LayerHooks
+from intarsia.serving.worker.feature import Layer
+from intarsia.serving.worker.programs.step_features import Carries, StepFeatures
 from intarsia.serving.worker.state import RecurrentPools
 
 
@@ -38,21 +39,19 @@ class PagedContext(LayerContext):
     batch: RaggedBatch  # Its page table has a leading axis of KV groups.
     plans: dict[PagedKV, Any]  # The attention kernel has made these.
     routes: StateRoutes
-    hooks: LayerHooks
+    features: StepFeatures
 
     def enter_layer(self, x: Array) -> Array:
         assert self.layer
-        carries, x = self.hooks.enter_layer(self.state.carries, x, self.layer.index)
-        self.state = self.state._replace(carries=carries)
-        return x
+        return self._enter(x, Layer(self.layer.index, self.layer.indices))
 
-    def leave_layers(self, x: Array) -> Array:
-        return self.hooks.leave_layers(x)
+    def leave_layers(self, x: Array, count: int) -> Array:
+        return self._enter(x, Layer(jnp.int32(count), (count,)))
 
     def attend(self, q: Array, k: Array, v: Array, sinks: Array | None = None) -> Array:
         assert self.layer
         kv = self.kv
-        carries = self.hooks.see_queries(self.state.carries, q, sinks, self.layer.index)
+        carries = self.features.see_queries(self.state.carries, q, sinks, self.layer.index)
         batch = replace(
             seen_by(kv, self.batch), page_table=self.batch.page_table[self.layer.pick(self.layout.group_of)]
         )
@@ -76,6 +75,11 @@ class PagedContext(LayerContext):
         out, pool = self.recurrent_kernel.recur(inputs, self.routes, self._place, self._pools.matrices)
         self._set_pools(self._pools._replace(matrices=pool))
         return out
+
+    def _enter(self, x: Array, layer: Layer) -> Array:
+        carries, x = self.features.enter_layer(self.state.carries, x, layer)
+        self.state = self.state._replace(carries=carries)
+        return x
 
     @property
     def _place(self) -> Int[Array, ""]:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Int, Shaped
+from jaxtyping import Int
 
 
 def ints(*shape: int) -> Any:
@@ -16,10 +16,6 @@ def ints(*shape: int) -> Any:
 def words_of(count: int, record: np.dtype) -> Any:
     """Returns the shape in which records are uploaded."""
     return ints(count, record.itemsize // 4)
-
-
-def as_words(records: Shaped[np.ndarray, " records"]) -> Int[np.ndarray, "records fields"]:
-    return records.view(np.int32).reshape(len(records), -1)
 
 
 def zeros(specs: Any) -> Any:

@@ -20,7 +20,8 @@ from intarsia.serving.worker.feature import DeviceFeature, SamplerStep
 from intarsia.serving.worker.programs.records import ints, unpack, zeros
 from intarsia.serving.worker.state import SamplerState
 
-_ABSENT_LOGIT = -1e30  # This is finite, since an infinity among the logits means an overflow.
+Records = dict[str, list[Array]]  # These are by the name of a feature.
+ABSENT_LOGIT = -1e30  # This is finite, since an infinity among the logits means an overflow.
 
 
 @dataclass(frozen=True)
@@ -52,13 +53,13 @@ def sampler(
     head_size: Int[Array, ""] | None,
     feature_states: dict[str, Any],
     feature_inputs: dict[str, Array],
-) -> tuple[SamplerState, tuple[Array, ...]]:
-    """Returns the new state, and what `Sampled` reads. With adapters, a head may have fewer tokens than the engine."""
+) -> tuple[SamplerState, tuple[tuple[Array, ...], Records]]:
+    """Returns the new state, and what `Sampled` reads."""
     entries = unpack(entry_words, SAMPLER_ENTRY)
     live = entries["is_live"].sum()
     is_late = entries["token"][:, None] == LAST_OF_SLOT
     rows = jnp.where(is_late, last_hidden[entries["slot"]], hidden[entries["token"]])
-    logits = logits_of(spec.head, head_matrix, rows, spec.shards, live, spec.vocab_size, head_size)
+    logits, records = model_logits(spec, head_matrix, rows, entry_words, head_size, feature_states, feature_inputs)
     choose = partial(_choose, spec, state, feature_states)
     if spec.on_cpu and len(entry_words) > 1:
         # One entry's logits fit the processor's cache, and no entry pays for another's options.
@@ -71,7 +72,28 @@ def sampler(
     slots = jnp.where(entries["target"] == DRAW, entries["slot"], len(state.last_token))
     last_token = state.last_token.at[slots].set(tokens, mode="drop")
     history = state.history.at[slots, tokens].add(2, mode="drop")
-    return replace(state, last_token=last_token, history=history), results
+    return replace(state, last_token=last_token, history=history), (results, records)
+
+
+def model_logits(
+    spec: SamplerSpec,
+    head_matrix: Matrix,
+    hidden: Float[Array, "entries hidden"],
+    entry_words: Int[Array, "entries fields"],
+    head_size: Int[Array, ""] | None,
+    feature_states: dict[str, Any],
+    feature_inputs: dict[str, Array],
+) -> tuple[Float[Array, "entries vocab"], Records]:
+    """Returns the logits before any option of sampling. With adapters, a head may have fewer tokens than the engine."""
+    entries = unpack(entry_words, SAMPLER_ENTRY)
+    logits = logits_of(
+        spec.head, head_matrix, hidden, spec.shards, entries["is_live"].sum(), spec.vocab_size, head_size
+    )
+    records = {}
+    for feature in spec.features:
+        step = SamplerStep(feature_states[feature.name], feature_inputs[feature.name], entries)
+        logits, records[feature.name] = feature.leave_head(step, logits)
+    return logits, records
 
 
 def logits_of(
@@ -84,7 +106,7 @@ def logits_of(
     head_size: Int[Array, ""] | None,
 ) -> Float[Array, "entries vocab"]:
     logits = head(matrix, hidden, shards, live)[:, :vocab_size]
-    return logits if head_size is None else jnp.where(jnp.arange(vocab_size) < head_size, logits, _ABSENT_LOGIT)
+    return logits if head_size is None else jnp.where(jnp.arange(vocab_size) < head_size, logits, ABSENT_LOGIT)
 
 
 def _choose(

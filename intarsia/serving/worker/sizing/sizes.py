@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from intarsia.compile_cache.buckets import Ladder
 from intarsia.model.blocks.rope import Rope
 from intarsia.model.context import PagedKV
+from intarsia.model.kv_prefix import prefix_shape
 from intarsia.model.modalities.vision import most_picture_rows
 from intarsia.model.towers.bucket import VISION_TOWER
 from intarsia.model.towers.built_in import VisionTower
@@ -19,6 +20,8 @@ SNAPSHOT_SHARE = 0.2
 SNAPSHOTS_PER_SLOT = 8  # More are of little use, however small they are.
 
 _ENCODER_ROWS = 16384
+_STEERING_TURNS = 8
+_GPU_STEERING_TURNS = 2  # On a GPU, every request pays for each turn.
 _TAP_BYTES = 2**28  # A CPU has no such bound, since it pays only for the layers that are used.
 # These still hold a Gemma image in one step, a picture of a million pixels, and all tiles of a LLaVA-NeXT picture.
 _LEAST_TOKEN_BUDGET = 512
@@ -41,7 +44,7 @@ def default_sizes(options: EngineConfig, model: ServedModel) -> Sizes:
     slots = options.max_num_seqs or (64 if model.on_cpu else 256)
     token_budget = options.max_num_batched_tokens or max(512 if model.on_cpu else 2048, slots)
 
-    layers = len(model.spec.layers.layers)
+    layers = len(model.spec.layers.layers) + 1  # The final norm's input can be tapped too.
     layer_bytes = token_budget * model.spec.hidden_size * model.activation_dtype.itemsize
     tapped_layers = layers
     if not model.on_cpu:
@@ -106,11 +109,16 @@ def limits_for_one_page(options: EngineConfig, model: ServedModel, room: Adapter
         speculation=SpeculativeConfig.of(options.speculative_config) if options.speculative_config else None,
         processes_logprobs=options.logprobs_mode == "processed_logprobs",
         steering_rows=options.max_steering_rows,
+        steering_turns=options.max_steering_turns or (_GPU_STEERING_TURNS if model.on_gpu else _STEERING_TURNS),
         tapped_layers=sizes.tapped_layers,
         heads_by_layer=tuple(kv.heads if isinstance(kv, PagedKV) else 0 for kv in spec.states()),
         max_positions=spec.max_positions,
         has_position_axes=any(rope.mrope_section for rope in spec.layers.find(Rope)),
     )
+    try:
+        limits = replace(limits, prefix_shape=prefix_shape(spec.states()))
+    except ValueError as error:
+        limits = replace(limits, prefix_refusal=str(error))
     if not model.towers:
         return limits
     return _with_encoders(options, model, limits, sizes.picture_rows)

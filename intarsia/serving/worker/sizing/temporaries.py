@@ -7,6 +7,7 @@ import math
 
 from intarsia.model.params import Role, activation_width, params_in
 from intarsia.serving.engine.batch.limits import Limits
+from intarsia.serving.types.hook import AT_LOGITS
 from intarsia.serving.worker.served_model import ServedModel
 from intarsia.serving.worker.sizing.sizes import with_picture_buckets
 
@@ -24,9 +25,12 @@ def reserve_for_temporaries(model: ServedModel, limits: Limits) -> int:
 def needs_by_program(model: ServedModel, limits: Limits) -> dict[str, int]:
     """Returns the bytes that the largest backbone, the largest sampler and the largest call of a tower take."""
     towers = with_picture_buckets(model, limits).towers
+    entries = limits.sampler_buckets.top
+    in_backbone = [hook.temporary_bytes(limits.token_budget) for hook in model.hooks if hook.at != AT_LOGITS]
+    in_sampler = [hook.temporary_bytes(entries) for hook in model.hooks if hook.at == AT_LOGITS]
     return {
-        "backbone": _backbone_bytes(model, limits),
-        "sampler": _BYTES_PER_LOGIT * limits.sampler_buckets.top * limits.vocab_size,
+        "backbone": _backbone_bytes(model, limits) + max(in_backbone, default=0),
+        "sampler": _BYTES_PER_LOGIT * entries * limits.vocab_size + max(in_sampler, default=0),
         "encoder": max((tower.temporary_bytes() for tower in towers), default=0),
     }
 

@@ -46,6 +46,7 @@ from intarsia.serving.worker.startup.model_facts import ModelFacts, read_facts
 from intarsia.serving.worker.startup.out_of_memory import explain_out_of_memory
 from intarsia.serving.worker.startup.selection import check_shards, choose_model
 from intarsia.serving.worker.startup.warm_up import warm_up
+from intarsia.serving.worker.traced_hook import load_hooks
 
 logger = logging.getLogger(__name__)
 
@@ -130,6 +131,7 @@ def set_up(
         room = room_for_adapters(options, checkpoint, model)
     room = hosts.gather(room)[0]
     model = replace(model, spec=with_added_tokens(model.spec, room.added_tokens), added_features=tuple(added_features))
+    model = replace(model, hooks=load_hooks(options.hooks or (), model.spec))
     memory = None
     if target:
         memory = int(target.memory_bytes * options.gpu_memory_utilization)

@@ -36,8 +36,11 @@ def make_proposer(
 ) -> NgramProposer | None:
     """Returns the request's proposer, or None if it cannot speculate.
 
-    Penalties and masks depend on the tokens before, and hidden states are recorded before drafts are checked.
+    Penalties and masks depend on the tokens before, as hooks on the logits may. Hidden states and hooks' records are
+    collected before drafts are checked.
     """
     if config is None or constraints.has_penalties or constraints.has_mask or params.return_hidden_states:
+        return None
+    if prompt.hooks and (prompt.hooks.recording or prompt.hooks.on_logits):
         return None
     return NgramProposer(config, prompt)

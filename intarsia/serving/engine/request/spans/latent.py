@@ -18,6 +18,7 @@ class LatentRows:
     steps: int
     top_k: int = 0
     temperature: float = 1.0
+    hook: str | None = None  # The part has named this hook, which makes each row of the hidden state.
 
     def __len__(self) -> int:
         return self.steps

@@ -1,4 +1,4 @@
-"""Lets the features see and change what passes through the layers."""
+"""Lets the features see and change what enters the model and what passes through its layers."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Int
 
-from intarsia.serving.worker.feature import BackboneStep, DeviceFeature, Rows
+from intarsia.serving.worker.feature import BackboneStep, DeviceFeature, Layer, Rows
 
 Carries = dict[str, Any]  # Each feature has its carry here, under its name.
 
 
-class LayerHooks:
+class StepFeatures:
     def __init__(self, steps: Sequence[tuple[DeviceFeature, BackboneStep]], may_branch: bool) -> None:
         """Finds the layers that some feature enters.
 
@@ -30,9 +30,15 @@ class LayerHooks:
             self._turns = jnp.stack(entered).any(axis=0).astype(jnp.int32)
 
     def begin(self) -> Carries:
-        return {feature.name: feature.begin_layers(step) for feature, step in self._steps}
+        return {feature.name: feature.begin_step(step) for feature, step in self._steps}
 
-    def enter_layer(self, carries: Carries, x: Rows, layer: Int[Array, ""]) -> tuple[Carries, Rows]:
+    def embed(self, carries: Carries, x: Rows) -> tuple[Carries, Rows]:
+        carries = dict(carries)
+        for feature, step in self._steps:
+            carries[feature.name], x = feature.embed(step, carries[feature.name], x)
+        return carries, x
+
+    def enter_layer(self, carries: Carries, x: Rows, layer: Layer) -> tuple[Carries, Rows]:
         def enter(_turn: int, both: tuple[Carries, Rows]) -> tuple[Carries, Rows]:
             own, x = both
             own = dict(own)
@@ -44,7 +50,7 @@ class LayerHooks:
         if self._turns is None:
             own, x = enter(0, (own, x))
         else:  # This is a loop of one turn or none, since a conditional would copy what it leaves as it is.
-            own, x = lax.fori_loop(0, self._turns[layer], enter, (own, x))
+            own, x = lax.fori_loop(0, self._turns[layer.index], enter, (own, x))
         return carries | own, x
 
     def see_queries(self, carries: Carries, q: Array, sinks: Array | None, layer: Int[Array, ""]) -> Carries:
@@ -52,11 +58,6 @@ class LayerHooks:
             feature.name: feature.see_queries(step, carries[feature.name], q, sinks, layer)
             for feature, step in self._steps
         }
-
-    def leave_layers(self, x: Rows) -> Rows:
-        for feature, step in self._steps:
-            x = feature.leave_layers(step, x)
-        return x
 
     def end(self, carries: Carries) -> dict[str, Any]:
         """Returns each feature's new state."""
