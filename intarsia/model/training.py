@@ -1,7 +1,7 @@
-"""Offers the served model as a differentiable function, to train an encoder or a soft prompt against."""
+"""Offers the served model as a differentiable function, to train an encoder, a soft prompt or a KV prefix against."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,6 +16,7 @@ from intarsia.model.adapters.own_adapter import open_weights
 from intarsia.model.config.hf_config import read_config, with_stored_head
 from intarsia.model.config.schemes import without_schemes
 from intarsia.model.context import LayerContext
+from intarsia.model.kv_prefix import prefix_shape
 from intarsia.model.loading.checkpoint import Checkpoint
 from intarsia.model.loading.loader import load_weights
 from intarsia.model.loading.weight_formats import Formats
@@ -30,11 +31,13 @@ from intarsia.ops.recurrent.contract import RecurrentInputs
 from intarsia.ops.recurrent.convolution import dense_convolution
 from intarsia.ops.recurrent.xla import dense_recurrence
 
+HalfPrefix = Float[Array, "*batch layers kv_heads prefix head_dim"]
+
 
 def load_differentiable(
     model: str | os.PathLike[str], *, dtype: Any = "float32", revision: str | None = None
 ) -> tuple[Callable[..., Array], Any]:
-    """Loads a language model as a pure JAX function, which has gradients for its rows and its weights.
+    """Loads a language model as a pure JAX function, which has gradients for its rows, a KV prefix and its weights.
 
     Args:
         model: A folder, or a name on the hub. A quantized checkpoint is widened.
@@ -46,6 +49,8 @@ def load_differentiable(
         `ids` and `is_token` are (..., T), `embeds` is (..., T, hidden), and the result is (..., T, vocab) in float32.
         Where `is_token` is true the id is looked up, and elsewhere the row is fed. Attention is causal: pad at the end.
         A model that reads ids beside its rows reads all of `ids`, so give the pad id where serving would.
+        A fifth argument, `kv_prefix`, may map "keys" and "values" to arrays of (..., layers, kv_heads, P, head_dim),
+        as `LLM.encode_prefix` gives them. The T positions then follow those P.
 
     Raises:
         ValueError: If the model's files are missing or damaged, or it is of no family that we have.
@@ -66,7 +71,14 @@ def load_differentiable(
 class DenseContext(LayerContext):
     """Runs layers over one whole sequence, with no cache."""
 
+    prefix: tuple[HalfPrefix, ...] = ()  # These are the keys and the values of the positions before it, if any.
+
     def attend(self, q: Array, k: Array, v: Array, sinks: Array | None = None) -> Array:
+        if self.prefix:
+            assert self.layer
+            earlier_keys, earlier_values = (half[self.layer.index].swapaxes(0, 1) for half in self.prefix)
+            k = jnp.concatenate([earlier_keys.astype(k.dtype), k])
+            v = jnp.concatenate([earlier_values.astype(v.dtype), v])
         return dense_attention(q, k, v, self.kv.window or NO_WINDOW, self.kv.scale, self.kv.soft_cap, sinks)
 
     def convolve(self, x: Array, filters: Array) -> Array:
@@ -82,20 +94,42 @@ def _logits(
     ids: Int[Array, "*batch tokens"],
     embeds: Float[Array, "*batch tokens hidden"],
     is_token: Bool[Array, "*batch tokens"],
+    kv_prefix: Mapping[str, HalfPrefix] | None = None,
 ) -> Float[Array, "*batch tokens vocab"]:
     if jnp.shape(embeds)[-1:] != (spec.hidden_size,):
         raise ValueError(f"embeds has the shape {jnp.shape(embeds)}; expected (..., T, {spec.hidden_size}).")
     dtype = weights["embedding"].dtype
+    halves = () if kv_prefix is None else _checked_halves(spec, kv_prefix)
+    start = halves[0].shape[-2] if halves else 0
 
-    def of_sequence(ids: Array, embeds: Array, is_token: Array) -> Array:
+    def of_sequence(ids: Array, embeds: Array, is_token: Array, *prefix: HalfPrefix) -> Array:
         x = jnp.where(is_token[:, None], spec.embed(weights, ids).astype(dtype), embeds.astype(dtype))
-        positions = jnp.broadcast_to(jnp.arange(len(ids))[:, None], (len(ids), 3))
+        positions = jnp.broadcast_to(start + jnp.arange(len(ids))[:, None], (len(ids), 3))
         context = DenseContext(
             ids=ids,
             positions=positions,
             rotary_tables=spec.rotary_tables(positions),
             expert_kernel=XlaExperts(is_differentiable=True),
+            prefix=prefix,
         )
         return spec.logits(weights, spec.hidden_states(weights, x, context))
 
-    return jnp.vectorize(of_sequence, signature="(t),(t,h),(t)->(t,v)")(ids, embeds, is_token)
+    signature = "(t),(t,h),(t)" + ",(l,k,p,d)" * len(halves) + "->(t,v)"
+    return jnp.vectorize(of_sequence, signature=signature)(ids, embeds, is_token, *halves)
+
+
+def _checked_halves(spec: ModelSpec, kv_prefix: Mapping[str, HalfPrefix]) -> tuple[HalfPrefix, HalfPrefix]:
+    try:
+        layers, kv_heads, head_dim = prefix_shape(spec.states())
+    except ValueError as error:
+        raise ValueError(f"This model takes no kv_prefix, since {error}.") from None
+    if not (isinstance(kv_prefix, Mapping) and {"keys", "values"} <= kv_prefix.keys()):
+        raise ValueError("kv_prefix must be a dict with keys and values.")
+    keys = jnp.asarray(kv_prefix["keys"])
+    values = jnp.asarray(kv_prefix["values"])
+    if keys.shape != values.shape or (keys.shape[-4:-2], keys.shape[-1:]) != ((layers, kv_heads), (head_dim,)):
+        raise ValueError(
+            f"kv_prefix has keys of {keys.shape} and values of {values.shape}; "
+            f"expected both to be (..., {layers}, {kv_heads}, P, {head_dim})."
+        )
+    return keys, values

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from intarsia import load_differentiable
+from tests.support.plain_loop import as_cache
 from tests.support.tiny import HIDDEN, quick_and_slow
 
 SLOW = ["qwen3", "qwen3.5-moe", "nemotron-h", "lfm2", "gpt-oss", "gemma4-shared", "gemma4-moe", "granite"]
@@ -38,3 +39,38 @@ def test_logits_and_the_gradient_of_the_rows_match_torch(folder_of, reference_of
     for path, one in jax.tree.leaves_with_path(of_weights):
         # A router's correction only chooses, and a choice has no gradient.
         assert (np.abs(one).max() > 0) == ("correction" not in jax.tree_util.keystr(path)), path
+
+
+@pytest.mark.parametrize("family", quick_and_slow(["gemma2"], ["llama", "gpt2", "gpt-oss", "ministral3"]))
+def test_the_gradient_of_a_kv_prefix_matches_torch(folder_of, reference_of, family):
+    logits, weights = load_differentiable(folder_of(family))
+    model = reference_of(family).model
+    random = np.random.default_rng(0)
+    cache = as_cache([], [])
+    model(torch.tensor(random.integers(0, 256, (1, 30))), past_key_values=cache)
+    keys = torch.cat([layer.keys for layer in cache.layers]).requires_grad_()
+    values = torch.cat([layer.values for layer in cache.layers]).requires_grad_()
+    ids = random.integers(0, 256, (2, 5))
+
+    def loss(prefix):
+        found = logits(weights, ids, np.zeros((2, 5, HIDDEN)), np.ones((2, 5), bool), prefix)
+        return -jax.nn.log_softmax(found)[:, -1, 7].sum()
+
+    value, gradient = jax.value_and_grad(loss)({"keys": keys.detach().numpy(), "values": values.detach().numpy()})
+    outputs = [model(torch.tensor(own[None]), past_key_values=as_cache(keys, values)) for own in ids]
+    expected = -sum(output.logits.log_softmax(-1)[0, -1, 7] for output in outputs)
+    expected.backward()
+    assert value == pytest.approx(expected.item(), abs=1e-4)
+    for name, half in [("keys", keys), ("values", values)]:
+        np.testing.assert_allclose(gradient[name], half.grad, 0, 1e-4 * float(half.grad.abs().max()))
+
+
+@pytest.mark.parametrize(
+    ("family", "shape", "message"),
+    [("lfm2", (3, 2, 4, 12), "its layer 0 is recurrent"), ("llama", (3, 4, 2, 12), r"\(\.\.\., 3, 2, P, 12\)")],
+)
+def test_a_kv_prefix_that_does_not_fit(folder_of, family, shape, message):
+    logits, weights = load_differentiable(folder_of(family))
+    prefix = {"keys": np.ones(shape), "values": np.ones(shape)}
+    with pytest.raises(ValueError, match=message):
+        logits(weights, np.array([1]), np.zeros((1, HIDDEN)), np.array([True]), prefix)

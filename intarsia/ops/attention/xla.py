@@ -55,10 +55,10 @@ def dense_attention(
     soft_cap: float | None,
     sinks: Float[Array, " heads"] | None = None,
 ) -> Float[Array, "tokens heads head_dim"]:
-    """Attends causally over one sequence, with no cache. Unlike the back ends' loops, it has a gradient."""
+    """Attends causally from the last positions of one sequence. Unlike the back ends' loops, it has a gradient."""
     tokens, _, head_dim = q.shape
     kv_heads = k.shape[1]
-    distance = jnp.arange(tokens)[:, None] - jnp.arange(tokens)
+    distance = jnp.arange(len(k) - tokens, len(k))[:, None] - jnp.arange(len(k))
     is_visible = (distance >= 0) & (distance < window)
     queries = q.reshape(tokens, kv_heads, -1, head_dim)
     scores = scale_scores(_einsum("qhgd,khd->hgqk", queries, k), scale, soft_cap)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import pyarrow as pa
 
 from intarsia.serving.types.outputs import CompletionOutput, RequestOutput
@@ -25,6 +26,9 @@ def result_schema(params: SamplingParams) -> pa.Schema:
         columns["hidden_states"] = states_type
     if params.return_attention is not None:
         columns["attention"] = pa.large_list(row_type)
+    if params.hooks:
+        # The records' own types are not known before an engine starts, and float64 holds any of them.
+        columns["hooks"] = pa.map_(pa.string(), pa.large_list(pa.list_(pa.float64())))
 
     # With several samples, each column so far holds a list with an entry for each sample.
     if params.n > 1:
@@ -68,7 +72,17 @@ def _sample_cells(sample: CompletionOutput) -> dict[str, Any]:
         "finish_reason": sample.finish_reason,
         "hidden_states": _nested(sample.hidden_states),
         "attention": _nested(sample.attention),
+        "hooks": _records_by_path(sample.hooks),
     }
+
+
+def _records_by_path(records: dict[str, Any] | None) -> list[tuple[str, Any]]:
+    """Names each array by its hook and its place in the record, and gives it one flat vector for each position."""
+    cells = []
+    for path, array in jax.tree.leaves_with_path(records):
+        vectors = [record.ravel() for record in array.astype("float64")]
+        cells.append((jax.tree_util.keystr(path, simple=True, separator="."), vectors))
+    return cells
 
 
 def _nested(array: Any) -> Any:

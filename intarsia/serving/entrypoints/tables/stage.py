@@ -105,8 +105,8 @@ class TableStage:
 
         Returns:
             A table of the same type and order. It has the kept columns, then `generated_text`, `generated_tokens`,
-            `cumulative_logprob`, `finish_reason`, `hidden_states` if they were asked for, `num_input_tokens` and
-            `error`. These replace the columns of an earlier run.
+            `cumulative_logprob`, `finish_reason`, any of `hidden_states`, `attention` and `hooks` that were asked for,
+            `num_input_tokens` and `error`. These replace the columns of an earlier run.
 
         Raises:
             ValueError: If a column in `keep` is missing, if a result would replace a kept column of the table's own, if

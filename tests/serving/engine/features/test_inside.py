@@ -1,4 +1,4 @@
-"""Steering, latent parts, soft steps, positions, attention and several layers, against a plain loop."""
+"""Steering, hooks, KV prefixes, latent parts, soft steps, positions, attention and layers, against a plain loop."""
 
 import numpy as np
 import pytest
@@ -7,31 +7,56 @@ from intarsia import InputError, SamplingParams
 from intarsia.compile_cache import events
 from tests.support.plain_loop import PlainLoop
 from tests.support.reference import TOLERANCE, assert_logprobs, first_logprobs, greedy
+from tests.support.tiny_hooks import HOOKS, assert_same_records, with_arguments
 
 HIDDEN = 48
 ROW = np.zeros(HIDDEN, np.float32)
 
 
-def draw_case(random, reference, layers, attending):
-    """Few distinct values, so that prompts share their beginnings and differ in one thing."""
-    rows = reference.random_rows(6)
-    placed = {"type": "prompt_embeds", "data": rows, "position_ids": [9, 9, 20, 7, 8, 11]}
-    middle = [rows, placed, {"type": "latent", "steps": 2}][random.integers(3)]
-    parts = [[5, 6, 7, 8, 9], middle, [3, 4], {"type": "latent", "steps": int(random.choice([0, 0, 1]))}]
+def draw_steering(random, reference, layers):
     strong = 5 * reference.random_rows(3, seed=1)
     everywhere = {"layer": 1, "rows": strong[0], "scale": -0.5}
     at_some = {"layer": 1, "rows": strong, "positions": [2, -1, 12]}
     elsewhere = {"layer": layers - 1, "rows": strong[1], "positions": [6, 6]}
-    steering = [None, None, [everywhere], [at_some], [everywhere, at_some, elsewhere]][random.integers(5)]
+    ablated = {"layer": 1, "rows": strong[2], "mode": "project"}
+    patched = {"layer": 1, "rows": strong[:2], "positions": [7, -2], "mode": "set", "norm_match": True}
+    late = {"layer": -1, "rows": strong[1], "start": "generated", "norm_match": True, "scale": 0.5}
+    choices = [
+        None,
+        None,
+        [everywhere],
+        [at_some],
+        [everywhere, at_some, elsewhere],
+        [ablated, late],
+        [patched, ablated],
+    ]
+    return choices[random.integers(len(choices))]
+
+
+def draw_case(random, reference, limits, attending):
+    """Few distinct values, so that prompts share their beginnings and differ in one thing."""
+    layers = limits.layers
+    rows = reference.random_rows(6)
+    placed = {"type": "prompt_embeds", "data": rows, "position_ids": [9, 9, 20, 7, 8, 11]}
+    middle = [rows, placed, {"type": "latent", "steps": 2}][random.integers(3)]
+    parts = [[5, 6, 7, 8, 9], middle, [3, 4], {"type": "latent", "steps": int(random.choice([0, 0, 1]))}]
+    if not limits.prefix_refusal and random.random() < 0.3:
+        keys, values = np.random.default_rng(0).normal(size=(2, *limits.prefix_shape[:2], 6, limits.prefix_shape[2]))
+        parts.insert(0, {"type": "kv_prefix", "keys": keys.astype(np.float32), "values": values.astype(np.float32)})
+    steering = draw_steering(random, reference, layers)
+    hooks = {"bend": {"start": int(random.choice([0, 9]))}, "clamp": 2, "think": None, "tilt": 0.8}
+    hooks = {name: args for name, args in hooks.items() if random.random() < 0.25}
+    is_changed = steering or hooks
     tapped = [None, [0, -1], [layers - 1, 0, 0]][random.integers(3)]
     params = greedy(
         14,
         steering=steering,
-        soft_steps=random.choice([0, 0, 2]),
+        hooks=hooks,
+        soft_steps=0 if "tilt" in hooks else random.choice([0, 0, 2]),
         soft_top_k=random.choice([3, 10]),
         return_attention=[None, *attending][random.integers(1 + len(attending))],
         return_hidden_states=tapped and random.choice(["all", "last", "mean"]),
-        hidden_states_layer=tapped and [layer for layer in tapped if not steering or layer <= 0],
+        hidden_states_layer=tapped and [layer for layer in tapped if not is_changed or layer <= 0],
         prompt_logprobs=[None, None, 1][random.integers(3)],
     )
     return parts, params
@@ -39,8 +64,8 @@ def draw_case(random, reference, layers, attending):
 
 def assert_as_in_a_plain_loop(reference, parts, params, output, attending):
     [choice] = output.outputs
-    loop = PlainLoop(reference, params.steering, len(output.prompt_token_ids)).feed(*parts)
-    assert len(loop.rows) == len(output.prompt_token_ids)
+    loop = PlainLoop(reference, params.steering, len(output.prompt_token_ids), with_arguments(params.hooks))
+    assert len(loop.feed(*parts)) == len(output.prompt_token_ids)
     if params.return_attention is None:
         assert choice.attention is None
     else:
@@ -48,9 +73,11 @@ def assert_as_in_a_plain_loop(reference, parts, params, output, attending):
         np.testing.assert_allclose(choice.attention, expected, 0, TOLERANCE, strict=True)
     if params.prompt_logprobs:
         marker = output.prompt_token_ids.index(3)  # which may follow latent steps
-        assert_logprobs(output.prompt_logprobs[marker], loop.logprobs()[marker - 1])
+        assert_logprobs(output.prompt_logprobs[marker], loop.logprobs()[marker - 1 - loop.start])
 
     loop.soft_steps(params.soft_steps, params.soft_top_k, 1).assert_generates(choice, params.max_tokens)
+    made = {name: records for name, records in (choice.hooks or {}).items() if len(records)}
+    assert_same_records(made, loop.records(drawn=params.max_tokens), TOLERANCE)
     if params.return_hidden_states:
         states = loop.states()[params.hidden_states_layer]
         expected = {"all": states, "last": states[:, -1], "mean": states.mean(1)}[params.return_hidden_states]
@@ -61,7 +88,7 @@ def check_any_mix(llm, reference, count=24):
     limits = llm._service.limits
     attending = [layer for layer, heads in enumerate(limits.heads_by_layer) if heads]
     random = np.random.default_rng(0)
-    cases = [draw_case(random, reference, limits.layers, attending) for _ in range(count)]
+    cases = [draw_case(random, reference, limits, attending) for _ in range(count)]
     before = events.compilations()
     outputs = llm.generate([{"prompt_parts": parts} for parts, _ in cases], [params for _, params in cases])
     assert events.compilations() == before
@@ -82,8 +109,8 @@ def test_any_mix_across_chunks_cache_hits_and_preemption(cramped_of, reference_o
 
 @pytest.mark.slow
 def test_on_two_shards_with_unrolled_layers_and_little_room(start, reference):
-    options = {"max_hidden_states_layers": 2, "max_steering_rows": 6}
-    check_any_mix(start(tensor_parallel_size=2, unroll_layers=True, attention_backend="xla", **options), reference, 12)
+    options = {"max_hidden_states_layers": 2, "max_steering_rows": 6, "hooks": HOOKS}
+    check_any_mix(start(tensor_parallel_size=2, unroll_layers=True, attention_backend="xla", **options), reference)
 
 
 def test_whatever_changes_a_result_is_in_its_key(llm, reference):
@@ -110,6 +137,40 @@ def test_whatever_changes_a_result_is_in_its_key(llm, reference):
     firsts = np.array([first_logprobs(output) for output in outputs])
     assert (np.abs(firsts[:, None] - firsts).max(2) + np.eye(len(cases))).min() > 2 * TOLERANCE
     assert llm.generate(*case(placed(np.arange(2, 11))))[0].num_cached_tokens == 16  # those that it has anyway
+
+
+def test_steering_entries_act_in_their_order(llm, reference):
+    """Any list of them, with their overlaps, against one forward hook for each."""
+    random = np.random.default_rng(0)
+    rows = 5 * reference.random_rows(4)
+    places = [{}, {"start": 3}, {"start": -2}, {"start": "generated"}, {"positions": [1, 7]}, {"positions": [-1]}]
+    kinds = [{}, {}, {"mode": "project"}, {"mode": "set"}, {"norm_match": True}, {"mode": "set", "norm_match": True}]
+
+    def draw_entry():
+        entry = {"layer": int(random.choice([1, 1, 1, 3])), "rows": rows[random.integers(4)]}
+        return entry | {"scale": random.choice([1, 0.4])} | random.choice(places) | random.choice(kinds)
+
+    ids = [5, 6, 7, 8, 9, 10]
+    steerings = [[draw_entry() for _ in range(random.integers(1, 7))] for _ in range(40)]
+    outputs = llm.generate([ids] * len(steerings), [greedy(4, steering=one) for one in steerings])
+    for steering, output in zip(steerings, outputs, strict=True):
+        PlainLoop(reference, steering, len(ids)).feed(ids).assert_generates(output.outputs[0], 4)
+
+
+def test_steering_from_a_start_shares_the_pages_before_it(llm):
+    ids = list(range(3, 20))
+    llm.generate(ids, greedy(1))
+    for start, cached in [("generated", 16), (9, 8), (0, 0)]:
+        steering = [{"layer": 1, "rows": ROW + 1, "mode": "project", "start": start}]
+        assert llm.generate(ids, greedy(1, steering=steering))[0].num_cached_tokens == cached
+
+
+def test_the_state_before_the_final_norm(llm, reference):
+    params = greedy(1, return_hidden_states="all", hidden_states_layer=["before_norm", -1])
+    [output] = llm.generate([4, 5, 6], params)
+    loop = PlainLoop(reference).feed([4, 5, 6])
+    after = loop.states()[-1]
+    np.testing.assert_allclose(output.outputs[0].hidden_states, [loop.before_norm, after], 0, TOLERANCE)
 
 
 def test_a_hit_reaches_past_latent_steps(llm):
@@ -168,7 +229,15 @@ def test_attention_over_more_keys_than_one_call_takes(llm, reference, monkeypatc
     [
         ({"steering": {"layer": 0, "rows": ROW}}, "list of dicts"),
         ({"steering": [{"layer": 0, "row": ROW}]}, "must have a layer and rows"),
-        ({"steering": [{"layer": 3, "rows": ROW}]}, r"steering\[0\].layer is 3; expected 0 to 2"),
+        ({"steering": [{"layer": 4, "rows": ROW}]}, r"steering\[0\].layer is 4; expected 0 to 3"),
+        ({"steering": [{"layer": 0, "rows": ROW, "mode": "ablate"}]}, "mode must be one of add, set, project"),
+        ({"steering": [{"layer": 0, "rows": ROW, "mode": "project"}]}, "a row of zeros"),
+        ({"steering": [{"layer": 0, "rows": ROW, "norm_match": 1}]}, "True or False"),
+        ({"steering": [{"layer": 0, "rows": ROW, "start": "prompt"}]}, "a position or 'generated'"),
+        ({"steering": [{"layer": 0, "rows": ROW, "start": -4}]}, "start must be from -3 to 127"),
+        ({"steering": [{"layer": 0, "rows": ROW, "start": 1, "positions": [1]}]}, "single row without positions"),
+        ({"steering": [{"layer": 0, "rows": ROW, "mode": "set", "positions": [2, -1]}]}, "a position twice"),
+        ({"steering": [{"layer": 0, "rows": ROW + 1, "mode": "project"}] * 9}, "max_steering_turns is 8"),
         ({"steering": [{"layer": 0, "rows": ROW[1:]}]}, r"expected floats of \(48,\)"),
         ({"steering": [{"layer": 0, "rows": ROW + np.nan}]}, "NaN"),
         ({"steering": [{"layer": 0, "rows": ROW + 1e30, "scale": 1e30}]}, "too large for float32"),
