@@ -47,6 +47,8 @@ def restore_orbax(path: str) -> Tree:
         path = str(Path(path).expanduser().resolve())
     reader = orbax.PyTreeCheckpointer()
     stored: Any = reader.metadata(path).item_metadata
+    if stored is None:
+        raise ValueError(f"There is no Orbax checkpoint at {path}.")
     return reader.restore(path, restore_args=jax.tree.map(lambda _: orbax.RestoreArgs(np.ndarray), stored.tree))
 
 

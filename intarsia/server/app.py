@@ -164,7 +164,7 @@ def _add_status_routes(app: FastAPI, service: Service, settings: Settings, metri
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
-        """Lists the names that requests may use for the model, its adapters, and its encoders, hooks and soft prompts."""
+        """Lists the names that requests may use for the model and its adapters, encoders, hooks and soft prompts."""
         cards = [model_card(name, service.model_name, parent=None) for name in settings.served_model_name]
         for name, path in service.adapters.paths.items():
             cards.append(model_card(name, path or name, parent=settings.served_model_name[0]))

@@ -14,9 +14,11 @@ from benchmarks.gpu_report.sizes import WIDE_MODELS
 from intarsia import LoRARequest
 from tests.conftest import VISION
 from tests.support.device import REHEARSES_TPU, attention_or_skip, slow
+from tests.support.own_code import assert_own_code_matches_a_plain_loop
 from tests.support.reference import Reference, assert_complete, assert_draws_stay_within_top_k_and_top_p, greedy
 from tests.support.shapes import SHAPES
 from tests.support.tiny import VOCAB, randomised, save_tokenizer
+from tests.support.tiny_hooks import HOOKS
 from tests.support.tiny_vision import PLACEHOLDERS, VisionReference, picture
 
 IDS = np.random.default_rng(0).integers(0, 256, 70).tolist()
@@ -84,6 +86,10 @@ def test_a_picture_matches_transformers(start_checked, vision_folder_of, monkeyp
     prompt = {"prompt": text, "multi_modal_data": {"image": images}}
     [output] = start_checked(folder, **VISION).generate(prompt, greedy(6), use_tqdm=False)
     VisionReference(folder).assert_same(output, text, images, count=6)
+
+
+def test_hooks_steering_a_kv_prefix_and_a_session_match_transformers(start_checked, reference):
+    assert_own_code_matches_a_plain_loop(start_checked("llama", hooks=HOOKS), reference)
 
 
 def test_draws_stay_within_top_k_and_top_p(start_checked, reference_of):

@@ -47,7 +47,7 @@ def test_the_gradient_of_a_kv_prefix_matches_torch(folder_of, reference_of, fami
     model = reference_of(family).model
     random = np.random.default_rng(0)
     cache = as_cache([], [])
-    model(torch.tensor(random.integers(0, 256, (1, 30))), past_key_values=cache)
+    model(torch.tensor(random.integers(0, 256, (1, 30))), cache=cache)
     keys = torch.cat([layer.keys for layer in cache.layers]).requires_grad_()
     values = torch.cat([layer.values for layer in cache.layers]).requires_grad_()
     ids = random.integers(0, 256, (2, 5))
@@ -57,7 +57,7 @@ def test_the_gradient_of_a_kv_prefix_matches_torch(folder_of, reference_of, fami
         return -jax.nn.log_softmax(found)[:, -1, 7].sum()
 
     value, gradient = jax.value_and_grad(loss)({"keys": keys.detach().numpy(), "values": values.detach().numpy()})
-    outputs = [model(torch.tensor(own[None]), past_key_values=as_cache(keys, values)) for own in ids]
+    outputs = [model(torch.tensor(own[None]), cache=as_cache(keys, values)) for own in ids]
     expected = -sum(output.logits.log_softmax(-1)[0, -1, 7] for output in outputs)
     expected.backward()
     assert value == pytest.approx(expected.item(), abs=1e-4)

@@ -21,28 +21,32 @@ from intarsia.compile_cache import events
 from intarsia.serving.engine.features.spec_decode.speculator import Speculator
 from intarsia.serving.engine.sched.policy import Policy
 from tests.support.reference import TOLERANCE, assert_complete, greedy
-from tests.support.serving import answers_of
+from tests.support.serving import answers_of, wait_until_nothing_is_held
 from tests.support.tiny import HIDDEN
 from tests.support.tiny_audio import clip
 from tests.support.tiny_encoder import SIGNAL, signal_part
+from tests.support.tiny_hooks import BEND, CLAMP, THINK, assert_same_records
 from tests.support.tiny_vision import picture
 
 DOCS = Path(__file__).parents[2] / "docs/reliability.md"
 OF_REQUESTS = "rows", "images", "audio", "own encoders", "soft prompts", "latent parts", "positions", "LoRA", "steering"
 OF_REQUESTS += "latent steps", "soft steps", "hidden states", "attention", "prompt logprobs", "structured output"
-OF_REQUESTS += "`n`", "priority"
+OF_REQUESTS += "`n`", "priority", "hooks", "KV prefixes", "sessions"
 OF_ENGINES = "int8", "tensor parallelism", "experts and recurrent state"
 FEATURES = *OF_REQUESTS, "prefix cache", "preemption", "speculation", *OF_ENGINES
-NEVER_DRAFTED = "hidden states", "structured output"
+NEVER_TOGETHER = [
+    ("speculation", "hidden states"),
+    ("speculation", "structured output"),
+    ("KV prefixes", "experts and recurrent state"),
+    ("sessions", "priority"),
+]
 EARS = Encoder(name="ears", module=lambda samples: np.resize(samples, (3, HIDDEN)), takes="audio", on_host=True)
 ROUNDS, AT_ONCE = 10, 16
 DRAFTING = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}}
 INT8 = {"quantization": "int8", "tensor_parallel_size": 2}  # the plain engine too, since each shard has its own scales
-# Family, what the cramped engine has, and what the plain one has. Gemma's images attend both ways, Qwen's have 3 axes.
-ENGINES = [
-    ("gemma3", {"tensor_parallel_size": 2, "num_gpu_blocks_override": 17}, {}),  # its windows give pages back
-    ("qwen3.5-moe", INT8 | DRAFTING | {"num_gpu_blocks_override": 25}, INT8),
-]
+# Each family has its cramped engine's pages. Gemma's images attend both ways, and its windows give pages back.
+# Qwen's images have 3 axes.
+PAGES = {"gemma3": 17, "qwen3.5-moe": 25}
 
 
 def save_adapter(model_folder, folder, seed):
@@ -56,9 +60,13 @@ def save_adapter(model_folder, folder, seed):
     return folder
 
 
-def draw_request(draw, openings, attending_layer):
+def draw_request(draw, openings, limits):
     """Its features, prompt, parameters and adapter."""
     has = {feature for feature in OF_REQUESTS if draw.random() < 0.45}
+    has -= {"KV prefixes"} if limits.prefix_refusal else set()
+    has -= {"priority"} if {"sessions", "priority"} <= has and draw.random() < 0.5 else set()
+    has -= {"sessions"} if "priority" in has else set()
+    attending_layer = int(np.flatnonzero(limits.heads_by_layer)[-1])
     parts = {
         "rows": draw.normal(0, 0.2, (draw.integers(1, 12), HIDDEN)),
         "images": picture(*draw.integers(8, 24, 2), seed=draw.integers(3)),
@@ -71,8 +79,13 @@ def draw_request(draw, openings, attending_layer):
     names = [name for name in draw.permutation(list(parts)) if name in has]
     body = [part for name in names for part in (parts[name], draw.integers(64, 68, draw.integers(0, 3)).tolist())]
     # A shared beginning gives cache hits. One of rows does even where the text after it must be scored.
-    opening = openings["rows" in has]
-    where = {"positions": [-2, -1]} if draw.random() < 0.7 else {}
+    opening = [openings["rows" in has]]
+    if "KV prefixes" in has:
+        layers, kv_heads, head_dim = limits.prefix_shape
+        keys, values = np.resize(openings[1], (2, layers, kv_heads, 6, head_dim))
+        opening.insert(0, {"type": "kv_prefix", "keys": keys, "values": values})
+    where = draw.choice([{"positions": [-2, -1]}, {"start": "generated", "mode": "project"}, {"norm_match": True}])
+    hooks = draw.choice([{"clamp": 2}, {"think": None}, {"bend": {"start": 5}, "think": 0.1}])
     params = SamplingParams(
         max_tokens=int(draw.integers(4, 22)),
         n=2 if "`n`" in has else 1,
@@ -83,13 +96,36 @@ def draw_request(draw, openings, attending_layer):
         latent_steps=int(draw.integers(1, 4)) * ("latent steps" in has),
         soft_steps=2 * ("soft steps" in has),
         steering=[{"layer": 1, "rows": openings[1][0]} | where] if "steering" in has else None,
+        hooks=hooks if "hooks" in has else None,
         return_attention=attending_layer if "attention" in has else None,
         prompt_logprobs=1 if "prompt logprobs" in has else None,
         return_hidden_states=str(draw.choice(["all", "last", "last", "mean"])) if "hidden states" in has else None,
         structured_outputs=StructuredOutputsParams(regex="(ab|cd?)+") if "structured output" in has else None,
     )
     lora = LoRARequest(str(draw.choice(["a", "b", "c"]))) if "LoRA" in has else None
-    return has, {"prompt_parts": [opening, *body, [64, 65]]}, params, lora
+    return has, {"prompt_parts": [*opening, *body, [64, 65]]}, params, lora
+
+
+def through_a_session(llm, prompt, params, lora):
+    """The output comes from one of two forks, after the other has been fed."""
+    with llm.session(prompt, lora_request=lora, steering=params.steering, hooks=params.hooks) as session:
+        session.select([0, 0])
+        session.feed([64, None])
+        session.select([1])
+        [output] = session.generate(replace(params, steering=None, hooks=None))
+    return output
+
+
+def run_together(llm, requests):
+    """Returns the outputs of the requests, and what a beam search and a stream beside them get."""
+    in_batch = [request for request in requests if "sessions" not in request[0]]
+    features, prompts, params, loras = map(list, zip(*in_batch, strict=True))
+    priorities = [-1 * ("priority" in has) for has in features]
+    with ThreadPoolExecutor(AT_ONCE) as pool:
+        beside = pool.submit(beams_and_a_stream, llm, requests[0][1], requests[0][3])
+        sessions = ["sessions" in has and pool.submit(through_a_session, llm, *rest) for has, *rest in requests]
+        batch = iter(llm.generate(prompts, params, lora_request=loras, priority=priorities, use_tqdm=False))
+    return [session.result() if session else next(batch) for session in sessions], list(beside.result())
 
 
 def assert_same_logprobs(ids, mixed, alone, top):
@@ -117,6 +153,7 @@ def assert_as_alone(output, plain, prompt, params, lora):
         assert_complete(sample, params.max_tokens)
         assert (output.prompt_token_ids, sample.token_ids) == (alone.prompt_token_ids, expected.token_ids)
         assert_same_logprobs(sample.token_ids, sample.logprobs, expected.logprobs, params.logprobs)
+        assert_same_records(sample.hooks, expected.hooks or {}, TOLERANCE)
         if params.prompt_logprobs:
             ids = output.prompt_token_ids
             assert_same_logprobs(ids, output.prompt_logprobs, alone.prompt_logprobs, params.prompt_logprobs)
@@ -131,7 +168,7 @@ def beams_and_a_stream(llm, prompt, lora):
     """The tokens and logprobs that these get. Neither takes all of a request's options."""
     [searched] = llm.beam_search(prompt, BeamSearchParams(2, 5, ignore_eos=True), lora_request=lora)
     parts = prompt["prompt_parts"]
-    pieces = [StreamingInput({"prompt_parts": piece}) for piece in (parts[:1], parts[1:])]
+    pieces = [StreamingInput({"prompt_parts": piece}) for piece in (parts[:-1], parts[-1:])]
     [streamed] = answers_of(llm, pieces, greedy(3))[-1].outputs
     found = [(one.tokens, one.cum_logprob) for one in searched.sequences]
     return zip(*found, (streamed.token_ids, streamed.cumulative_logprob), strict=True)
@@ -166,9 +203,10 @@ def happened(monkeypatch):
 def test_every_pair_of_features(start, vision_folder_of, happened, tmp_path):
     draw, together = np.random.default_rng(int(os.environ.get("SEED", 0))), Counter()
     openings = list(range(10, 19)), draw.normal(0, 0.2, (9, HIDDEN))
-    for family, of_cramped, of_plain in ENGINES:
+    for family, pages in PAGES.items():
         folder = vision_folder_of(family)
-        shared = {
+        shared = INT8 | {
+            "hooks": [BEND, CLAMP, THINK],
             "encoders": [replace(SIGNAL, buckets=SIGNAL.buckets[:1], batch_sizes=(2,)), EARS],
             "soft_prompts": {"soft": draw.normal(0, 0.2, (5, HIDDEN))},
             "enable_lora": True,
@@ -178,31 +216,27 @@ def test_every_pair_of_features(start, vision_folder_of, happened, tmp_path):
             "scheduling_policy": "priority",
             "encoder_cache_bytes": 16 * HIDDEN * 4,
         }
-        cramped = start(folder, all_buckets=True, **shared | of_cramped)
-        plain = start(folder, enable_prefix_caching=False, async_scheduling=False, **shared | of_plain)
-        always = set(OF_ENGINES) if "quantization" in of_cramped else {"tensor parallelism"}
-        attending_layer = int(np.flatnonzero(cramped._service.limits.heads_by_layer)[-1])
+        cramped = start(folder, all_buckets=True, num_gpu_blocks_override=pages, **shared | DRAFTING)
+        plain = start(folder, enable_prefix_caching=False, async_scheduling=False, **shared)
+        limits = cramped._service.limits
+        always = set(OF_ENGINES) - (set() if limits.has_state else {"experts and recurrent state"})
         compiled = events.compilations()
         for _ in range(ROUNDS):
-            requests = [draw_request(draw, openings, attending_layer) for _ in range(AT_ONCE)]
+            requests = [draw_request(draw, openings, limits) for _ in range(AT_ONCE)]
             # Neighbours that begin alike find each other's pages, even in so small a cache.
             requests.sort(key=lambda request: ("rows" in request[0], request[3] is None, "priority" in request[0]))
-            features, prompts, params, loras = map(list, zip(*requests, strict=True))
-            priorities = [-1 * ("priority" in has) for has in features]
-            with ThreadPoolExecutor() as pool:
-                beside = pool.submit(beams_and_a_stream, cramped, prompts[0], loras[0])
-                outputs = cramped.generate(prompts, params, lora_request=loras, priority=priorities, use_tqdm=False)
-            tokens, logprobs = beams_and_a_stream(plain, prompts[0], loras[0])
-            assert list(beside.result()) == [tokens, pytest.approx(logprobs, abs=TOLERANCE)]
+            outputs, beside = run_together(cramped, requests)
+            tokens, logprobs = beams_and_a_stream(plain, requests[0][1], requests[0][3])
+            assert beside == [tokens, pytest.approx(logprobs, abs=TOLERANCE)]
             for output, (has, *request) in zip(outputs, requests, strict=True):
                 assert_as_alone(output, plain, *request)
                 has |= always | happened.get(request[1].seed, set())
                 has |= {"prefix cache"} if output.num_cached_tokens else set()
                 together.update(itertools.product(has, has))
         assert events.compilations() == compiled
-        assert [cramped._service.statistics()[name] for name in ("cache_usage", "row_bytes")] == [0, 0]
+        wait_until_nothing_is_held(cramped)
 
     apart = {frozenset(pair) for pair in itertools.combinations(FEATURES, 2) if not together[pair]}
-    assert apart == {frozenset(["speculation", feature]) for feature in NEVER_DRAFTED}
+    assert apart == set(map(frozenset, NEVER_TOGETHER))
     assert [feature for feature in FEATURES if feature not in DOCS.read_text()] == []
     print("The rarest pairs:", together.most_common()[:-9:-2])

@@ -28,6 +28,7 @@ def make_limits(budget=16, slots=4, page_size=4, pages=32, max_model_len=64, **m
         activation_dtype=np.dtype(np.float32),
         max_model_len=max_model_len,
         max_logprobs=0,
+        prefix_shape=(len(more.get("kv_windows", [None])), 1, 1),
         slots=min(slots, budget),
         page_size=page_size,
         pages=pages,
@@ -98,6 +99,12 @@ class Solo:
                 value = self.state = checksum([self.state, value])
             self.hidden.append(value)
 
+    def take_prefix(self, values):
+        """Layer g gets each of the values plus g."""
+        for group, inputs in enumerate(self.inputs_by_layer):
+            inputs += [value + group for value in values]
+        self.hidden += [None] * len(values)
+
     def latent_step(self, top_k=0):
         self.feed([ROW + as_row(mixed(self.hidden[-1], top_k))])
 
@@ -166,6 +173,9 @@ class FakeDevice:
 
     def set_pages(self, slot, pages):
         self.page_table[slot] = pages
+
+    def write_page(self, pages, page):
+        self.cache[pages] = page[:, 0, :, 0, 0].T
 
     def set_adapter(self, adapter_slot, weights):
         self.adapter_numbers[adapter_slot] = weights

@@ -10,6 +10,7 @@ from intarsia import SamplingParams
 from intarsia.model.towers.bucket import Bucket
 from intarsia.serving.engine.features.beams import BeamSearch
 from intarsia.serving.engine.features.lora import Adapter
+from intarsia.serving.engine.features.sessions import OnlyFed
 from intarsia.serving.engine.features.spec_decode.ngram import NgramProposer, make_proposer
 from intarsia.serving.engine.request.constraints import LogitConstraints
 from intarsia.serving.engine.request.hidden_states import HiddenStateCollector
@@ -18,6 +19,7 @@ from intarsia.serving.engine.request.prompt import Placement, Prompt, Span
 from intarsia.serving.engine.request.request import Request, Retained
 from intarsia.serving.engine.request.spans.encoding import EncoderInput, Encoding
 from intarsia.serving.engine.request.spans.host_rows import HostRows
+from intarsia.serving.engine.request.spans.kv_prefix import KVPrefix
 from intarsia.serving.engine.request.spans.latent import LatentRows
 from intarsia.serving.engine.request.steering import Factors, Steering
 from tests.support.fake_device import ROW, VOCAB, Solo, beam_logprobs, encoded_rows
@@ -37,6 +39,10 @@ class OnHost(tuple):
     """Values of rows that an encoder on the host makes. Whoever runs the engine must finish `ENCODER_JOBS`."""
 
 
+class Prefix(tuple):
+    """Values of a KV prefix, as `Solo.take_prefix` takes them."""
+
+
 ENCODER_JOBS = []
 
 
@@ -49,7 +55,7 @@ def _host_rows(part):
 
 
 def values_of(part):
-    if isinstance(part, LatentRows):
+    if isinstance(part, LatentRows | Prefix):
         return [ROW] * len(part)
     if isinstance(part, Tiles):
         return [ROW + row for tile in part for row in encoded_rows([tile], TILE.rows).tolist()]
@@ -60,8 +66,8 @@ def length_of(parts):
     return sum(len(values_of(part)) for part in parts)
 
 
-def make_prompt(parts, salt=None, latent_steps=0, steering=None):
-    """A part is `Bidirectional`, `Tiles`, `OnHost`, `LatentRows` or one value.
+def make_prompt(parts, salt=None, latent_steps=0, steering=None, kv_groups=1):
+    """A part is `Bidirectional`, `Tiles`, `OnHost`, `Prefix`, `LatentRows` or one value.
 
     Values from ROW up are rows, and a run of them is one span. `steering` is as `Solo` takes it.
     """
@@ -77,6 +83,9 @@ def make_prompt(parts, salt=None, latent_steps=0, steering=None):
             spans.append(Span(len(values), _rows(part), Placement(is_bidirectional=True)))
         elif isinstance(part, OnHost):
             spans.append(Span(len(values), _host_rows(part)))
+        elif isinstance(part, Prefix):
+            by_layer = np.add.outer(part, np.arange(kv_groups))[:, None, :, None, None]
+            spans.append(Span(0, KVPrefix(by_layer.repeat(2, axis=1), repr(part).encode())))
         elif isinstance(part, LatentRows):
             spans.append(Span(len(values), replace(part)))
         elif is_row:
@@ -113,15 +122,16 @@ def make_request(
     **params,
 ):
     params = SamplingParams(**params)
-    prompt = make_prompt(parts, salt, params.latent_steps, steering)
+    prompt = make_prompt(parts, salt, params.latent_steps, steering, limits.kv_groups)
     constraints = LogitConstraints(params, VOCAB, stop_ids)
     adapter = Adapter(bytes([adapter_number]), adapter_number, VOCAB) if adapter_number else None
     keys = PageKeys.of(prompt, limits.page_size, adapter.key if adapter else b"") if cached else None
     features = {
         Adapter: adapter,
         NgramProposer: make_proposer(limits.speculation, prompt, params, constraints),
-        HiddenStateCollector: params.return_hidden_states and HiddenStateCollector(params, len(prompt)),
     }
+    if params.return_hidden_states:
+        features[HiddenStateCollector] = HiddenStateCollector(params, len(prompt), prompt.prefix_length)
     features = {kind: entry for kind, entry in features.items() if entry}
     return Request(
         prompt, params, constraints, max_tokens, page_keys=keys, features=features, priority=priority, tenant=tenant
@@ -137,7 +147,15 @@ def as_piece(request, earlier=None, **changes):
     piece = replace(request, features=without_drafts(request), retained=Retained(), **changes)
     if earlier:
         piece.parent = earlier.retained
-        piece.start = earlier.length - 1
+        piece.start = earlier.fed_length
+    return piece
+
+
+def as_fed(piece, forks):
+    """A step of a session, from which this many others may go on."""
+    piece.features[OnlyFed] = OnlyFed()
+    piece.max_tokens = 1
+    piece.retained.heirs = forks
     return piece
 
 
@@ -147,6 +165,8 @@ def prefilled(parts, windows=(None,), adapter_number=0, latent_steps=0, has_stat
         if isinstance(part, LatentRows):
             for _ in range(len(part)):
                 solo.latent_step(part.top_k)
+        elif isinstance(part, Prefix):
+            solo.take_prefix(part)
         else:
             solo.feed(values_of(part), isinstance(part, Bidirectional))
     for _ in range(latent_steps):

@@ -71,7 +71,7 @@ class PlainLoop:
             # Without a mask, transformers takes a jump in the positions for the start of another sequence.
             mask = torch.ones(1, len(self), dtype=torch.long)
             if self.prefix:
-                options["past_key_values"] = as_cache(self.prefix["keys"], self.prefix["values"])
+                options["cache"] = as_cache(self.prefix["keys"], self.prefix["values"])
             return self.reference.forward(self.rows, position_ids=positions, attention_mask=mask, **options)
 
     def states(self):

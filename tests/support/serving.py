@@ -23,6 +23,13 @@ def wait_for(condition, seconds=60):
     return result
 
 
+def wait_until_nothing_is_held(llm):
+    """A session that closes tells the engine, but does not wait for it."""
+    manager = llm._service.engine.core.manager
+    wait_for(lambda: manager.slots.free_count == manager.limits.slots, 10)
+    wait_for(lambda: not any(llm._service.statistics()[name] for name in ("cache_usage", "row_bytes")), 10)
+
+
 def as_async(llm):
     """An `AsyncLLM` on the same engine."""
     engine = AsyncLLM.__new__(AsyncLLM)

@@ -274,8 +274,8 @@ class Reply:
 def _check_size(size: int, param: str | None) -> None:
     if size > MAX_DECODED_BYTES:
         raise InputError(
-            f"The request comes to {size} bytes or more in prompt_embeds, pixels, steering, hooks, hidden states, attention, "
-            f"echoes and prompt logprobs, over all its choices; expected at most {MAX_DECODED_BYTES}.",
+            f"The request comes to {size} bytes or more in prompt_embeds, pixels, steering, hooks, hidden states, "
+            f"attention, echoes and prompt logprobs, over all its choices; expected at most {MAX_DECODED_BYTES}.",
             param,
         )
 

@@ -99,7 +99,7 @@ class Session:
             states = [sequence.request.features[HiddenStateCollector].result(1) for sequence in self._sequences]
         layer_axis = (len(layers),) if isinstance(layers, list) else ()
         by_sequence = np.array(states, np.float32).reshape(len(states), *layer_axis, self._service.limits.hidden_size)
-        return np.moveaxis(by_sequence, 0, -2)
+        return np.ascontiguousarray(np.moveaxis(by_sequence, 0, -2))
 
     @property
     def hooks(self) -> list[dict[str, Any]]:
@@ -162,7 +162,7 @@ class Session:
     def generate(
         self, sampling_params: SamplingParams | Sequence[SamplingParams] | None = None, *, use_tqdm: Any = False
     ) -> list[RequestOutput]:
-        """Samples from where each sequence stands, without computing its positions again. The sequences stay as they are.
+        """Samples from where each sequence stands, with no second prefill. The sequences stay as they are.
 
         Args:
             sampling_params: One for all sequences, or one for each. The session's adapter, steering and hooks apply.
@@ -188,7 +188,7 @@ class Session:
             generations[-1].index = index
 
         requests = [request for generation in generations for request in generation.requests]
-        # Where slots are too few for both, the samples take those of the session, which then counts on the prefix cache.
+        # Where slots are too few for both, the samples take the session's, and it then counts on the prefix cache.
         has_room = len(self._held) + len(requests) <= service.limits.slots
         _count_heirs(requests, still_needed=self._held if has_room else ())
         with self._giving_back_on_error():

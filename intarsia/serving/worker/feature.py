@@ -119,7 +119,7 @@ class DeviceFeature:
         return None
 
     def embed(self, step: BackboneStep, carry: Any, x: Rows) -> tuple[Any, Rows]:
-        """Sees the rows that were looked up or uploaded, and returns the new carry and the rows that enter the model."""
+        """Sees the rows that were looked up or uploaded, and returns the new carry and what enters the model."""
         return carry, x
 
     def layers_entered(self, step: BackboneStep) -> Bool[Array, " layers+1"] | None:

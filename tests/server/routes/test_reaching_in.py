@@ -1,8 +1,11 @@
 """Over HTTP: what reaches into the model, and the routes that change the server."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import httpx
+import jax
 import numpy as np
 import peft
 import pytest
@@ -15,6 +18,7 @@ from tests.support.plain_loop import PlainLoop
 from tests.support.reference import TOLERANCE, Reference
 from tests.support.serving import serve_in_thread, wait_for
 from tests.support.tiny_encoder import KERNEL, SIGNAL, signal_part
+from tests.support.tiny_hooks import THINK, assert_same_records, with_arguments
 
 GREEDY = {"temperature": 0, "max_tokens": 4, "ignore_eos": True, "return_token_ids": True}
 OPEN = {"enable_hidden_states_layer": True, "allow_runtime_lora_updating": True, "server_dev_mode": True}
@@ -24,7 +28,8 @@ ROW = [0.0] * tiny.HIDDEN
 @pytest.fixture(scope="module")
 def engine(start):
     template = "{% for part in messages[0].content %}{{ part.text }}{% endfor %}"
-    return start(enable_lora=True, max_lora_rank=4, encoders=[SIGNAL], chat_template=template)
+    hooks = ["tests.support.tiny_hooks:BEND", "tests.support.tiny_hooks:THINK"]
+    return start(enable_lora=True, max_lora_rank=4, encoders=[SIGNAL], hooks=hooks, chat_template=template)
 
 
 @pytest.fixture(scope="module")
@@ -57,6 +62,60 @@ def test_all_of_it_in_one_request(client, reference, route):
     loop.soft_steps(2, 4, 1).feed(choice["token_ids"][:-1])
     assert choice["token_ids"] == loop.logprobs()[-4:].argmax(1).tolist()
     np.testing.assert_allclose(decode_rows(choice["hidden_states"]), loop.states()[[2, -1], -1], 0, TOLERANCE)
+
+
+@pytest.mark.parametrize("route", ["completions", "chat/completions"])
+def test_hooks_a_kv_prefix_and_steering_that_reads_the_state(client, engine, reference, route):
+    [prefix] = engine.encode_prefix([4, 5, 6, 7, 8])
+    rows = {"type": "prompt_embeds", "data": reference.random_rows(3)}
+    parts = [prefix, rows, {"type": "latent", "steps": 2, "hook": "think"}]
+    steering = [{"layer": -1, "rows": rows["data"][0], "mode": "set", "start": "generated", "norm_match": True}]
+    hooks = {"bend": {"scale": np.float32(0.5)}, "think": 0.25}
+    body = GREEDY | {"steering": steering, "hooks": hooks}
+    if route == "completions":
+        response = client.post("/v1/completions", json=json_body(body | {"prompt_parts": parts}))
+        [choice] = response.json()["choices"]
+        tokens = choice["token_ids"]
+    else:
+        content, headers = multipart_body(body | {"messages": [{"role": "user", "content": parts}], "stream": True})
+        response = client.post("/v1/chat/completions", content=content, headers=headers)
+        choices = [json.loads(line[6:])["choices"][0] for line in response.text.splitlines() if "choices" in line]
+        tokens = [token for choice in choices for token in choice.get("token_ids") or ()]
+        choice = choices[-1]
+    assert "x-ignored-fields" not in response.headers
+
+    loop = PlainLoop(reference, steering, 10, with_arguments(hooks)).feed(*parts, tokens[:-1])
+    assert tokens == loop.logprobs()[-4:].argmax(1).tolist()
+    assert_same_records(jax.tree.map(decode_rows, choice["hooks"]), loop.records(), TOLERANCE)
+
+
+def test_a_hooks_weights_come_from_the_servers_disk(client, reference, tmp_path):
+    [card] = client.get("/v1/models").json()["data"]
+    assert card["hooks"] == [{"name": "bend", "at": 1}, {"name": "think", "at": "latent"}]
+    for weights in (-THINK.weights, THINK.weights):
+        np.save(tmp_path / "think.npy", weights)
+        body = {"model_path": str(tmp_path / "think.npy"), "hook": "think"}
+        assert client.post("/update_weights_from_disk", json=body).json()["success"]
+        tokens = tokens_of(client, prompt=[5], latent_steps=2, hooks=["think"])
+        loop = PlainLoop(reference, hooks=[replace(THINK, weights=weights)])
+        assert tokens == loop.feed([5], {"type": "latent", "steps": 2}, tokens[:-1]).logits()[-4:].argmax(1).tolist()
+
+
+@pytest.mark.parametrize(
+    "hooks",
+    [
+        ["tests.support.tiny_hooks:CLAMP"],
+        [{"name": "mine", "at": 0, "function": "lambda weights, x, at: x"}],
+        {"think": "__import__('os')"},
+        {"bend": {"weights": [1]}},
+        {"think": [[1], 2]},
+        {"think": 10**400},
+    ],
+)
+def test_a_client_can_send_only_a_hooks_name_and_numbers(client, hooks):
+    response = client.post("/v1/completions", json={"prompt": [5], "hooks": hooks})
+    assert response.status_code == 400
+    assert "hooks" in response.json()["error"]["message"] or "infinity" in response.text
 
 
 def test_a_later_turn_names_the_rows_of_earlier_ones(client, reference):
@@ -145,6 +204,7 @@ def test_what_is_loaded_or_returned_counts_against_the_limit(engine, reference):
         assert status_of("completions", **states, hidden_states_layer=[0, 1, 2, 3]) == 413
         assert status_of("completions", prompt=[5] * 100, n=20, return_attention=0, max_tokens=1) == 413
         assert status_of("completions", prompt=[5], steering=[{"layer": 0, "rows": ROW, "positions": [0] * 200}]) == 413
+        assert status_of("completions", prompt=[5] * 100, n=20, hooks=["bend"], max_tokens=1) == 413
         rows = reference.random_rows(60)
         assert [status_of("load_soft_prompt", name=name, data=rows) for name in "ab"] == [200, 429]
         assert status_of("unload_soft_prompt", name="a") == 200

@@ -11,6 +11,7 @@ import pytest
 from intarsia.serving.config.speculative import SpeculativeConfig
 from intarsia.serving.engine.core import EngineCore
 from intarsia.serving.engine.features.masks import TokenMasks
+from intarsia.serving.engine.features.sessions import OnlyFed
 from intarsia.serving.engine.request.hidden_states import HiddenStateCollector
 from intarsia.serving.engine.request.logprobs import unpack
 from intarsia.serving.engine.request.request import Request
@@ -21,7 +22,9 @@ from tests.support.fake_requests import (
     ENCODER_JOBS,
     Bidirectional,
     OnHost,
+    Prefix,
     Tiles,
+    as_fed,
     as_piece,
     as_search,
     beam_search,
@@ -50,6 +53,8 @@ class Sent(NamedTuple):
     adapter_number: int
     steering: dict | None
     beams: list
+    forks: int  # This many pieces may go on from it.
+    heirs: list  # These have.
 
 
 def draw_limits(draw):
@@ -85,14 +90,16 @@ def draw_request(draw, limits, stems, earlier, tenants):
     parts = draw.choice(stems)[: draw.randrange(1, limits.max_model_len // 2)]
     adapter_number = draw.choice([0, 0, 0, 1, 2, 3])
     steering = draw.choice(STEERINGS)
+    if not limits.has_state and draw.random() < 0.2:
+        parts = [Prefix(range(draw.choice([40, 41]), draw.choice([43, 48, 61]))), *parts]
     if earlier and draw.random() < 0.3:  # a next turn, which may hit pages of generated tokens
-        request, parts, adapter_number, steering, _ = draw.choice(earlier)
+        request, parts, adapter_number, steering, *_ = draw.choice(earlier)
         parts = [*parts, *request.output_ids, 1]
     latent_steps = draw.choice([0, 0, 0, 1, 6])
     while length_of(parts) + latent_steps >= limits.max_model_len:
         parts.pop()
     if draw.random() < 0.1:
-        parts[draw.randrange(len(parts))] = POISON
+        parts[draw.randrange(isinstance(parts[0], Prefix), len(parts))] = POISON
     request = make_request(
         limits,
         parts,
@@ -111,26 +118,34 @@ def draw_request(draw, limits, stems, earlier, tenants):
     kind = draw.random()
     if kind < 0.2 and not request.params.return_hidden_states and not request.constraints.has_mask:
         beams = as_search(replace(request, max_tokens=min(request.max_tokens, 9)), draw.choice([1, 2, 3]))
-        return Sent(beams[0], parts, adapter_number, steering, beams)
+        return Sent(beams[0], parts, adapter_number, steering, beams, 0, [])
     if kind < 0.4 and not latent_steps:
         request = as_piece(request, max_tokens=min(request.max_tokens, 5))
-    return Sent(request, parts, adapter_number, steering, [])
+    elif kind < 0.55 and not latent_steps and request.params.prompt_logprobs is None:
+        request = as_fed(as_piece(request), forks=draw.randint(1, 3))
+    return Sent(request, parts, adapter_number, steering, [], request.retained.heirs if request.retained else 0, [])
 
 
 def draw_piece(draw, limits, stems, sent):
-    """The next of a stream whose last has ended, if there is one with room."""
+    """The next of a stream or a session whose last has ended, if there is one with room."""
     streams = [one for one in sent if one.request.retained and one.request.finish_reason in ("stop", "length")]
     if not streams:
         return None
     earlier = draw.choice(streams)
-    parts = [*earlier.parts, *earlier.request.output_ids[:-1], *draw.sample(draw.choice(stems), draw.randint(1, 5))]
+    is_in_session = OnlyFed in earlier.request.features
+    new_parts = draw.sample(draw.choice(stems), draw.choice([0, 1, 1, 3]) if is_in_session else draw.randint(1, 5))
+    parts = [*earlier.parts, *earlier.request.output_ids[:-1], *new_parts]
     if length_of(parts) + 3 > limits.max_model_len:
         return None
     options = {"adapter_number": earlier.adapter_number, "steering": earlier.steering, "tenant": earlier.request.tenant}
     request = make_request(limits, parts, 3, (3,), cached=earlier.request.page_keys is not None, **options)
     request = as_piece(request, earlier.request)
-    earlier.request.retained = None  # so that it has only one next
-    return earlier._replace(request=request, parts=parts)
+    if is_in_session and new_parts:
+        request = as_fed(request, forks=draw.randint(1, 3))
+    earlier.heirs.append(request)
+    if len(earlier.heirs) == earlier.forks:
+        earlier.request.retained = None  # so that it has no more
+    return earlier._replace(request=request, parts=parts, forks=request.retained.heirs, heirs=[])
 
 
 def disturb(draw, engine, sent):
@@ -230,6 +245,10 @@ def assert_as_alone(sent, limits):
         )
         assert request.finish_reason == "abort" or [beam.output_ids for beam in sent.beams] == found
         return
+    if fed := request.get(OnlyFed):
+        assert request.output_ids == []
+        assert request.finish_reason == "abort" or fed.hidden[0] == as_row(solo.hidden[-1])
+        return
     expected = solo.generate(request.max_tokens, request.constraints.stop_ids)
     if request.finish_reason == "abort":
         assert request.output_ids == expected[: len(request.output_ids)]
@@ -237,11 +256,12 @@ def assert_as_alone(sent, limits):
     assert request.output_ids == expected
     assert request.finish_reason == ("stop" if expected[-1] in request.constraints.stop_ids else "length")
     prompt = request.prompt
+    start = solo.hidden.count(None)  # A KV prefix has no hidden states.
     if request.params.prompt_logprobs is not None:
         scores = {at: unpack(found).as_dict()[prompt.ids[at]].logprob for at, found in request.prompt_logprobs.items()}
-        assert scores == {at: solo.hidden[at - 1] for at in range(1, len(prompt)) if prompt.has_id[at]}
+        assert scores == {at: solo.hidden[at - 1] for at in range(start + 1, len(prompt)) if prompt.has_id[at]}
     if collector := request.get(HiddenStateCollector):
-        hidden = solo.hidden if request.params.return_hidden_states == "all" else solo.hidden[-1:]
+        hidden = solo.hidden[start:] if request.params.return_hidden_states == "all" else solo.hidden[-1:]
         assert collector.result(len(expected)).reshape(-1, 2)[:, 0].tolist() == list(map(as_row, hidden))
 
 
@@ -284,6 +304,9 @@ def test_random_traffic_gives_each_request_its_solo_result(first_seed, moves):
         )
         happened["pieces in their slots"] += sum(0 < one.request.start == one.request.cached_tokens for one in sent)
         happened["evicted streams"] += sum(one.request.start > (one.request.cached_tokens or 10**6) for one in sent)
-    assert len(+happened) == 13, happened
+        happened["KV prefixes", any(limits.kv_windows)] += sum(isinstance(one.parts[0], Prefix) for one in sent)
+        happened["forks of sessions", limits.has_state] += sum(len(one.heirs) > 1 for one in sent)
+        happened["draws with no prefill"] += sum(one.request.cached_tokens == len(one.request.prompt) for one in sent)
+    assert len(+happened) == 18, happened
     never_made = {(old, new) for old, allowed in MOVES.items() for new in allowed} - moves
     assert never_made <= RARE_MOVES

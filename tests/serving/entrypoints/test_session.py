@@ -16,7 +16,7 @@ from tests.support import tiny
 from tests.support.adapted import save_adapter
 from tests.support.plain_loop import PlainLoop
 from tests.support.reference import TOLERANCE, Reference, greedy
-from tests.support.serving import wait_for
+from tests.support.serving import wait_until_nothing_is_held
 from tests.support.tiny_hooks import HOOKS, SHAKE, assert_same_records, with_arguments
 
 IDS = list(range(3, 20))
@@ -28,13 +28,6 @@ def assert_stands_as(session, loops):
     np.testing.assert_allclose(session.hidden, hidden, 0, TOLERANCE, strict=True)
     logits = np.array([loop.logits()[-1] for loop in loops])
     np.testing.assert_allclose(session.logits(), logits, 0, TOLERANCE, strict=True)
-
-
-def assert_holds_nothing(llm):
-    manager = llm._service.engine.core.manager
-    wait_for(lambda: not manager.retained and not manager.running, 10)
-    assert [llm._service.statistics()[name] for name in ("cache_usage", "row_bytes")] == [0, 0]
-    assert len(manager.slots._free) == manager.limits.slots
 
 
 def check_random_walk(llm, reference, steps=9, most_sequences=6, lora_request=None, **options):
@@ -68,7 +61,7 @@ def check_random_walk(llm, reference, steps=9, most_sequences=6, lora_request=No
         for output in beside.result():
             reference.assert_same(output, reference.embed(output.prompt_token_ids), 20)
     assert events.compilations() == compilations
-    assert_holds_nothing(llm)
+    wait_until_nothing_is_held(llm)
 
 
 @pytest.mark.parametrize("family", tiny.quick_and_slow(["llama", "qwen3.5-moe"], ["gemma2"]))
@@ -143,7 +136,7 @@ def test_chosen_layers_text_tensors_masks_and_a_kv_prefix(llm, reference):
         np.testing.assert_allclose(session.hidden, expected[:, 1:], 0, TOLERANCE, strict=True)
         session.select([])
         assert session.hidden.shape == (2, 0, 48) and session.logits().shape == (0, 300) and session.generate() == []
-        assert_holds_nothing(llm)
+        wait_until_nothing_is_held(llm)
 
 
 def test_forks_draw_their_own_noise_and_keep_it_when_computed_again(hooked, reference):
@@ -155,6 +148,14 @@ def test_forks_draw_their_own_noise_and_keep_it_when_computed_again(hooked, refe
         assert [len(np.unique(noise[:, position], axis=0)) for position in range(8)] == [1] * 5 + [6] * 3
         replayed = [replace(SHAKE, weights=own, function=lambda noise, x, at: x + noise[at.position]) for own in noise]
         assert_stands_as(session, [PlainLoop(reference, hooks=[hook]).feed(IDS[:5], [7] * 3) for hook in replayed])
+
+
+def test_a_sequence_that_overflows_undoes_the_whole_step(hooked, reference):
+    with hooked.session([IDS, IDS[:3]], hooks={"think": np.inf}) as session:
+        with pytest.raises(InputError, match=r"Sequence 1: .*hooks are: think"):
+            session.feed([5, {"type": "latent", "steps": 1}])
+        session.feed([6, 6])
+        assert_stands_as(session, [PlainLoop(reference).feed(ids, [6]) for ids in (IDS, IDS[:3])])
 
 
 def test_it_follows_an_update_of_the_weights(llm, folder_of, reference):
@@ -175,7 +176,7 @@ def test_closing_dropping_and_interrupting_give_all_back(llm, reference, monkeyp
     assert llm._service.statistics()["cache_usage"] > 0
     del session
     gc.collect()
-    assert_holds_nothing(llm)
+    wait_until_nothing_is_held(llm)
 
     def interrupted(engine, requests):
         engine.add_requests(requests)
@@ -185,12 +186,12 @@ def test_closing_dropping_and_interrupting_give_all_back(llm, reference, monkeyp
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(session_module, "_run_to_end", interrupted)
         session.feed([IDS, reference.random_rows(40)])
-    assert_holds_nothing(llm)
+    wait_until_nothing_is_held(llm)
     session.feed([5, 6])
     assert_stands_as(session, [PlainLoop(reference).feed(ids) for ids in ([*IDS, 5], [*IDS[:3], 6])])
 
     session.close()
-    assert_holds_nothing(llm)
+    wait_until_nothing_is_held(llm)
     with pytest.raises(ValueError, match="has been closed"):
         session.feed([5, 6])
 
@@ -203,7 +204,6 @@ def test_closing_dropping_and_interrupting_give_all_back(llm, reference, monkeyp
         ("feed", [1, 300], r"items\[1\]"),
         ("feed", [1, np.ones((2, 47))], r"items\[1\].*48"),
         ("feed", [1, np.full((1, 48), np.nan)], "NaN"),
-        ("feed", [1, np.full((1, 48), 3e38)], "Sequence 1"),
         ("feed", [[1] * 112, 1], "129 long"),
         ("select", [2], "below 2"),
         ("select", [0.5], "integers"),
@@ -216,4 +216,4 @@ def test_a_bad_call_leaves_the_sequences_as_they_were(llm, reference, call, give
             getattr(session, call)(given)
         session.feed([5, None])
         assert_stands_as(session, [PlainLoop(reference).feed(ids) for ids in ([*IDS, 5], IDS[:3])])
-    assert_holds_nothing(llm)
+    wait_until_nothing_is_held(llm)

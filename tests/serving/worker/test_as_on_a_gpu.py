@@ -16,8 +16,10 @@ from intarsia.ops.matmul.kernel import XlaMatmul
 from intarsia.serving.worker.startup import bootstrap
 from tests.support.adapted import save_adapter
 from tests.support.backends import cpu_mesh
+from tests.support.own_code import assert_own_code_matches_a_plain_loop
 from tests.support.reference import assert_draws_stay_within_top_k_and_top_p, greedy
 from tests.support.tiny import quick_and_slow
+from tests.support.tiny_hooks import HOOKS
 
 IDS = np.random.default_rng(2).integers(0, 256, 30).tolist()
 
@@ -38,6 +40,11 @@ def test_unrolled_layers_that_differ_or_share_state(start_as_gpu, reference_of, 
     outputs = llm.generate([{"prompt_parts": parts} for parts in prompts], greedy())
     for parts, output in zip(prompts, outputs, strict=True):
         reference.assert_same(output, reference.rows(*parts))
+
+
+@pytest.mark.slow
+def test_hooks_steering_a_kv_prefix_and_a_session(start_as_gpu, reference):
+    assert_own_code_matches_a_plain_loop(start_as_gpu("llama", hooks=HOOKS), reference)
 
 
 @pytest.mark.parametrize("shards", quick_and_slow([2], [1]))

@@ -15,7 +15,7 @@ from intarsia.serving.engine.sched.manager import RequestManager
 
 
 class KVPrefixWriter(Feature):
-    """A prefix is scheduled as any chunk is, so it gets its pages and its share of the budget. Then it leaves the step."""
+    """A prefix is scheduled as any chunk is, for its pages and its share of the budget. Then it leaves the step."""
 
     def __init__(self, manager: RequestManager) -> None:
         super().__init__(manager.slots)

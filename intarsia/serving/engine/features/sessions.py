@@ -1,6 +1,6 @@
 """Sessions. A sequence is a chain of requests, each of which draws no token, retains its state and is forked from.
 
-A request that goes on to sample from there has no position to compute first. It draws from its slot's last hidden state.
+A request that samples from there has no position to compute first. It draws from its slot's last hidden state.
 """
 
 from dataclasses import dataclass

@@ -33,9 +33,10 @@ def encode_prefix(
         [sample] = output.outputs
         if sample.finish_reason not in ("stop", "length"):
             raise InputError(f"Prompt {output.index}: {sample.stop_reason or 'It was aborted.'}", "prompt")
-        content = np.concatenate(wanted[output.index].pieces, dtype=np.float32)
-        wanted[output.index].pieces = [content]
-        keys, values = content.transpose(1, 2, 3, 0, 4)
+        content = np.concatenate(wanted[output.index].pieces)
+        wanted[output.index].pieces.clear()
+        # safetensors would save a strided view's memory as it lies, and so scramble it.
+        keys, values = np.ascontiguousarray(content.transpose(1, 2, 3, 0, 4), np.float32)
         return {"type": "kv_prefix", "keys": keys, "values": values}
 
     with keeper.keeping() as finished:

@@ -1,4 +1,4 @@
-"""Keeps the current weights of the engine's hooks, and reads the option `hooks`, by which a request switches some on."""
+"""Keeps the hooks' current weights, and reads the option `hooks`, by which a request switches some on."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -180,10 +180,7 @@ def _as_argument(given: Any, default: np.ndarray, field: str) -> np.ndarray:
         raise InputError(message, _PARAM)
     with np.errstate(all="ignore"):
         converted = np.array(array, default.dtype, order="C")
-    if is_float(default.dtype):
-        is_kept = np.isfinite(converted) | np.isinf(array)
-    else:
-        is_kept = converted == array
+    is_kept = np.isfinite(converted) | np.isinf(array) if is_float(default.dtype) else converted == array
     if not is_kept.all():
         raise InputError(f"{field} has NaN, or a value that {default.dtype.name} cannot hold.", _PARAM)
     return converted

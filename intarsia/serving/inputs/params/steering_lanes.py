@@ -1,4 +1,4 @@
-"""Sorts steering entries into as few turns as their order allows, and sums the rows that share a turn and a position."""
+"""Sorts steering entries into as few turns as their order allows, and sums rows that share a turn and a position."""
 
 import math
 from collections import defaultdict

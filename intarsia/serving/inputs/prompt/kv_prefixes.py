@@ -57,7 +57,7 @@ def check_model_takes_prefix(limits: Limits, field: str) -> None:
 
 
 def read_prefix(keys: Any, values: Any, limits: Limits, field: str, admit: Callable[[int, int], None]) -> KVPrefix:
-    """Checks and copies keys and values. Before the copy, `admit` is told the positions and the bytes, and may raise."""
+    """Checks and copies keys and values. First `admit` is told the positions and the bytes, and may raise."""
     if values is None:
         raise InputError(f"{field} is of type kv_prefix, and so needs 'values'.", field)
     keys = _read_half(keys, limits, f"{field}.keys")
@@ -96,8 +96,6 @@ def _read_half(given: Any, limits: Limits, field: str) -> Float[np.ndarray, "lay
     layers, kv_heads, head_dim = limits.prefix_shape
     fits = array.ndim == 4 and array.size and array.shape == (layers, kv_heads, array.shape[2], head_dim)
     if not (fits and is_float(array.dtype)):
-        raise InputError(
-            f"{field} is {array.dtype.name} of {array.shape}; expected floats of ({layers}, {kv_heads}, T, {head_dim}).",
-            field,
-        )
+        expected = f"floats of ({layers}, {kv_heads}, T, {head_dim})"
+        raise InputError(f"{field} is {array.dtype.name} of {array.shape}; expected {expected}.", field)
     return array

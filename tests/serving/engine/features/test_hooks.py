@@ -166,7 +166,7 @@ def test_each_sample_beams_and_a_stream(hooked, reference):
     pieces = [StreamingInput({"prompt_token_ids": ids}) for ids in (IDS[:6], IDS[6:])]
     first, second = (answer.outputs[0] for answer in answers_of(hooked, pieces, greedy(3, hooks=["bend"])))
     loop = PlainLoop(reference, hooks=[BEND]).feed(IDS[:6], first.token_ids[:-1], IDS[6:])
-    loop.assert_generates(second, 3)
+    loop.assert_generates(replace(second, token_ids=second.token_ids[3:], logprobs=second.logprobs[3:]), 3)
     features = np.concatenate([answer.hooks["bend"]["features"] for answer in (first, second)])
     np.testing.assert_allclose(features, loop.records()["bend"]["features"], 0, TOLERANCE)
 
@@ -183,10 +183,10 @@ def test_a_hook_may_rule_tokens_out_and_drafts_stay_right(start, reference):
     assert np.exp(first_logprobs(output)).sum() == pytest.approx(1, abs=1e-5)
     assert llm.generate(IDS, greedy(hooks={"few": 0}))[0].outputs[0].finish_reason == "error"
 
-    [output] = llm.generate([4, 5, 6, 4, 5], greedy(20, hooks=["clamp"], allowed_token_ids=[4, 5, 6]))
+    [output] = llm.generate([4, 5, 6, 4, 5], greedy(40, hooks=["clamp"], allowed_token_ids=[4, 5]))
     tokens = output.outputs[0].token_ids
     logits = PlainLoop(reference, hooks=[CLAMP]).feed([4, 5, 6, 4, 5], tokens[:-1]).logits()
-    assert tokens == (4 + logits[-20:, 4:7].argmax(1)).tolist()
+    assert tokens == (4 + logits[-40:, 4:6].argmax(1)).tolist()
     assert llm._service.statistics()["accepted_draft_tokens"]
 
 

@@ -1,5 +1,6 @@
 """Steering, hooks, KV prefixes, latent parts, soft steps, positions, attention and layers, against a plain loop."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -19,7 +20,7 @@ def draw_steering(random, reference, layers):
     at_some = {"layer": 1, "rows": strong, "positions": [2, -1, 12]}
     elsewhere = {"layer": layers - 1, "rows": strong[1], "positions": [6, 6]}
     ablated = {"layer": 1, "rows": strong[2], "mode": "project"}
-    patched = {"layer": 1, "rows": strong[:2], "positions": [7, -2], "mode": "set", "norm_match": True}
+    patched = {"layer": 1, "rows": strong[:2], "positions": [6, -2], "mode": "set", "norm_match": True}
     late = {"layer": -1, "rows": strong[1], "start": "generated", "norm_match": True, "scale": 0.5}
     choices = [
         None,
@@ -76,6 +77,8 @@ def assert_as_in_a_plain_loop(reference, parts, params, output, attending):
         assert_logprobs(output.prompt_logprobs[marker], loop.logprobs()[marker - 1 - loop.start])
 
     loop.soft_steps(params.soft_steps, params.soft_top_k, 1).assert_generates(choice, params.max_tokens)
+    # safetensors saves an array's memory as it lies.
+    assert all(array.flags.c_contiguous for array in jax.tree.leaves([choice.hidden_states, choice.attention]))
     made = {name: records for name, records in (choice.hooks or {}).items() if len(records)}
     assert_same_records(made, loop.records(drawn=params.max_tokens), TOLERANCE)
     if params.return_hidden_states:
@@ -89,6 +92,7 @@ def check_any_mix(llm, reference, count=24):
     attending = [layer for layer, heads in enumerate(limits.heads_by_layer) if heads]
     random = np.random.default_rng(0)
     cases = [draw_case(random, reference, limits, attending) for _ in range(count)]
+    cases += [case for case in cases[:6] for _ in range(2)]  # Even a small cache has hits for these.
     before = events.compilations()
     outputs = llm.generate([{"prompt_parts": parts} for parts, _ in cases], [params for _, params in cases])
     assert events.compilations() == before

@@ -19,7 +19,7 @@ PART = {"type": "kv_prefix", "keys": HALF, "values": HALF}
 
 def cache_after(reference, rows):
     cache = as_cache([], [])
-    reference.model(inputs_embeds=torch.tensor(rows)[None], past_key_values=cache)
+    reference.model(inputs_embeds=torch.tensor(rows)[None], cache=cache)
     return [layer.keys for layer in cache.layers], [layer.values for layer in cache.layers]
 
 
@@ -54,8 +54,8 @@ def test_an_encoded_prefix_is_transformers_cache_and_stands_for_its_prompt(hooke
         ("gpt2", {}),
         ("gpt-oss", {"tensor_parallel_size": 2}),
         ("llama", {"tensor_parallel_size": 4, "attention_backend": "xla"}),
-        ("qwen3", {"attention_backend": "pallas-triton", "block_size": 16, "max_model_len": 48}),
-        ("qwen3", {"attention_backend": "pallas-tpu", "block_size": 16, "max_model_len": 48}),
+        ("qwen3", {"attention_backend": "pallas-triton", "block_size": 16, "max_model_len": 64}),
+        ("qwen3", {"attention_backend": "pallas-tpu", "block_size": 16, "max_model_len": 64}),
     ],
 )
 def test_windows_shards_and_each_layout_of_the_cache(start, reference_of, family, options):
