@@ -131,9 +131,9 @@ def draw_piece(draw, limits, stems, sent):
     streams = [one for one in sent if one.request.retained and one.request.finish_reason in ("stop", "length")]
     if not streams:
         return None
-    earlier = draw.choice(streams)
+    earlier = draw.choice(streams[-draw.choice([1, REQUESTS]) :])  # The latest is the likeliest to have its slot.
     is_in_session = OnlyFed in earlier.request.features
-    new_parts = draw.sample(draw.choice(stems), draw.choice([0, 1, 1, 3]) if is_in_session else draw.randint(1, 5))
+    new_parts = draw.sample(draw.choice(stems), draw.choice([0, 0, 1, 1, 3]) if is_in_session else draw.randint(1, 5))
     parts = [*earlier.parts, *earlier.request.output_ids[:-1], *new_parts]
     if length_of(parts) + 3 > limits.max_model_len:
         return None
@@ -178,10 +178,11 @@ def random_traffic(seed):
     engine.manager.wake = lambda *arguments: woken.append(arguments)
     stems = [draw_stem(draw, limits) for _ in range(3)]
     tenants = draw.choice(["a", "ab", "aaabcd"])
+    pace = draw.choice([0.3, 0.3, 0.05])  # With few requests at once, streams and sessions keep their slots.
     sent = []
     rows = []
     for _ in range(20_000):
-        while len(sent) < REQUESTS and draw.random() < 0.3:
+        while len(sent) < REQUESTS and draw.random() < pace:
             piece = draw_piece(draw, limits, stems, sent) if draw.random() < 0.5 else None
             sent.append(piece or draw_request(draw, limits, stems, sent, tenants))
             rows += [weakref.ref(span.rows) for span in sent[-1].request.prompt.spans]

@@ -15,8 +15,10 @@ from intarsia.serving.engine.core import EngineCore
 from intarsia.serving.entrypoints.tables import stage as stage_module
 from tests.conftest import SMALL
 from tests.support.payloads import torch_file
+from tests.support.plain_loop import PlainLoop
 from tests.support.reference import TOLERANCE, greedy
 from tests.support.tiny import HIDDEN
+from tests.support.tiny_hooks import BEND
 from tests.support.tiny_vision import picture
 
 
@@ -88,6 +90,15 @@ def test_samples_and_hidden_states_have_the_types_of_an_empty_table(stage_of, re
     fine, failed = (done := stage(batch)).to_pylist()
     assert done.schema == stage(batch[:0]).schema and "ZeroDivisionError" in failed["error"]
     np.testing.assert_allclose(fine["hidden_states"], [reference.states(reference.embed([8, 1]))] * 2, 0, TOLERANCE)
+
+
+def test_hooks_records_have_a_column(hooked, folder_of, reference, monkeypatch):
+    monkeypatch.setattr(stage_module, "Service", lambda options: hooked._service)
+    stage = TableStage(folder_of("llama"), greedy(1, hooks=["bend", "clamp"]))
+    records = dict(stage(pa.table({"prompt_token_ids": [[8, 1]]})).to_pylist()[0]["hooks"])
+    expected = PlainLoop(reference, hooks=[BEND]).feed([8, 1]).records()["bend"]["features"]
+    np.testing.assert_allclose(records.pop("bend.features"), expected, 0, TOLERANCE)
+    assert records == {"bend.id": [[8], [1]], "bend.position": [[0], [1]]}
 
 
 def test_several_layers_and_attention_have_columns_too(stage_of, reference):

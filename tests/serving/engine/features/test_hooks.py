@@ -183,7 +183,7 @@ def test_a_hook_may_rule_tokens_out_and_drafts_stay_right(start, reference):
     assert np.exp(first_logprobs(output)).sum() == pytest.approx(1, abs=1e-5)
     assert llm.generate(IDS, greedy(hooks={"few": 0}))[0].outputs[0].finish_reason == "error"
 
-    [output] = llm.generate([4, 5, 6, 4, 5], greedy(40, hooks=["clamp"], allowed_token_ids=[4, 5]))
+    [output] = llm.generate([4, 5, 6, 4, 5], greedy(40, logprobs=None, hooks=["clamp"], allowed_token_ids=[4, 5]))
     tokens = output.outputs[0].token_ids
     logits = PlainLoop(reference, hooks=[CLAMP]).feed([4, 5, 6, 4, 5], tokens[:-1]).logits()
     assert tokens == (4 + logits[-40:, 4:6].argmax(1)).tolist()
