@@ -9,7 +9,7 @@ from functools import partial
 import jax.numpy as jnp
 import numpy as np
 
-from intarsia import LLM, Hook, SamplingParams
+from intarsia import LLM, Hook, SamplingParams, Session
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT_LENGTH = 128
@@ -38,7 +38,7 @@ def decode_seconds(llm: LLM, batch: int) -> float:
     return max(one.metrics.last_token_ts for one in outputs) - max(one.metrics.first_token_ts for one in outputs)
 
 
-def session_seconds(llm: LLM, batch: int, step: Callable) -> float:
+def session_seconds(llm: LLM, batch: int, step: Callable[[Session], None]) -> float:
     with llm.session(prompts_of(batch)) as session:
         start = time.perf_counter()
         for _ in range(STEPS):
@@ -46,15 +46,15 @@ def session_seconds(llm: LLM, batch: int, step: Callable) -> float:
         return time.perf_counter() - start
 
 
-def feed_rows(session) -> None:
+def feed_rows(session: Session) -> None:
     session.feed(0.1 * session.hidden[:, None])
 
 
-def feed_likeliest(session) -> None:
+def feed_likeliest(session: Session) -> None:
     session.feed(session.logits().argmax(1))
 
 
-def fork_and_feed_likeliest(session) -> None:
+def fork_and_feed_likeliest(session: Session) -> None:
     session.select(np.arange(len(session)) // 2)
     feed_likeliest(session)
 

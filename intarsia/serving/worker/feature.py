@@ -30,7 +30,8 @@ class BackboneStep(NamedTuple):
     last_hidden: Float[Array, "slots hidden"]
 
 
-class Layer(NamedTuple):
+@dataclass(frozen=True)
+class Layer:
     """The layer that is being entered. The final norm counts as one more, after the last."""
 
     index: Int[Array, ""]

@@ -70,7 +70,7 @@ class WantedPrefix:
 class _Read(NamedTuple):
     request: Request
     page_start: int
-    count: int  # This many of the page's positions have been computed.
+    filled: int  # This many of the page's positions have been computed.
     number: int  # `Computed.read` takes this.
 
 
@@ -104,6 +104,6 @@ class KVPrefixReadout(Feature):
             self._in_flight[batch] = reads
 
     def process_output(self, batch: SchedulerOutput, output: StepOutput) -> None:
-        for request, page_start, count, number in self._in_flight.pop(batch, ()):
+        for request, page_start, filled, number in self._in_flight.pop(batch, ()):
             if output.computed and request.finish_reason is None:
-                request.features[WantedPrefix].add(page_start, output.computed.read(number)[:count])
+                request.features[WantedPrefix].add(page_start, output.computed.read(number)[:filled])
