@@ -25,6 +25,8 @@ from intarsia.serving.types.outputs import RequestMetrics
 
 # Users get these from public methods, and do not import them.
 RETURNED = [EmbeddingOutput, ModelConfig, PromptStrip, RequestMetrics, Stretch]
+# Users import these for annotations, but get them from a method.
+NEVER_CALLED = [intarsia.Session]
 _SECTION = re.compile(r"^(Args|Attributes|Returns|Yields|Raises):\n", re.MULTILINE)
 
 
@@ -72,6 +74,7 @@ def api_page() -> str:
 
 def _entry(subject: Any, called_as: str | None) -> Iterator[str]:
     is_callable = inspect.isfunction(subject.__init__ if inspect.isclass(subject) else subject)
+    is_callable &= subject not in NEVER_CALLED
     if called_as and is_callable and not isinstance(subject, enum.EnumType):
         yield textwrap.fill(_call(subject, called_as), 120, initial_indent=" " * 4, subsequent_indent=" " * 8)
     summary, *sections = _SECTION.split(inspect.cleandoc(subject.__doc__))

@@ -9,7 +9,7 @@ import typing
 
 import pytest
 
-from docs.generate import methods_of, public_objects
+from docs.generate import NEVER_CALLED, methods_of, public_objects
 
 
 def parameters_of(subject):
@@ -20,7 +20,7 @@ def parameters_of(subject):
             return list(subject.__members__)
         if issubclass(subject, tuple):
             return list(subject._fields)
-        if not inspect.isfunction(subject.__init__):
+        if subject in NEVER_CALLED or not inspect.isfunction(subject.__init__):
             return []
         subject = subject.__init__
     return [name for name in inspect.signature(subject).parameters if name not in ("self", "cls")]

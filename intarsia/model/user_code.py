@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import ShapeDtypeStruct as Spec
-from jax.extend.core import Jaxpr, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from intarsia.model.params import Tree
 
@@ -36,7 +36,17 @@ def cause_of(error: Exception) -> str:
 
 
 def temporary_bytes_of(jaxpr: Jaxpr) -> int:
-    return _LIVE_ARRAYS * max(_sizes_of_results(jaxpr), default=0)
+    results = (result.aval for equation in equations_of(jaxpr) for result in equation.outvars)
+    sizes = (result.size * result.dtype.itemsize for result in results if isinstance(result, jax.core.ShapedArray))
+    return _LIVE_ARRAYS * max(sizes, default=0)
+
+
+def equations_of(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """Yields each operation of a traced function, also inside its loops and calls."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from equations_of(inner)
 
 
 def restore_orbax(path: str) -> Tree:
@@ -52,22 +62,12 @@ def restore_orbax(path: str) -> Tree:
     return reader.restore(path, restore_args=jax.tree.map(lambda _: orbax.RestoreArgs(np.ndarray), stored.tree))
 
 
-def checked_copy(name: str, array: Any, spec: Spec) -> np.ndarray:
+def checked_copy(name: str, array: Any, spec: Spec, may_be_infinite: bool = False) -> np.ndarray:
     """Returns a copy of new weights in the type that is served. Raises ValueError if they do not fit."""
     if np.shape(array) != spec.shape:
         raise ValueError(f"{name} has the shape {np.shape(array)}; expected {spec.shape}.")
     with np.errstate(all="ignore"):
         copy = np.array(array, spec.dtype, order="C")
-    if not np.isfinite(copy).all():
+    if not (np.isfinite(copy) | (may_be_infinite and np.isinf(array))).all():
         raise ValueError(f"{name} has NaN, infinity or a value too large for {copy.dtype.name}.")
     return copy
-
-
-def _sizes_of_results(jaxpr: Jaxpr) -> Iterator[int]:
-    """Yields the bytes of each array that a traced function computes, also inside its loops and calls."""
-    for equation in jaxpr.eqns:
-        for result in equation.outvars:
-            if isinstance(result.aval, jax.core.ShapedArray):
-                yield result.aval.size * result.aval.dtype.itemsize
-        for inner in jaxprs_in_params(equation.params):
-            yield from _sizes_of_results(inner)

@@ -172,12 +172,12 @@ def test_work_is_planned_for_one_layers_experts():
 
 
 def assert_only_the_stacks_loops(text, chosen):
-    """Each of its loops is one, and so is each body's check for a request that reaches into it."""
+    """Each body and the final norm add two: the check for a request that reaches in, and the turns of steering."""
 
     def loops(steps):
-        return sum(1 + loops(step.steps) if isinstance(step, Loop) else 1 for step in steps)
+        return sum(1 + loops(step.steps) if isinstance(step, Loop) else 2 for step in steps)
 
-    assert text.count("stablehlo.while") == loops(chosen.spec.layers.plan)
+    assert text.count("stablehlo.while") == loops(chosen.spec.layers.plan) + 2
 
 
 @pytest.mark.parametrize(

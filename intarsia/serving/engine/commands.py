@@ -179,7 +179,7 @@ class Encode:
 
 @dataclass(frozen=True)
 class ApplyHead:
-    """Asks for the logits of some hidden states. The result is None if the adapter or a hook must wait for room."""
+    """Asks for the logits of some hidden states. The result is None if the adapter must wait for a slot."""
 
     sample: Sample  # Its entries have the spare slot.
     hidden: Float[np.ndarray, "entries hidden"]
@@ -187,15 +187,14 @@ class ApplyHead:
     hooks: UsedHooks | None
 
     def run(self, core: EngineCore) -> ArrayLike | None:
-        if self.hooks and self.hooks.on_logits:
-            hooks = core.features.find(Hooks)
-            if not hooks.can_load(self.hooks.on_logits):
-                return None
-            hooks.load(self.hooks.on_logits, core.manager.limits.spare_slot)
         weight_set = _weight_set_of(core, self.adapter if self.adapter and self.adapter.has_own_head else None)
         if weight_set is None:
             return None
-        return core.call(Call("logits", (replace(self.sample, weight_set=weight_set), self.hidden)))
+        hooks = core.features.find(Hooks)
+        hooks.load(self.hooks.on_logits if self.hooks else (), core.manager.limits.spare_slot)
+        logits = core.call(Call("logits", (replace(self.sample, weight_set=weight_set), self.hidden)))
+        hooks.restore_weights()
+        return logits
 
 
 def _weight_set_of(core: EngineCore, adapter: Adapter | None) -> int | None:

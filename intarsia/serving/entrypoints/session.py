@@ -104,7 +104,7 @@ class Session:
     @property
     def hooks(self) -> list[dict[str, Any]]:
         """Returns for each sequence what the hooks have recorded at its positions, as `CompletionOutput.hooks` does."""
-        self._check_open()
+        self._catch_up()
         collectors = [(one.request.get(HookRecords), len(one.prompt)) for one in self._sequences]
         return [records.result(length) if records else {} for records, length in collectors]
 
@@ -176,7 +176,7 @@ class Session:
             InputError: If an argument is bad, or if a sequence fills the context.
             EngineStoppedError: If the engine has failed or has been closed.
         """
-        self._check_open()
+        self._catch_up()
         service = self._service
         all_params = params_for_each(
             service.default_params() if sampling_params is None else sampling_params, len(self)

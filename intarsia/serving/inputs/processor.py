@@ -125,15 +125,20 @@ class InputProcessor:
         return request
 
     def next_feed(
-        self, plan: PromptPlan, params: SamplingParams, adapter: Adapter | None, keys_before: PageKeys | None
+        self,
+        plan: PromptPlan,
+        start: int,
+        params: SamplingParams,
+        adapter: Adapter | None,
+        keys_before: PageKeys | None,
     ) -> Request:
-        """Makes the request that computes what a plan adds to a session's sequence, whose pages have those keys."""
+        """Makes the request that computes a session's sequence from `start` on. Its earlier pages have those keys."""
         compiled = self._compile(params)
         prompt = self._build(plan, compiled).with_last_rows_joined()
         page_keys = keys_before
         if keys_before and len(prompt) // self._limits.page_size > len(keys_before.keys):
             page_keys = self._page_keys(prompt, adapter, keys_before.keys)
-        return self._make_request(prompt, compiled, adapter, page_keys, start=len(plan.before or ()))
+        return self._make_request(prompt, compiled, adapter, page_keys, start)
 
     def samples_of(self, plan: PromptPlan, params: SamplingParams, adapter: Adapter | None) -> list[Request]:
         compiled = self._compile(params)

@@ -86,7 +86,7 @@ class PromptReader:
         explanation = context_length_is(room)
         if before:
             room -= len(before)
-            explanation += f" The stream holds {len(before)} so far."
+            explanation += f" The stream or session holds {len(before)} so far."
             tokenization = replace(tokenization, add_special_tokens=False)
         return self._read(given, LengthLimit(room, explanation, tokenization), params, caller, before)
 
@@ -191,7 +191,7 @@ class PromptReader:
         parts = [read_part(part, f"prompt_parts[{index}]") for index, part in enumerate(given)]
         groups = fill_placeholders(parts, fields, self._media)
         self._check_media([part for group in groups for part in group], "prompt_parts")
-        bos_index = _opening_text_index(parts) if add_special_tokens else None
+        bos_index = self._opening_text_index(parts) if add_special_tokens else None
 
         segments = []
         length = 0
@@ -204,6 +204,17 @@ class PromptReader:
             if index + 1 < len(groups):
                 context.limit.check_so_far(length, "prompt_parts")
         return segments
+
+    def _opening_text_index(self, parts: Sequence[Part]) -> int | None:
+        """Finds the text that opens the prompt after any soft prompts, or returns None if something else opens it."""
+        for index, part in enumerate(parts):
+            if kind_of(part) == "text":
+                return index
+            if not (isinstance(part, DataPart) and part.kind == "soft_prompt"):
+                break
+            if not self._soft_prompts.find(part).precedes_bos:
+                break
+        return None
 
     def _plan(
         self, parts: Sequence[Part], field: str, context: PromptContext, add_special_tokens: bool = False
@@ -218,13 +229,3 @@ class PromptReader:
                 self._media[kind].check_count(len(own), field)
             elif own:
                 raise not_taken(kind, self._media, own[0].field, field)
-
-
-def _opening_text_index(parts: Sequence[Part]) -> int | None:
-    """Finds the text that opens the prompt after any soft prompts, or returns None if something else opens it."""
-    for index, part in enumerate(parts):
-        if kind_of(part) == "text":
-            return index
-        if kind_of(part) != "soft_prompt":
-            break
-    return None

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from intarsia.serving.engine.batch.limits import Limits
 from intarsia.serving.engine.features.lora import Adapter
@@ -13,6 +14,7 @@ from intarsia.serving.engine.request.hooks import HookRecords
 from intarsia.serving.engine.request.prompt import Prompt
 from intarsia.serving.engine.request.request import Request, Retained
 from intarsia.serving.inputs.caller import OWNER
+from intarsia.serving.inputs.multimodal.images.rows import ImageRows
 from intarsia.serving.inputs.processor import InputProcessor
 from intarsia.serving.inputs.prompt.plan import PromptPlan, Segment
 from intarsia.serving.inputs.prompt.sources import IdSource, RowSource
@@ -60,21 +62,24 @@ class SessionInputs:
 
     def fed(self, sequence: FedSequence, item: Any, params: SamplingParams, field: str) -> FedSequence:
         """Returns the sequence with an item after it, or the sequence itself if the item is empty."""
-        if isinstance(item, str | Mapping):
+        if isinstance(item, str) and not item:
+            return sequence
+        if isinstance(item, str | Mapping | Image.Image | ImageRows):
             parts = {"prompt_parts": [item]}
             plan = self._processor.reader.read(parts, Tokenization(), params, OWNER, sequence.prompt)
         else:
             plan = self._plan_after(sequence, self._segments_of(item, field))
         if len(plan) == len(sequence.prompt):
             return sequence
-        if len(plan) > (most := self._limits.max_model_len):
+        if len(plan) >= (most := self._limits.max_model_len):  # As after any prompt, a token must fit.
             raise InputError(f"{field} would make its sequence {len(plan)} long. {context_length_is(most)}", field)
-        longer = self._going_on(sequence, plan, params)
+        longer = self._going_on(sequence, plan, len(sequence.prompt), params)
+        _keep_records(sequence, longer.request)
         longer.request.parent = sequence.retained
         return longer
 
     def recomputed(self, sequence: FedSequence, params: SamplingParams) -> FedSequence:
-        return self._going_on(sequence, self._plan_after(sequence, []), params)
+        return self._going_on(sequence, self._plan_after(sequence, []), 0, params)
 
     def samples_after(self, sequence: FedSequence, params: SamplingParams) -> list[Request]:
         """Makes the `n` requests that sample from where the sequence stands."""
@@ -110,10 +115,9 @@ class SessionInputs:
         before = sequence.prompt
         return PromptPlan(segments, self._limits.activation_dtype, cache_salt=before.cache_salt, before=before)
 
-    def _going_on(self, sequence: FedSequence, plan: PromptPlan, params: SamplingParams) -> FedSequence:
-        request = self._processor.next_feed(plan, params, sequence.adapter, sequence.request.page_keys)
+    def _going_on(self, sequence: FedSequence, plan: PromptPlan, start: int, params: SamplingParams) -> FedSequence:
+        request = self._processor.next_feed(plan, start, params, sequence.adapter, sequence.request.page_keys)
         request.seed = sequence.seed
-        _keep_records(sequence, request)
         return FedSequence.of(request)
 
 

@@ -1,6 +1,7 @@
 """Checks a user's hook by tracing it, and maps it over the positions of a step."""
 
 import hashlib
+import os
 import re
 from collections.abc import Iterable
 from numbers import Integral
@@ -11,13 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax import ShapeDtypeStruct as Spec
+from jax.interpreters.partial_eval import dce_jaxpr
 from jax.stages import Traced
 from jaxtyping import Float, Int, UInt32
 
 from intarsia.compile_cache.programs import standard_tracing
 from intarsia.model.params import Tree
 from intarsia.model.spec import ModelSpec
-from intarsia.model.user_code import cause_of, import_named, temporary_bytes_of
+from intarsia.model.user_code import cause_of, equations_of, import_named, temporary_bytes_of
 from intarsia.serving.types.hook import AT_LATENT, AT_LOGITS, Hook
 
 Leaves = list[Any]  # The device keeps each of a hook's trees as a flat list.
@@ -55,6 +57,8 @@ class TracedHook:
             self.weight_specs, self._weight_tree = jax.tree.flatten(jax.tree.map(_spec_of, hook.weights))
             self.arg_specs, self._arg_tree = jax.tree.flatten(jax.tree.map(_spec_of, hook.args))
             traced = self._trace(_TRIAL_POSITIONS)
+            operations = {equation.primitive.name for equation in equations_of(traced.jaxpr.jaxpr)}
+            _refuse_callbacks(operations)
             with standard_tracing():
                 code = traced.lower().as_text()
         except Exception as error:  # The user's code may raise anything.
@@ -63,11 +67,11 @@ class TracedHook:
         _, records = traced.out_info
         by_position, self.record_tree = jax.tree.flatten(records)
         self.record_specs = [Spec(record.shape[1:], record.dtype) for record in by_position]
+        self.has_loop = not operations.isdisjoint({"while", "scan"})
         self.is_random = _uses_last_input(traced)
         self._digest = hashlib.sha256(code.encode())
         for constant in traced.jaxpr.consts:  # The text need not hold the arrays that the function closes over.
-            is_key = jax.dtypes.issubdtype(jax.typeof(constant).dtype, jax.dtypes.prng_key)
-            self._digest.update(np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes())
+            self._digest.update(np.asarray(jax.random.key_data(constant) if _is_key(constant) else constant).tobytes())
 
     def __repr__(self) -> str:
         return (
@@ -127,6 +131,10 @@ def _place_of(hook: Hook, layers: int) -> int | str:
 
 def _spec_of(leaf: Any) -> Spec:
     """Describes a number, or an array of any library. As elsewhere in JAX, 64-bit types become 32-bit ones."""
+    if isinstance(leaf, str | os.PathLike):
+        raise ValueError("its weights and args must be trees of numbers and arrays, but one holds a text or a path")
+    if isinstance(leaf, Array) and _is_key(leaf):
+        raise ValueError("its weights or args hold a random key, as a dropout layer does; draw from at.key instead")
     if not hasattr(leaf, "dtype"):
         leaf = np.asarray(leaf)
     dtype = np.dtype(str(leaf.dtype).removeprefix("torch."))
@@ -151,9 +159,27 @@ def _checked_result(result: Any, x: Array) -> tuple[Array, Tree]:
         leaf = jnp.asarray(leaf)
         return leaf.astype(jnp.float32) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
 
-    return jnp.asarray(changed, x.dtype), jax.tree.map(as_recorded, record)
+    record = jax.tree.map(as_recorded, record)
+    if not all(isinstance(node, Array) for node in _leaves_of_plain_nodes(record)):
+        raise ValueError("its record must be made of arrays, dicts, lists and tuples")
+    return jnp.asarray(changed, x.dtype), record
+
+
+def _leaves_of_plain_nodes(tree: Tree) -> Leaves:
+    return jax.tree.leaves(tree, is_leaf=lambda node: not isinstance(node, dict | list | tuple | None))
 
 
 def _uses_last_input(traced: Traced) -> bool:
     jaxpr = traced.jaxpr.jaxpr
-    return any(used is jaxpr.invars[-1] for equation in jaxpr.eqns for used in equation.invars)
+    _, used_inputs = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+    return used_inputs[-1]
+
+
+def _is_key(array: Any) -> bool:
+    return jax.dtypes.issubdtype(jax.typeof(array).dtype, jax.dtypes.prng_key)
+
+
+def _refuse_callbacks(operations: set[str]) -> None:
+    """Refuses Python code at run time. Its errors would stop the engine, and no program's key could cover it."""
+    if any(name.endswith("callback") or name == "debug_print" for name in operations):
+        raise ValueError("it calls back into Python, as jax.debug.print does; return what you want to see as a record")

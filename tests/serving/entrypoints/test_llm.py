@@ -162,8 +162,8 @@ def test_a_failing_engine_raises_and_does_not_hang(start, monkeypatch):
 def test_the_public_names():
     names = """AsyncEngineArgs AsyncLLM BeamSearchOutput BeamSearchParams BeamSearchSequence
         CompletionOutput EmbeddingRequestOutput EmbedsPrompt Encoder
-        EngineStoppedError ImageRows InputError LLM LoRARequest Logprob RequestOutput
-        RequestOutputKind SamplingParams StreamingInput StructuredOutputsParams TextPrompt TokensPrompt
+        EngineStoppedError Hook ImageRows InputError LLM LoRARequest Logprob RequestOutput
+        RequestOutputKind SamplingParams Session StreamingInput StructuredOutputsParams TextPrompt TokensPrompt
         load_differentiable""".split()  # noqa: SIM905
     assert sorted(getattr(intarsia, name).__name__ for name in intarsia.__all__) == names
 

@@ -15,9 +15,10 @@ from intarsia.serving.entrypoints import session as session_module
 from tests.support import tiny
 from tests.support.adapted import save_adapter
 from tests.support.plain_loop import PlainLoop
-from tests.support.reference import TOLERANCE, Reference, greedy
-from tests.support.serving import wait_until_nothing_is_held
-from tests.support.tiny_hooks import HOOKS, SHAKE, assert_same_records, with_arguments
+from tests.support.reference import TOLERANCE, Reference, assert_complete, greedy
+from tests.support.serving import slowed, wait_for, wait_until_nothing_is_held
+from tests.support.tiny_hooks import BEND, HOOKS, SHAKE, THINK, TILT, assert_same_records, with_arguments
+from tests.support.tiny_vision import picture
 
 IDS = list(range(3, 20))
 
@@ -161,7 +162,7 @@ def test_a_sequence_that_overflows_undoes_the_whole_step(hooked, reference):
 def test_it_follows_an_update_of_the_weights(llm, folder_of, reference):
     new = Reference(folder_of("llama"))
     tiny.randomised(new.model)
-    with llm.session([IDS, IDS[:2]]) as session:
+    with llm.session([IDS, IDS[:2]], hidden_states_layer=-1) as session:
         llm.update_weights(new.model)
         try:
             assert_stands_as(session, [PlainLoop(new).feed(ids) for ids in (IDS, IDS[:2])])
@@ -169,6 +170,50 @@ def test_it_follows_an_update_of_the_weights(llm, folder_of, reference):
             llm.update_weights(folder_of("llama"))
         session.feed([7, None])
         assert_stands_as(session, [PlainLoop(reference).feed(ids) for ids in ([*IDS, 7], IDS[:2])])
+
+
+def test_records_follow_the_model_but_hooks_keep_their_weights(hooked, folder_of, reference):
+    new = Reference(folder_of("llama"))
+    tiny.randomised(new.model)
+    with hooked.session(IDS, hooks=["bend", "tilt"]) as session, ThreadPoolExecutor(1) as pool:
+        try:
+            hooked.update_weights(new.model)
+            hooked.update_weights(-TILT.weights, hook="tilt")
+            loop = PlainLoop(new, hooks=[BEND, TILT]).feed(IDS)
+            assert_same_records(session.hooks[0]["bend"], loop.records()["bend"], TOLERANCE)
+            with slowed(hooked):
+                beside = pool.submit(hooked.generate, IDS, greedy(30, hooks=["tilt"]))
+                wait_for(lambda: hooked._service.statistics()["running"])
+                assert_stands_as(session, [loop])
+                assert not beside.done()
+                [output] = beside.result()
+        finally:
+            hooked.update_weights(folder_of("llama"))
+            hooked.update_weights(TILT.weights, hook="tilt")
+    PlainLoop(new, hooks=[replace(TILT, weights=-TILT.weights)]).feed(IDS).assert_generates(output.outputs[0], 30)
+
+
+def test_latent_steps_one_at_a_time_stay_one_span(hooked, reference):
+    step = {"type": "latent", "steps": 1}
+    with hooked.session(IDS[:3], hooks=["think"]) as session:
+        for _ in range(9):
+            session.feed([step])
+        assert len(session._sequences[0].prompt.spans) == 1
+        assert_stands_as(session, [PlainLoop(reference, hooks=[THINK]).feed(IDS[:3], step | {"steps": 9})])
+
+
+@pytest.mark.slow
+def test_a_picture_or_its_rows_as_an_item(vision_of):
+    llm, _ = vision_of("qwen3-vl")
+    image = picture(50, 23)
+    [expected] = llm.generate({"prompt_parts": [IDS, image, [7]]}, greedy())
+    with llm.session([IDS] * 2) as session:
+        session.feed([image, *llm.encode_images(image)])
+        session.feed([7, 7])
+        session.feed(["", None])
+        for output in session.generate(greedy()):
+            assert_complete(output.outputs[0], 8)
+            assert output.outputs[0].logprobs == expected.outputs[0].logprobs
 
 
 def test_closing_dropping_and_interrupting_give_all_back(llm, reference, monkeypatch):
@@ -204,7 +249,7 @@ def test_closing_dropping_and_interrupting_give_all_back(llm, reference, monkeyp
         ("feed", [1, 300], r"items\[1\]"),
         ("feed", [1, np.ones((2, 47))], r"items\[1\].*48"),
         ("feed", [1, np.full((1, 48), np.nan)], "NaN"),
-        ("feed", [[1] * 112, 1], "129 long"),
+        ("feed", [[1] * 111, 1], "128 long"),
         ("select", [2], "below 2"),
         ("select", [0.5], "integers"),
         ("generate", SamplingParams(hooks=["bend"]), "keeps the hooks"),

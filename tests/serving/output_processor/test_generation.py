@@ -44,7 +44,7 @@ def tokenizer(request):
 def stream(tokenizer, text, prompt="x", kind=RequestOutputKind.DELTA, **options):
     """Streams the tokens, and gives each output's only choice. `prompt=None` stands for one row."""
     ids = np.array([0] if prompt is None else tokenizer.encode(prompt), np.int32)
-    params = SamplingParams(output_kind=kind, **options)
+    params = SamplingParams(output_kind=kind, max_tokens=None, **options)
     request = Request(Prompt(ids, np.full(len(ids), prompt is not None)), params, LogitConstraints(params, 999), 99)
     generation, outputs = Generation("0", [request], tokenizer, lambda _: None), []
     for token in tokenizer.encode(text, False) if isinstance(text, str) else text:

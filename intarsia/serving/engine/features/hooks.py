@@ -10,7 +10,7 @@ from jaxtyping import Int, Shaped
 from intarsia.serving.engine.batch.results import SamplerResult, StepOutput
 from intarsia.serving.engine.batch.scheduler_output import SchedulerOutput
 from intarsia.serving.engine.batch.step import DRAW, Forward, Sample, as_words
-from intarsia.serving.engine.request.hooks import HookRecords, HookUse
+from intarsia.serving.engine.request.hooks import HookRecords, HookUse, words_of_seed
 from intarsia.serving.engine.request.prompt import Prompt
 from intarsia.serving.engine.request.request import Request
 from intarsia.serving.engine.request.spans.latent import LatentRows
@@ -50,7 +50,12 @@ class Hooks(Feature):
         self._args: dict[tuple[str, int], bytes] = {}  # This has the key of its arguments, by slot.
         self._in_flight: dict[SchedulerOutput, list[_Read]] = {}
 
-    def can_load(self, uses: Iterable[HookUse]) -> bool:
+    def restore_weights(self) -> None:
+        """Gives the running requests their weights back, after `load` has put others there between two steps."""
+        for slot, request in self.subscribers.items():
+            self.load(_uses_of(request).values(), slot)
+
+    def _can_load(self, uses: Iterable[HookUse]) -> bool:
         others = {use.name for use in uses if self._weights.get(use.name) != use.weights.key}
         return not others or all(others.isdisjoint(_uses_of(request)) for request in self.subscribers.values())
 
@@ -66,7 +71,7 @@ class Hooks(Feature):
             self._args[name, slot] = use.args.key
 
     def has_room(self, request: Request) -> bool:
-        return request.prompt.hooks is None or self.can_load(_uses_of(request).values())
+        return request.prompt.hooks is None or self._can_load(_uses_of(request).values())
 
     def competes(self, request: Request, blocked: Request) -> bool:
         of_blocked = _uses_of(blocked)
@@ -98,7 +103,10 @@ class Hooks(Feature):
         for name, runs in self._runs_by_hook(batch).items():
             inputs = np.zeros(len(forward.tokens), HOOK_INPUT)
             for request, positions, tokens in runs:
-                _switch_on(inputs, tokens, request.prompt, positions, request.seed)
+                inputs["is_on"][tokens] = True
+                inputs["position"][tokens] = positions
+                if (hooks := request.prompt.hooks) and hooks.is_random:
+                    inputs["seed"][tokens] = hooks.seeds_at(positions, request.seed)
             forward.inputs[feature_name(name)] = as_words(inputs)
             if _uses_of(runs[0].request)[name].no_records:
                 tokens = np.concatenate([run.tokens for run in runs], dtype=np.int32)
@@ -143,22 +151,8 @@ def switch_on_for_logits(sample: Sample, entry: int, prompt: Prompt, position: i
         name = feature_name(use.name)
         if name not in sample.inputs:
             sample.inputs[name] = as_words(np.zeros(len(sample.entries), HOOK_INPUT))
-        inputs = sample.inputs[name].view(HOOK_INPUT)[:, 0]
-        _switch_on(inputs, np.array([entry]), prompt, np.array([position]), seed)
-        inputs["id"][entry] = token
-
-
-def _switch_on(
-    inputs: Shaped[np.ndarray, " tokens"],
-    tokens: Int[np.ndarray, " positions"],
-    prompt: Prompt,
-    positions: Int[np.ndarray, " positions"],
-    seed: int,
-) -> None:
-    inputs["is_on"][tokens] = True
-    inputs["position"][tokens] = positions
-    if prompt.hooks and prompt.hooks.is_random:
-        inputs["seed"][tokens] = prompt.hooks.seeds_at(positions, seed)
+        # Logits are never kept, so forks and samples each draw from their own seed, even at a position that they share.
+        sample.inputs[name].view(HOOK_INPUT)[entry, 0] = (True, position, token, words_of_seed(seed))
 
 
 def _uses_of(request: Request) -> dict[str, HookUse]:

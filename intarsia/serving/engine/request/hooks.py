@@ -15,6 +15,10 @@ from intarsia.serving.types.hook import AT_LOGITS
 Leaves = list[np.ndarray]  # The engine sees each of a hook's trees as a flat list.
 
 
+def words_of_seed(seed: int) -> tuple[int, int]:
+    return divmod(seed % 2**64, 2**32)
+
+
 @dataclass(frozen=True, eq=False)
 class Arrays:
     """A hook's weights, or a request's arguments for it."""
@@ -58,7 +62,8 @@ class HookUse:
 @dataclass(frozen=True, eq=False)
 class UsedHooks:
     by_name: dict[str, HookUse]
-    for_bare_steps: str | None = None  # The latent steps that name no hook pass through this one.
+    # The latent steps that name no hook pass through this one. If there are several, such steps are refused.
+    for_bare_steps: tuple[str, ...] = ()
     # In a stream or a session, the positions before each end had that seed. The others have the request's own.
     seed_ends: tuple[int, ...] = ()
     earlier_seeds: tuple[int, ...] = ()
@@ -86,8 +91,9 @@ class UsedHooks:
         return b"".join(use.key for _, use in sorted(self.by_name.items()) if use.is_at_layer)
 
     def for_steps(self, steps: LatentRows) -> HookUse | None:
-        name = steps.hook or (None if steps.top_k else self.for_bare_steps)
-        return self.by_name[name] if name else None
+        if steps.hook:
+            return self.by_name[steps.hook]
+        return self.by_name[self.for_bare_steps[0]] if self.for_bare_steps and not steps.top_k else None
 
     def with_seed_until(self, end: int, seed: int) -> "UsedHooks":
         """Notes the seed of the positions so far, so that they draw the same if they are computed again."""
@@ -97,7 +103,7 @@ class UsedHooks:
         return replace(self, seed_ends=(*self.seed_ends[:kept], end), earlier_seeds=(*self.earlier_seeds[:kept], seed))
 
     def seeds_at(self, positions: Int[np.ndarray, " positions"], own_seed: int) -> UInt32[np.ndarray, "positions 2"]:
-        seeds = [divmod(seed % 2**64, 2**32) for seed in (*self.earlier_seeds, own_seed)]
+        seeds = [words_of_seed(seed) for seed in (*self.earlier_seeds, own_seed)]
         return np.array(seeds, np.uint32)[np.searchsorted(self.seed_ends, positions, side="right")]
 
 

@@ -85,16 +85,12 @@ class Prompt:
         return -1 if any(self.overlaps(position, position + 1)) else int(self.ids[position])
 
     def with_last_rows_joined(self) -> "Prompt":
-        """Joins the last two spans if they are short runs of plain rows, so that feeding row by row makes few spans."""
+        """Joins the last two spans if they are like steps or short runs of plain rows, so that a session has few."""
         if len(self.spans) < 2:
             return self
         first, second = self.spans[-2:]
-        are_neighbours = first.end == second.start and second.end - first.start <= _MOST_JOINED_ROWS
-        if not (are_neighbours and isinstance(first.rows, np.ndarray) and isinstance(second.rows, np.ndarray)):
-            return self
-        if {first.placement.modality, second.placement.modality} != {"rows"} or first.rows.dtype != second.rows.dtype:
-            return self
-        return replace(self, spans=(*self.spans[:-2], Span(first.start, np.concatenate([first.rows, second.rows]))))
+        rows = _joined(first, second) if first.end == second.start else None
+        return self if rows is None else replace(self, spans=(*self.spans[:-2], replace(first, rows=rows)))
 
     @cached_property
     def _latent_spans(self) -> list[Span]:
@@ -138,3 +134,14 @@ class Prompt:
             if span.start >= end:
                 return
             yield span, max(start, span.start), min(end, span.end)
+
+
+def _joined(first: Span, second: Span) -> SpanContent | None:
+    count = second.end - first.start
+    if isinstance(first.rows, LatentRows) and isinstance(second.rows, LatentRows):
+        steps = replace(first.rows, steps=count)
+        return steps if steps == replace(second.rows, steps=count) else None
+    if not (isinstance(first.rows, np.ndarray) and isinstance(second.rows, np.ndarray)) or count > _MOST_JOINED_ROWS:
+        return None
+    are_plain = first.placement.modality == second.placement.modality == "rows"
+    return np.concatenate([first.rows, second.rows]) if are_plain and first.rows.dtype == second.rows.dtype else None

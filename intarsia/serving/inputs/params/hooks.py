@@ -48,8 +48,6 @@ class LoadedHooks:
         arguments = {}
         for name, given in (params.hooks or {}).items():
             use = self._find(name, _PARAM)
-            if use.at == AT_LOGITS and params.soft_steps:
-                raise InputError(f"soft_steps cannot be used with {name!r}, which is a hook on the logits.", _PARAM)
             example = self._traced[name].hook.args
             leaves = _read_arguments(example, given, iter(use.args.leaves), f"{_PARAM}[{name!r}]")
             arguments[name] = Arrays.of(list(leaves))
@@ -57,13 +55,17 @@ class LoadedHooks:
 
     def for_prompt(self, prompt: Prompt, arguments: Mapping[str, Arrays], start: int = 0) -> UsedHooks | None:
         """Returns the prompt's hooks: those that it has so far or else these, and those that its parts name."""
-        named = self.named_by(span.rows for span, _, _ in prompt.overlaps(start, len(prompt)))
+        contents = [span.rows for span, _, _ in prompt.overlaps(start, len(prompt))]
+        named = self.named_by(contents)
         hooks = prompt.hooks
         if start:
             _check_same(hooks, arguments)
         elif arguments:
             uses = {name: replace(self.by_name[name], args=args) for name, args in arguments.items()}
-            hooks = UsedHooks(uses, _hook_for_bare_steps(uses, named))
+            unnamed = [name for name, use in uses.items() if use.at == AT_LATENT and name not in named]
+            hooks = UsedHooks(uses, tuple(unnamed))
+        if hooks:
+            _check_steps(hooks, [rows for rows in contents if isinstance(rows, LatentRows)])
         if not named:
             return hooks
         hooks = hooks or UsedHooks({})
@@ -126,7 +128,9 @@ def _read_weights(hook: TracedHook, source: Any) -> Arrays:
     if given.keys() != specs.keys():
         raise ValueError(f"The weights have {_listed(given)}; expected {_listed(specs)}.")
     names = {path: path or "The array" for path in specs}
-    return Arrays.of([checked_copy(name, to_array(given[path], name), specs[path]) for path, name in names.items()])
+    # A mask for the logits may well hold minus infinity.
+    check = partial(checked_copy, may_be_infinite=hook.at == AT_LOGITS)
+    return Arrays.of([check(name, to_array(given[path], name), specs[path]) for path, name in names.items()])
 
 
 def _by_path(tree: Any) -> dict[str, Any]:
@@ -173,6 +177,9 @@ def _form_of(example: Any, children: Mapping[str, Any]) -> str:
 
 
 def _as_argument(given: Any, default: np.ndarray, field: str) -> np.ndarray:
+    if isinstance(given, bool) and default.dtype != bool:
+        message = f"{field} is {given}; expected numbers, or None for the default. Leave a hook out to switch it off."
+        raise InputError(message, _PARAM)
     array = to_array(given, field)
     fits_type = array.dtype.kind in "biu" or is_float(array.dtype)
     if not fits_type or array.shape != default.shape:
@@ -186,14 +193,14 @@ def _as_argument(given: Any, default: np.ndarray, field: str) -> np.ndarray:
     return converted
 
 
-def _hook_for_bare_steps(uses: Mapping[str, HookUse], named: Sequence[str]) -> str | None:
-    """Returns the latent hook that is switched on and that no part names."""
-    spare = [name for name, use in uses.items() if use.at == AT_LATENT and name not in named]
-    if len(spare) > 1:
-        raise InputError(
-            f"{' and '.join(spare)} are all hooks for latent steps, so each part must name its own.", _PARAM
-        )
-    return spare[0] if spare else None
+def _check_steps(hooks: UsedHooks, all_steps: Sequence[LatentRows]) -> None:
+    for steps in all_steps:
+        if steps.top_k and hooks.on_logits:
+            name = hooks.on_logits[0].name
+            raise InputError(f"soft_steps cannot be used with {name!r}, which is a hook on the logits.", _PARAM)
+        if not (steps.top_k or steps.hook) and len(hooks.for_bare_steps) > 1:
+            names = " and ".join(hooks.for_bare_steps)
+            raise InputError(f"{names} are all hooks for latent steps, so each part must name its own.", _PARAM)
 
 
 def _check_same(hooks: UsedHooks | None, arguments: Mapping[str, Arrays]) -> None:

@@ -26,6 +26,7 @@ _PEFT_TYPES = ("PROMPT_TUNING", "P_TUNING", "PREFIX_TUNING")
 class SoftPrompt(NamedTuple):
     rows: Float[np.ndarray, "rows hidden"] | KVPrefix
     leads: bool  # If True, it goes before a chat's template and BOS, which is where PEFT trains it.
+    precedes_bos: bool = True  # A KV prefix that is not PEFT's has its own BOS, as it does when it is given as a part.
 
 
 class SoftPrompts:
@@ -67,7 +68,7 @@ class SoftPrompts:
 def _load(name: str, source: Any, model: Checkpoint, limits: Limits, admit: Callable[[int], None]) -> SoftPrompt:
     """Reads a PEFT folder or its name on the hub, a tensor file, or arrays. The hub is reached as for the model."""
     field = f"The soft prompt {name!r}"
-    leads = False
+    is_pefts = False
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
         if path.is_file():
@@ -76,14 +77,14 @@ def _load(name: str, source: Any, model: Checkpoint, limits: Limits, admit: Call
             raise ValueError(f"{field} names {path}, and there is no such file.")
         else:
             source = _from_peft(model.beside(source), field)
-            leads = True
+            is_pefts = True
     if isinstance(source, Mapping) and "keys" in source:
         check_model_takes_prefix(limits, field)
         prefix = read_prefix(source["keys"], source.get("values"), limits, field, lambda _, size: admit(size))
-        return SoftPrompt(prefix, leads=True)
+        return SoftPrompt(prefix, leads=True, precedes_bos=is_pefts)
     rows = read_rows(source, limits.hidden_size, field)
     admit(stored_bytes(rows, limits.activation_dtype))
-    return SoftPrompt(own_copy(rows, limits.activation_dtype, field), leads)
+    return SoftPrompt(own_copy(rows, limits.activation_dtype, field), leads=is_pefts)
 
 
 def _from_file(path: Path) -> bytes | dict[str, np.ndarray]:

@@ -24,7 +24,7 @@ from intarsia.serving.worker.state import BackboneState, Resident
 from intarsia.serving.worker.traced_hook import Leaves, Positions, TracedHook
 
 _READS_PER_CALL = 16
-# A GPU runs a hook with fewer weights than this in every step, since a branch would cost more.
+# A GPU runs a hook with no loop and fewer weights than this in every step, since a branch would cost more.
 _LEAST_BYTES_TO_BRANCH = 2**24
 
 
@@ -65,11 +65,13 @@ class _Hooked(DeviceFeature):
     def _apply(
         self, state: HookState, inputs: dict[str, Array], slots: Array, x: Float[Array, "positions width"]
     ) -> tuple[Float[Array, "positions width"], Leaves]:
-        args = [by_slot[slots] for by_slot in state.args]
-        changed, records = self.hook(
-            state.weights, x, Positions(args, inputs["position"], inputs["id"], inputs["seed"])
-        )
-        return jnp.where(inputs["is_on"][:, None] == 1, changed, x), jax.tree.leaves(records)
+        is_on = inputs["is_on"] == 1
+        # The other positions repeat one that has the hook on, since a loop in it might never end on what they hold.
+        sources = jnp.where(is_on, jnp.arange(len(x)), is_on.argmax())
+        args = [by_slot[slots[sources]] for by_slot in state.args]
+        positions = Positions(args, inputs["position"][sources], inputs["id"][sources], inputs["seed"][sources])
+        changed, records = self.hook(state.weights, x[sources], positions)
+        return jnp.where(is_on[:, None], changed, x), jax.tree.leaves(records)
 
 
 @dataclass(frozen=True)
@@ -108,7 +110,8 @@ class _InBackbone(_Hooked):
             return [lax.dynamic_update_slice_in_dim(*pair, 0, 0) for pair in zip(buffers, new, strict=True)], x
 
         weight_bytes = sum(spec.size * spec.dtype.itemsize for spec in self.hook.weight_specs)
-        if is_due is None and self.on_gpu and weight_bytes < _LEAST_BYTES_TO_BRANCH:
+        is_cheap = weight_bytes < _LEAST_BYTES_TO_BRANCH and not self.hook.has_loop
+        if is_due is None and self.on_gpu and is_cheap:
             return run(0, (records, x))
         is_needed = step.inputs["is_on"].any() & (True if is_due is None else is_due)
         return lax.fori_loop(0, is_needed.astype(jnp.int32), run, (records, x))

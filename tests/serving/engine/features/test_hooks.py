@@ -3,6 +3,7 @@
 import threading
 from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -127,6 +128,41 @@ def test_whatever_a_function_depends_on_keys_its_programs(spec):
     assert len(set(keys)) == len(keys) and scaled_by(2) == keys[0]
 
 
+def test_only_a_hook_that_reads_its_key_is_random(spec):
+    hooks = [replace(hook, function=jax.jit(hook.function)) for hook in (CLAMP, SHAKE)]
+    assert [hook.is_random for hook in load_hooks(hooks, spec)] == [False, True]
+
+
+@pytest.mark.slow
+def test_a_loop_a_mask_noise_on_the_logits_and_two_latent_hooks(start, reference):
+    def shrink(weights, x, at):
+        return jax.lax.while_loop(lambda x: jnp.linalg.norm(x) >= at.args, lambda x: 0.9 * x, x)
+
+    def gumbel(mask, x, at):
+        return x + mask + 50 * jax.random.gumbel(at.key, x.shape)
+
+    mask = np.where(np.arange(300) < 200, 0, -np.inf)
+    looping = Hook(name="shrink", at=1, function=shrink, args=np.float32(3))
+    noisy = Hook(name="gumbel", at="logits", function=gumbel, weights=mask)
+    llm = start(hooks=[looping, noisy, THINK, replace(THINK, name="other")])
+    plain, shrunk = llm.generate([IDS] * 2, [greedy(), greedy(hooks=["shrink"])])
+    assert_as_with(reference, [], plain)
+    assert_as_with(reference, [looping], shrunk)
+
+    [expected] = llm.generate(IDS, SamplingParams(n=4, seed=1, max_tokens=1, hooks=["gumbel"]))
+    with llm.session(IDS, hooks={"gumbel": None, "think": 1, "other": 2}) as session:
+        [found] = session.generate(SamplingParams(n=4, seed=1, max_tokens=1))
+        assert [one.token_ids for one in found.outputs] == [one.token_ids for one in expected.outputs]
+        session.feed([{"type": "latent", "steps": 1, "hook": "other"}])
+        with pytest.raises(InputError, match="each part must name its own"):
+            session.feed([{"type": "latent", "steps": 1}])
+        with pytest.raises(InputError, match="soft_steps cannot be used"):
+            session.generate(SamplingParams(soft_steps=1))
+        session.select([0] * 4)
+        tokens = session.logits().argmax(1)
+        assert len(set(tokens)) > 2 and tokens.max() < 200
+
+
 def test_keys_come_from_the_seed_and_the_position(hooked, reference):
     def noise_of(output):
         return output.outputs[0].hooks["shake"]
@@ -176,7 +212,7 @@ def test_a_hook_may_rule_tokens_out_and_drafts_stay_right(start, reference):
     def few(weights, x, at):
         return jnp.where(jnp.arange(len(x)) < at.args, x, -jnp.inf)
 
-    ngram = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
+    ngram = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
     llm = start(hooks=[CLAMP, Hook(name="few", at="logits", function=few, args=3)], speculative_config=ngram)
     [output] = llm.generate(IDS, SamplingParams(max_tokens=30, logprobs=5, hooks=["few"]))
     assert set(output.outputs[0].token_ids) <= {0, 1, 2}
@@ -198,6 +234,10 @@ def test_a_hook_may_rule_tokens_out_and_drafts_stay_right(start, reference):
         ({"function": lambda weights, x, at: x[1:]}, r"'bend' cannot be loaded: .*returns \(47,\)"),
         ({"function": lambda weights, x, at: None}, "'bend' cannot be loaded: .*returns NoneType"),
         ({"function": lambda x: x}, "'bend' cannot be loaded: .*positional argument"),
+        ({"function": lambda weights, x, at: (x, jax.debug.print("{}", x))}, "'bend' .*calls back into Python"),
+        ({"function": lambda weights, x, at: (x, jax.tree_util.Partial(abs, x))}, "'bend' .*dicts, lists and tuples"),
+        ({"weights": "bend.safetensors"}, "'bend' cannot be loaded: .*a text or a path"),
+        ({"weights": jax.random.key(0)}, "'bend' cannot be loaded: .*draw from at.key"),
         ({"at": 4}, "'bend' cannot be loaded: .*expected a layer from 0 to 3"),
         ({"at": "attention"}, "'bend' cannot be loaded: .*'latent' or 'logits'"),
         ({"args": {"scale": "large"}}, "'bend' cannot be loaded: .*numbers and arrays"),
@@ -219,6 +259,7 @@ def test_a_bad_hook_is_refused_by_name(spec, changes, message):
         ({"hooks": {"clamp": "lambda x: x"}}, "clamp"),
         ({"hooks": {"clamp": abs}}, "clamp"),
         ({"hooks": {"clamp": np.nan}}, "NaN"),
+        ({"hooks": {"clamp": False}}, "Leave a hook out to switch it off"),
         ({"hooks": {"bend": 1}}, "a dict with any of these keys: scale, start"),
         ({"hooks": {"bend": {"size": 1}}}, "a dict with any of these keys"),
         ({"hooks": {"bend": {"start": 1.5}}}, "int32 cannot hold"),

@@ -117,6 +117,8 @@ def test_a_saved_prefix_leads_a_chat(llm, reference, tmp_path):
     for part in (prefix, {"type": "soft_prompt", "name": "saved"}):
         [output] = llm.chat([{"role": "user", "content": [part, question]}], greedy())
         reference.assert_same(output, reference.embed(IDS[:7] + plain.prompt_token_ids))
+        [output] = llm.generate({"prompt_parts": [part, "Why?"]}, greedy(1))
+        assert len(output.prompt_token_ids) == 7 + 4  # It gets no second BOS.
     llm.unload_soft_prompt("saved")
 
 

@@ -114,7 +114,7 @@ def test_an_idle_stream_can_be_aborted(llm):
     [
         ("text", InputError, "must be StreamingInput"),
         (KeyError("of the caller"), KeyError, "of the caller"),
-        (StreamingInput([1] * 125), InputError, "The stream holds 5 so far"),
+        (StreamingInput([1] * 125), InputError, "session holds 5 so far"),
         (StreamingInput({"prompt": "a", "cache_salt": "x"}), InputError, "one cache_salt"),
         (StreamingInput("a", SamplingParams(n=2)), InputError, "n must be 1"),
         (StreamingInput("a", SamplingParams(stop="x")), InputError, "stop strings"),
