@@ -220,7 +220,13 @@ def test_a_flag_that_cannot_be_obeyed_is_refused(line, message):
         ({"prompt_lookup_min": 3, "prompt_lookup_max": 2}, "is above"),
         ({"method": None, "model": "ngram"}, 'use "method": "ngram"'),
         ({"method": "[ngram]"}, 'use "method": "ngram"'),
-        ({"model": "a/draft"}, "key 'model' is not supported"),
+        ({"model": "a/draft"}, "takes no model"),
+        ({"draft_width": 2}, "key 'draft_width' is not supported"),
+        ({"method": "eagle"}, "method 'eagle' is not supported"),
+        ({"method": "eagle3"}, "needs a model"),
+        ({"method": "mtp", "prompt_lookup_max": 3}, "only for"),
+        ({"rejection_sample_method": "synthetic"}, "must be standard"),
+        ({"num_speculative_tokens_per_batch_size": [[4, 1, 3]]}, "first batch size, last batch size"),
     ],
 )
 def test_a_speculative_config_is_not_corrected_in_silence(given, message):

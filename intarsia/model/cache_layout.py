@@ -7,7 +7,8 @@ holds some positions of one group's layers. There is one cache array for each sh
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from intarsia.model.context import PagedKV, SlotState, State
 
@@ -59,6 +60,15 @@ class CacheLayout:
                 group_of[index] = group_of[owner]
                 place_of[index] = place_of[owner]
         return cls(tuple(windows), depths, dict(recurrent_depths), shape_of, group_of, place_of)
+
+    def from_layer(self, first: int) -> "CacheLayout":
+        """Returns the layout as the layers from this one on see it, which count themselves from 0."""
+
+        def renumbered(by_layer: dict[int, Any]) -> dict[int, Any]:
+            return {index - first: value for index, value in by_layer.items() if index >= first}
+
+        shape_of, group_of, place_of = map(renumbered, (self.shape_of, self.group_of, self.place_of))
+        return replace(self, shape_of=shape_of, group_of=group_of, place_of=place_of)
 
 
 def _choose_group_size(layer_counts: Counter[int | None]) -> int:

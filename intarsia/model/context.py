@@ -190,6 +190,10 @@ class LayerContext(ABC):
         """Runs the gated recurrence. The current layer must declare a `SlotState`."""
         raise TypeError(f"{type(self).__name__} keeps no recurrent state.")
 
+    def cached_keys_and_values(self, layer: int) -> tuple[Array, Array]:
+        """Returns the keys and the values that a layer's cache holds at the tokens' own positions."""
+        raise TypeError(f"{type(self).__name__} keeps no cache.")
+
     def enter_layer(self, x: Array) -> Array:
         """Sees what each layer is about to get, and may record or change it."""
         return x

@@ -76,6 +76,7 @@ class Metrics(Collector):
             metric.add_metric(self._label_values, statistics[key])
             yield metric
         yield self._inter_token_latency()
+        yield self._accepted_by_position(statistics["accepted_by_depth"])
         yield self._cache_config()
         if self._service.limits.adapter_slots:
             yield self._adapters_in_use(statistics["running_adapters"], statistics["waiting_adapters"])
@@ -92,6 +93,13 @@ class Metrics(Collector):
         buckets = SECONDS if "seconds" in name else _TOKEN_BUCKETS
         histogram = Histogram(f"vllm:{name}", help_text, _LABELS, registry=self._registry, buckets=buckets)
         return histogram.labels(*self._label_values)
+
+    def _accepted_by_position(self, counts: Sequence[int]) -> Metric:
+        name = "vllm:spec_decode_num_accepted_tokens_per_pos"
+        metric = CounterMetricFamily(name, "Draft tokens accepted, by their place.", labels=(*_LABELS, "position"))
+        for position, count in enumerate(counts):
+            metric.add_metric((*self._label_values, str(position)), count)
+        return metric
 
     def _cache_config(self) -> Metric:
         limits = self._service.limits

@@ -36,7 +36,7 @@ OF_ENGINES = "int8", "tensor parallelism", "experts and recurrent state"
 FEATURES = *OF_REQUESTS, "prefix cache", "preemption", "speculation", *OF_ENGINES
 NEVER_TOGETHER = [
     ("speculation", "hidden states"),
-    ("speculation", "structured output"),
+    ("speculation", "KV prefixes"),
     ("KV prefixes", "experts and recurrent state"),
     ("sessions", "priority"),
 ]
@@ -179,7 +179,7 @@ def happened(monkeypatch):
     """By a request's seed: what the scheduler really did to it."""
     seen = {}
     victim = Policy.victim
-    roll_back = Speculator._roll_back
+    move_back = Speculator._move_back
 
     def note(request, feature):
         seen.setdefault(request.params.seed, set()).add(feature)
@@ -189,12 +189,12 @@ def happened(monkeypatch):
         note(request, "preemption")
         return request
 
-    def note_drafts(speculator, slot, draft):
+    def note_drafts(speculator, slot, rejected):
         note(speculator.subscribers[slot], "speculation")
-        roll_back(speculator, slot, draft)
+        move_back(speculator, slot, rejected)
 
     monkeypatch.setattr(Policy, "victim", note_preemption)
-    monkeypatch.setattr(Speculator, "_roll_back", note_drafts)
+    monkeypatch.setattr(Speculator, "_move_back", note_drafts)
     return seen
 
 

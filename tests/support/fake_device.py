@@ -12,8 +12,19 @@ import numpy as np
 
 from intarsia.compile_cache.buckets import Ladder
 from intarsia.serving.engine.batch.limits import SNAPSHOTS_PER_STEP, Limits
-from intarsia.serving.engine.batch.step import DRAW, LAST_OF_SLOT, LOOKED_UP, NO_STATE, SAMPLED, UPLOADED
+from intarsia.serving.engine.batch.step import (
+    DISCARDED,
+    DRAW,
+    LAST_OF_SLOT,
+    LOOKED_UP,
+    NO_STATE,
+    SAMPLED,
+    UPLOADED,
+    drafted_id,
+)
 from intarsia.serving.engine.features.latent_steps import LATENT
+from intarsia.serving.engine.features.spec_decode.on_device import DRAFT_ENTRY
+from intarsia.serving.engine.features.spec_decode.speculator import DRAFTS_INPUT, SETTLE_ENTRY
 
 VOCAB = 7
 ROW = 1000  # a row [x, x] is fed as the value ROW + x
@@ -120,6 +131,10 @@ class Solo:
 class FakeComputed:
     is_finite: np.ndarray
     hidden: np.ndarray
+    drafts: np.ndarray
+
+    def read(self, index):
+        return self.drafts
 
     def finite(self):
         return self.is_finite
@@ -158,6 +173,10 @@ class FakeDevice:
         self.adapter_numbers = {-1: 0}  # by adapter slot
         self.last_token = np.zeros(limits.slots, int)
         self.last_hidden = np.zeros(limits.slots, int)
+        self.last_depth = np.zeros(limits.slots, int)
+        self.rejected = np.zeros(limits.slots, int)
+        self.drafts = np.zeros((limits.slots, limits.most_drafts), int)
+        self.guessed_state = np.zeros(limits.slots, int)
         self.steering = np.full(limits.steering_rows, UNWRITTEN)
         self.calls = []
         self.computed = 0
@@ -194,6 +213,35 @@ class FakeDevice:
         for slot, top_k, _ in entries[entries["top_k"] > 0].tolist():
             self.last_hidden[slot] = mixed(self.last_hidden[slot], top_k)
 
+    def settle(self, words):
+        entries = words.view(SETTLE_ENTRY)[:, 0]
+        assert len(entries) in self.limits.draft_buckets.sizes
+        for slot, token, drafted, was_judged, state in entries[entries["slot"] < self.limits.slots].tolist():
+            accepted = self.last_depth[slot] * was_judged
+            self.rejected[slot] = drafted - accepted
+            self.last_hidden[slot] = self.hidden[token + accepted]
+            if self.limits.has_state:
+                self.states[slot] = self.states[state + accepted]
+
+    def draft(self, words):
+        """The drafter is the model without adapters or steering, and errs now and then. It writes to the same pages."""
+        entries = words.view(DRAFT_ENTRY)[:, 0]
+        assert len(entries) in self.limits.draft_buckets.sizes
+        page_size = self.limits.page_size
+        for entry in entries[entries["is_live"] == 1]:
+            slot = entry["slot"]
+            start = entry["position"] - entry["is_unsure"] * self.rejected[slot]
+            for depth in range(entry["depth"], entry["depth"] + self.limits.draft_block):
+                position = start + depth
+                value = self.drafts[slot, min(depth, len(self.drafts[0])) - 1] if depth else self.last_token[slot]
+                for pages, window in zip(self.page_table[slot], self.limits.kv_windows, strict=True):
+                    self.cache[pages[position // page_size], position % page_size] = value
+                    value = attend(self.cache[pages].ravel(), position, position, window)
+                if self.limits.has_state:
+                    state = self.guessed_state[slot] if depth else self.states[slot]
+                    value = self.guessed_state[slot] = checksum([state, value])
+                self.drafts[slot, depth : depth + 1] = (value + (value % 5 == 0)) % VOCAB
+
     def forward(self, step):
         self.calls.append("forward")
         count = step.sequences["tokens"].sum()
@@ -202,6 +250,11 @@ class FakeDevice:
         self.computed += count
         tokens = step.tokens[:count]
         self.page_table[tokens["slot"], :, tokens["page_index"]] = tokens["pages"]
+        if "drafts" in step.inputs:
+            self._move_back(step, step.inputs["drafts"].view(DRAFTS_INPUT)["is_unsure"][:count, 0])
+        depth = drafted_id(0) - tokens["id"]
+        tokens["id"][depth >= 0] = self.drafts[tokens["slot"][depth >= 0], depth[depth >= 0]]
+        self.ids = tokens["id"]
 
         values = np.array([self._input(step, index) for index in range(count)])
         is_spoilt = np.isin(tokens["slot"], tokens["slot"][values == POISON])  # one such row spoils its whole chunk
@@ -220,7 +273,7 @@ class FakeDevice:
         last = np.cumsum(sequences["tokens"]) - 1
         assert (tokens["position"][last, 0] + 1 == sequences["kv_len"]).all()
         self.last_hidden[sequences["slot"]] = values[last]
-        return FakeComputed(~is_spoilt[last], values)
+        return FakeComputed(~is_spoilt[last], values, self.drafts.copy())
 
     def sample(self, step):
         self.calls.append("sample")
@@ -230,11 +283,27 @@ class FakeDevice:
             entries["token"] == LAST_OF_SLOT, self.last_hidden[entries["slot"]], self.hidden[entries["token"]]
         )
         is_draw = entries["target"] == DRAW
-        self.last_token[entries["slot"][is_draw]] = hidden[is_draw] % VOCAB
         chosen = np.where(is_draw, hidden % VOCAB, entries["target"])
+        for index in np.flatnonzero(is_draw):
+            slot, depth, token = entries[["slot", "depth", "token"]][index].tolist()
+            assert depth <= index
+            if depth and chosen[index - 1] != self.ids[token]:
+                chosen[index] = DISCARDED
+            else:
+                self.last_token[slot] = chosen[index]
+                self.last_depth[slot] = depth
         for entry in np.flatnonzero(entries["ranks_allowed"]):
             chosen[entry] = beam_logprobs(hidden[entry]).argmax()
         return FakeSampled(chosen, hidden, entries["ranks_allowed"])
+
+    def _move_back(self, step, is_unsure):
+        tokens = step.tokens[: len(is_unsure)]
+        excess = is_unsure * self.rejected[tokens["slot"]]
+        tokens["position"] -= excess[:, None]
+        tokens["last_visible"] -= excess
+        tokens["pages"] = self.page_table[tokens["slot"], :, tokens["position"][:, 0] // self.limits.page_size]
+        counts = step.sequences["tokens"]
+        step.sequences["kv_len"] -= excess[np.cumsum(counts) - 1] * (counts > 0)
 
     def _input(self, step, index):
         token = step.tokens[index]

@@ -11,7 +11,6 @@ from intarsia.model.towers.bucket import Bucket
 from intarsia.serving.engine.features.beams import BeamSearch
 from intarsia.serving.engine.features.lora import Adapter
 from intarsia.serving.engine.features.sessions import OnlyFed
-from intarsia.serving.engine.features.spec_decode.ngram import NgramProposer, make_proposer
 from intarsia.serving.engine.request.constraints import LogitConstraints
 from intarsia.serving.engine.request.hidden_states import HiddenStateCollector
 from intarsia.serving.engine.request.page_keys import PageKeys
@@ -128,7 +127,6 @@ def make_request(
     keys = PageKeys.of(prompt, limits.page_size, adapter.key if adapter else b"") if cached else None
     features = {
         Adapter: adapter,
-        NgramProposer: make_proposer(limits.speculation, prompt, params, constraints),
     }
     if params.return_hidden_states:
         features[HiddenStateCollector] = HiddenStateCollector(params, len(prompt), prompt.prefix_length)
@@ -138,13 +136,9 @@ def make_request(
     )
 
 
-def without_drafts(request):
-    return {kind: entry for kind, entry in request.features.items() if kind is not NgramProposer}
-
-
 def as_piece(request, earlier=None, **changes):
     """A piece of a stream. Its prompt must begin with all that the earlier piece has been fed."""
-    piece = replace(request, features=without_drafts(request), retained=Retained(), **changes)
+    piece = replace(request, features=dict(request.features), retained=Retained(), **changes)
     if earlier:
         piece.parent = earlier.retained
         piece.start = earlier.fed_length
@@ -176,7 +170,7 @@ def prefilled(parts, windows=(None,), adapter_number=0, latent_steps=0, has_stat
 
 def as_search(request, width):
     """The requests that get the results of a beam search."""
-    results = [replace(request, features=without_drafts(request), output_ids=[], logprobs=[]) for _ in range(width)]
+    results = [replace(request, features=dict(request.features), output_ids=[], logprobs=[]) for _ in range(width)]
     search = BeamSearch(results, length_penalty=1)
     for result in results:
         result.features[BeamSearch] = search

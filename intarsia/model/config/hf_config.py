@@ -103,10 +103,10 @@ def _as_transformers_config(written: dict[str, Any]) -> Any:
     import transformers
 
     if written["model_type"] != "ultravox":
-        return _load_auto_config(written)
+        return load_auto_config(written)
     # transformers has no class for Ultravox.
     parts = {
-        part: _load_auto_config({"model_type": default_type} | (written.get(part) or {}))
+        part: load_auto_config({"model_type": default_type} | (written.get(part) or {}))
         for part, default_type in (("text_config", "llama"), ("audio_config", "whisper"))
     }
     config = transformers.PreTrainedConfig(**ultravox.CONFIG_DEFAULTS | written | dict.fromkeys(parts))
@@ -116,7 +116,7 @@ def _as_transformers_config(written: dict[str, Any]) -> Any:
     return config
 
 
-def _load_auto_config(written: Mapping[str, Any]) -> Any:
+def load_auto_config(written: Mapping[str, Any]) -> Any:
     """Passes a config through a file, since transformers applies some of its rules only to what it reads itself."""
     import transformers
 

@@ -124,8 +124,8 @@ class Gemma4Attention(Attention):
         q, *keys_and_values = self.project(weights, x, context)
         k = self.keys(weights, keys_and_values[0], context)
         v = self.v_norm(weights["v_norm"], keys_and_values[-1], context)
-        if _carried_name(self.window) in context.carried:
-            context.carried = context.carried | {_carried_name(self.window): (k, v)}
+        if carried_name(self.window) in context.carried:
+            context.carried = context.carried | {carried_name(self.window): (k, v)}
         return self.output(weights, context.attend(self.queries(weights, q, context), k, v), context)
 
 
@@ -141,11 +141,11 @@ class SharedAttention(Attention):
 
     def __call__(self, weights: Tree, x: Float[Array, "tokens hidden"], context: LayerContext) -> Array:
         [q] = self.project(weights, x, context)
-        k, v = context.carried[_carried_name(self.window)]
+        k, v = context.carried[carried_name(self.window)]
         return self.output(weights, context.attend(self.queries(weights, q, context), k, v), context)
 
 
-def _carried_name(window: int | None) -> str:
+def carried_name(window: int | None) -> str:
     return f"keys and values, window {window}"
 
 
@@ -278,5 +278,5 @@ class Prologue(Block):
             context.carried[_LAYER_INPUTS] = self.layer_inputs(weights["layer_inputs"], x, context)
         for kv in self.shared:
             zeros = jnp.zeros((len(x), kv.shard_kv_heads(context.shards), kv.head_dim), x.dtype)
-            context.carried[_carried_name(kv.window)] = (zeros, zeros)
+            context.carried[carried_name(kv.window)] = (zeros, zeros)
         return x

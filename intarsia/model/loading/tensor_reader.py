@@ -55,7 +55,7 @@ class TensorReader:
         self._place = place
         self._tensors = with_experts_upright({our_name(name): tensor for name, tensor in tensors.items()})
         self._quantization = quantization
-        self._replaced: Container[str] = ()
+        self._replaced: set[str] = set()
         self.on_read: Callable[[str], None] = lambda name: None
 
     @property
@@ -75,11 +75,15 @@ class TensorReader:
         """Returns a reader in which these plain tensors take the place of the stored ones, quantized or not."""
         reader = copy.copy(self)
         reader._tensors = {**self._tensors, **tensors}
-        reader._replaced = tensors.keys()
+        reader._replaced = {*self._replaced, *tensors}
         return reader
 
     def has(self, name: str) -> bool:
         return self._open_if_there(name) is not None
+
+    def as_stored(self, name: str) -> StoredTensor:
+        """Opens a tensor of any type, such as a table of ids."""
+        return self._tensors[name]()
 
     def scheme_of(self, name: str) -> Scheme | None:
         tensor = self._open(name) if self._quantization else None

@@ -28,6 +28,11 @@ class RaggedBatch:
     # This is a token's own position, or the last position of its span if that is bidirectional. It never decreases
     # along a sequence.
     last_visible: Int[Array, " tokens"]
+    # No token sees a position before this one. No token may lie before it either.
+    first_key: int = struct.field(pytree_node=False, default=0)
+
+    def first_visible(self, window: Int[Array, ""]) -> Int[Array, " tokens"]:
+        return jnp.maximum(self.positions - window + 1, self.first_key)
 
     @property
     def counts(self) -> Int[Array, " seqs"]:
@@ -90,7 +95,7 @@ class AttentionCall:
 
     @property
     def first_visible(self) -> Int[Array, " tokens"]:
-        return jnp.maximum(self.batch.positions - self.window + 1, 0)
+        return self.batch.first_visible(self.window)
 
 
 class RaggedIndex(NamedTuple):

@@ -67,6 +67,7 @@ class CpuAttention(AttentionKernel):
             np.zeros(0, np.float32) if call.sinks is None else call.sinks,
             type=cpu_type_code(self.cache_dtype),
             page_size=np.int32(self.page_size),
+            first_key=np.int32(call.batch.first_key),
             scale=np.float32(call.scale),
             soft_cap=np.float32(call.soft_cap or 0),
         )

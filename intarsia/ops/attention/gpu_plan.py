@@ -68,7 +68,7 @@ class GpuPlan(NamedTuple):
 
 def plan_step(batch: RaggedBatch, window: Int[Array, ""], sizes: BlockSizes) -> GpuPlan:
     tokens = batch.tokens
-    first_visible = jnp.maximum(batch.positions - window + 1, 0)
+    first_visible = batch.first_visible(window)
     is_split = _choose_split(batch, first_visible, sizes)
     splits, split_starts, tile_of_token = _split_keys(batch, first_visible, sizes, is_split)
     tiles = None

@@ -27,6 +27,7 @@ struct AttentionCall {
   int64_t seqs, max_pages, heads, kv_heads, dim, padded_dim, page_size, page_slots, window;
   float scale, soft_cap;
   const float* sinks = nullptr;  // by head
+  int64_t first_key = 0;
 };
 
 // For each KV head, a page holds its keys as [padded_dim, page_slots] and then its values as [page_slots, padded_dim].
@@ -123,7 +124,7 @@ template <class T, class Math> class Attention : AttentionCall {
   }
 
   Span span_of(int64_t seq, int64_t token) const {
-    return {int32_t(std::max<int64_t>(0, position_of(seq, token) - window + 1)), last_visible[token]};
+    return {int32_t(std::max<int64_t>(first_key, position_of(seq, token) - window + 1)), last_visible[token]};
   }
 
   Span span_of(const Task& task) const {

@@ -57,7 +57,7 @@ ffi::Error take(Indices ids, Packed panels, Packed sides, ffi::Result<Floats> ou
 ffi::Error attention(Floats q, Floats k, Floats v, ffi::AnyBuffer, Indices page_table, Indices kv_lens,
                      Indices query_starts, Indices last_visible, Indices layer, Indices window, Floats sinks,
                      ffi::Result<Floats> out, ffi::Result<ffi::AnyBuffer> cache, int32_t type, int32_t page_size,
-                     float scale, float soft_cap) {
+                     int32_t first_key, float scale, float soft_cap) {
   auto cache_shape = cache->dimensions();
   int64_t layers = cache_shape[0];
   int64_t kv_heads = cache_shape[2];
@@ -73,7 +73,7 @@ ffi::Error attention(Floats q, Floats k, Floats v, ffi::AnyBuffer, Indices page_
       static_cast<char*>(cache->untyped_data()) + *layer.typed_data() * (cache->size_bytes() / layers),
       out->typed_data(),
       seqs, max_pages, heads, kv_heads, dim, padded_dim, page_size, page_slots, *window.typed_data(),
-      scale, soft_cap, data_or_null(sinks),
+      scale, soft_cap, data_or_null(sinks), first_key,
   };
   attend(type, call);
   clear_from(out, query_starts.typed_data()[seqs]);
@@ -282,6 +282,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(intarsia_attention, attention,
         .Ret<ffi::AnyBuffer>()  // cache
         .Attr<int32_t>("type")
         .Attr<int32_t>("page_size")
+        .Attr<int32_t>("first_key")
         .Attr<float>("scale")
         .Attr<float>("soft_cap"));
 

@@ -6,9 +6,19 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from intarsia.serving.engine.batch.limits import Limits
-from intarsia.serving.engine.batch.results import DISCARDED, SamplerResult, StepOutput
+from intarsia.serving.engine.batch.results import SamplerResult, StepOutput
 from intarsia.serving.engine.batch.scheduler_output import SchedulerOutput
-from intarsia.serving.engine.batch.step import DRAW, NONE_ALLOWED, NOT_FINITE, Call, Computed, Device, Sample, Sampled
+from intarsia.serving.engine.batch.step import (
+    DISCARDED,
+    DRAW,
+    NONE_ALLOWED,
+    NOT_FINITE,
+    Call,
+    Computed,
+    Device,
+    Sample,
+    Sampled,
+)
 from intarsia.serving.engine.features import BUILT_IN_FEATURES
 from intarsia.serving.engine.forward_builder import ForwardBuilder
 from intarsia.serving.engine.gil_handoff import GilHandoff
@@ -75,7 +85,7 @@ class EngineCore:
         features = self.features.active
         computed = self._launch_backbone(batch)
         self._read_results()
-        samples = self._launch_samplers(batch)
+        samples = self._launch_samplers(batch, computed)
         if computed or samples:
             self._in_flight = _InFlight(batch, features, computed, samples)
         if not self._run_ahead:
@@ -170,8 +180,10 @@ class EngineCore:
         self._counts["padding_tokens"] += len(forward.tokens) - batch.token_count
         return self.device.forward(forward)
 
-    def _launch_samplers(self, batch: SchedulerOutput) -> list[tuple[Sample, Owners, Sampled]]:
-        draws = plan_draws(batch, self.manager.slots)
+    def _launch_samplers(
+        self, batch: SchedulerOutput, computed: Computed | None
+    ) -> list[tuple[Sample, Owners, Sampled]]:
+        draws = plan_draws(batch, self.manager.slots, computed)
         for feature in self.features.active:
             feature.prepare_sample(batch, draws)
         launched = []

@@ -6,7 +6,7 @@ from jaxtyping import Shaped
 from intarsia.serving.engine.batch.limits import Limits
 from intarsia.serving.engine.batch.scheduler_output import Chunk, SchedulerOutput
 from intarsia.serving.engine.batch.slots import SlotTable
-from intarsia.serving.engine.batch.step import LOOKED_UP, NO_STATE, SEQUENCE, UPLOADED, Forward, token_record
+from intarsia.serving.engine.batch.step import LOOKED_UP, NO_STATE, SAMPLED, SEQUENCE, UPLOADED, Forward, token_record
 from intarsia.serving.engine.kv_cache.manager import CacheManager
 
 
@@ -57,8 +57,8 @@ class ForwardBuilder:
         return tokens
 
     def _fill_ids(self, chunk: Chunk, tokens: Shaped[np.ndarray, " tokens"]) -> None:
-        known = chunk.size - chunk.tentative
-        tokens["id"][:known] = chunk.request.ids(chunk.start, chunk.start + known)
+        # A draft follows the slot's last token, and its feature names the others.
+        tokens["id"] = SAMPLED if chunk.tentative else chunk.request.ids(chunk.start, chunk.end)
         rotary_offsets = chunk.request.prompt.rotary_offsets
         if rotary_offsets is not None:
             positions = np.arange(chunk.start, chunk.end)

@@ -9,14 +9,14 @@ from intarsia.serving.engine.batch.draws import Draws
 from intarsia.serving.engine.batch.limits import Limits
 from intarsia.serving.engine.batch.scheduler_output import SchedulerOutput
 from intarsia.serving.engine.batch.slots import SlotTable
-from intarsia.serving.engine.batch.step import BASE_WEIGHTS, DRAW, SAMPLER_ENTRY, Sample
+from intarsia.serving.engine.batch.step import BASE_WEIGHTS, DRAW, SAMPLER_ENTRY, Computed, Sample
 from intarsia.serving.engine.request.request import Request
 
 Entries = Shaped[np.ndarray, " entries"]
 Owners = Shaped[np.ndarray, " entries"]  # Each entry belongs to the request at its index.
 
 
-def plan_draws(batch: SchedulerOutput, slots: SlotTable) -> Draws:
+def plan_draws(batch: SchedulerOutput, slots: SlotTable, computed: Computed | None) -> Draws:
     """Plans a draw at the end of each sequence that is past its prefill.
 
     Call it after the step before has been read, since that may have ended requests and given their slots to others.
@@ -27,7 +27,7 @@ def plan_draws(batch: SchedulerOutput, slots: SlotTable) -> Draws:
     entries = slots.sampler_entry[drawing_slots]
     entries["token"] = np.cumsum(batch.ends - batch.starts)[drawing] - 1
     entries["index"] = batch.ends[drawing] - slots.prompt_len[drawing_slots]
-    return Draws(entries, batch.requests[drawing])
+    return Draws(entries, batch.requests[drawing], computed)
 
 
 def build_samples(batch: SchedulerOutput, draws: Draws, limits: Limits) -> Iterator[tuple[Sample, Owners]]:
@@ -68,12 +68,15 @@ def _in_buckets(
     entries: Entries, owners: Owners, draws: Draws, head: int, limits: Limits
 ) -> Iterator[tuple[Sample, Owners]]:
     buckets = limits.sampler_buckets
-    for start in range(0, len(entries), buckets.top):
-        part = slice(start, start + buckets.top)
-        count = len(entries[part])
+    while len(entries):
+        count = min(len(entries), buckets.top)
+        if count < len(entries):
+            count -= int(entries["depth"][count])  # One call judges all of a draft.
         padded = np.zeros(buckets.fit(count), SAMPLER_ENTRY)
-        padded[:count] = entries[part]
-        yield Sample(padded, _inputs_by_entry(padded, owners[part], draws), head), owners[part]
+        padded[:count] = entries[:count]
+        yield Sample(padded, _inputs_by_entry(padded, owners[:count], draws), head), owners[:count]
+        entries = entries[count:]
+        owners = owners[count:]
 
 
 def _inputs_by_entry(entries: Entries, owners: Owners, draws: Draws) -> dict[str, np.ndarray]:
@@ -81,6 +84,8 @@ def _inputs_by_entry(entries: Entries, owners: Owners, draws: Draws) -> dict[str
     for name, by_request in draws.inputs.items():
         for entry in np.flatnonzero(entries["target"] == DRAW).tolist():
             own = by_request.get(owners[entry])
+            if isinstance(own, list):
+                own = own[entries["depth"][entry]]
             if own is None:
                 continue
             if name not in inputs:

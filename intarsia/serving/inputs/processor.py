@@ -14,7 +14,6 @@ from intarsia.serving.engine.features.attention import WantedAttention
 from intarsia.serving.engine.features.beams import BeamSearch
 from intarsia.serving.engine.features.lora import Adapter
 from intarsia.serving.engine.features.masks import Grammar
-from intarsia.serving.engine.features.spec_decode.ngram import NgramProposer, make_proposer
 from intarsia.serving.engine.request.constraints import LogitConstraints
 from intarsia.serving.engine.request.hidden_states import HiddenStateCollector
 from intarsia.serving.engine.request.hooks import Arrays, HookRecords
@@ -227,9 +226,6 @@ class InputProcessor:
             search = BeamSearch(samples, params.length_penalty)
             for sample in samples:
                 sample.features[BeamSearch] = search
-        elif proposer := make_proposer(self._limits.speculation, prompt, params, compiled.constraints):
-            for sample in samples:
-                sample.features[NgramProposer] = copy.copy(proposer)
         return samples
 
     def _make_request(

@@ -7,6 +7,7 @@
 The prompt ends with the first message's `<|start|>assistant`.
 """
 
+import copy
 import re
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -166,6 +167,12 @@ class HarmonyMatcher:
         writes_its_own_header = matcher.validate_tokens([harmony.start_id]) == 1  # A grammar for calls does.
         if not writes_its_own_header:
             self._lead += harmony.answer_header_ids
+
+    def deep_copy(self) -> "HarmonyMatcher":
+        other = copy.copy(self)
+        other._matcher = self._matcher.deep_copy()
+        other._lead = self._lead.copy()
+        return other
 
     def consume_token(self, token: int) -> bool:
         if not self._lead:

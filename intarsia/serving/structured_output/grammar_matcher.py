@@ -6,7 +6,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from cachetools.func import ttl_cache
@@ -66,6 +66,11 @@ class MatcherGrammar(Grammar):
     def failure(self) -> str | None:
         """Returns why llguidance gave up, if it did."""
         return self._failure
+
+    def fork(self) -> Self:
+        other = super().fork()
+        other._matchers = [matcher.deep_copy() for matcher in self._matchers]
+        return other
 
     def _find_failure(self) -> str | None:
         for matcher in self._matchers:

@@ -1,5 +1,7 @@
 """Enforces `thinking_token_budget` with token masks, which the sampler's programs already take."""
 
+from typing import Self
+
 import numpy as np
 from jaxtyping import UInt32
 
@@ -43,6 +45,11 @@ class ThinkingBudget(Grammar):
     @property
     def failure(self) -> str | None:
         return self._grammar.failure if self._grammar else None
+
+    def fork(self) -> Self:
+        other = super().fork()
+        other._grammar = self._grammar and self._grammar.fork()
+        return other
 
     def token_mask(self, output_ids: list[int]) -> UInt32[np.ndarray, " words"] | None:
         for index in range(self._consumed, len(output_ids)):

@@ -42,17 +42,21 @@ def buffer_specs(model: ServedModel, limits: Limits) -> Buffers:
         shape: model.attention.cache_spec(depth, limits.pages, *shape)
         for shape, depth in model.cache_layout.depths.items()
     }
+    for feature in features:
+        caches |= feature.state_by_page(limits)
     backbone = BackboneState(
         caches=caches,
         recurrent=recurrent_specs(model, limits.state_entries),
         page_table=ints(limits.kv_groups, limits.slots, limits.page_table_width),
         hidden=rows(limits.token_budget),
+        ids=ints(limits.token_budget),
         last_hidden=rows(limits.slots),
         features={feature.name: feature.state(limits) for feature in features},
     )
     bias: Any = Spec((limits.slots, limits.vocab_size), np.float32)
     sampler = SamplerState(
         last_token=ints(limits.slots),
+        last_depth=ints(limits.slots),
         history=ints(limits.slots, limits.vocab_size),
         bias=bias,
         listed_ids=ints(limits.slots, MAX_LISTED_IDS),

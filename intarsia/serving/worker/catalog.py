@@ -18,6 +18,7 @@ from intarsia.serving.engine.batch.step import LOOK_UP_IDS, SAMPLER_ENTRY, SEQUE
 from intarsia.serving.types.sampling_params import MAX_LISTED_IDS
 from intarsia.serving.worker.buffers import Buffers, allocate, buffer_specs
 from intarsia.serving.worker.features import device_features
+from intarsia.serving.worker.features.drafts import DRAFTER_WEIGHTS
 from intarsia.serving.worker.programs.backbone import backbone, look_up
 from intarsia.serving.worker.programs.pages import fork, set_pages
 from intarsia.serving.worker.programs.records import ints, words_of
@@ -53,6 +54,7 @@ class _Catalog:
             recurrent=_SPLIT,
             page_table=_SAME,
             hidden=_SAME,
+            ids=_SAME,
             last_hidden=_SAME,
             features={feature.name: feature.partition for feature in self._features},
         )
@@ -75,6 +77,8 @@ class _Catalog:
         limits = self._limits
         specs = self._specs
         weights = model.weight_specs()
+        if model.drafter:
+            weights = weights | {DRAFTER_WEIGHTS: model.drafter_specs()}
         for feature in self._features:
             weights = feature.backbone_weights(limits, weights)
         # XLA's own matmuls can read int8, or one layer of a stack, where cuBLAS would need a copy.
@@ -109,6 +113,7 @@ class _Catalog:
                 model.tokenwise,
                 limits.processes_logprobs,
                 features,
+                limits.most_drafts,
             )
             states = {name: state.features[name] for name in inputs}
             per_call = words_of(size, SAMPLER_ENTRY), head_size_spec(limits), states, inputs
@@ -117,9 +122,9 @@ class _Catalog:
                 f"sampler_{size}",
                 sampler,
                 static=(spec,),
-                arguments=(head_matrix, self._specs.sampler, state.hidden, state.last_hidden, *per_call),
+                arguments=(head_matrix, self._specs.sampler, state.hidden, state.ids, state.last_hidden, *per_call),
                 donated=(1,),
-                inputs=(_SPLIT, _SAME, _SAME, _SAME, *partitions),
+                inputs=(_SPLIT, _SAME, _SAME, _SAME, _SAME, *partitions),
             )
             yield Program(
                 f"logits_{size}",

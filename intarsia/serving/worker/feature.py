@@ -8,6 +8,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from intarsia.compile_cache.programs import Program
+from intarsia.model.cache_layout import KVShape
 from intarsia.model.params import Tree
 from intarsia.model.sharding import REPLICATED
 from intarsia.serving.engine.batch.limits import Limits
@@ -73,6 +74,10 @@ class DeviceFeature:
         """Returns the shapes of what it keeps between steps."""
         return None
 
+    def state_by_page(self, limits: Limits) -> dict[KVShape, Any]:
+        """Returns the shapes of any arrays that it keeps beside the KV cache's. Their second axis is the page."""
+        return {}
+
     def inputs(self, limits: Limits, tokens: int) -> Any:
         """Returns the shape of what a backbone of this bucket takes for it, or None."""
         return None
@@ -108,6 +113,10 @@ class DeviceFeature:
 
     # The backbone traces these, in this order.
 
+    def revise(self, step: BackboneStep) -> BackboneStep:
+        """Returns the step with the tokens and sequences that the model and all features are to see."""
+        return step
+
     def prepare_inputs(self, step: BackboneStep) -> Any:
         """Returns what the other methods get as `step.inputs`. Work that all layers share belongs here."""
         return step.inputs
@@ -135,6 +144,10 @@ class DeviceFeature:
         self, step: BackboneStep, carry: Any, q: Array, sinks: Float[Array, " heads"] | None, layer: Int[Array, ""]
     ) -> Any:
         """Sees the queries of a layer that attends, and returns the new carry."""
+        return carry
+
+    def leave_model(self, step: BackboneStep, carry: Any, weights: Tree, hidden: Rows, context: Any) -> Any:
+        """Sees the final hidden states, and returns the new carry. It may change the caches in the `PagedContext`."""
         return carry
 
     def end_step(self, step: BackboneStep, carry: Any) -> Any:

@@ -15,6 +15,7 @@ from intarsia.serving.engine.batch.limits import Limits
 from intarsia.serving.engine.batch.step import BASE_WEIGHTS, Call, Forward, Sample, as_words
 from intarsia.serving.worker.feature import Handler
 from intarsia.serving.worker.features import device_features
+from intarsia.serving.worker.features.drafts import DRAFTER_WEIGHTS
 from intarsia.serving.worker.programs.sampler import Records
 from intarsia.serving.worker.served_model import ServedModel
 from intarsia.serving.worker.state import Resident, WeightSet, placed_like
@@ -64,9 +65,11 @@ class JaxDevice:
         weights: Tree,
         tower_weights: Mapping[str, Tree],
         programs: Mapping[str, Compiled],
+        drafter_weights: Tree = None,
     ) -> None:
         self._model = model
         self._limits = limits
+        self._drafter_weights = drafter_weights
         self.features = device_features(model, limits)
         self._handlers = dict(_HANDLERS)
         for feature in self.features:
@@ -103,6 +106,7 @@ class JaxDevice:
             resident.weight_sets[step.weight_set].head,
             resident.sampler,
             resident.backbone.hidden,
+            resident.backbone.ids,
             resident.backbone.last_hidden,
             *self._arguments_of(step),
         )
@@ -139,6 +143,8 @@ class JaxDevice:
             head_size = placed_like(np.array(limits.base_vocab_size, np.int32), self.resident.sampler.last_token)
         base = WeightSet(weights["embedding"], self._model.spec.head_matrix(weights), head_size, self._writer.towers)
         self.resident.weight_sets = {BASE_WEIGHTS: base}
+        if self._drafter_weights:
+            weights = weights | {DRAFTER_WEIGHTS: self._drafter_weights}
         for feature in self.features:
             weights = feature.backbone_weights(limits, weights)
         self.resident.backbone_weights = dict(weights)

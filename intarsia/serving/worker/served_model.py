@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from intarsia.model.cache_layout import CacheLayout
-from intarsia.model.context import PagedKV
+from intarsia.model.context import PagedKV, State
+from intarsia.model.drafters.drafter import Drafter
 from intarsia.model.loading import loader
 from intarsia.model.loading.weight_formats import Formats
 from intarsia.model.params import Tree, params_in
@@ -22,6 +23,7 @@ from intarsia.ops.quantization import Scheme
 from intarsia.ops.recurrent.kernel import RecurrentKernel
 from intarsia.ops.registry import choose_tokenwise, with_scaled_kernel
 from intarsia.ops.tokenwise.xla import Tokenwise
+from intarsia.serving.config.speculative import SpeculativeConfig
 from intarsia.serving.worker.feature import DeviceFeature
 from intarsia.serving.worker.traced_hook import TracedHook
 
@@ -43,6 +45,8 @@ class ServedModel:
     # The repr keys the programs on disk. It leaves the towers out, since only a tower's own programs depend on it.
     towers: tuple[Tower, ...] = field(default=(), repr=False)
     hooks: tuple[TracedHook, ...] = field(default=(), repr=False)  # Their features have them in the programs' keys.
+    speculation: SpeculativeConfig | None = field(default=None, repr=False)
+    drafter: Drafter | None = field(default=None, repr=False)  # Its feature has it in the programs' keys.
     # These come beside the built-in features. The programs that trace them have them in their keys.
     added_features: tuple[DeviceFeature, ...] = field(default=(), repr=False)
 
@@ -71,7 +75,7 @@ class ServedModel:
     @property
     def schemes(self) -> list[Scheme]:
         """Returns the schemes of the checkpoint's quantized matrices, as one shard holds them."""
-        schemes = (param.scheme(self.shards) for param in params_in(self.spec.params()))
+        schemes = (param.scheme(self.shards) for param in params_in(self.all_params))
         return list(dict.fromkeys(filter(None, schemes)))
 
     @property
@@ -86,7 +90,16 @@ class ServedModel:
 
     @cached_property
     def cache_layout(self) -> CacheLayout:
-        return CacheLayout.of(self.spec.states(), self.shards)
+        return CacheLayout.of(self.layer_states, self.shards)
+
+    @property
+    def layer_states(self) -> list[State | None]:
+        """Returns what each layer keeps between steps. A drafter's layers follow the model's."""
+        return self.spec.states() + (self.drafter.states() if self.drafter else [])
+
+    @property
+    def all_params(self) -> list[Tree]:
+        return [self.spec.params(), self.drafter.params() if self.drafter else None]
 
     def head_shape(self, kv: PagedKV) -> HeadShape:
         """Returns the heads that one shard has of a layer that attends."""
@@ -97,6 +110,10 @@ class ServedModel:
     def weight_specs(self) -> Tree:
         """Returns the shapes and types of the language model's weights, on one shard."""
         return self._weight_specs
+
+    def drafter_specs(self) -> Tree:
+        """Returns the same for the drafter's weights, or None."""
+        return loader.weight_specs(self.drafter.params(), self.formats, self.shards) if self.drafter else None
 
     @cached_property
     def _weight_specs(self) -> Tree:

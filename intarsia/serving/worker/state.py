@@ -28,6 +28,7 @@ class BackboneState:
     page_table: Int[Array, "kv_groups slots max_pages"]
     # This has one size for every bucket, so that samplers need not be compiled for each.
     hidden: Float[Array, "budget hidden"]
+    ids: Int[Array, " budget"]  # The last step was fed these.
     last_hidden: Float[Array, "slots hidden"]
     features: dict[str, Any]  # Each device feature has its state here, under its name.
 
@@ -37,6 +38,7 @@ class SamplerState:
     """Each slot's last token, and what `set_options` sent for it."""
 
     last_token: Int[Array, " slots"]
+    last_depth: Int[Array, " slots"]  # This many draft tokens were right before it in its step.
     history: Int[Array, "slots vocab"]
     bias: Float[Array, "slots vocab"]
     listed_ids: Int[Array, "slots listed"]
@@ -60,6 +62,7 @@ class Resident:
     sampler: SamplerState
     backbone_weights: Tree
     weight_sets: dict[int, WeightSet]
+    latest_drafts: Int[Array, "slots drafts"] | None = None
 
     def set_feature_state(self, name: str, state: Any) -> None:
         self.backbone = replace(self.backbone, features=self.backbone.features | {name: state})

@@ -34,7 +34,9 @@ from tests.support.fake_requests import (
 )
 
 WINDOWS = [(None,), (None,), (5,), (1, None), (None, 8, 8), (3, 13)]
-NGRAM = SpeculativeConfig(num_speculative_tokens=3, prompt_lookup_min=1, prompt_lookup_max=2, disable_by_batch_size=4)
+NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
+DRAFTER = {"method": "mtp", "num_speculative_tokens_per_batch_size": [[1, 1, 5], [2, 3, 2], [4, 4, 0], [5, 8, 1]]}
+SPECULATIONS = [None, None, *map(SpeculativeConfig.of, [NGRAM, DRAFTER, DRAFTER])]
 REQUESTS = 30
 # Random traffic may miss these, which need a stream's piece or an outdated adapter. request/test_status.py makes them.
 RARE_MOVES = {
@@ -64,7 +66,8 @@ def draw_limits(draw):
         page_size=draw.choice([1, 3, 4, 16]),
         max_model_len=draw.choice([32, 48, 64]),
         kv_windows=draw.choice(WINDOWS),
-        speculation=draw.choice([None, NGRAM]),
+        speculation=draw.choice(SPECULATIONS),
+        draft_block=draw.choice([1, 1, 7]),
         encoder_rows=draw.choice([9, 30]),
         encoder_budget=draw.choice([1, 8]),
         has_state=draw.random() < 0.5,
@@ -173,7 +176,7 @@ def random_traffic(seed):
     limits = draw_limits(draw)
     engine = EngineCore(limits, FakeDevice(limits), run_ahead=draw.random() < 0.8)
     masks = engine.features.find(TokenMasks)
-    masks._masks_of = lambda requests: dict.fromkeys(one for one in requests if draw.random() < 0.7)  # or late
+    masks._masks_of = lambda drafts: {one: [None] * 6 for one in drafts if draw.random() < 0.7}  # or late
     woken = []
     engine.manager.wake = lambda *arguments: woken.append(arguments)
     stems = [draw_stem(draw, limits) for _ in range(3)]
@@ -298,7 +301,9 @@ def test_random_traffic_gives_each_request_its_solo_result(first_seed, moves):
         happened["preemptions"] += counts["preemptions"]
         happened["hits", any(limits.kv_windows), limits.has_state] += counts["cached_tokens"]
         happened["encoder calls"] += counts["encoder_calls"]
-        happened["accepted drafts", limits.has_state] += counts["accepted_draft_tokens"]
+        if limits.speculation:
+            kind = "ngram" if limits.speculation.method == "ngram" else limits.has_state
+            happened["accepted drafts", kind] += counts["accepted_draft_tokens"]
         happened["rejected drafts"] += counts["draft_tokens"] - counts["accepted_draft_tokens"]
         happened["searches", limits.has_state] += sum(
             len(one.beams) > 1 and bool(one.request.output_ids) for one in sent
@@ -308,6 +313,6 @@ def test_random_traffic_gives_each_request_its_solo_result(first_seed, moves):
         happened["KV prefixes", any(limits.kv_windows)] += sum(isinstance(one.parts[0], Prefix) for one in sent)
         happened["forks of sessions", limits.has_state] += sum(len(one.heirs) > 1 for one in sent)
         happened["draws with no prefill"] += sum(one.request.cached_tokens == len(one.request.prompt) for one in sent)
-    assert len(+happened) == 18, happened
+    assert len(+happened) == 19, happened
     never_made = {(old, new) for old, allowed in MOVES.items() for new in allowed} - moves
     assert never_made <= RARE_MOVES

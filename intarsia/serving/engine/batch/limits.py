@@ -10,6 +10,7 @@ from intarsia.serving.config.speculative import SpeculativeConfig
 
 # A step writes at most this many snapshots from the middle of chunks. Skipping more costs only a later hit.
 SNAPSHOTS_PER_STEP = 32
+_MOST_DRAFTING = 64  # A larger batch leaves no arithmetic over for drafts.
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class Limits:
     adapter_room: AdapterRoom = AdapterRoom()
     layers: int = 1
     speculation: SpeculativeConfig | None = None
+    draft_block: int = 1  # One pass of the drafter takes this many positions of each sequence.
+    may_skip_drafter: bool = False  # If True, a step without drafts may spare the drafter the work of following it.
     processes_logprobs: bool = False  # If True, logprobs are those that tokens are drawn from.
     steering_rows: int = 0  # All running requests share one table of this many.
     steering_turns: int = 1  # A layer applies this many rows to one position, one after another.
@@ -79,8 +82,32 @@ class Limits:
 
     @property
     def state_entries(self) -> int:
-        """Counts the recurrent states: one for each slot and each snapshot, and a spare for the kernels."""
-        return self.slots + self.state_snapshots + 1
+        """Counts the recurrent states: those of the slots, the snapshots and two steps' drafts, and a spare."""
+        return self.first_draft_state + 2 * self.draft_states + 1
+
+    @property
+    def first_draft_state(self) -> int:
+        return self.slots + self.state_snapshots
+
+    @property
+    def draft_states(self) -> int:
+        """Returns how many recurrent states one step's drafts may take: one after each token."""
+        if not (self.has_state and self.speculation):
+            return 0
+        return min(self.draft_buckets.top * (1 + self.most_drafts), SNAPSHOTS_PER_STEP)
+
+    @property
+    def most_drafts(self) -> int:
+        return self.speculation.num_speculative_tokens if self.speculation else 0
+
+    @property
+    def draft_buckets(self) -> Ladder:
+        """Returns the numbers of sequences that the programs for drafts take. No step drafts for more."""
+        asked = self.speculation.disable_by_batch_size if self.speculation else None
+        most = min(self.slots, asked or _MOST_DRAFTING, max(self.token_budget // 2, 1))
+        if self.has_state:
+            most = min(most, SNAPSHOTS_PER_STEP // 2)
+        return Ladder((*(size for size in (1, 4, 16) if self.token_buckets.sizes[0] <= size < most), most))
 
     @property
     def spare_slot(self) -> int:

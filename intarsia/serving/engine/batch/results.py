@@ -9,8 +9,6 @@ from intarsia.serving.engine.batch.step import DRAW, Computed, Sample, Sampled
 from intarsia.serving.engine.request.logprobs import TokenLogprobs
 from intarsia.serving.engine.request.request import Request
 
-DISCARDED = -3  # This stands in place of a token that no request is to get.
-
 
 class SamplerResult:
     def __init__(self, sample: Sample, owners: Shaped[np.ndarray, " entries"], sampled: Sampled) -> None:
@@ -19,9 +17,6 @@ class SamplerResult:
         self.owners: list[Request] = owners.tolist()  # It is shorter than the entries, which are padded.
         self.tokens: list[int] = sampled.tokens().tolist()  # A code below 0 stands for a failure.
         self._sampled = sampled
-
-    def discard(self, entry: int) -> None:
-        self.tokens[entry] = DISCARDED
 
     def records(self, feature: str) -> list[np.ndarray]:
         return self._sampled.records(feature)

@@ -46,12 +46,24 @@ class SchedulerOutput:
         self.requests = table.request[self.slots]
         self.decode_ids = table.decode_id[decodes]
         self.is_in_prompt = self.starts < table.prompt_len[self.slots]
+        # Only the device knows at which positions these sequences will end.
+        self.is_unsure = table.is_unsure[self.slots] | (self.settled_ends < self.ends)
         self.token_count = len(decodes) + sum(chunk.size for chunk in chunks)
 
     @property
     def offsets(self) -> Int[np.ndarray, " seqs"]:
         """Returns what to add to a position of each sequence, to get the index of its token in the step."""
         return np.cumsum(self.ends - self.starts) - self.ends
+
+    def index_of(self, slot: int) -> int:
+        return self.slots.tolist().index(slot)
+
+    def move_back(self, slot: int, count: int) -> None:
+        """Lowers the positions of a slot's sequence, if it has one. The chunks keep those that were planned."""
+        shift = count * (self.slots == slot)
+        self.starts = self.starts - shift
+        self.ends = self.ends - shift
+        self.settled_ends = self.settled_ends - shift
 
     def chunks_with_offsets(self) -> Iterator[tuple[Chunk, int]]:
         """Yields each chunk with the index of its first token in the step."""

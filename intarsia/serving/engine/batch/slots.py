@@ -31,7 +31,7 @@ class SlotTable:
         # Features direct the scheduler by changing these.
         self.chunk_end = np.zeros(limits.slots, np.int64)  # The slot runs in chunks up to here, and then decodes.
         self.decode_end = np.zeros(limits.slots, np.int64)  # It decodes no further than this.
-        self.decode_width = np.ones(limits.slots, np.int64)  # Its next decode takes this much of the budget.
+        self.is_unsure = np.zeros(limits.slots, bool)  # If True, `computed` counts a draft that has not been read.
         self.is_ready = np.zeros(limits.slots, bool)  # If False, it sits steps out.
         self.set_aside = np.zeros(limits.slots, np.int64)  # This many free slots are kept for its heirs.
 
@@ -64,7 +64,6 @@ class SlotTable:
         self.last_chunk_end[slot] = request.length if request.output_ids else prompt.given_length
         self.chunk_end[slot] = request.length
         self.decode_end[slot] = len(prompt) + request.max_tokens - 1
-        self.decode_width[slot] = 1
         self.is_ready[slot] = True
         self.decode_id[slot] = SAMPLED
         self.rotary_offset[slot] = prompt.rotary_offset_at(len(prompt))
@@ -105,5 +104,6 @@ class SlotTable:
             "seed_high": request.seed >> 32 & 0xFFFFFFFF,
             "seed_low": request.seed & 0xFFFFFFFF,
             "index": 0,
+            "depth": 0,
         }
         return tuple(fields[name] for name in SAMPLER_ENTRY.names or ())

@@ -26,8 +26,14 @@ LAST_OF_SLOT = -1
 # These stand in a result in place of a token.
 NOT_FINITE = -1
 NONE_ALLOWED = -2
+DISCARDED = -3  # The entry came after a wrong draft token.
 
 LOOK_UP_IDS = 256  # One call of `look_up` takes this many ids.
+
+
+def drafted_id(depth: int) -> int:
+    """Returns the `id` of a token that is the slot's draft token at this depth, which only the device knows."""
+    return SAMPLED - 1 - depth
 
 
 @cache
@@ -66,6 +72,7 @@ SAMPLER_ENTRY = np.dtype(
         ("seed_high", "u4"),
         ("seed_low", "u4"),
         ("index", "i4"),  # This is a drawn token's place in the output, or a scored one's in the prompt.
+        ("depth", "i4"),  # The entries before this one hold the draws before this many draft tokens of its slot.
     ]
 )
 

@@ -4,10 +4,12 @@ A request whose mask is late draws no token in this step, and the others go on. 
 and it draws from that in the first step that finds the mask there.
 """
 
+import copy
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from typing import Self
 
 import numpy as np
 from jaxtyping import UInt32
@@ -44,6 +46,10 @@ class Grammar:
         """Returns the mask for the next token. It is never called twice at once, but not always on one thread."""
         return None
 
+    def fork(self) -> Self:
+        """Returns a copy that can go on through draft tokens, and leaves this one where it is."""
+        return copy.copy(self)
+
 
 class TokenMasks(Feature):
     def __init__(self, manager: RequestManager) -> None:
@@ -51,7 +57,7 @@ class TokenMasks(Feature):
         self._words = manager.limits.mask_words
         self._is_late = np.zeros(len(self.slots), bool)  # The slot's next token is due, but its mask is not there.
         # These are by request and not by slot, since a mask may still be in the making after a preemption.
-        self._pending: dict[Request, Future[tuple[TokenMask, float]]] = {}
+        self._pending: dict[Request, Future[tuple[list[TokenMask], float]]] = {}
         self._slow: set[Request] = set()
 
     def attach(self, slot: int, request: Request) -> bool:
@@ -69,12 +75,13 @@ class TokenMasks(Feature):
             draws.add_from_last_hidden(self.slots, np.flatnonzero(self._is_late))
         is_masked = self.is_subscribed[draws.entries["slot"]]
         masked = draws.owners[is_masked].tolist()
-        masks = self._masks_of(masked)
-        draws.inputs[NAME] = {request: mask for request, mask in masks.items() if mask is not None}
+        masked_slots = draws.entries["slot"][is_masked]
+        slot_of = dict(zip(masked, masked_slots.tolist(), strict=True))
+        masks = self._masks_of({request: draws.draft_of(slot) for request, slot in slot_of.items()})
+        draws.inputs[NAME] = dict(masks)
 
         is_late = np.zeros(len(is_masked), bool)
         is_late[is_masked] = [request not in masks for request in masked]
-        masked_slots = draws.entries["slot"][is_masked]
         self._is_late[masked_slots] = is_late[is_masked]
         self.slots.is_ready[masked_slots] = ~is_late[is_masked]
         draws.keep(~is_late)
@@ -87,21 +94,21 @@ class TokenMasks(Feature):
         late = self.slots.request[self._is_late]
         wait([self._pending[request] for request in late if request in self._pending], _SLOW_SECONDS, FIRST_COMPLETED)
 
-    def _masks_of(self, requests: Sequence[Request]) -> dict[Request, TokenMask]:
-        """Returns the masks for these requests' next tokens. Those that are late are left out."""
+    def _masks_of(self, drafts: Mapping[Request, list[int]]) -> dict[Request, list[TokenMask]]:
+        """Returns each request's masks for its next token, and after each draft token. Late ones are left out."""
         masks = {}
         awaited = []
-        for request in requests:
+        for request, draft in drafts.items():
             if not request.constraints.has_costly_mask:
-                masks[request] = self._make(request)
+                masks[request] = self._make_along(request, draft)
             elif request in self._slow and request not in self._pending:
-                self._pending[request] = _SLOW_THREADS.submit(self._make_timed, request)
+                self._pending[request] = _SLOW_THREADS.submit(self._make_timed, request, draft)
             elif request not in self._pending:
-                self._pending[request] = _QUICK_THREADS.submit(self._make_timed, request)
+                self._pending[request] = _QUICK_THREADS.submit(self._make_timed, request, draft)
                 awaited.append(self._pending[request])
         if awaited:
             wait(awaited, _PATIENCE_SECONDS)
-        for request in requests:
+        for request in drafts:
             if request in self._pending and self._pending[request].done():
                 masks[request], seconds = self._pending.pop(request).result()
                 self._slow.discard(request)
@@ -109,22 +116,33 @@ class TokenMasks(Feature):
                     self._slow.add(request)
         return masks
 
-    def _make_timed(self, request: Request) -> tuple[TokenMask, float]:
+    def _make_timed(self, request: Request, draft: list[int]) -> tuple[list[TokenMask], float]:
+        """Returns the masks, and the seconds that each took."""
+        count = 1 + len(draft)
         if request.finish_reason:
-            return None, 0
+            return [None] * count, 0
         started = time.thread_time()
         try:
-            mask = self._make(request)
+            masks = self._make_along(request, draft)
         except Exception:
             logger.exception("A token mask could not be made")
-            mask = np.full(self._words, 2**32 - 1, np.uint32)  # This ends that request alone.
-        return mask, time.thread_time() - started
+            masks = [np.full(self._words, 2**32 - 1, np.uint32)] * count  # This ends that request alone.
+        return masks, (time.thread_time() - started) / count
 
-    def _make(self, request: Request) -> TokenMask:
-        mask = None
-        if grammar := request.get(Grammar):
-            mask = grammar.token_mask(request.output_ids)
-        banned_ids = request.constraints.banned_ids(request.prompt, request.output_ids)
+    def _make_along(self, request: Request, draft: list[int]) -> list[TokenMask]:
+        grammar = request.get(Grammar)
+        masks = [self._make(request, grammar, request.output_ids)]
+        if grammar and draft:
+            grammar = grammar.fork()
+        for depth, token in enumerate(draft, 1):
+            if (last := masks[-1]) is not None and last[token // 32] >> token % 32 & 1:
+                return masks + [None] * (1 + len(draft) - depth)  # The draws after a wrong token are discarded.
+            masks.append(self._make(request, grammar, request.output_ids + draft[:depth]))
+        return masks
+
+    def _make(self, request: Request, grammar: Grammar | None, output_ids: list[int]) -> TokenMask:
+        mask = grammar.token_mask(output_ids) if grammar else None
+        banned_ids = request.constraints.banned_ids(request.prompt, output_ids)
         if mask is None and not len(banned_ids):
             return None
         joined = np.zeros(self._words, np.uint32)

@@ -129,7 +129,7 @@ class CacheManager:
         entries = (slot, slot)
         if self.states:
             entries = self.states.fork(parent, slot)
-        self._calls.append(Call("fork", (np.array([parent, slot], np.int32), pages, np.array(entries, np.int32))))
+        self._copy((parent, slot), pages, entries)
 
     def go_on(self, slot: int, request: Request) -> None:
         """Hands a slot's pages on to a request that begins with the same positions."""
@@ -171,6 +171,16 @@ class CacheManager:
                 self.pool.release(self.page_table[slot, group, self._first_page[slot, group] : first].tolist())
                 self._first_page[slot, group] = first
 
+    def commit_draft(self, slot: int, request: Request, start: int, end: int, first_state: int) -> None:
+        """Commits a token and the right part of its draft, whose states are in the entries from `first_state` on."""
+        page_end = end - end % self._page_size
+        if page_end <= start:
+            return
+        if self.states and self._may_publish[slot] and (snapshot := self.states.add_snapshot(slot, page_end)):
+            no_pages = np.zeros((2, len(self._windows)), np.int32)
+            self._copy((slot, slot), no_pages, (first_state + page_end - 1 - start, snapshot))
+        self.commit(slot, request, start + 1, end)
+
     def free(self, slot: int) -> None:
         # The last page is to be evicted first, since it is useless without those before it.
         self.pool.release(reversed(self.pages_of(slot)))
@@ -200,6 +210,9 @@ class CacheManager:
 
     def send_pages(self, slot: int) -> None:
         self._calls.append(Call("set_pages", (np.int32(slot), self.page_table[slot].copy())))
+
+    def _copy(self, slots: tuple[int, int], pages: Int[np.ndarray, "2 kv_groups"], entries: tuple[int, int]) -> None:
+        self._calls.append(Call("fork", (np.array(slots, np.int32), pages, np.array(entries, np.int32))))
 
     def _longest_kv_hit(self, request: Request, keys: list[bytes], count: int) -> int:
         """Returns how many pages, up to `count`, every KV group can resume from."""

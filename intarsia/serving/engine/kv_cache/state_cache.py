@@ -81,7 +81,7 @@ class StateCache:
     ) -> tuple[Int[np.ndarray, " seqs"], Int[np.ndarray, " tokens"]]:
         """Returns the entry that each sequence starts from, and the one that each token writes. Call it once a step.
 
-        No state is written after a tentative position, so none ever has to be taken back.
+        It routes no state after a tentative position, and takes no snapshot where the position is unsure.
         """
         reads = self._source[batch.slots]
         self._source[batch.slots] = batch.slots
@@ -91,8 +91,8 @@ class StateCache:
         writes[offsets + ends - 1] = batch.slots
 
         fills_a_page = ends // self._page_size > batch.starts // self._page_size
-        room = SNAPSHOTS_PER_STEP
-        for index in np.flatnonzero(fills_a_page & may_publish[batch.slots]).tolist():
+        room = SNAPSHOTS_PER_STEP - int((batch.ends - ends).sum())
+        for index in np.flatnonzero(fills_a_page & may_publish[batch.slots] & ~batch.is_unsure).tolist():
             slot = int(batch.slots[index])
             end = int(ends[index])
             for position in self._take_due(slot, int(batch.starts[index]), end):
@@ -108,6 +108,13 @@ class StateCache:
         # These are released only now, so that no sequence of this step writes what another reads.
         self.pool.release((reads[reads >= self._first_snapshot] - self._first_snapshot).tolist())
         return reads, writes
+
+    def add_snapshot(self, slot: int, position: int) -> int | None:
+        """Returns the entry into which the caller is to copy the state at a position, or None if there is no room."""
+        if not self.pool.available:
+            return None
+        snapshot = self._snapshots[slot].unpublished[position] = self.pool.allocate()
+        return self._first_snapshot + snapshot
 
     def commit(self, slot: int, keys: Sequence[bytes], end: int) -> None:
         """Publishes the snapshots up to `end`. Without keys, it only lets go of them."""

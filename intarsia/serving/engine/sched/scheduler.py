@@ -49,7 +49,7 @@ class Scheduler:
 
         chunks: list[Chunk] = []
         if self._policy.queued or self._manager.prefilling:
-            budget = self._limits.token_budget - int(self._slots.decode_width[decodes].sum())
+            budget = self._limits.token_budget - len(decodes)
             chunks = self._schedule_short_prefills(budget)
             chunks += self._schedule_prefills(budget - sum(chunk.size for chunk in chunks), scheduled=chunks)
 
@@ -84,15 +84,7 @@ class Scheduler:
                 self._manager.preempt(self._manager.running)
                 # This also keeps the victim from starting again while it has a token in flight.
                 self._lacks_pages = True
-        return self._fit_to_budget(decodes[self._slots.is_live[decodes]])
-
-    def _fit_to_budget(self, decodes: Int[np.ndarray, " decodes"]) -> Int[np.ndarray, " kept"]:
-        """Holds some decodes back for a step if wide ones leave them no room. The widest go first."""
-        widths = self._slots.decode_width[decodes]
-        if widths.sum() <= self._limits.token_budget:
-            return decodes
-        order = np.argsort(-widths, kind="stable")
-        return decodes[order[np.cumsum(widths[order]) <= self._limits.token_budget]]
+        return decodes[self._slots.is_live[decodes]]
 
     def _make_room_for_span(self, decodes: Int[np.ndarray, " decodes"]) -> Int[np.ndarray, " kept"]:
         """Holds decodes back if the next prefill is at a bidirectional span that does not fit beside them.

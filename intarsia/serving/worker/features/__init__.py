@@ -3,6 +3,7 @@
 from intarsia.serving.engine.batch.limits import Limits
 from intarsia.serving.worker.feature import DeviceFeature
 from intarsia.serving.worker.features.attention import KeptQueries
+from intarsia.serving.worker.features.drafts import Drafts
 from intarsia.serving.worker.features.encoders import Encoders
 from intarsia.serving.worker.features.hidden_states import Taps
 from intarsia.serving.worker.features.hooks import hook_feature
@@ -21,6 +22,8 @@ def device_features(model: ServedModel, limits: Limits) -> tuple[DeviceFeature, 
         features.append(Encoders(model))
     features.append(Steering(limits.steering_turns, not model.on_gpu, model.tokenwise))
     features += [hook_feature(hook, model.on_gpu, limits.layers) for hook in model.hooks]
+    if limits.speculation:
+        features.append(Drafts(model, model.drafter, limits.may_skip_drafter))
     if not limits.prefix_refusal:
         features.append(KVPrefixes(model))
     if limits.adapter_slots:

@@ -93,7 +93,9 @@ class _InBackbone(_Hooked):
     def prepare_inputs(self, step: BackboneStep) -> dict[str, Array]:
         # The host may not have seen a token that was just drawn.
         ids = jnp.where(step.tokens["source"] == LOOKED_UP, step.tokens["id"], -1)
-        return unpack(step.inputs, HOOK_INPUT) | {"id": ids}
+        inputs = unpack(step.inputs, HOOK_INPUT)
+        # Nor may it know that a draft before the token was wrong.
+        return inputs | {"id": ids, "position": jnp.minimum(inputs["position"], step.tokens["last_visible"])}
 
     def begin_step(self, step: BackboneStep) -> Leaves:
         return step.state.records

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -49,7 +50,8 @@ class KVPrefixes(DeviceFeature):
     model: ServedModel = field(repr=False)
 
     def programs(self, limits: Limits, state: BackboneState) -> Iterator[Program]:
-        [(shape, cache)] = state.caches.items()
+        shape = self._shape
+        cache = state.caches[shape]
         layout = self.model.cache_layout
         layers = range(limits.layers)
         access = PageAccess(
@@ -73,11 +75,15 @@ class KVPrefixes(DeviceFeature):
         )
 
     def handlers(self) -> dict[str, Handler]:
-        return {"write_page": _write, "read_page": _start_reading}
+        return {"write_page": partial(_write, self._shape), "read_page": partial(_start_reading, self._shape)}
 
     def warm_up_calls(self, limits: Limits) -> Iterator[Call]:
         spec = _page_spec(limits)
         yield Call("write_page", (np.arange(limits.kv_groups, dtype=np.int32), np.zeros(spec.shape, spec.dtype)))
+
+    @property
+    def _shape(self) -> KVShape:
+        return self.model.cache_layout.shape_of[0]
 
 
 def write_page(access: PageAccess, cache: Array, pages: Int[Array, " kv_groups"], page: Page) -> Array:
@@ -101,12 +107,14 @@ def _page_spec(limits: Limits) -> Spec:
     return Spec((limits.page_size, 2, *limits.prefix_shape), limits.activation_dtype)
 
 
-def _write(resident: Resident, pages: Int[np.ndarray, " kv_groups"], page: np.ndarray) -> None:
-    [(shape, cache)] = resident.backbone.caches.items()
-    resident.backbone = replace(resident.backbone, caches={shape: resident.programs["write_page"](cache, pages, page)})
+def _write(shape: KVShape, resident: Resident, pages: Int[np.ndarray, " kv_groups"], page: np.ndarray) -> None:
+    caches = resident.backbone.caches
+    cache = resident.programs["write_page"](caches[shape], pages, page)
+    resident.backbone = replace(resident.backbone, caches=caches | {shape: cache})
 
 
-def _start_reading(resident: Resident, pages: Int[np.ndarray, " kv_groups"]) -> Callable[[], np.ndarray]:
-    [cache] = resident.backbone.caches.values()
-    page = resident.programs["read_page"](cache, pages)
+def _start_reading(
+    shape: KVShape, resident: Resident, pages: Int[np.ndarray, " kv_groups"]
+) -> Callable[[], np.ndarray]:
+    page = resident.programs["read_page"](resident.backbone.caches[shape], pages)
     return lambda: np.asarray(page)

@@ -8,13 +8,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from intarsia.model.context import PagedKV
 from intarsia.model.params import Tree
-from intarsia.ops.attention.contract import NO_WINDOW, RaggedBatch
+from intarsia.ops.attention.contract import RaggedBatch
 from intarsia.ops.recurrent.contract import StateRoutes
 from intarsia.serving.engine.batch.step import LOOKED_UP, SAMPLED, SEQUENCE, token_record
 from intarsia.serving.worker.feature import BackboneStep, DeviceFeature
-from intarsia.serving.worker.programs.paged_context import PagedContext, PagedState, seen_by
+from intarsia.serving.worker.programs.paged_context import PagedContext, PagedState, attention_plans
 from intarsia.serving.worker.programs.records import unpack
 from intarsia.serving.worker.programs.step_features import StepFeatures
 from intarsia.serving.worker.served_model import ServedModel
@@ -36,12 +35,17 @@ def backbone(
     tokens = unpack(token_words, token_record(len(state.page_table)))
     tokens["id"] = jnp.where(tokens["id"] == SAMPLED, last_token[tokens["slot"]], tokens["id"])
     sequences = unpack(sequence_words, SEQUENCE)
-    steps = []
-    for feature in features:
-        step = BackboneStep(
+
+    def step_of(feature: DeviceFeature) -> BackboneStep:
+        return BackboneStep(
             state.features[feature.name], inputs.get(feature.name), tokens, sequences, state.last_hidden
         )
-        steps.append((feature, step._replace(inputs=feature.prepare_inputs(step))))
+
+    for feature in features:
+        revised = feature.revise(step_of(feature))
+        tokens = revised.tokens
+        sequences = revised.sequences
+    steps = [(one, step_of(one)._replace(inputs=one.prepare_inputs(step_of(one)))) for one in features]
     for feature, step in steps:
         weights = feature.adapt_weights(step, weights)
 
@@ -67,11 +71,12 @@ def backbone(
         recurrent_kernel=model.recurrent,
         layout=model.cache_layout,
         batch=batch,
-        plans=_attention_plans(model, batch),
+        plans=attention_plans(model, model.spec.states(), batch),
         routes=StateRoutes(starts, sequences["state_read"], tokens["state_write"]),
         features=of_step,
     )
     hidden = model.spec.hidden_states(weights, x, context)
+    carries = of_step.leave_model(context.state.carries, weights, hidden, context)
 
     slots = slots_of_sequences(sequences, len(state.last_hidden))
     state = replace(
@@ -81,7 +86,8 @@ def backbone(
         page_table=page_table,
         hidden=lax.dynamic_update_slice_in_dim(state.hidden, hidden, 0, 0),
         last_hidden=state.last_hidden.at[slots].set(hidden[starts[1:] - 1], mode="drop"),
-        features=of_step.end(context.state.carries),
+        ids=lax.dynamic_update_slice_in_dim(state.ids, tokens["id"], 0, 0),
+        features=of_step.end(carries),
     )
     return state, (_is_finite_by_sequence(hidden, starts), hidden)
 
@@ -93,16 +99,6 @@ def look_up(model: ServedModel, weights: Tree, ids: Int[Array, " tokens"]) -> Fl
 def slots_of_sequences(sequences: dict[str, Array], slot_count: int) -> Int[Array, " seqs"]:
     """Returns each sequence's slot. Padding gets one past the last, so that a write there is dropped."""
     return jnp.where(sequences["tokens"] > 0, sequences["slot"], slot_count)
-
-
-def _attention_plans(model: ServedModel, batch: RaggedBatch) -> dict[PagedKV, Any]:
-    """Makes a plan for each kind of attention layer, once for all layers of that kind."""
-    plans = {}
-    for kv in model.spec.states():
-        if isinstance(kv, PagedKV) and kv not in plans:
-            window = jnp.int32(kv.window or NO_WINDOW)
-            plans[kv] = model.attention.plan(seen_by(kv, batch), window, model.head_shape(kv))
-    return plans
 
 
 def _is_finite_by_sequence(

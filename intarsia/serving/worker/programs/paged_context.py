@@ -1,5 +1,6 @@
 """Gives layers their context while serving: a ragged batch over the paged KV cache and the recurrent state."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ from jax import Array
 from jaxtyping import Int
 
 from intarsia.model.cache_layout import CacheLayout, KVShape
-from intarsia.model.context import LayerContext, PagedKV, SlotState
+from intarsia.model.context import LayerContext, PagedKV, SlotState, State
 from intarsia.ops.attention.contract import NO_WINDOW, AttentionCall, RaggedBatch
 from intarsia.ops.attention.kernel import AttentionKernel
 from intarsia.ops.recurrent.contract import RecurrentInputs, StateRoutes
@@ -16,6 +17,7 @@ from intarsia.ops.recurrent.kernel import RecurrentKernel
 from intarsia.serving.engine.batch.limits import SNAPSHOTS_PER_STEP
 from intarsia.serving.worker.feature import Layer
 from intarsia.serving.worker.programs.step_features import Carries, StepFeatures
+from intarsia.serving.worker.served_model import ServedModel
 from intarsia.serving.worker.state import RecurrentPools
 
 
@@ -28,6 +30,16 @@ class PagedState(NamedTuple):
 def seen_by(kv: PagedKV, batch: RaggedBatch) -> RaggedBatch:
     """Returns the batch as this kind of layer attends over it."""
     return replace(batch, last_visible=jnp.minimum(batch.last_visible, batch.positions)) if kv.is_causal else batch
+
+
+def attention_plans(model: ServedModel, states: Iterable[State | None], batch: RaggedBatch) -> dict[PagedKV, Any]:
+    """Makes a plan for each kind of attention layer, once for all layers of that kind."""
+    plans = {}
+    for kv in states:
+        if isinstance(kv, PagedKV) and kv not in plans:
+            window = jnp.int32(kv.window or NO_WINDOW)
+            plans[kv] = model.attention.plan(seen_by(kv, batch), window, model.head_shape(kv))
+    return plans
 
 
 @dataclass(kw_only=True)

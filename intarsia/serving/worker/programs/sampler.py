@@ -8,14 +8,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from intarsia.model.blocks.vocabulary import Head
 from intarsia.ops import sampling
 from intarsia.ops.matmul.linear import Matrix
 from intarsia.ops.tokenwise.xla import Tokenwise
 from intarsia.serving.engine.batch.limits import Limits
-from intarsia.serving.engine.batch.step import DRAW, LAST_OF_SLOT, NONE_ALLOWED, NOT_FINITE, SAMPLER_ENTRY
+from intarsia.serving.engine.batch.step import DISCARDED, DRAW, LAST_OF_SLOT, NONE_ALLOWED, NOT_FINITE, SAMPLER_ENTRY
 from intarsia.serving.worker.feature import DeviceFeature, SamplerStep
 from intarsia.serving.worker.programs.records import ints, unpack, zeros
 from intarsia.serving.worker.state import SamplerState
@@ -36,6 +36,7 @@ class SamplerSpec:
     tokenwise: Tokenwise
     processes_logprobs: bool = False  # If True, logprobs are those that tokens are drawn from.
     features: tuple[DeviceFeature, ...] = ()  # These take part in sampling.
+    most_drafts: int = 0
 
 
 def head_size_spec(limits: Limits) -> Any:
@@ -48,6 +49,7 @@ def sampler(
     head_matrix: Matrix,
     state: SamplerState,
     hidden: Float[Array, "budget hidden"],
+    ids: Int[Array, " budget"],
     last_hidden: Float[Array, "slots hidden"],
     entry_words: Int[Array, "entries fields"],
     head_size: Int[Array, ""] | None,
@@ -60,19 +62,60 @@ def sampler(
     is_late = entries["token"][:, None] == LAST_OF_SLOT
     rows = jnp.where(is_late, last_hidden[entries["slot"]], hidden[entries["token"]])
     logits, records = model_logits(spec, head_matrix, rows, entry_words, head_size, feature_states, feature_inputs)
+    fed = ids[entries["token"]]
     choose = partial(_choose, spec, state, feature_states)
+    by_entry = logits, entry_words, _drafts_before(fed, entries["depth"], spec), feature_inputs
     if spec.on_cpu and len(entry_words) > 1:
         # One entry's logits fit the processor's cache, and no entry pays for another's options.
-        results = _one_by_one(choose, (logits, entry_words, feature_inputs), live)
+        results = _one_by_one(choose, by_entry, live)
     else:
-        results = choose(logits, entry_words, feature_inputs)
+        results = choose(*by_entry)
 
-    tokens = jnp.maximum(results[0], 0)
-    # An entry that draws no token gets a slot past the last, so that its writes are dropped.
-    slots = jnp.where(entries["target"] == DRAW, entries["slot"], len(state.last_token))
-    last_token = state.last_token.at[slots].set(tokens, mode="drop")
-    history = state.history.at[slots, tokens].add(2, mode="drop")
-    return replace(state, last_token=last_token, history=history), (results, records)
+    chosen, *logprobs = results
+    if spec.most_drafts:
+        chosen = jnp.where(_follows_right_drafts(chosen, fed, entries["depth"]), chosen, DISCARDED)
+    return _with_draws(state, chosen, entries), ((chosen, *logprobs), records)
+
+
+def randomness_of(entries: dict[str, Array]) -> sampling.Randomness:
+    return sampling.Randomness(
+        temperature=entries["temperature"],
+        top_k=entries["top_k"],
+        top_p=entries["top_p"],
+        min_p=entries["min_p"],
+        seed=jnp.stack([entries["seed_high"], entries["seed_low"]], 1),
+        index=entries["index"],
+    )
+
+
+def _drafts_before(
+    fed: Int[Array, " entries"], depth: Int[Array, " entries"], spec: SamplerSpec
+) -> Int[Array, "entries drafts"]:
+    """Returns the draft tokens that each entry follows. Where it follows fewer, the id is past the vocabulary."""
+    back = jnp.arange(spec.most_drafts)
+    return jnp.where(back < depth[:, None], fed[jnp.arange(len(fed))[:, None] - back], spec.vocab_size)
+
+
+def _follows_right_drafts(
+    chosen: Int[Array, " entries"], fed: Int[Array, " entries"], depth: Int[Array, " entries"]
+) -> Bool[Array, " entries"]:
+    """Marks the entries before which each draft token is the very one that was drawn in its place."""
+    wrong_so_far = jnp.cumsum((depth > 0) & (fed != jnp.roll(chosen, 1)))
+    return wrong_so_far == wrong_so_far[jnp.arange(len(fed)) - depth]
+
+
+def _with_draws(state: SamplerState, chosen: Int[Array, " entries"], entries: dict[str, Array]) -> SamplerState:
+    is_drawn = (entries["target"] == DRAW) & (chosen != DISCARDED)
+    is_last = is_drawn & ~jnp.roll(is_drawn & (entries["depth"] > 0), -1)
+    tokens = jnp.maximum(chosen, 0)
+    # The other entries get a slot past the last, so that their writes are dropped.
+    drawn_slots, last_slots = (jnp.where(own, entries["slot"], len(state.last_token)) for own in (is_drawn, is_last))
+    return replace(
+        state,
+        last_token=state.last_token.at[last_slots].set(tokens, mode="drop"),
+        last_depth=state.last_depth.at[last_slots].set(entries["depth"], mode="drop"),
+        history=state.history.at[drawn_slots, tokens].add(2, mode="drop"),
+    )
 
 
 def model_logits(
@@ -115,6 +158,7 @@ def _choose(
     feature_states: dict[str, Any],
     logits: Float[Array, "entries vocab"],
     entry_words: Int[Array, "entries fields"],
+    drafts: Int[Array, "entries drafts"],
     feature_inputs: dict[str, Array],
 ) -> tuple[Array, ...]:
     """Returns each entry's token, followed by what `sampling.logprobs` gives."""
@@ -127,7 +171,7 @@ def _choose(
         is_changed |= feature.changes_logits(step)
 
     def changed() -> Array:
-        history = state.history[slots]
+        history = state.history[slots].at[jnp.arange(len(slots))[:, None], drafts].add(2, mode="drop")
         adjusted = sampling.penalise(
             logits + state.bias[slots],
             in_prompt=history & 1 == 1,
@@ -142,14 +186,7 @@ def _choose(
         return scores
 
     scores = sampling.when(is_changed, changed, logits)
-    randomness = sampling.Randomness(
-        temperature=entries["temperature"],
-        top_k=entries["top_k"],
-        top_p=entries["top_p"],
-        min_p=entries["min_p"],
-        seed=jnp.stack([entries["seed_high"], entries["seed_low"]], 1),
-        index=entries["index"],
-    )
+    randomness = randomness_of(entries)
     drawn = sampling.sample(scores, randomness, spec.on_cpu, spec.tokenwise.argmax)
     tokens = jnp.where(entries["target"] == DRAW, drawn, entries["target"])
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Int
 
+from intarsia.model.params import Tree
 from intarsia.serving.worker.feature import BackboneStep, DeviceFeature, Layer, Rows
 
 Carries = dict[str, Any]  # Each feature has its carry here, under its name.
@@ -56,6 +57,12 @@ class StepFeatures:
     def see_queries(self, carries: Carries, q: Array, sinks: Array | None, layer: Int[Array, ""]) -> Carries:
         return {
             feature.name: feature.see_queries(step, carries[feature.name], q, sinks, layer)
+            for feature, step in self._steps
+        }
+
+    def leave_model(self, carries: Carries, weights: Tree, hidden: Rows, context: Any) -> Carries:
+        return {
+            feature.name: feature.leave_model(step, carries[feature.name], weights, hidden, context)
             for feature, step in self._steps
         }
 

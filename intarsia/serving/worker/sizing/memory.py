@@ -18,6 +18,7 @@ from intarsia.serving.worker.sizing.temporaries import reserve_for_temporaries
 PART_NAMES = {
     "weights": "weights",
     "tower_weights": "encoders' weights",
+    "drafter_weights": "drafter's weights",
     "adapters": "adapter slots",
     "kv_cache": "KV cache",
     "state": "recurrent state",
@@ -36,6 +37,7 @@ class MemoryPlan:
 
     weights: int
     tower_weights: int
+    drafter_weights: int
     adapters: int
     kv_cache: int
     state: int
@@ -79,6 +81,7 @@ def plan_memory(model: ServedModel, limits: Limits) -> MemoryPlan:
     return MemoryPlan(
         weights=size_in_bytes(model.weight_specs()),
         tower_weights=size_in_bytes([tower.weight_specs() for tower in model.towers]),
+        drafter_weights=size_in_bytes(model.drafter_specs()),
         adapters=size_in_bytes(adapters) + limits.adapter_slots * (limits.adapter_room.weight_bytes or 0),
         kv_cache=size_in_bytes(backbone.caches),
         state=size_in_bytes(backbone.recurrent) - snapshots,
@@ -96,8 +99,10 @@ def size_in_bytes(specs: Any) -> int:
 
 
 def weight_bytes(model: ServedModel) -> int:
-    """Returns what the language model's weights and the towers' take on one device."""
-    return size_in_bytes([model.weight_specs(), [tower.weight_specs() for tower in model.towers]])
+    """Returns what the language model's weights, the drafter's and the towers' take on one device."""
+    return size_in_bytes(
+        [model.weight_specs(), model.drafter_specs(), [tower.weight_specs() for tower in model.towers]]
+    )
 
 
 def state_bytes(model: ServedModel) -> int:

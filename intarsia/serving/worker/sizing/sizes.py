@@ -10,7 +10,6 @@ from intarsia.model.modalities.vision import most_picture_rows
 from intarsia.model.towers.bucket import VISION_TOWER
 from intarsia.model.towers.built_in import VisionTower
 from intarsia.serving.config.engine import EngineConfig
-from intarsia.serving.config.speculative import SpeculativeConfig
 from intarsia.serving.engine.batch.limits import AdapterRoom, Limits
 from intarsia.serving.worker.served_model import ServedModel
 
@@ -106,7 +105,10 @@ def limits_for_one_page(options: EngineConfig, model: ServedModel, room: Adapter
         adapter_rank=options.max_lora_rank,
         adapter_room=room,
         layers=len(spec.layers.layers),
-        speculation=SpeculativeConfig.of(options.speculative_config) if options.speculative_config else None,
+        speculation=model.speculation,
+        draft_block=model.drafter.block_size if model.drafter else 1,
+        # On a GPU, the branch would cost every step a wait for the host.
+        may_skip_drafter=bool(model.drafter and model.drafter.is_whole_model and not model.on_gpu),
         processes_logprobs=options.logprobs_mode == "processed_logprobs",
         steering_rows=options.max_steering_rows,
         steering_turns=options.max_steering_turns or (_GPU_STEERING_TURNS if model.on_gpu else _STEERING_TURNS),

@@ -29,10 +29,27 @@ def needs_by_program(model: ServedModel, limits: Limits) -> dict[str, int]:
     in_backbone = [hook.temporary_bytes(limits.token_budget) for hook in model.hooks if hook.at != AT_LOGITS]
     in_sampler = [hook.temporary_bytes(entries) for hook in model.hooks if hook.at == AT_LOGITS]
     return {
-        "backbone": _backbone_bytes(model, limits) + max(in_backbone, default=0),
+        "backbone": _backbone_bytes(model, limits) + max(in_backbone, default=0) + _following_bytes(model, limits),
+        "drafter": _drafting_bytes(model, limits),
         "sampler": _BYTES_PER_LOGIT * entries * limits.vocab_size + max(in_sampler, default=0),
         "encoder": max((tower.temporary_bytes() for tower in towers), default=0),
     }
+
+
+def _following_bytes(model: ServedModel, limits: Limits) -> int:
+    """Bounds what a drafter adds to the backbone: the rows and taps that it waits for, each also joined and widened."""
+    if model.drafter is None:
+        return 0
+    kept = 3 * (1 + len(model.drafter.tapped_layers)) * limits.hidden_size
+    return _FLOAT32_BYTES * limits.token_budget * kept
+
+
+def _drafting_bytes(model: ServedModel, limits: Limits) -> int:
+    if model.drafter is None:
+        return 0
+    per_token = _FLOAT32_BYTES * activation_width(model.drafter.layers.params(), model.shards)
+    per_token += _BYTES_PER_LOGIT * limits.vocab_size
+    return limits.draft_buckets.top * limits.draft_block * per_token
 
 
 def _backbone_bytes(model: ServedModel, limits: Limits) -> int:

@@ -16,7 +16,9 @@ from intarsia.compile_cache.programs import ProgramLoader, working_bytes
 from intarsia.compile_cache.source import source_digest
 from intarsia.compile_cache.targets import GIB, Target
 from intarsia.model.adapters.own_adapter import open_weights, unless_served_apart
-from intarsia.model.config.hf_config import as_stored
+from intarsia.model.config.hf_config import as_stored, read_config_json
+from intarsia.model.config.overrides import with_overridden_fields
+from intarsia.model.drafters.loading import TargetModel
 from intarsia.model.loading.checkpoint import Checkpoint, has_processor
 from intarsia.model.loading.converted import read_manifest
 from intarsia.model.loading.dummy import DummyReader
@@ -40,6 +42,7 @@ from intarsia.serving.worker.sizing import MemoryPlan, choose_limits, plan_memor
 from intarsia.serving.worker.sizing.temporaries import MARGIN_BYTES
 from intarsia.serving.worker.startup import hardware
 from intarsia.serving.worker.startup.banner import Banner, make_banner
+from intarsia.serving.worker.startup.drafter import with_drafter
 from intarsia.serving.worker.startup.expert_parallel import with_experts_sharded
 from intarsia.serving.worker.startup.kernel_check import with_checked_kernels
 from intarsia.serving.worker.startup.model_facts import ModelFacts, read_facts
@@ -65,6 +68,7 @@ class Setup:
     banner: Banner
     read_tensor: ReadTensor
     encoders: tuple[Encoder, ...]  # These are the user's own.
+    read_drafter: ReadTensor | None = None
 
     @functools.cached_property
     def mesh(self) -> Mesh:
@@ -146,19 +150,36 @@ def set_up(
             limits = choose_limits(options, model, memory, room)  # A stand-in may lay its cache out otherwise.
         return with_picture_buckets(model, limits), limits
 
-    chosen = model
-    model, limits = checked_and_sized(chosen)
+    def speculating(model: ServedModel, read: ReadTensor) -> tuple[ServedModel, ReadTensor | None]:
+        config = with_overridden_fields(read_config_json(folder, checkpoint.links), options.hf_overrides or {})
+        return with_drafter(options.speculative_config, model, checkpoint, TargetModel(model.spec, config, read))
+
+    # All is first checked by the configs alone, so that a mistake shows before any weights are fetched.
+    read: ReadTensor = DummyReader([spec.params(), *(modality.params() for modality in spec.modalities)])
+    alone = model
+    expected, read_drafter = speculating(alone, read)
+    model, limits = checked_and_sized(expected)
     if with_weights and options.load_format != "dummy":
-        stored = open_weights(checkpoint, spec)
-        read: ReadTensor = stored
-        if (corrected := as_stored(model.spec, stored)) != model.spec:
-            model, limits = checked_and_sized(replace(chosen, spec=corrected))
-    else:
-        read = DummyReader([spec.params(), *(modality.params() for modality in spec.modalities)])
+        read = stored = open_weights(checkpoint, spec)
+        corrected, read_drafter = speculating(replace(alone, spec=as_stored(alone.spec, stored)), stored)
+        if (corrected.spec, corrected.drafter) != (expected.spec, expected.drafter):
+            model, limits = checked_and_sized(corrected)
     hosts.check_same(vars(limits) | {field.name: getattr(model, field.name) for field in fields(model)})
     banner = make_banner(options, model, limits, device, memory)
     return Setup(
-        checkpoint, folder, facts, make_hf_config, hosts, devices, memory, model, limits, banner, read, encoders
+        checkpoint,
+        folder,
+        facts,
+        make_hf_config,
+        hosts,
+        devices,
+        memory,
+        model,
+        limits,
+        banner,
+        read,
+        encoders,
+        read_drafter,
     )
 
 
@@ -178,13 +199,14 @@ def load_device(options: EngineConfig, setup: Setup) -> JaxDevice:
 
     progress = options.use_tqdm_on_load
     with ProgramLoader(describe(setup.model, setup.limits), setup.mesh) as program_loader:
+        drafter_weights = _load_drafter(setup, progress)
         weights, tower_weights = _load_all_weights(setup, progress, on_allocated=program_loader.start)
         with explain_out_of_memory("tuning the programs", "Try quantization int8, or a larger tensor_parallel_size."):
             programs = program_loader.wait(progress)
 
     advice = "Lower kv_cache_memory_bytes, num_gpu_blocks_override, gpu_memory_utilization or max_num_seqs."
     with explain_out_of_memory("the KV cache", advice):
-        device = JaxDevice(setup.model, setup.limits, weights, tower_weights, programs)
+        device = JaxDevice(setup.model, setup.limits, weights, tower_weights, programs, drafter_weights)
         device.wait()
 
     setup.hosts.gather(None)  # A collective waits only so long for a host that is still compiling.
@@ -209,6 +231,14 @@ def _load_all_weights(setup: Setup, progress: bool, on_allocated: Callable[[], N
     if not setup.hosts.is_alone:
         setup.hosts.check_same({"the weights": _fingerprint(params, weights)})
     return weights, tower_weights
+
+
+def _load_drafter(setup: Setup, progress: bool) -> Tree:
+    model = setup.model
+    if not (model.drafter and setup.read_drafter):
+        return None
+    with explain_out_of_memory("the drafter's weights", "Try quantization int8, or a smaller drafter."):
+        return load_weights(model.drafter.params(), setup.read_drafter, model.formats, setup.mesh, progress=progress)
 
 
 def _advice_for_steps(setup: Setup, programs: Mapping[str, Compiled]) -> str:

@@ -51,7 +51,7 @@ def with_checked_kernels(model: ServedModel, mesh: Mesh, kv_cache_bytes: int = 0
         return replace(tower, attention=_checked_attention(tower.attention, shapes, 0, mesh, subject))
 
     cache_bytes = min(_LARGE_CACHE_BYTES, kv_cache_bytes) if model.on_gpu else 0
-    shapes = _shapes(model.spec.states(), model.shards, model.activation_dtype)
+    shapes = _shapes(model.layer_states, model.shards, model.activation_dtype)
     return replace(
         model,
         attention=_checked_attention(model.attention, shapes, cache_bytes, mesh, "the language model"),

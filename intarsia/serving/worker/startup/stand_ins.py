@@ -45,7 +45,7 @@ def _attention(model: ServedModel, limits: Limits) -> Iterator[str]:
     if isinstance(model.attention, XlaAttention):
         context = min(_EXAMPLE_CONTEXT, limits.max_model_len)
         keys_per_turn = model.attention.keys_per_round(tiles=1)
-        layers = [state for state in model.spec.states() if isinstance(state, PagedKV)]
+        layers = [state for state in model.layer_states if isinstance(state, PagedKV)]
         turns = sum(-(-min(context, kv.window or context) // keys_per_turn) for kv in layers)
         yield (
             "Attention is XLA's loop, which copies the keys and values before it reads them. "

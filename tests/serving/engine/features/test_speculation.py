@@ -4,7 +4,7 @@ import pytest
 from intarsia import SamplingParams
 from intarsia.compile_cache import events
 from intarsia.serving.config.speculative import SpeculativeConfig
-from intarsia.serving.engine.features.spec_decode.ngram import NgramProposer
+from intarsia.serving.engine.features.spec_decode.ngram import History
 from intarsia.serving.engine.request.prompt import Prompt
 from tests.support.reference import greedy
 
@@ -18,7 +18,7 @@ def speculating(start):
 
 def test_a_draft_follows_the_longest_match_and_stops_at_rows():
     ids = np.array([2, 8, 1, 2, 3, 4, 0, 0, 5, 256, 0, 9])
-    proposer = NgramProposer(SpeculativeConfig.of(NGRAM), Prompt(ids, ~np.isin(np.arange(12), [6, 7])))
+    proposer = History(SpeculativeConfig.of(NGRAM), Prompt(ids, ~np.isin(np.arange(12), [6, 7])))
     assert proposer.propose([2], 9) == [8, 1, 2, 3, 4]
     assert proposer.propose([2, 1, 2], 9) == [3, 4]
     assert proposer.propose([2, 1, 2, 5], 2) == [256, 0]
@@ -63,7 +63,7 @@ def test_seeded_samples_are_the_very_same(speculating, llm, reference, more):
     assert [choice.cumulative_logprob for choice in ours] == pytest.approx(
         [c.cumulative_logprob for c in plain], abs=1e-2
     )
-    assert (speculating._service.statistics()["accepted_draft_tokens"] > before) == ("frequency_penalty" not in more)
+    assert speculating._service.statistics()["accepted_draft_tokens"] > before
 
 
 def test_pages_that_drafts_filled_serve_later_prompts(speculating, reference):

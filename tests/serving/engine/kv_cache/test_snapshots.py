@@ -9,7 +9,8 @@ from tests.support.fake_requests import make_request, prefilled, run
 
 TEXT = [1, 2, 3, 4, 5, 6, 0] * 6
 ROWS = list(range(1010, 1040))
-NGRAM = SpeculativeConfig(num_speculative_tokens=4, prompt_lookup_min=1, prompt_lookup_max=1, disable_by_batch_size=8)
+NGRAM = SpeculativeConfig.of({"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 1})
+DRAFTER = SpeculativeConfig.of({"method": "mtp", "num_speculative_tokens_per_batch_size": [[1, 8, 6]]})
 
 
 class Served:
@@ -36,11 +37,11 @@ def test_a_repeat_hits_all_but_the_tail_and_a_snapshot_costs_no_step():
     assert served.hit(TEXT) == 36
 
 
-@pytest.mark.parametrize("speculation", [None, NGRAM])
+@pytest.mark.parametrize("speculation", [None, NGRAM, DRAFTER])
 def test_a_next_turn_hits_the_generated_pages(speculation):
     served = Served(speculation=speculation, state_snapshots=3)
     [first] = served.generate(TEXT, max_tokens=100)
-    # With speculation, the state has not seen the draft tokens that the last step accepted.
+    # The steps after a last draft take no snapshot until it has been read.
     assert 140 - 4 * bool(speculation) <= served.hit([*TEXT, *first.output_ids, 1, 2]) <= 140
     assert (served.engine.stats().figures["accepted_draft_tokens"] > 0) == bool(speculation)
 

@@ -5,14 +5,32 @@ import sys
 import numpy as np
 
 from intarsia.serving.config.speculative import SpeculativeConfig
-from intarsia.serving.engine.request.constraints import LogitConstraints
+from intarsia.serving.engine.features.spec_decode.proposer import Proposer
 from intarsia.serving.engine.request.prompt import Prompt
-from intarsia.serving.types.sampling_params import SamplingParams
+from intarsia.serving.engine.request.request import Request
 
 _NO_ID = chr(sys.maxunicode)
 
 
-class NgramProposer:
+class NgramProposer(Proposer):
+    """It searches on the host, so that a step with no match costs nothing."""
+
+    allows_run_ahead = False
+
+    def __init__(self, config: SpeculativeConfig) -> None:
+        self._config = config
+        self._histories: dict[int, History] = {}
+
+    def draft(self, slot: int, request: Request, count: int) -> list[int]:
+        if slot not in self._histories:
+            self._histories[slot] = History(self._config, request.prompt)
+        return self._histories[slot].propose(request.output_ids, count)
+
+    def detach(self, slot: int) -> None:
+        self._histories.pop(slot, None)
+
+
+class History:
     def __init__(self, config: SpeculativeConfig, prompt: Prompt) -> None:
         self._config = config
         self._prompt_length = len(prompt)
@@ -29,18 +47,3 @@ class NgramProposer:
                 following = self._history[match + length : match + length + max_tokens]
                 return list(map(ord, following.partition(_NO_ID)[0]))
         return []
-
-
-def make_proposer(
-    config: SpeculativeConfig | None, prompt: Prompt, params: SamplingParams, constraints: LogitConstraints
-) -> NgramProposer | None:
-    """Returns the request's proposer, or None if it cannot speculate.
-
-    Penalties and masks depend on the tokens before, as hooks on the logits may. Hidden states and hooks' records are
-    collected before drafts are checked.
-    """
-    if config is None or constraints.has_penalties or constraints.has_mask or params.return_hidden_states:
-        return None
-    if prompt.hooks and (prompt.hooks.recording or prompt.hooks.on_logits):
-        return None
-    return NgramProposer(config, prompt)

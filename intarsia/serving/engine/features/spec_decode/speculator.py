@@ -1,128 +1,301 @@
-"""Adds draft tokens to a planned step, and settles them once the step's draws are known."""
+"""Widens decodes into drafts, and keeps the host's books as it learns how much of each was right.
+
+The device judges a draft, and the next step is launched before the host has heard. So that step is planned as if all of the
+draft were right. The device moves it back by the tokens that were wrong, and the host does the same once it has read them.
+"""
+
+import time
+from dataclasses import dataclass, field
 
 import numpy as np
+from jaxtyping import Shaped
 
+from intarsia.serving.config.speculative import NGRAM
 from intarsia.serving.engine.batch.draws import Draws
 from intarsia.serving.engine.batch.results import StepOutput
 from intarsia.serving.engine.batch.scheduler_output import Chunk, SchedulerOutput
-from intarsia.serving.engine.batch.step import Forward
+from intarsia.serving.engine.batch.step import DISCARDED, DRAW, Computed, Forward, Sample, as_words
 from intarsia.serving.engine.features.spec_decode.ngram import NgramProposer
+from intarsia.serving.engine.features.spec_decode.on_device import DeviceProposer
+from intarsia.serving.engine.features.spec_decode.proposer import Proposer
 from intarsia.serving.engine.request.request import Request
 from intarsia.serving.engine.sched.feature import Feature
 from intarsia.serving.engine.sched.manager import RequestManager
 
+NAME = "drafts"
+# The backbone gets one of these for each token.
+DRAFTS_INPUT = np.dtype(
+    [
+        ("is_unsure", "i4"),  # If set, the token is moved back by the wrong tokens of its slot's last draft.
+        ("is_blank", "i4"),  # If set on the first token, the drafter caches zeros for the whole step.
+    ]
+)
+# `settle` gets one of these for each draft of the last step.
+SETTLE_ENTRY = np.dtype(
+    [
+        ("slot", "i4"),  # In padding, it is past the last slot.
+        ("token", "i4"),  # This is the index in the step of the token before the draft.
+        ("drafted", "i4"),
+        ("was_judged", "i4"),
+        ("state", "i4"),  # The recurrent states after that token and each of the draft's lie in the entries from here.
+    ]
+)
+_NEVER = 2**62
+
+
+@dataclass
+class _Round:
+    """One slot's draft in one step."""
+
+    request: Request
+    draft: list[int]
+    token: int = 0
+    state: int = 0
+    was_judged: bool = False  # This stays False if the slot draws nothing in that step, as when its mask is late.
+    kept: range = range(0)  # Once the step has been read, these are the positions that stand.
+
+
+@dataclass
+class _Step:
+    rounds: dict[int, _Round] = field(default_factory=dict)  # These are by slot, and go when it is detached.
+    count: int = 0  # The drafts were to have this many tokens.
+    is_blank: bool = False
+    follows_blank: bool = False
+    planned_at: float = 0
+    read_of_drafts: int = 0  # `Computed.read` takes this.
+
 
 class Speculator(Feature):
-    """A slot's `decode_width` is 1, plus the accepted draft tokens that its recurrent state has yet to be fed."""
+    """In an engine that speculates, every slot is subscribed."""
 
     def __init__(self, manager: RequestManager) -> None:
         super().__init__(manager.slots)
+        self._manager = manager
         self._limits = manager.limits
         self._cache = manager.cache
-        self.allows_run_ahead = manager.limits.speculation is None  # A draft needs the token before it.
-        self._drafts: dict[int, list[int]] = {}  # These are the last step's, by slot, until they are settled.
+        self._config = config = manager.limits.speculation
+        if config:
+            self._proposer: Proposer = NgramProposer(config) if config.method == NGRAM else DeviceProposer(manager)
+            self.allows_run_ahead = self._proposer.allows_run_ahead
+        self._first_drafted = np.full(
+            len(self.slots), _NEVER, np.int64
+        )  # A slot drafts once it has computed this much.
+        self._planned = _Step()
+        self._unread: dict[SchedulerOutput, _Step] = {}
+        self._unsettled = _Step()
+        self._uncommitted: dict[int, _Round] = {}
+        self._steps_with_drafts = 0
+        self._last_read_at = 0.0
         self._counts = {"drafts": 0, "draft_tokens": 0, "accepted_draft_tokens": 0}
+        self._accepted_by_depth = np.zeros(config.num_speculative_tokens if config else 0, np.int64)
 
     def attach(self, slot: int, request: Request) -> bool:
-        return NgramProposer in request.features
+        if self._config is None:
+            return False
+        self._first_drafted[slot] = _first_drafted(request)
+        self._proposer.attach(slot, request)
+        return True
 
     def before_schedule(self) -> None:
-        for slot, draft in self._drafts.items():
-            self._roll_back(slot, draft)
-        self._drafts = {}
-        # The device's last token may have been drawn after a wrong draft, so the host names the right one.
-        for slot, request in self.subscribers.items():
-            if request.output_ids:
-                self.slots.decode_id[slot] = request.output_ids[-1]
+        self._settle()
+        self.slots.is_unsure[:] = False
+        for step in self._unread.values():
+            self.slots.is_unsure[list(step.rounds)] = True
 
     def complete_batch(self, batch: SchedulerOutput) -> SchedulerOutput:
         """Turns decodes into chunks of the last token and its draft, with the budget and pages that are left over."""
-        assert self._limits.speculation
-        decodes = batch.decodes
-        widths = self.slots.decode_width
-        budget = self._limits.token_budget - batch.token_count - int((widths[decodes] - 1).sum())
-        if len(decodes) > self._limits.speculation.disable_by_batch_size:
-            budget = 0
-        drafted: list[Chunk] = []
-        for slot in decodes[self.is_subscribed[decodes]].tolist():
-            draft = self._draft(slot, budget)
-            if draft or widths[slot] > 1:
-                end = int(self.slots.computed[slot]) + 1
-                start = end - int(widths[slot])
-                drafted.append(Chunk(self.subscribers[slot], slot, start, end + len(draft), tentative=len(draft)))
-                budget -= len(draft)
-                widths[slot] = 1
-        if not drafted:
+        slots = [slot for slot in batch.decodes.tolist() if self._least_computed(slot) >= self._first_drafted[slot]]
+        count = self._choose_count(batch, slots) if slots else 0
+        drafts = {slot: draft for slot in slots if count and (draft := self._draft(slot, count))}
+        # A draft model would take long over a step that it does not draft for. It never skips a prompt.
+        is_blank = self._limits.may_skip_drafter and not (drafts or batch.chunks or batch.is_in_prompt.any())
+        self._planned = _Step(
+            rounds={slot: _Round(self.subscribers[slot], draft) for slot, draft in drafts.items()},
+            count=max(map(len, drafts.values()), default=0),
+            is_blank=is_blank,
+            follows_blank=self._planned.is_blank,
+            planned_at=time.monotonic(),
+        )
+        if not drafts:
             return batch
-        is_kept = ~np.isin(decodes, [chunk.slot for chunk in drafted])
-        return SchedulerOutput(self.slots, decodes[is_kept], drafted + batch.chunks)
+
+        self._proposer.launch(drafts)
+        chunks = []
+        for slot, draft in drafts.items():
+            start = int(self.slots.computed[slot])
+            chunks.append(Chunk(self.subscribers[slot], slot, start, start + 1 + len(draft), tentative=len(draft)))
+        return SchedulerOutput(self.slots, batch.decodes[~np.isin(batch.decodes, list(drafts))], chunks + batch.chunks)
 
     def prepare_forward(self, batch: SchedulerOutput, forward: Forward) -> None:
-        for chunk, offset in batch.chunks_with_offsets():
-            if chunk.tentative:
-                end = offset + chunk.size
-                forward.tokens["id"][end - chunk.tentative : end] = self._drafts[chunk.slot]
+        step = self._unread[batch] = self._unsettled = self._planned
+        is_unsure = self.slots.is_unsure[batch.slots]
+        if step.is_blank or is_unsure.any():
+            inputs = np.zeros(len(forward.tokens), DRAFTS_INPUT)
+            inputs["is_unsure"][: batch.token_count] = np.repeat(is_unsure, batch.ends - batch.starts)
+            inputs["is_blank"] = step.is_blank
+            forward.inputs[NAME] = as_words(inputs)
+        if step.rounds:
+            self._fill_in_drafts(step, batch, forward)
+        if any(one.request.constraints.has_mask and one.draft[0] < 0 for one in step.rounds.values()):
+            step.read_of_drafts = forward.add_read("read_drafts")
 
     def prepare_sample(self, batch: SchedulerOutput, draws: Draws) -> None:
         """Adds a draw before each draft token."""
-        if not self._drafts:
+        while self._uncommitted:
+            self._commit(*self._uncommitted.popitem())
+        step = self._unread.get(batch)
+        if not (step and step.rounds):
             return
-        counts = [1 + len(self._drafts.get(slot, ())) for slot in draws.entries["slot"].tolist()]
+        rounds = [step.rounds.get(slot) for slot in draws.entries["slot"].tolist()]
+        counts = [1 + len(one.draft) if one else 1 for one in rounds]
         draws.entries = np.repeat(draws.entries, counts)
         draws.owners = np.repeat(draws.owners, counts)
-        from_end = np.repeat(np.cumsum(counts), counts) - 1 - np.arange(len(draws.entries))
+        ends = np.repeat(np.cumsum(counts), counts)
+        from_end = ends - 1 - np.arange(len(draws.entries))
         draws.entries["token"] -= from_end
         draws.entries["index"] -= from_end
+        draws.entries["depth"] = np.repeat(counts, counts) - 1 - from_end
+        draws.draft_of = lambda slot: _tokens_of_draft(step, slot, draws.computed)
+
+    def complete_sample(self, sample: Sample, owners: Shaped[np.ndarray, " entries"]) -> None:
+        for slot in sample.entries["slot"][sample.entries["depth"] == 1].tolist():
+            self._planned.rounds[slot].was_judged = True
 
     def process_output(self, batch: SchedulerOutput, output: StepOutput) -> None:
-        """Discards each draw that came after a wrong draft token."""
-        drafts = {self.subscribers[slot]: draft for slot, draft in self._drafts.items()}
-        if not drafts:
+        step = self._unread.pop(batch, None)
+        if step is None:
             return
-        rejected: set[Request] = set()
+        self._note_time(step, batch)
+        if not step.rounds:
+            return
+        tokens_by_slot: dict[int, list[int]] = {}
         for result in output.samples:
-            for entry, request in enumerate(result.owners):
-                if request in rejected:
-                    result.discard(entry)
-                    continue
-                draft = drafts.get(request, ())
-                place = int(result.entries["index"][entry]) - len(request.output_ids)
-                if not draft or place == len(draft):
-                    continue
-                if result.tokens[entry] == draft[place]:
-                    self._counts["accepted_draft_tokens"] += 1
-                else:
-                    rejected.add(request)
+            for entry, token in zip(result.entries[: len(result.owners)], result.tokens, strict=False):
+                if entry["target"] == DRAW and token != DISCARDED:
+                    tokens_by_slot.setdefault(int(entry["slot"]), []).append(token)
+        for slot, own in step.rounds.items():
+            tokens = tokens_by_slot.get(slot, [])
+            accepted = max(len(tokens) - 1, 0)
+            self._move_back(slot, len(own.draft) - accepted)
+            self._count(slot, step, accepted)
+            if min(tokens, default=0) >= 0:  # After a failure, its pages may hold NaN.
+                start = int(batch.starts[batch.index_of(slot)])
+                own.kept = range(start, start + 1 + accepted)
+                self._uncommitted[slot] = own
 
     def detach(self, slot: int) -> None:
-        self._drafts.pop(slot, None)
+        if own := self._uncommitted.pop(slot, None):
+            self._commit(slot, own)
+        for step in (self._planned, self._unsettled, *self._unread.values()):
+            step.rounds.pop(slot, None)
+        self.slots.is_unsure[slot] = False
+        self._proposer.detach(slot)
 
-    def statistics(self) -> dict[str, int]:
-        return self._counts
+    def statistics(self) -> dict[str, object]:
+        return self._counts | {"accepted_by_depth": self._accepted_by_depth.tolist()}
 
-    def _draft(self, slot: int, budget: int) -> list[int]:
+    def _least_computed(self, slot: int) -> int:
+        """Returns how many positions the slot has computed if all of an unread draft was wrong."""
+        unread = sum(len(step.rounds[slot].draft) for step in self._unread.values() if slot in step.rounds)
+        return int(self.slots.computed[slot]) - unread
+
+    def _choose_count(self, batch: SchedulerOutput, slots: list[int]) -> int:
+        assert self._config
+        limits = self._limits
+        if len(slots) > limits.draft_buckets.top:
+            return 0
+        most = min(
+            self._config.most_drafts_for(len(batch.decodes)),
+            (limits.token_budget - batch.token_count) // len(slots),
+            limits.sampler_buckets.top - 1,
+        )
+        if limits.has_state:
+            most = min(most, limits.draft_states // len(slots) - 1)
+        return self._proposer.choose_count(slots, len(batch.decodes), most) if most > 0 else 0
+
+    def _draft(self, slot: int, count: int) -> list[int]:
         """Proposes the tokens that follow the slot's last one, and gets pages for them."""
-        request = self.subscribers[slot]
         position = int(self.slots.computed[slot])
-        if not budget or position < len(request.prompt):
+        reachable = min(self._cache.reachable_length(slot), self._limits.max_model_len)
+        count = min(count, min(reachable, int(self.slots.decode_end[slot])) - position - 1)
+        if count <= 0 or position + self._proposer.positions_written(count) > reachable:
             return []
-        room = min(self._cache.reachable_length(slot), int(self.slots.decode_end[slot])) - position - 1
-        draft = request.features[NgramProposer].propose(request.output_ids, min(budget, room))
-        if not draft or not self._cache.allocate(slot, position + 1 + len(draft)):
-            return []
-        self._drafts[slot] = draft
-        self._counts["drafts"] += 1
-        self._counts["draft_tokens"] += len(draft)
+        draft = self._proposer.draft(slot, self.subscribers[slot], count)
+        if draft:
+            self._cache.allocate(slot, position + self._proposer.positions_written(len(draft)))
         return draft
 
-    def _roll_back(self, slot: int, draft: list[int]) -> None:
-        """Takes back the positions of wrong draft tokens, and commits the others."""
-        request = self.subscribers[slot]
-        first_draft = int(self.slots.computed[slot]) - len(draft)
-        end = request.length - 1
-        self.slots.computed[slot] = end
-        if self._limits.has_state:
-            # The recurrent state stopped before the draft, so the next step feeds the accepted tokens again.
-            self.slots.decode_width[slot] = 1 + end - first_draft
-        else:
-            self._cache.commit(slot, request, first_draft, end)
+    def _fill_in_drafts(self, step: _Step, batch: SchedulerOutput, forward: Forward) -> None:
+        """Names the draft tokens. The recurrent state after each gets an entry, since any may be the last right one."""
+        # Two sets of entries take turns, so that a step's are still there when the host has read it.
+        self._steps_with_drafts += 1
+        state = self._limits.first_draft_state + self._steps_with_drafts % 2 * self._limits.draft_states
+        for chunk, offset in batch.chunks_with_offsets():
+            if own := step.rounds.get(chunk.slot):
+                tokens = forward.tokens[offset : offset + chunk.size]
+                tokens["id"][1:] = own.draft
+                own.token = offset
+                own.state = state
+                state += chunk.size
+                if self._limits.has_state:
+                    tokens["state_write"] = np.arange(own.state, state)
+
+    def _settle(self) -> None:
+        """Has the device bring each slot of the last step to the last draft token that was right."""
+        rounds = self._unsettled.rounds
+        self._unsettled = _Step()
+        if rounds:
+            entries = np.zeros(self._limits.draft_buckets.fit(len(rounds)), SETTLE_ENTRY)
+            entries["slot"] = self._limits.spare_slot
+            for index, (slot, own) in enumerate(rounds.items()):
+                entries[index] = slot, own.token, len(own.draft), own.was_judged, own.state
+            self._manager.call("settle", as_words(entries))
+
+    def _move_back(self, slot: int, rejected: int) -> None:
+        self.slots.computed[slot] -= rejected
+        for batch in self._unread:
+            batch.move_back(slot, rejected)
+
+    def _commit(self, slot: int, own: _Round) -> None:
+        """Commits the positions that stand. Their tokens must have been appended, since they are in the pages' keys."""
+        end = min(own.kept.stop, own.request.fed_length)
+        self._cache.commit_draft(slot, own.request, own.kept.start, end, own.state)
+
+    def _count(self, slot: int, step: _Step, accepted: int) -> None:
+        drafted = len(step.rounds[slot].draft)
+        self._counts["drafts"] += 1
+        self._counts["draft_tokens"] += drafted
+        self._counts["accepted_draft_tokens"] += accepted
+        self._accepted_by_depth[:accepted] += 1
+        if not step.follows_blank:  # A drafter that has missed the last token tells nothing of what it can do.
+            self._proposer.note_acceptance(slot, drafted, accepted)
+
+    def _note_time(self, step: _Step, batch: SchedulerOutput) -> None:
+        now = time.monotonic()
+        if all(chunk.tentative for chunk in batch.chunks) and not batch.is_in_prompt.any():
+            self._proposer.note_time(len(batch.slots), step.count, now - max(step.planned_at, self._last_read_at))
+        self._last_read_at = now
+
+
+def _first_drafted(request: Request) -> int:
+    """Returns the first position from which a request's steps need nothing that depends on where exactly they lie."""
+    prompt = request.prompt
+    # These collect results before drafts are judged, or leave state behind for others.
+    if request.params.return_hidden_states or request.retained:
+        return _NEVER
+    if prompt.hooks and (prompt.hooks.recording or prompt.hooks.on_logits):
+        return _NEVER
+    if prompt.kv_prefix:  # It has no keys and values for a drafter's layers.
+        return _NEVER
+    if prompt.steering is None:
+        return len(prompt)
+    return max(len(prompt), *prompt.steering.starts[-1:], *(prompt.steering.positions[-1:] + 1))
+
+
+def _tokens_of_draft(step: _Step, slot: int, computed: Computed | None) -> list[int]:
+    """Returns a slot's draft, and waits for the drafter if the device makes it. The backbone runs meanwhile."""
+    draft = step.rounds[slot].draft if slot in step.rounds else []
+    if draft and draft[0] < 0:
+        assert computed
+        return computed.read(step.read_of_drafts)[slot, : len(draft)].tolist()
+    return draft

@@ -1,0 +1,80 @@
+"""Chooses how many tokens to draft, from how often drafts have been right and how long steps have taken."""
+
+import math
+import statistics
+from collections import defaultdict, deque
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Float
+
+# Until it is measured, a draft token is taken to be right this often. The guess weighs as much as a few trials.
+_FIRST_GUESS = 0.7
+_WEIGHT_OF_GUESS = 2
+_WEIGHT_OF_OTHERS = 8  # For one request, the rate of all requests weighs as much as this many trials of its own.
+_OWN_MEMORY = 0.95  # A request's earlier trials keep this share of their weight at each draft.
+_COMMON_MEMORY = 0.995  # All trials keep this share at each step, so that drafting is tried again in time.
+_TIMES_KEPT = 5
+_TIMES_NEEDED = 2
+_SHARE_FOR_TRIALS = 0.015  # This share of the time may be lost on counts that seem worse, to keep their times fresh.
+_LEAST_LOSS = 0.25  # A trial is charged at least this share of its step.
+
+
+class DraftCounts:
+    def __init__(self, slots: int) -> None:
+        # Each pair counts the draft tokens that were right, and those that were judged. The first wrong one ends a draft.
+        self._of_all = np.zeros(2)
+        self._by_slot = np.zeros((slots, 2))
+        # These are by the class of a batch's size, and then by the count.
+        self._seconds: defaultdict[int, dict[int, deque[float]]] = defaultdict(dict)
+        self._seconds_for_trials = 0.0
+        self._trials = 0
+
+    def start(self, slot: int) -> None:
+        self._by_slot[slot] = 0
+
+    def note_acceptance(self, slot: int, drafted: int, accepted: int) -> None:
+        trials = np.array([accepted, min(accepted + 1, drafted)])
+        self._by_slot[slot] = _OWN_MEMORY * self._by_slot[slot] + trials
+        self._of_all += trials
+
+    def note_time(self, batch_size: int, count: int, seconds: float) -> None:
+        self._seconds[_class_of(batch_size)].setdefault(count, deque(maxlen=_TIMES_KEPT)).append(seconds / batch_size)
+        self._seconds_for_trials = min(self._seconds_for_trials + _SHARE_FOR_TRIALS * seconds, 2 * seconds)
+        self._of_all *= _COMMON_MEMORY
+
+    def choose(self, slots: Sequence[int], batch_size: int, most: int) -> int:
+        """Returns the count, up to `most`, that promises the most tokens a second. Now and then it tries another."""
+        timed = self._seconds[_class_of(batch_size)]
+        measured = {count: statistics.median_low(own) for count, own in timed.items() if len(own) >= _TIMES_NEEDED}
+        if max(measured, default=-1) < most:
+            return most
+        if 0 not in measured:
+            return 0
+        counts = sorted(measured)
+        seconds = batch_size * np.interp(range(most + 1), counts, [measured[count] for count in counts])
+        rates = (batch_size + self._accepted_by_count(slots, most)) / seconds
+        best = int(rates.argmax())
+
+        rivals = sorted({0, max(best - 1, 0), min(best + 1, most)} - {best})
+        rival = rivals[self._trials % len(rivals)]
+        loss = seconds[rival] * max(1 - rates[rival] / rates[best], _LEAST_LOSS)
+        if loss > self._seconds_for_trials:
+            return best
+        self._seconds_for_trials -= loss
+        self._trials += 1
+        return rival
+
+    def _accepted_by_count(self, slots: Sequence[int], most: int) -> Float[np.ndarray, " most+1"]:
+        """Returns how many draft tokens these slots can expect to be right together, for each length of draft."""
+        right, judged = self._of_all
+        common_rate = (right + _WEIGHT_OF_GUESS * _FIRST_GUESS) / (judged + _WEIGHT_OF_GUESS)
+        right, judged = self._by_slot[list(slots)].T
+        rates = (right + _WEIGHT_OF_OTHERS * common_rate) / (judged + _WEIGHT_OF_OTHERS)
+        by_depth = (rates[:, None] ** np.arange(1, most + 1)).sum(0)
+        return np.concatenate([[0], by_depth.cumsum()])
+
+
+def _class_of(batch_size: int) -> int:
+    """Groups the sizes that lie within a factor of about 1.4, since their steps take about as long per request."""
+    return math.ceil(2 * math.log2(batch_size))
