@@ -40,7 +40,7 @@ FOR_TARGETS := .ci/offline $(TARGETS)/bin/pytest -m every_target
 
 .PHONY: serve test test-slow test-sweeps test-sample test-hub test-install test-isolated test-newest
 .PHONY: test-tpu test-tokamax test-gpu-targets test-targets test-limits soak fuzz docs lint bench accuracy
-.PHONY: gpu-report gpu-packages
+.PHONY: bench-speculation gpu-report gpu-packages
 .PRECIOUS: $(VENV)/.has-% $(NEWEST)/.has-% $(TARGETS)/.has-%
 
 serve: $(VENV)/.has-$(EXTRAS)
@@ -118,6 +118,10 @@ lint: $(VENV)/.has-lint
 
 bench: $(VENV)/.has-bench $(OPENVINO)/.has-openvino
 	OPENVINO_VENV=$(OPENVINO) $(BIN)/python -m benchmarks.peers --model $(MODEL) $(ARGS)
+	$(if $(ARGS),,$(MAKE) bench-speculation)
+
+bench-speculation: $(VENV)/.has-bench $(OPENVINO)/.has-openvino
+	OPENVINO_VENV=$(OPENVINO) $(BIN)/python -m benchmarks.speculation $(ARGS)
 
 accuracy: $(VENV)/.has-bench $(OPENVINO)/.has-openvino
 	OPENVINO_VENV=$(OPENVINO) $(BIN)/python -m benchmarks.accuracy --model $(MODEL) $(ARGS)

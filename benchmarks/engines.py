@@ -24,6 +24,11 @@ class Prompts(NamedTuple):
         return self.ids if self.rows is None else self.rows
 
 
+class Drafting(NamedTuple):
+    model: str
+    count: int  # A peer drafts this many tokens in each round.
+
+
 class Engine(Protocol):
     def generate(self, prompts: Prompts, count: int) -> tuple[list[list[int]], float]:
         """The ids, and when the first came."""
@@ -66,7 +71,7 @@ class Intarsia:
 
 
 class Transformers:
-    def __init__(self, model: str, dtype: str) -> None:
+    def __init__(self, model: str, dtype: str, drafting: Drafting | None = None) -> None:
         import torch
         from transformers import AutoModelForCausalLM
 
@@ -74,12 +79,18 @@ class Transformers:
         torch.set_grad_enabled(False)
         self._network = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
         self._network.generation_config.eos_token_id = None
+        self._assistant = None
+        if drafting:
+            self._assistant = AutoModelForCausalLM.from_pretrained(drafting.model, dtype=dtype)
+            self._assistant.generation_config.update(eos_token_id=None, num_assistant_tokens=drafting.count)
 
     def generate(self, prompts: Prompts, count: int) -> tuple[list[list[int]], float]:
         import torch
 
         tensor = torch.from_numpy(prompts.given)
         inputs = {"input_ids": tensor} if prompts.rows is None else {"inputs_embeds": tensor.to(self._network.dtype)}
+        if self._assistant:  # It cannot read the model's rows.
+            inputs = {"input_ids": torch.from_numpy(prompts.ids), "assistant_model": self._assistant}
         mask = torch.ones(prompts.ids.shape, dtype=torch.long)
         times: list[float] = []
         clock = [lambda _, scores: times.append(time.monotonic()) or scores]
@@ -107,16 +118,18 @@ def intarsia_quantized(model: str, kind: str, **options: object) -> Engine:
     return Intarsia(quantized_copy(model, kind), **options)
 
 
-def llama_cpp(model: str, kind: str, flash_attention: bool) -> Engine:
-    from benchmarks.llama_cpp_peer import LlamaCpp
+def llama_cpp(model: str, kind: str, flash_attention: bool, drafting: Drafting | None = None) -> Engine:
+    from benchmarks.llama_cpp_peer import DraftingLlamaCpp, LlamaCpp
 
+    if drafting:
+        return DraftingLlamaCpp(model, kind, flash_attention, drafting)
     return LlamaCpp(model, kind, flash_attention)
 
 
-def openvino(model: str, kind: str, pipeline: str) -> Engine:
+def openvino(model: str, kind: str, pipeline: str, drafting: Drafting | None = None) -> Engine:
     from benchmarks.openvino_peer import OpenVino
 
-    return OpenVino(model, kind, pipeline)
+    return OpenVino(model, kind, pipeline, drafting)
 
 
 # Which of a peer's settings is fastest depends on the processor and the workload, so all are run.

@@ -9,7 +9,7 @@ import llama_cpp as api
 import numpy as np
 from llama_cpp._logger import set_verbose
 
-from benchmarks.engines import CORES, Prompts
+from benchmarks.engines import CORES, Drafting, Prompts
 from benchmarks.to_gguf import write_gguf
 
 _LARGEST_BATCH = 2048
@@ -69,3 +69,34 @@ class LlamaCpp:
         api.llama_batch_free(batch)
         outputs = sequences * length if at_every_position else sequences
         return np.ctypeslib.as_array(api.llama_get_logits(context), (outputs, self._vocab))
+
+
+class DraftingLlamaCpp(LlamaCpp):
+    """Speculates greedily for one sequence. The draft model is given the prompt's ids, since it cannot read the rows."""
+
+    def __init__(self, model: str, kind: str, flash_attention: bool, drafting: Drafting) -> None:
+        super().__init__(model, kind, flash_attention)
+        self._drafter = LlamaCpp(drafting.model, kind, flash_attention)
+        self._count = drafting.count
+
+    def generate(self, prompts: Prompts, count: int) -> tuple[list[list[int]], float]:
+        context = self._empty_context(1)
+        draft_context = self._drafter._empty_context(1)
+        [ids] = prompts.ids.tolist()
+        self._drafter._feed(draft_context, prompts.ids, 0)
+        length = drafter_length = len(ids)
+        ids.append(int(self._feed(context, prompts.given, 0).argmax()))
+        first = time.monotonic()
+        while len(ids) < length + count:
+            draft: list[int] = []
+            for _ in range(self._count):
+                unseen = (ids + draft)[drafter_length:]
+                draft.append(int(self._drafter._feed(draft_context, np.array([unseen]), drafter_length).argmax()))
+                drafter_length += len(unseen)
+            checked = np.array([ids[-1:] + draft])
+            drawn = self._feed(context, checked, len(ids) - 1, at_every_position=True).argmax(1)
+            ids += drawn[: 1 + (drawn[:-1] == draft).cumprod().sum()].tolist()
+            drafter_length = min(drafter_length, len(ids) - 1)
+            api.llama_memory_seq_rm(api.llama_get_memory(context), 0, len(ids) - 1, -1)
+            api.llama_memory_seq_rm(api.llama_get_memory(draft_context), 0, drafter_length, -1)
+        return [ids[length : length + count]], first

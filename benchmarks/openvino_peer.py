@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.engines import Prompts
+from benchmarks.engines import Drafting, Prompts
 
 _ROOT = Path(__file__).parents[1]
 _OFFLINE = _ROOT / ".ci/offline"
@@ -19,9 +19,11 @@ _BIN = Path(os.environ.get("OPENVINO_VENV", _ROOT / ".venv-openvino"), "bin")
 
 
 class OpenVino:
-    def __init__(self, model: str, kind: str, pipeline: str) -> None:
+    def __init__(self, model: str, kind: str, pipeline: str, drafting: Drafting | None = None) -> None:
         exported = _export(_folder_of(model), kind)
         worker = [_OFFLINE, _BIN / "python", _ROOT / "benchmarks/openvino_worker.py", exported, pipeline]
+        if drafting:
+            worker += [_export(_folder_of(drafting.model), kind), str(drafting.count)]
         self._worker = subprocess.Popen(worker, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
     def generate(self, prompts: Prompts, count: int) -> tuple[list[list[int]], float]:

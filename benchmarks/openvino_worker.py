@@ -8,7 +8,7 @@ import numpy as np
 import openvino
 import openvino_genai as genai
 
-FOLDER, PIPELINE = sys.argv[1:]
+FOLDER, PIPELINE, *DRAFTING = sys.argv[1:]  # The last are a draft model's folder and its number of tokens.
 
 
 def paged(pipeline: object, prompts: np.ndarray, config: object) -> tuple[list[list[int]], float]:
@@ -41,17 +41,20 @@ def logits(ids: list[int]) -> str:
 
 
 def main() -> None:
+    of_pipeline = {"draft_model": genai.draft_model(DRAFTING[0], "CPU")} if DRAFTING else {}
+    of_request = {"num_assistant_tokens": int(DRAFTING[1])} if DRAFTING else {}
     if PIPELINE == "paged":
         scheduler = genai.SchedulerConfig()
         scheduler.enable_prefix_caching = False
-        pipeline = genai.ContinuousBatchingPipeline(FOLDER, scheduler, "CPU")
+        pipeline = genai.ContinuousBatchingPipeline(FOLDER, scheduler, "CPU", of_pipeline)
         run = paged
     else:
         pipeline = genai.LLMPipeline(FOLDER, "CPU", ATTENTION_BACKEND="SDPA")
         run = stateful
 
     def generate(prompts: list[list[int]], count: int) -> tuple[list[list[int]], float]:
-        return run(pipeline, np.array(prompts), genai.GenerationConfig(max_new_tokens=count, ignore_eos=True))
+        config = genai.GenerationConfig(max_new_tokens=count, ignore_eos=True, **of_request)
+        return run(pipeline, np.array(prompts), config)
 
     for line in sys.stdin:
         name, *arguments = json.loads(line)

@@ -74,9 +74,9 @@ class Lora(DeviceFeature):
     def adapt_weights(self, step: BackboneStep, weights: Tree) -> Tree:
         slot_of_token = step.inputs - 1
         may_loop = not self.model.on_gpu
-        weights = dict(weights)
-        embeddings = weights.pop(_EMBEDDINGS, [])
-        weights = with_adapters(self.model.spec, weights, step.state, slot_of_token, may_loop=may_loop)
+        of_model = {name: weights[name] for name in self.model.weight_specs()}
+        weights = weights | with_adapters(self.model.spec, of_model, step.state, slot_of_token, may_loop=may_loop)
+        embeddings = weights.get(_EMBEDDINGS, [])
         return weights | {"embedding": TableBatch(weights["embedding"], embeddings, slot_of_token, may_loop)}
 
     def _load(self, resident: Resident, adapter_slot: int, adapter: AdapterWeights) -> None:
