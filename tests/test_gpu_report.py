@@ -141,7 +141,17 @@ def test_the_tpus_mode_runs_small_with_one_process_at_a_time_on_the_device(tmp_p
     (tmp_path / "sitecustomize.py").write_text(ONE_PROCESS_AT_A_TIME)
     environment = os.environ | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}", "OPENERS": str(tmp_path / "openers")}
     environment["PYTEST_ADDOPTS"] = "-k 'restart or two_devices or test_kernels'"  # Interpreted models are slow.
-    stages = ["start", "models", "kernels", "reserve", "experts", "transformers", "kernel-speed", "while"]
+    stages = [
+        "start",
+        "models",
+        "kernels",
+        "reserve",
+        "experts",
+        "transformers",
+        "kernel-speed",
+        "speculation",
+        "while",
+    ]
     command = [*COMMAND, "--small", "tpu", "--out", tmp_path, "--seconds", "3000", "--stages", *stages]
     with subprocess.Popen(command, env=environment, cwd=ROOT, stdout=subprocess.PIPE, text=True) as parent:
         printed, _ = parent.communicate()

@@ -16,6 +16,7 @@ from benchmarks.gpu_report.machine import percent_of_roofline
 from benchmarks.gpu_report.memory import note_peak
 from benchmarks.gpu_report.reserve import note_reserve
 from benchmarks.gpu_report.run import Results, Run
+from benchmarks.gpu_report.sizes import ROUND_DRAFTS
 from benchmarks.gpu_report.timed_device import TimedDevice, TimedStep
 from intarsia import LLM, LoRARequest, SamplingParams
 from intarsia.cli import hide_torch_from_transformers
@@ -29,6 +30,7 @@ TOP_K_AND_TOP_P = {"temperature": 1, "top_k": 50, "top_p": 0.9}
 
 # The first decodes wait behind a prefill, and record their CUDA graphs.
 _WARM_UP_STEPS = 4
+_CHANCES_OF_A_DRAFT = (0.6, 0.7, 0.8)
 
 
 class MeasuredEngine:
@@ -45,8 +47,11 @@ class MeasuredEngine:
         self._faults: list[str] = []
 
         hide_torch_from_transformers()
+        step_sizes = plan.streams[timed_streams or slice(0)]
+        if "speculative_config" in plan.options:
+            step_sizes = [(1 + ROUND_DRAFTS) * streams for streams in step_sizes]
         started = time.perf_counter()
-        with nullcontext() if timed_streams is None else _only_buckets_for(run, plan.streams[timed_streams]):
+        with nullcontext() if timed_streams is None else _only_buckets_for(run, step_sizes):
             self.llm = LLM(**plan.options)
         self._model = model = self.llm._service.model
         kernels = dict.fromkeys(kernel.name for kernel in (model.attention, model.experts, model.recurrent))
@@ -94,6 +99,18 @@ class MeasuredEngine:
             "% of roofline": self._percent_of_roofline(streams, 1, context, seconds),
         }
         self._results.add(tables.DECODE, self._names | columns)
+
+    def time_rounds(self) -> None:
+        sizes = self._run.sizes
+        drafts = self.llm._service.limits.most_drafts
+        self._device.steps.clear()
+        self._generate(1, sizes.prompt_tokens, sizes.output_tokens, GREEDY)
+        rounds = [step for step in self._device.steps if step.forward.sequences["tokens"].sum() == 1 + drafts]
+        seconds = _seconds_per_step(rounds[_WARM_UP_STEPS:])
+        columns = {"drafts": drafts, "ms a round": 1000 * seconds}
+        for chance in _CHANCES_OF_A_DRAFT:
+            columns[f"tokens/s at {chance:.0%}"] = sum(chance**depth for depth in range(1 + drafts)) / seconds
+        self._results.add(tables.SPECULATION, self._names | columns)
 
     def time_prefill(self) -> None:
         tokens = self._run.sizes.prefill_tokens
@@ -159,10 +176,10 @@ class MeasuredEngine:
 
 
 @contextmanager
-def _only_buckets_for(run: Run, streams: Sequence[int]) -> Iterator[None]:
+def _only_buckets_for(run: Run, step_sizes: Sequence[int]) -> Iterator[None]:
     """Leaves out the buckets that no timed step uses, since each takes up to a minute to compile."""
     ladder = Ladder.for_tokens(run.sizes.prefill_tokens, run.plan.machine.platform)
-    buckets = [] if run.is_small else sorted({ladder.fit(count) for count in streams})
+    buckets = [] if run.is_small else sorted({ladder.fit(count) for count in step_sizes})
 
     def few_buckets(limit: int, *_: Any, **__: Any) -> Ladder:
         return Ladder((*(size for size in buckets if size < limit), limit))

@@ -67,6 +67,7 @@ def plan_stages(machine: Machine, model: Path | None = None, is_small: bool = Fa
         "kernel-speed": planner.kernel_speed,
         "scanned": lambda: planner.timed(unroll_layers=False),
         "unrolled": lambda: planner.timed(unroll_layers=True),
+        "speculation": planner.speculation,
         "lora": lambda: planner.timed(enable_lora=True),
         "while": planner.scanned_in_graph,
     }
@@ -104,6 +105,15 @@ class _Planner:
     def timed(self, **options: Any) -> StagePlan:
         shape, streams = self._dense
         return self._serving(self._timed_engine(shape, streams, **options))
+
+    def speculation(self) -> StagePlan:
+        shape, _ = self._dense
+        streams = self._sizes.few_streams[:1]
+        config = {
+            "model": str(shape.eagle_head()),
+            "num_speculative_tokens_per_batch_size": [[1, 1, sizes.ROUND_DRAFTS]],
+        }
+        return self._serving(self._timed_engine(shape, streams, speculative_config=config))
 
     def scanned_in_graph(self) -> StagePlan:
         if self._on_tpu:

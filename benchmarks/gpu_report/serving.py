@@ -37,6 +37,11 @@ def time_scanned_in_graph(run: Run, results: Results) -> None:
         time_serving(engine)
 
 
+def time_speculation(run: Run, results: Results) -> None:
+    with MeasuredEngine(run, results, "EAGLE-3") as engine:
+        engine.time_rounds()
+
+
 def time_lora(run: Run, results: Results) -> None:
     most_streams = slice(-1, None)
     with MeasuredEngine(run, results, "LoRA", most_streams) as engine, tempfile.TemporaryDirectory() as folder:

@@ -117,6 +117,7 @@ _SMALL_GPU = Sizes(
 _SMALL_TPU = replace(
     _SMALL_GPU, engine_options=_SMALL_GPU.engine_options | {"attention_backend": "pallas-tpu"}, block_queries=(16,)
 )
+ROUND_DRAFTS = 3  # A timed round of speculation drafts this many tokens, as vLLM's recipes do with EAGLE-3.
 # With `--small`, these are laid over the sizes of the model with experts too.
 SMALL_EXPERTS = {
     "full_attention_interval": 2,

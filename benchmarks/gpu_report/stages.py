@@ -33,6 +33,7 @@ STAGES = (
     Stage("kernel-speed", ".kernel_speed:time_kernels", 100),
     Stage("scanned", ".serving:time_scanned", 90, sets_own_limit=True),
     Stage("unrolled", ".serving:time_unrolled", 200, sets_own_limit=True),
+    Stage("speculation", ".serving:time_speculation", 130, sets_own_limit=True),
     Stage("lora", ".serving:time_lora", 130, sets_own_limit=True),
     Stage(
         "while",

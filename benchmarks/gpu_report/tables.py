@@ -7,6 +7,7 @@ RESERVE = "Reserve for temporaries"
 MEMORY = "Memory"
 ROOFLINE = "Roofline"
 DECODE = "Decode"
+SPECULATION = "Speculation"
 PREFILL = "Prefill"
 HOST = "Host"
 ATTENTION = "Attention alone"
@@ -37,6 +38,9 @@ NOTES = {
     DECODE: "Greedy, over the steps in which every stream decodes. `unrolled` and `scanned` say how the layers are "
     "compiled, and `WHILE` lets XLA put the scan's loop in a CUDA graph. transformers runs `generate` on one batch, "
     "with its default attention and no compilation.",
+    SPECULATION: "One stream with an EAGLE-3 head. A round drafts, checks and settles, and takes as long however many "
+    "drafts are right. Random weights get none right, so the rates are computed: each is for that chance of a draft "
+    "token being right, given that those before it were.",
     PREFILL: "One prompt a step, and one token generated from each.",
     HOST: "The median time until each device call returns, which is about a whole step if the call waits for the "
     "device. `replayed` is one of those steps, launched over and over with no engine between the launches. `idle` is "

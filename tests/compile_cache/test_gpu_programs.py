@@ -163,6 +163,27 @@ def test_a_backbone_is_one_cuda_graph(build, chip, model, options):
 
 
 @on_h100
+@pytest.mark.parametrize("method", ["eagle3", "mtp"])
+def test_a_round_of_speculation_waits_for_no_host_and_reads_the_weights_once(build, chip, method):
+    """The engine launches these programs one after another, and reads nothing in between."""
+    config = {"method": method, "num_speculative_tokens": 3}
+    if method == "eagle3":
+        setup = set_up_for(chip, speculative_config=config | {"model": Shape.of(SHAPES / LLAMA).eagle_head()})
+    else:
+        setup = set_up_for(chip, "qwen3.5-35b-a3b", layers=8, speculative_config=config)
+    moved = {}
+    for name in ("draft_1", "backbone_16", "sampler_16", "settle_1"):
+        compiled, launched = build(setup, name)
+        assert [one.text for one in launched if not one.is_in_graph] == []
+        moved[name] = bytes_moved(compiled)
+    assert moved["settle_1"] < 2**20 + 4 * sizing.state_bytes(setup.model)
+    if method == "eagle3":
+        drafter_bytes = sizing.size_in_bytes(setup.model.drafter_specs())
+        assert 1 <= moved["backbone_16"] / layer_bytes(setup) <= 1.07
+        assert moved["draft_1"] <= 1.05 * drafter_bytes
+
+
+@on_h100
 @pytest.mark.parametrize("entries", [16, 256])
 def test_a_sampler_is_one_cuda_graph_and_truncates_in_twenty_passes(build, monkeypatch, chip, entries):
     """Sampling options are its arguments, so this one program has them all."""

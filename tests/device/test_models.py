@@ -13,6 +13,7 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor
 from benchmarks.gpu_report.sizes import WIDE_MODELS
 from intarsia import LoRARequest
 from tests.conftest import VISION
+from tests.support import tiny_drafters as drafters
 from tests.support.device import REHEARSES_TPU, attention_or_skip, slow
 from tests.support.own_code import assert_own_code_matches_a_plain_loop
 from tests.support.reference import Reference, assert_complete, assert_draws_stay_within_top_k_and_top_p, greedy
@@ -74,6 +75,21 @@ def test_drafts_change_no_token(start_checked, reference_of):
     [output] = llm.generate(IDS, greedy(40), use_tqdm=False)
     reference.assert_same(output, reference.embed(IDS), count=40)
     assert llm._service.statistics()["draft_tokens"] > 0
+
+
+@pytest.mark.parametrize(("family", "kind"), [("qwen3.5", drafters.Mtp), slow("llama", drafters.DFlash)])
+def test_a_drafter_changes_no_token(start_checked, folder_of, tmp_path, family, kind):
+    drafter = kind(folder_of(family), tmp_path)
+    always = {"num_speculative_tokens_per_batch_size": [[1, 4, 3]]}
+    llm = start_checked(drafter.target_folder, speculative_config=drafter.config | always)
+    params = greedy(30, logprobs=None, allowed_token_ids=[4, 5])
+    for ids, output in zip([IDS, IDS[:5]], llm.generate([IDS, IDS[:5]], params, use_tqdm=False), strict=True):
+        tokens = output.outputs[0].token_ids
+        assert (
+            tokens == (4 + drafter.target.logits(drafter.target.embed(ids + tokens[:-1]))[-30:, 4:6].argmax(1)).tolist()
+        )
+    counts = llm._service.statistics()
+    assert 0 < counts["accepted_draft_tokens"] < counts["draft_tokens"]
 
 
 @pytest.mark.parametrize("family", ["llava", slow("gemma3")])

@@ -99,5 +99,8 @@ def _run_small_programs(device: JaxDevice, limits: Limits) -> None:
         step.Call("fork", (pair, np.zeros((2, limits.kv_groups), np.int32), pair)),
         step.Call("look_up", (np.zeros(step.LOOK_UP_IDS, np.int32),)),
     ]
+    for size in limits.sampler_buckets.sizes:
+        hidden = np.zeros((size, limits.hidden_size), limits.activation_dtype)
+        own_calls.append(step.Call("logits", (_sample(size), hidden)))
     for call in itertools.chain(own_calls, *(feature.warm_up_calls(limits) for feature in device.features)):
         jax.block_until_ready(device.call(call))
