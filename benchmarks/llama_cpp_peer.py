@@ -72,7 +72,7 @@ class LlamaCpp:
 
 
 class DraftingLlamaCpp(LlamaCpp):
-    """Speculates greedily for one sequence. The draft model is given the prompt's ids, since it cannot read the rows."""
+    """Speculates greedily for one sequence. The draft model gets the prompt's ids, since it cannot read the rows."""
 
     def __init__(self, model: str, kind: str, flash_attention: bool, drafting: Drafting) -> None:
         super().__init__(model, kind, flash_attention)

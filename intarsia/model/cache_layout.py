@@ -67,8 +67,12 @@ class CacheLayout:
         def renumbered(by_layer: dict[int, Any]) -> dict[int, Any]:
             return {index - first: value for index, value in by_layer.items() if index >= first}
 
-        shape_of, group_of, place_of = map(renumbered, (self.shape_of, self.group_of, self.place_of))
-        return replace(self, shape_of=shape_of, group_of=group_of, place_of=place_of)
+        return replace(
+            self,
+            shape_of=renumbered(self.shape_of),
+            group_of=renumbered(self.group_of),
+            place_of=renumbered(self.place_of),
+        )
 
 
 def _choose_group_size(layer_counts: Counter[int | None]) -> int:

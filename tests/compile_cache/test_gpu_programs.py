@@ -8,6 +8,7 @@ import re
 import numpy as np
 import pytest
 
+from benchmarks.gpu_report.shapes import Shape
 from intarsia.compile_cache.programs import Program
 from intarsia.compile_cache.targets import open_target
 from intarsia.model.loading.loader import weight_specs
@@ -170,7 +171,7 @@ def test_a_round_of_speculation_waits_for_no_host_and_reads_the_weights_once(bui
     if method == "eagle3":
         setup = set_up_for(chip, speculative_config=config | {"model": Shape.of(SHAPES / LLAMA).eagle_head()})
     else:
-        setup = set_up_for(chip, "qwen3.5-35b-a3b", layers=8, speculative_config=config)
+        setup = set_up_for(chip, "qwen3-next-80b-a3b", layers=8, speculative_config=config)
     moved = {}
     for name in ("draft_1", "backbone_16", "sampler_16", "settle_1"):
         compiled, launched = build(setup, name)

@@ -1,1 +1,1 @@
-"""Small models and heads that guess a target's next tokens. `drafter.py` has their interface, and `loading.py` their names."""
+"""Small models and heads that guess a target's next tokens. `drafter.py` has their interface."""

@@ -1,8 +1,8 @@
 """Defines what a drafter does: it follows the positions that its target computes, and guesses the tokens after them.
 
 Papers pair the target's state at position i with the token at i + 1, and call that entry i. We call it entry i + 1.
-So an entry depends on no later token, and lies in the target's own pages, where it is cached, chunked and forked as they
-are. Rotary positions are relative, so the result is the same.
+So an entry depends on no later token, and lies in the target's own pages, where it is cached, chunked and forked
+with them. Rotary positions are relative, so the result is the same.
 """
 
 from abc import ABC, abstractmethod

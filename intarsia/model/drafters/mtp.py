@@ -33,12 +33,20 @@ class _Layout(NamedTuple):
 _QWEN = _Layout(None, "mtp.layers.{}.", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm")
 _QWEN3_5 = _QWEN._replace(count_key="mtp_num_hidden_layers")
 _GLM = _Layout(
-    "num_nextn_predict_layers",
-    *(f"model.layers.{{after}}.{module}" for module in ("", "enorm", "hnorm", "eh_proj", "shared_head.norm")),
+    count_key="num_nextn_predict_layers",
+    layers="model.layers.{after}.",
+    embedding_norm="model.layers.{after}.enorm",
+    state_norm="model.layers.{after}.hnorm",
+    join="model.layers.{after}.eh_proj",
+    final_norm="model.layers.{after}.shared_head.norm",
 )
 _NEMOTRON = _Layout(
-    "num_nextn_predict_layers",
-    *(f"mtp.layers.{module}" for module in ("{}.", "0.enorm", "0.hnorm", "0.eh_proj", "1.final_layernorm")),
+    count_key="num_nextn_predict_layers",
+    layers="mtp.layers.{}.",
+    embedding_norm="mtp.layers.0.enorm",
+    state_norm="mtp.layers.0.hnorm",
+    join="mtp.layers.0.eh_proj",
+    final_norm="mtp.layers.1.final_layernorm",
     has_layer_of_experts=True,
 )
 _SUPPORTED_VALUES: dict[str, list[Any]] = {

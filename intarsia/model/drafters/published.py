@@ -1,4 +1,4 @@
-"""Reads the configs of heads that are published apart from their target, in their authors' layout or in speculators'."""
+"""Reads the configs of heads that are published by themselves, in their authors' layout or in speculators'."""
 
 from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple

@@ -1,6 +1,7 @@
 """Defines a drafter's two ends. Each is the target's, unless the drafter has one of its own."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -32,11 +33,11 @@ class DraftVocabulary:
     has_offsets: bool = False
 
     @classmethod
-    def of(cls, target: ModelSpec, **own: object) -> "DraftVocabulary":
-        return cls(target.embedding, target.head.without_weights(), **own)  # type: ignore[arg-type]
+    def of(cls, target: ModelSpec, **own: Any) -> "DraftVocabulary":
+        return cls(target.embedding, target.head.without_weights(), **own)
 
     def params(self) -> Tree:
-        params = {}
+        params: dict[str, Tree] = {}
         if self.embedding:
             params["embedding"] = self.embedding.params()
         if self.head and self.head != self.embedding:

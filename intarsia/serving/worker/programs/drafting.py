@@ -175,7 +175,7 @@ def advance(
     ids: Int[Array, " seqs"],
     summaries: Float[Array, "seqs summary_width"],
 ) -> tuple[Caches, Float[Array, "drafts vocab"], Array]:
-    """Runs one pass of the drafter on each sequence's latest token. Returns the caches, the logits and its summaries."""
+    """Runs the drafter once on each sequence's latest token. Returns the caches, the logits and its summaries."""
     drafter = _drafter_of(model)
     size = drafter.block_size
     is_live = entries["is_live"] == 1

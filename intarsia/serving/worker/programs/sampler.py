@@ -67,11 +67,9 @@ def sampler(
     by_entry = logits, entry_words, _drafts_before(fed, entries["depth"], spec), feature_inputs
     if spec.on_cpu and len(entry_words) > 1:
         # One entry's logits fit the processor's cache, and no entry pays for another's options.
-        results = _one_by_one(choose, by_entry, live)
+        chosen, *logprobs = _one_by_one(choose, by_entry, live)
     else:
-        results = choose(*by_entry)
-
-    chosen, *logprobs = results
+        chosen, *logprobs = choose(*by_entry)
     if spec.most_drafts:
         chosen = jnp.where(_follows_right_drafts(chosen, fed, entries["depth"]), chosen, DISCARDED)
     return _with_draws(state, chosen, entries), ((chosen, *logprobs), records)

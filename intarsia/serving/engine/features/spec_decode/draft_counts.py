@@ -22,7 +22,7 @@ _LEAST_LOSS = 0.25  # A trial is charged at least this share of its step.
 
 class DraftCounts:
     def __init__(self, slots: int) -> None:
-        # Each pair counts the draft tokens that were right, and those that were judged. The first wrong one ends a draft.
+        # Each pair counts the draft tokens that were right, and those that were judged: up to the first wrong one.
         self._of_all = np.zeros(2)
         self._by_slot = np.zeros((slots, 2))
         # These are by the class of a batch's size, and then by the count.

@@ -1,12 +1,13 @@
 """Defines the host's side of a source of draft tokens."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 
 from intarsia.serving.engine.request.request import Request
 
 
-class Proposer(ABC):
+class Proposer:
+    """A proposer overrides `draft`, and whichever other methods it needs."""
+
     # If False, it must see a step's tokens before it can draft for the next.
     allows_run_ahead = True
 
@@ -21,9 +22,9 @@ class Proposer(ABC):
         """Returns how many positions need pages for a draft of this length, from the slot's last token on."""
         return 1 + count
 
-    @abstractmethod
     def draft(self, slot: int, request: Request, count: int) -> list[int]:
         """Returns up to `count` tokens. Those that only the device will know are given by `drafted_id`."""
+        raise NotImplementedError
 
     def launch(self, drafts: Mapping[int, list[int]]) -> None:
         """Starts the work behind a step's drafts, which are by slot and have their pages by now."""

@@ -1,7 +1,8 @@
 """Widens decodes into drafts, and keeps the host's books as it learns how much of each was right.
 
-The device judges a draft, and the next step is launched before the host has heard. So that step is planned as if all of the
-draft were right. The device moves it back by the tokens that were wrong, and the host does the same once it has read them.
+The device judges a draft, and the next step is launched before the host has heard. So that step is planned as if all
+of the draft were right. The device moves it back by the tokens that were wrong, and the host does the same once it has
+read them.
 """
 
 import time
