@@ -39,6 +39,10 @@ template <class Panel> struct Stack {
 struct Block { int64_t matrix, start, tokens; };
 
 constexpr int kMaxStreamed = kTileVecs;  // tokens, for whose sums the registers have room
+// Where a tile is narrower than a panel, as with AVX2, it has room for more tokens if it takes the panel part by part.
+constexpr int kParts = kPanelVecs / kTileVecs;
+constexpr int kMaxStreamedInParts = kParts > 1 ? kTileLines : 0;
+constexpr int64_t kSlicesInL1 = 32;
 constexpr int64_t kMinBlock = 24;
 constexpr int64_t kMaxBlock = 256;
 constexpr int64_t kMinTasksPerThread = 4;
@@ -166,8 +170,12 @@ template <class Panel, class Math> class Matmul {
 
   void run(const Batch& batch) const {
     batch.for_each_task(stack_.panels_per_matrix(), [&](const Block& block, int64_t index) {
-      if (block.tokens > kMaxStreamed) return multiply_unpacked(block, index);
-      with_constant<kMaxStreamed>(block.tokens, [&](auto lines) { stream<lines.value>(block, index); });
+      constexpr int kMost = std::max(kMaxStreamed, kMaxStreamedInParts);
+      if (block.tokens > kMost) return multiply_unpacked(block, index);
+      with_constant<kMost>(block.tokens, [&](auto lines) {
+        if constexpr (lines.value > kMaxStreamed) stream_in_parts<lines.value>(block, index);
+        else stream<lines.value>(block, index);
+      });
     });
   }
 
@@ -186,6 +194,35 @@ template <class Panel, class Math> class Matmul {
     Sum sums[Lines * kPanelVecs];
     store_tile(tile, sums);
     write(panel, index, block.start, Lines, sums);
+  }
+
+  // A draft's tokens wait for memory too. Each part of a short stretch is unpacked as it is used, and never stored.
+  template <int Lines> NOINLINE void stream_in_parts(const Block& block, int64_t index) const {
+    Panel panel = stack_.open(block.matrix, index);
+    Sum sums[Lines * kPanelVecs] = {};
+    for (int64_t first = 0; first < stack_.slices(); first += kSlicesInL1) {
+      int64_t slices = std::min(kSlicesInL1, stack_.slices() - first);
+      const uint32_t* words = inputs_.line(block.start) + first * kRowsPerSlice;
+      static_assert(Lines <= kMaxStreamedInParts && kParts <= 2);
+      stream_part<Lines, 0>(panel, slices, words, sums);
+      panel = stream_part<Lines, 1>(panel, slices, words, sums);
+    }
+    write(panel, index, block.start, Lines, sums);
+  }
+
+  // Returns the panel after the stretch. Between them, the parts prefetch at an even pace.
+  template <int Lines, int Part>
+  INLINE Panel stream_part(Panel panel, int64_t slices, const uint32_t* words, Sum* sums) const {
+    int64_t stride = inputs_.stride;
+    Sum tile[Lines][kTileVecs];
+    load_tile(tile, sums + Part * kTileVecs, /*as_zeros=*/false);
+    panel.ahead_bytes = kAheadBytes + (kSlicesInL1 + Part * slices / kParts) * Panel::kSliceBytes;
+    for (; slices; --slices, panel.ahead_bytes -= Panel::kSliceBytes / kParts)
+      read_slice<Math>(panel, [&](auto row) INLINED {
+        add_row<Math>(tile, words++, stride, [&](int v) INLINED { return row(Part * kTileVecs + v); });
+      });
+    store_tile(tile, sums + Part * kTileVecs);
+    return panel;
   }
 
   // More tokens wait for arithmetic. The first few are streamed, and leave each chunk of the panel unpacked for the
