@@ -48,7 +48,8 @@ class Limits:
     layers: int = 1
     speculation: SpeculativeConfig | None = None
     draft_block: int = 1  # One pass of the drafter takes this many positions of each sequence.
-    may_skip_drafter: bool = False  # If True, a step without drafts may spare the drafter the work of following it.
+    # A step without drafts may leave the drafter out, and so save about this share of its time. With 0, it may not.
+    skippable_share: float = 0
     processes_logprobs: bool = False  # If True, logprobs are those that tokens are drawn from.
     steering_rows: int = 0  # All running requests share one table of this many.
     steering_turns: int = 1  # A layer applies this many rows to one position, one after another.

@@ -23,7 +23,7 @@ def device_features(model: ServedModel, limits: Limits) -> tuple[DeviceFeature, 
     features.append(Steering(limits.steering_turns, not model.on_gpu, model.tokenwise))
     features += [hook_feature(hook, model.on_gpu, limits.layers) for hook in model.hooks]
     if limits.speculation:
-        features.append(Drafts(model, model.drafter, limits.may_skip_drafter))
+        features.append(Drafts(model, model.drafter, may_skip_drafter=limits.skippable_share > 0))
     if not limits.prefix_refusal:
         features.append(KVPrefixes(model))
     if limits.adapter_slots:

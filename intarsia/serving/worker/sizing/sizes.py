@@ -7,6 +7,8 @@ from intarsia.model.blocks.rope import Rope
 from intarsia.model.context import PagedKV
 from intarsia.model.kv_prefix import prefix_shape
 from intarsia.model.modalities.vision import most_picture_rows
+from intarsia.model.params import params_in
+from intarsia.model.stack import Stack
 from intarsia.model.towers.bucket import VISION_TOWER
 from intarsia.model.towers.built_in import VisionTower
 from intarsia.serving.config.engine import EngineConfig
@@ -107,8 +109,7 @@ def limits_for_one_page(options: EngineConfig, model: ServedModel, room: Adapter
         layers=len(spec.layers.layers),
         speculation=model.speculation,
         draft_block=model.drafter.block_size if model.drafter else 1,
-        # On a GPU, the branch would cost every step a wait for the host.
-        may_skip_drafter=bool(model.drafter and model.drafter.is_whole_model and not model.on_gpu),
+        skippable_share=_skippable_share(model),
         processes_logprobs=options.logprobs_mode == "processed_logprobs",
         steering_rows=options.max_steering_rows,
         steering_turns=options.max_steering_turns or (_GPU_STEERING_TURNS if model.on_gpu else _STEERING_TURNS),
@@ -173,6 +174,18 @@ def with_picture_buckets(model: ServedModel, limits: Limits) -> ServedModel:
         for tower in model.towers
     ]
     return replace(model, towers=tuple(towers))
+
+
+def _skippable_share(model: ServedModel) -> float:
+    """Returns a draft model's share of the weights that a token passes. A GPU would wait for the host to skip it."""
+    if model.drafter is None or not model.drafter.is_whole_model or model.on_gpu:
+        return 0
+
+    def weights_passed(stack: Stack) -> float:
+        return sum(param.size() * param.top_k / param.experts for param in params_in(stack.params()))
+
+    of_drafter = weights_passed(model.drafter.layers)
+    return of_drafter / (of_drafter + weights_passed(model.spec.layers))
 
 
 def _with_encoders(options: EngineConfig, model: ServedModel, limits: Limits, picture_rows: int) -> Limits:

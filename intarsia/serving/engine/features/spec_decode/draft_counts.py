@@ -15,7 +15,7 @@ _WEIGHT_OF_OTHERS = 8  # For one request, the rate of all requests weighs as muc
 _OWN_MEMORY = 0.95  # A request's earlier trials keep this share of their weight at each draft.
 _COMMON_MEMORY = 0.995  # All trials keep this share at each step, so that drafting is tried again in time.
 _TIMES_KEPT = 5
-_TIMES_NEEDED = 2
+_FIRST_COUNT = 2  # This is timed first, since it is seldom far from the best.
 _SHARE_FOR_TRIALS = 0.015  # This share of the time may be lost on counts that seem worse, to keep their times fresh.
 _LEAST_LOSS = 0.25  # A trial is charged at least this share of its step.
 
@@ -46,13 +46,13 @@ class DraftCounts:
     def choose(self, slots: Sequence[int], batch_size: int, most: int) -> int:
         """Returns the count, up to `most`, that promises the most tokens a second. Now and then it tries another."""
         timed = self._seconds[_class_of(batch_size)]
-        measured = {count: statistics.median_low(own) for count, own in timed.items() if len(own) >= _TIMES_NEEDED}
-        if max(measured, default=-1) < most:
-            return most
-        if 0 not in measured:
+        if not any(timed):
+            return min(_FIRST_COUNT, most)
+        if 0 not in timed:
             return 0
-        counts = sorted(measured)
-        seconds = batch_size * np.interp(range(most + 1), counts, [measured[count] for count in counts])
+        seconds = batch_size * _for_every_count(
+            {count: statistics.median_low(own) for count, own in timed.items()}, most
+        )
         rates = (batch_size + self._accepted_by_count(slots, most)) / seconds
         best = int(rates.argmax())
 
@@ -73,6 +73,15 @@ class DraftCounts:
         rates = (right + _WEIGHT_OF_OTHERS * common_rate) / (judged + _WEIGHT_OF_OTHERS)
         by_depth = (rates[:, None] ** np.arange(1, most + 1)).sum(0)
         return np.concatenate([[0], by_depth.cumsum()])
+
+
+def _for_every_count(measured: dict[int, float], most: int) -> Float[np.ndarray, " most+1"]:
+    """Fills in the times between those that were measured. Beyond them, each draft token adds the mean so far."""
+    counts = sorted(measured)
+    last = counts[-1]
+    per_token = max(measured[last] - measured[0], 0) / last
+    beyond = np.maximum(np.arange(most + 1) - last, 0)
+    return np.interp(range(most + 1), counts, [measured[count] for count in counts]) + per_token * beyond
 
 
 def _class_of(batch_size: int) -> int:

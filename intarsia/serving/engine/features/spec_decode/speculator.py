@@ -42,6 +42,8 @@ SETTLE_ENTRY = np.dtype(
     ]
 )
 _NEVER = 2**62
+# A draft model sits out only after this many steps without drafts. Each position that it misses makes it guess worse.
+_STEPS_BEFORE_SKIPPING = 6
 
 
 @dataclass
@@ -86,6 +88,7 @@ class Speculator(Feature):
         self._unsettled = _Step()
         self._uncommitted: dict[int, _Round] = {}
         self._steps_with_drafts = 0
+        self._steps_without_drafts = 0  # This counts the latest in a row.
         self._last_read_at = 0.0
         self._counts = {"drafts": 0, "draft_tokens": 0, "accepted_draft_tokens": 0}
         self._accepted_by_depth = np.zeros(config.num_speculative_tokens if config else 0, np.int64)
@@ -93,6 +96,8 @@ class Speculator(Feature):
     def attach(self, slot: int, request: Request) -> bool:
         if self._config is None:
             return False
+        if not self.subscribers:
+            self._steps_without_drafts = 0
         self._first_drafted[slot] = _first_drafted(request)
         self._proposer.attach(slot, request)
         return True
@@ -108,8 +113,10 @@ class Speculator(Feature):
         slots = [slot for slot in batch.decodes.tolist() if self._least_computed(slot) >= self._first_drafted[slot]]
         count = self._choose_count(batch, slots) if slots else 0
         drafts = {slot: draft for slot in slots if count and (draft := self._draft(slot, count))}
-        # A draft model would take long over a step that it does not draft for. It never skips a prompt.
-        is_blank = self._limits.may_skip_drafter and not (drafts or batch.chunks or batch.is_in_prompt.any())
+        self._steps_without_drafts = 0 if drafts else self._steps_without_drafts + bool(len(batch.decodes))
+        is_idle = self._steps_without_drafts > _STEPS_BEFORE_SKIPPING
+        has_prompt = batch.chunks or batch.is_in_prompt.any()
+        is_blank = bool(self._limits.skippable_share and is_idle and not has_prompt)
         self._planned = _Step(
             rounds={slot: _Round(self.subscribers[slot], draft) for slot, draft in drafts.items()},
             count=max(map(len, drafts.values()), default=0),
@@ -274,7 +281,10 @@ class Speculator(Feature):
     def _note_time(self, step: _Step, batch: SchedulerOutput) -> None:
         now = time.monotonic()
         if all(chunk.tentative for chunk in batch.chunks) and not batch.is_in_prompt.any():
-            self._proposer.note_time(len(batch.slots), step.count, now - max(step.planned_at, self._last_read_at))
+            seconds = now - max(step.planned_at, self._last_read_at)
+            if not (step.count or step.is_blank):  # If drafting stopped for long, the drafter would sit out.
+                seconds *= 1 - self._limits.skippable_share
+            self._proposer.note_time(len(batch.slots), step.count, seconds)
         self._last_read_at = now
 
 
