@@ -18,12 +18,12 @@ from tests.support.device import REHEARSES_TPU, attention_or_skip, slow
 from tests.support.own_code import assert_own_code_matches_a_plain_loop
 from tests.support.reference import Reference, assert_complete, assert_draws_stay_within_top_k_and_top_p, greedy
 from tests.support.shapes import SHAPES
+from tests.support.speculation import ngram_drafts
 from tests.support.tiny import VOCAB, randomised, save_tokenizer
 from tests.support.tiny_hooks import HOOKS
 from tests.support.tiny_vision import PLACEHOLDERS, VisionReference, picture
 
 IDS = np.random.default_rng(0).integers(0, 256, 70).tolist()
-ONE_TOKEN = {"prompt_lookup_min": 1, "prompt_lookup_max": 1}
 # Dense, with experts, and recurrent.
 FAMILIES = ["llama", "mixtral", "qwen3.5"]
 
@@ -70,7 +70,7 @@ def test_two_devices_match_transformers(start_checked, reference_of, parallel):
 @pytest.mark.slow
 def test_drafts_change_no_token(start_checked, reference_of):
     """A draft follows any token that has come before."""
-    llm = start_checked("llama", speculative_config={"method": "ngram", "num_speculative_tokens": 4, **ONE_TOKEN})
+    llm = start_checked("llama", speculative_config=ngram_drafts(4))
     reference = reference_of("llama")
     [output] = llm.generate(IDS, greedy(40), use_tqdm=False)
     reference.assert_same(output, reference.embed(IDS), count=40)

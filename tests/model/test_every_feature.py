@@ -15,12 +15,13 @@ from intarsia.cli import main
 from intarsia.compile_cache import events
 from tests.support.adapted import save_adapter
 from tests.support.reference import TOLERANCE, assert_greedy, first_logprobs, greedy
+from tests.support.speculation import ngram_drafts
 from tests.support.tiny import quick_and_slow
 
 IDS = np.random.default_rng(1).integers(0, 256, 60).tolist()
 RECURRENT = quick_and_slow(["qwen3.5-moe"], ["qwen3-next", "nemotron-h", "lfm2"])
 FAMILIES = [*RECURRENT, *quick_and_slow([], ["gemma4-shared", "gemma4-moe", "gpt-oss", "glm4-moe", "granite"])]
-NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
+NGRAM = ngram_drafts(3)
 
 
 @pytest.fixture(scope="module")

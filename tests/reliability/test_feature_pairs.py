@@ -22,6 +22,7 @@ from intarsia.serving.engine.features.spec_decode.speculator import Speculator
 from intarsia.serving.engine.sched.policy import Policy
 from tests.support.reference import TOLERANCE, assert_complete, greedy
 from tests.support.serving import answers_of, wait_until_nothing_is_held
+from tests.support.speculation import ngram_drafts
 from tests.support.tiny import HIDDEN
 from tests.support.tiny_audio import clip
 from tests.support.tiny_encoder import SIGNAL, signal_part
@@ -42,7 +43,7 @@ NEVER_TOGETHER = [
 ]
 EARS = Encoder(name="ears", module=lambda samples: np.resize(samples, (3, HIDDEN)), takes="audio", on_host=True)
 ROUNDS, AT_ONCE = 10, 16
-DRAFTING = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}}
+DRAFTING = {"speculative_config": ngram_drafts(3)}
 INT8 = {"quantization": "int8", "tensor_parallel_size": 2}  # the plain engine too, since each shard has its own scales
 # Each family has its cramped engine's pages. Gemma's images attend both ways, and its windows give pages back.
 # Qwen's images have 3 axes.

@@ -66,7 +66,7 @@ class EngineCore:
         self._limits = limits
         self._scheduler = Scheduler(self.manager)
         self._builder = ForwardBuilder(limits, self.manager.slots, self.manager.cache)
-        self._run_ahead = run_ahead and all(feature.allows_run_ahead for feature in self.features)
+        self._run_ahead = run_ahead
         self._in_flight: _InFlight | None = None
         self._counts = {"generated_tokens": 0, "padding_tokens": 0, "weight_updates": 0}
         self._token_gaps = Durations()
@@ -88,7 +88,7 @@ class EngineCore:
         samples = self._launch_samplers(batch, computed)
         if computed or samples:
             self._in_flight = _InFlight(batch, features, computed, samples)
-        if not self._run_ahead:
+        if any(feature.holds_back(batch) for feature in self.features.active) or not self._run_ahead:
             self._read_results()
         if not self.has_work:
             self.handoff.end()

@@ -57,7 +57,7 @@ class ForwardBuilder:
         return tokens
 
     def _fill_ids(self, chunk: Chunk, tokens: Shaped[np.ndarray, " tokens"]) -> None:
-        # A draft follows the slot's last token, and its feature names the others.
+        # Tentative tokens follow the slot's last one, and their feature names them.
         tokens["id"] = SAMPLED if chunk.tentative else chunk.request.ids(chunk.start, chunk.end)
         rotary_offsets = chunk.request.prompt.rotary_offsets
         if rotary_offsets is not None:

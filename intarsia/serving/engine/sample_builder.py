@@ -71,7 +71,7 @@ def _in_buckets(
     while len(entries):
         count = min(len(entries), buckets.top)
         if count < len(entries):
-            count -= int(entries["depth"][count])  # One call judges all of a draft.
+            count -= int(entries["depth"][count])  # One call judges all of a slot's tentative tokens.
         padded = np.zeros(buckets.fit(count), SAMPLER_ENTRY)
         padded[:count] = entries[:count]
         yield Sample(padded, _inputs_by_entry(padded, owners[:count], draws), head), owners[:count]

@@ -11,9 +11,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from intarsia import InputError, SamplingParams
 from intarsia.server.settings import Settings
 from tests.support.serving import read_metrics, serve_in_thread, slowed, wait_for
+from tests.support.speculation import ngram_drafts
 from tests.support.tiny import HIDDEN
 
-DRAFTING = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
+DRAFTING = ngram_drafts(3)
 ADAPTER = {
     f"base_model.model.model.layers.0.self_attn.q_proj.lora_{side}.weight": np.zeros(shape, np.float32)
     for side, shape in (("A", (2, HIDDEN)), ("B", (HIDDEN, 2)))

@@ -16,9 +16,10 @@ from intarsia.serving.reasoning.parsers import load_thinking
 from intarsia.serving.types.errors import InputError
 from tests.support.model_outputs import SHORT_PROMPT, SPECIAL_MARKERS, gemma_call, save_tokenizer_with_markers
 from tests.support.serving import serve_in_thread
+from tests.support.speculation import ngram_drafts
 from tests.support.tiny import BOS, EOS
 
-NGRAM = {"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
+NGRAM = ngram_drafts(5, prompt_lookup_max=3)
 PARAMETERS = {
     "properties": {"n": {"enum": [7]}, "s": {"enum": [" 1"]}},
     "required": ["n", "s"],

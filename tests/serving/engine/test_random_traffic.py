@@ -32,11 +32,13 @@ from tests.support.fake_requests import (
     make_request,
     prefilled,
 )
+from tests.support.speculation import ngram_drafts
 
 WINDOWS = [(None,), (None,), (5,), (1, None), (None, 8, 8), (3, 13)]
-NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
+NGRAM = ngram_drafts(3, prompt_lookup_max=2)
 DRAFTER = {"method": "mtp", "num_speculative_tokens_per_batch_size": [[1, 1, 5], [2, 3, 2], [4, 4, 0], [5, 8, 1]]}
-SPECULATIONS = [None, None, *map(SpeculativeConfig.of, [NGRAM, DRAFTER, DRAFTER])]
+RARE_NGRAM = ngram_drafts(3, prompt_lookup_min=2)  # The engine runs ahead between its drafts.
+SPECULATIONS = [None, None, *map(SpeculativeConfig.of, [NGRAM, RARE_NGRAM, DRAFTER, DRAFTER])]
 REQUESTS = 30
 # Random traffic may miss these, which need a stream's piece or an outdated adapter. request/test_status.py makes them.
 RARE_MOVES = {

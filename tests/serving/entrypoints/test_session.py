@@ -17,6 +17,7 @@ from tests.support.adapted import save_adapter
 from tests.support.plain_loop import PlainLoop
 from tests.support.reference import TOLERANCE, Reference, assert_complete, greedy
 from tests.support.serving import slowed, wait_for, wait_until_nothing_is_held
+from tests.support.speculation import ngram_drafts
 from tests.support.tiny_hooks import BEND, HOOKS, SHAKE, THINK, TILT, assert_same_records, with_arguments
 from tests.support.tiny_vision import picture
 
@@ -79,7 +80,7 @@ def test_with_steering_and_hooks(hooked, reference):
 @pytest.mark.slow
 def test_with_an_adapter_on_two_shards_and_no_prefix_cache(start, folder_of, tmp_path):
     adapted = save_adapter(folder_of("llama"), tmp_path, peft.LoraConfig(r=2, target_modules="all-linear"))
-    ngram = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
+    ngram = ngram_drafts(3)
     options = {"tensor_parallel_size": 2, "enable_prefix_caching": False, "speculative_config": ngram}
     llm = start(enable_lora=True, max_lora_rank=2, hooks=HOOKS, **options)
     check_random_walk(llm, adapted, lora_request=LoRARequest("mine", 1, str(tmp_path)), hooks={"bend": None})

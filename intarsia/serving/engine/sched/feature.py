@@ -22,9 +22,6 @@ class Feature:
     through the columns of the `SlotTable`. A feature with no subscribed slot costs a step nothing.
     """
 
-    # If this is False, the engine reads each step's results before it plans the next.
-    allows_run_ahead = True
-
     def __init__(self, slots: SlotTable) -> None:
         self.slots = slots
         self.is_subscribed = np.zeros(len(slots), bool)
@@ -87,6 +84,10 @@ class Feature:
 
     def complete_sample(self, sample: Sample, owners: Shaped[np.ndarray, " entries"]) -> None:
         """Adds inputs to a call of the sampler, whose entries may also score positions of prompts."""
+
+    def holds_back(self, batch: SchedulerOutput) -> bool:
+        """Returns True if the step that has just been launched must be read before the next one is planned."""
+        return False
 
     def process_output(self, batch: SchedulerOutput, output: StepOutput) -> None:
         """Sees a step's results before its tokens are appended. It is called if `complete_batch` was."""

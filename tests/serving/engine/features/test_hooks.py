@@ -18,6 +18,7 @@ from intarsia.serving.worker.traced_hook import load_hooks
 from tests.support.plain_loop import PlainLoop
 from tests.support.reference import TOLERANCE, first_logprobs, greedy
 from tests.support.serving import answers_of, slowed, wait_for
+from tests.support.speculation import ngram_drafts
 from tests.support.tiny_hooks import BEND, CLAMP, SHAKE, THINK, TILT, assert_same_records, with_arguments
 
 IDS = list(range(3, 20))
@@ -212,7 +213,7 @@ def test_a_hook_may_rule_tokens_out_and_drafts_stay_right(start, reference):
     def few(weights, x, at):
         return jnp.where(jnp.arange(len(x)) < at.args, x, -jnp.inf)
 
-    ngram = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
+    ngram = ngram_drafts(3, prompt_lookup_max=3)
     llm = start(hooks=[CLAMP, Hook(name="few", at="logits", function=few, args=3)], speculative_config=ngram)
     [output] = llm.generate(IDS, SamplingParams(max_tokens=30, logprobs=5, hooks=["few"]))
     assert set(output.outputs[0].token_ids) <= {0, 1, 2}

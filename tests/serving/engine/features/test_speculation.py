@@ -21,9 +21,10 @@ from tests.support import tiny
 from tests.support.adapted import save_adapter
 from tests.support.plain_loop import PlainLoop
 from tests.support.reference import assert_complete, greedy
+from tests.support.speculation import ngram_drafts
 from tests.support.tiny_hooks import BEND, CLAMP
 
-NGRAM = {"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
+NGRAM = ngram_drafts(5, prompt_lookup_max=3)
 LEAN = replace(BEND, name="lean", function=lambda weights, x, at: BEND.function(weights, x, at)[0])
 
 
@@ -130,6 +131,13 @@ def test_steps_run_ahead_of_the_drafts_that_the_host_has_read(drafting, referenc
     monkeypatch.setattr(Speculator, "_move_back", watched)
     reference.assert_same(drafting.generate([5, 6], greedy(40))[0], reference.embed([5, 6]), 40)
     assert launched_since[:5] == [1] * 5
+
+
+def test_an_ngram_engine_runs_ahead_until_one_more_token_could_match():
+    config = SpeculativeConfig.of(ngram_drafts(3, prompt_lookup_min=3))
+    history = History(config, Prompt(np.array([1, 2, 3, 4]), np.ones(4, bool)))
+    outputs = [9, 1, 2, 3, 7]
+    assert [history.is_near_a_match(outputs[:count]) for count in range(1, 6)] == [False, False, True, True, False]
 
 
 def test_with_an_adapter_steering_and_hooks(drafting, folder_of, reference, tmp_path):

@@ -6,10 +6,11 @@ from intarsia.serving.config.speculative import SpeculativeConfig
 from intarsia.serving.engine.core import EngineCore
 from tests.support.fake_device import POISON, FakeDevice, make_limits
 from tests.support.fake_requests import make_request, prefilled, run
+from tests.support.speculation import ngram_drafts
 
 TEXT = [1, 2, 3, 4, 5, 6, 0] * 6
 ROWS = list(range(1010, 1040))
-NGRAM = SpeculativeConfig.of({"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 1})
+NGRAM = SpeculativeConfig.of(ngram_drafts(4))
 DRAFTER = SpeculativeConfig.of({"method": "mtp", "num_speculative_tokens_per_batch_size": [[1, 8, 6]]})
 
 

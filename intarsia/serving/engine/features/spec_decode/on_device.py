@@ -1,11 +1,10 @@
 """Has a drafter on the device make the draft tokens, which the host then need not see."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
 from intarsia.serving.engine.batch.step import SAMPLER_ENTRY, as_words, drafted_id
-from intarsia.serving.engine.features.spec_decode.draft_counts import DraftCounts
 from intarsia.serving.engine.features.spec_decode.proposer import Proposer
 from intarsia.serving.engine.request.request import Request
 from intarsia.serving.engine.sched.manager import RequestManager
@@ -27,17 +26,10 @@ class DeviceProposer(Proposer):
         self._manager = manager
         self._limits = manager.limits
         self._config = manager.limits.speculation
-        self._counts = DraftCounts(manager.limits.slots)
         self._sent_capacity = np.zeros(manager.limits.slots, np.int64)  # The device has the slot's pages up to here.
 
     def attach(self, slot: int, request: Request) -> None:
-        self._counts.start(slot)
         self._sent_capacity[slot] = 0
-
-    def choose_count(self, slots: Sequence[int], batch_size: int, most: int) -> int:
-        if self._config.num_speculative_tokens_per_batch_size:
-            return most
-        return self._counts.choose(slots, batch_size, most)
 
     def positions_written(self, count: int) -> int:
         return max(1 + count, self._limits.draft_block)
@@ -65,12 +57,6 @@ class DeviceProposer(Proposer):
             padded = np.zeros(self._limits.draft_buckets.fit(len(due)), DRAFT_ENTRY)
             padded[: len(due)] = due
             self._manager.call("draft", as_words(padded))
-
-    def note_acceptance(self, slot: int, drafted: int, accepted: int) -> None:
-        self._counts.note_acceptance(slot, drafted, accepted)
-
-    def note_time(self, batch_size: int, count: int, seconds: float) -> None:
-        self._counts.note_time(batch_size, count, seconds)
 
     def _send_new_pages(self, slots: np.ndarray) -> None:
         """Sends the pages that the drafter is about to write to, since no token of the backbone has named them yet."""

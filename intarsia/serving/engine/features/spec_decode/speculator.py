@@ -9,13 +9,14 @@ import time
 from dataclasses import dataclass, field
 
 import numpy as np
-from jaxtyping import Shaped
+from jaxtyping import Int, Shaped
 
 from intarsia.serving.config.speculative import NGRAM
 from intarsia.serving.engine.batch.draws import Draws
 from intarsia.serving.engine.batch.results import StepOutput
 from intarsia.serving.engine.batch.scheduler_output import Chunk, SchedulerOutput
 from intarsia.serving.engine.batch.step import DISCARDED, DRAW, Computed, Forward, Sample, as_words
+from intarsia.serving.engine.features.spec_decode.draft_counts import DraftCounts
 from intarsia.serving.engine.features.spec_decode.ngram import NgramProposer
 from intarsia.serving.engine.features.spec_decode.on_device import DeviceProposer
 from intarsia.serving.engine.features.spec_decode.proposer import Proposer
@@ -62,6 +63,7 @@ class _Round:
 class _Step:
     rounds: dict[int, _Round] = field(default_factory=dict)  # These are by slot, and go when it is detached.
     count: int = 0  # The drafts were to have this many tokens.
+    was_held_back: bool = False  # It was not planned until the step before it had been read.
     is_blank: bool = False
     follows_blank: bool = False
     planned_at: float = 0
@@ -79,10 +81,10 @@ class Speculator(Feature):
         self._config = config = manager.limits.speculation
         if config:
             self._proposer: Proposer = NgramProposer(config) if config.method == NGRAM else DeviceProposer(manager)
-            self.allows_run_ahead = self._proposer.allows_run_ahead
-        self._first_drafted = np.full(
-            len(self.slots), _NEVER, np.int64
-        )  # A slot drafts once it has computed this much.
+        self._draft_counts = DraftCounts(len(self.slots))
+        self._next_count = 0  # For drafts that the host makes, the count is chosen a step early.
+        # A slot drafts once it has computed this much.
+        self._first_drafted = np.full(len(self.slots), _NEVER, np.int64)
         self._planned = _Step()
         self._unread: dict[SchedulerOutput, _Step] = {}
         self._unsettled = _Step()
@@ -99,6 +101,7 @@ class Speculator(Feature):
         if not self.subscribers:
             self._steps_without_drafts = 0
         self._first_drafted[slot] = _first_drafted(request)
+        self._draft_counts.start(slot)
         self._proposer.attach(slot, request)
         return True
 
@@ -110,8 +113,12 @@ class Speculator(Feature):
 
     def complete_batch(self, batch: SchedulerOutput) -> SchedulerOutput:
         """Turns decodes into chunks of the last token and its draft, with the budget and pages that are left over."""
-        slots = [slot for slot in batch.decodes.tolist() if self._least_computed(slot) >= self._first_drafted[slot]]
-        count = self._choose_count(batch, slots) if slots else 0
+        slots = self._ready_to_draft(batch.decodes)
+        most = self._longest_draft(len(slots), len(batch.decodes), self._limits.token_budget - batch.token_count)
+        if self._proposer.drafts_on_host:
+            count = min(self._next_count, most)
+        else:
+            count = self._choose_count(slots, len(batch.decodes), most)
         drafts = {slot: draft for slot in slots if count and (draft := self._draft(slot, count))}
         self._steps_without_drafts = 0 if drafts else self._steps_without_drafts + bool(len(batch.decodes))
         is_idle = self._steps_without_drafts > _STEPS_BEFORE_SKIPPING
@@ -120,6 +127,7 @@ class Speculator(Feature):
         self._planned = _Step(
             rounds={slot: _Round(self.subscribers[slot], draft) for slot, draft in drafts.items()},
             count=max(map(len, drafts.values()), default=0),
+            was_held_back=self._next_count > 0,
             is_blank=is_blank,
             follows_blank=self._planned.is_blank,
             planned_at=time.monotonic(),
@@ -169,6 +177,21 @@ class Speculator(Feature):
         for slot in sample.entries["slot"][sample.entries["depth"] == 1].tolist():
             self._planned.rounds[slot].was_judged = True
 
+    def holds_back(self, batch: SchedulerOutput) -> bool:
+        """Gives up running ahead only if the host may have a draft for the next step, and that is likely to pay."""
+        assert self._config
+        self._next_count = 0
+        if not (self._proposer.drafts_on_host and self._config.most_drafts_for(len(batch.slots))):
+            return False
+        slots = [
+            slot
+            for slot in self._ready_to_draft(batch.slots[self.is_subscribed[batch.slots]])
+            if slot in self._planned.rounds or self._proposer.may_draft_next(slot, self.subscribers[slot])
+        ]
+        most = self._longest_draft(len(slots), len(batch.slots), self._limits.token_budget - len(batch.slots))
+        self._next_count = self._choose_count(slots, len(batch.slots), most)
+        return self._next_count > 0
+
     def process_output(self, batch: SchedulerOutput, output: StepOutput) -> None:
         step = self._unread.pop(batch, None)
         if step is None:
@@ -202,24 +225,30 @@ class Speculator(Feature):
     def statistics(self) -> dict[str, object]:
         return self._counts | {"accepted_by_depth": self._accepted_by_depth.tolist()}
 
+    def _ready_to_draft(self, slots: Int[np.ndarray, " some"]) -> list[int]:
+        return [slot for slot in slots.tolist() if self._least_computed(slot) >= self._first_drafted[slot]]
+
     def _least_computed(self, slot: int) -> int:
         """Returns how many positions the slot has computed if all of an unread draft was wrong."""
         unread = sum(len(step.rounds[slot].draft) for step in self._unread.values() if slot in step.rounds)
         return int(self.slots.computed[slot]) - unread
 
-    def _choose_count(self, batch: SchedulerOutput, slots: list[int]) -> int:
+    def _longest_draft(self, drafts: int, batch_size: int, spare_tokens: int) -> int:
+        """Returns how many tokens the options and the limits allow in each of this many drafts."""
         assert self._config
         limits = self._limits
-        if len(slots) > limits.draft_buckets.top:
+        if not 0 < drafts <= limits.draft_buckets.top:
             return 0
-        most = min(
-            self._config.most_drafts_for(len(batch.decodes)),
-            (limits.token_budget - batch.token_count) // len(slots),
-            limits.sampler_buckets.top - 1,
-        )
+        most = min(self._config.most_drafts_for(batch_size), spare_tokens // drafts, limits.sampler_buckets.top - 1)
         if limits.has_state:
-            most = min(most, limits.draft_states // len(slots) - 1)
-        return self._proposer.choose_count(slots, len(batch.decodes), most) if most > 0 else 0
+            most = min(most, limits.draft_states // drafts - 1)
+        return max(most, 0)
+
+    def _choose_count(self, slots: list[int], batch_size: int, most: int) -> int:
+        assert self._config
+        if most == 0 or self._config.num_speculative_tokens_per_batch_size:
+            return most
+        return self._draft_counts.choose(slots, batch_size, most)
 
     def _draft(self, slot: int, count: int) -> list[int]:
         """Proposes the tokens that follow the slot's last one, and gets pages for them."""
@@ -276,15 +305,16 @@ class Speculator(Feature):
         self._counts["accepted_draft_tokens"] += accepted
         self._accepted_by_depth[:accepted] += 1
         if not step.follows_blank:  # A drafter that has missed the last token tells nothing of what it can do.
-            self._proposer.note_acceptance(slot, drafted, accepted)
+            self._draft_counts.note_acceptance(slot, drafted, accepted)
 
     def _note_time(self, step: _Step, batch: SchedulerOutput) -> None:
         now = time.monotonic()
-        if all(chunk.tentative for chunk in batch.chunks) and not batch.is_in_prompt.any():
+        has_prompt = not all(chunk.tentative for chunk in batch.chunks) or batch.is_in_prompt.any()
+        if not has_prompt and (step.count or not step.was_held_back):
             seconds = now - max(step.planned_at, self._last_read_at)
             if not (step.count or step.is_blank):  # If drafting stopped for long, the drafter would sit out.
                 seconds *= 1 - self._limits.skippable_share
-            self._proposer.note_time(len(batch.slots), step.count, seconds)
+            self._draft_counts.note_time(len(batch.slots), step.count, seconds)
         self._last_read_at = now
 
 
