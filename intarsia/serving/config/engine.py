@@ -41,7 +41,7 @@ class EngineConfig:
         ("int8", "fp8", "modelopt", "mxfp4", "compressed-tensors", "awq", "awq_marlin", "gptq", "gptq_marlin"),
     )
     kv_cache_dtype: str = option("auto", "fp8 halves the KV cache.", ("auto", "fp8", "fp8_e4m3"))
-    speculative_config: dict[str, Any] | None = option(None, 'As in {"method": "ngram", "num_speculative_tokens": 4}.')
+    speculative_config: dict[str, Any] | None = option(None, 'As in {"model": DRAFTER, "num_speculative_tokens": 4}.')
     tensor_parallel_size: int = option(1, "How many devices share the model.", least=1)
     enable_expert_parallel: bool | None = option(
         None, "Give each device whole experts, not a slice of every one. Default: where slices would divide badly."
