@@ -57,6 +57,7 @@ class HeadShape(NamedTuple):
     kv_heads: int
     head_dim: int
     dtype: np.dtype  # This is the queries' type.
+    is_latent: bool = False  # If True, a query is twice as wide as `head_dim`.
 
     @property
     def group_size(self) -> int:
@@ -71,6 +72,9 @@ class AttentionCall:
     A back end writes `k` and `v` into the cache, in place, and attends over it. The token at position p sees the
     positions from p - window + 1 to its `last_visible`. The rest of the cache may hold anything, NaN included.
     Padding tokens write nothing and give zeros.
+
+    In latent attention there is one KV head, and `k` and `v` are the two halves of a position's latent. The whole latent
+    serves as the key and as the value. So the queries and the output are twice as wide as `k`.
     """
 
     batch: RaggedBatch
@@ -86,8 +90,12 @@ class AttentionCall:
     plan: Any = None  # The kernel's `plan` gave this for the batch, window and shape. If it is None, it is made again.
 
     @property
+    def is_latent(self) -> bool:
+        return self.q.shape[2] == 2 * self.k.shape[2]
+
+    @property
     def head_shape(self) -> HeadShape:
-        return HeadShape(self.q.shape[1], self.k.shape[1], self.q.shape[2], self.q.dtype)
+        return HeadShape(self.q.shape[1], self.k.shape[1], self.k.shape[2], self.q.dtype, self.is_latent)
 
     @property
     def group_size(self) -> int:

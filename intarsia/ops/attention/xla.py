@@ -153,11 +153,12 @@ class XlaAttention(AttentionKernel):
         block_keys = block_pages * self.page_size
         first_block = first_key.min(1) // block_keys
 
-        def load_block(block: Int[Array, "tiles 1"]) -> Float[Array, "tiles keys 2 kv_heads head_dim"]:
+        def load_block(block: Int[Array, "tiles 1"]) -> Float[Array, "tiles keys halves kv_heads head_dim"]:
+            """Returns the keys and then the values, or only the latents, which are both."""
             page_indices = block * block_pages + jnp.arange(block_pages)
             pages = jnp.take_along_axis(page_table, page_indices, axis=1, mode="clip")
             kv = cache[call.layer, pages].view(self.cache_dtype).astype(q.dtype)
-            return kv.reshape(tiles, block_keys, 2, kv_heads, head_dim)
+            return kv.reshape(tiles, block_keys, -1, kv_heads, head_dim)
 
         def add_block(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             peak, total, sums = carry
@@ -171,7 +172,7 @@ class XlaAttention(AttentionKernel):
             scores = scale_scores(_einsum("tqhgd,tkhd->tqhgk", q, kv[:, :, 0]), call.scale, call.soft_cap)
             scores = jnp.where(is_visible[:, :, None, None], scores, -jnp.inf)
             # A value that no token of the tile sees may be NaN, which a weight of zero would not cancel.
-            values = jnp.where(is_visible.any(1)[..., None, None], kv[:, :, 1], 0)
+            values = jnp.where(is_visible.any(1)[..., None, None], kv[:, :, -1], 0)
 
             new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
             weights = jnp.exp(scores - new_peak)

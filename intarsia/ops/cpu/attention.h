@@ -28,6 +28,7 @@ struct AttentionCall {
   float scale, soft_cap;
   const float* sinks = nullptr;  // by head
   int64_t first_key = 0;
+  bool is_latent = false;  // `k` and `v` are half as wide as `dim`, and together they are both the key and the value
 };
 
 // For each KV head, a page holds its keys as [padded_dim, page_slots] and then its values as [page_slots, padded_dim].
@@ -117,6 +118,12 @@ template <class T, class Math> class Attention : AttentionCall {
   int64_t peak_vec() const { return total_vec() + 1; }
   int64_t softmax_vecs() const { return total_vec() + 2; }
 
+  // The width of what the cache holds as a key or as a value.
+  int64_t held_dim() const { return is_latent ? dim / 2 : dim; }
+  int64_t padded_held_dim() const { return round_up(held_dim(), kLanes); }
+  // How far apart a group's keys have their neighbouring dimensions.
+  int64_t key_stride() const { return is_latent ? kLanes : page_slots; }
+
   int64_t group_size() const { return heads / kv_heads; }
   int64_t position_of(int64_t seq, int64_t token) const { return kv_lens[seq] - (query_starts[seq + 1] - token); }
   int64_t slot_of(uint32_t position) const {
@@ -145,7 +152,7 @@ template <class T, class Math> class Attention : AttentionCall {
 
   T* page(int64_t seq, int64_t index, int64_t kv_head) const {
     int64_t place = page_table[seq * max_pages + index] * kv_heads + kv_head;
-    return static_cast<T*>(cache) + place * 2 * page_slots * padded_dim;
+    return static_cast<T*>(cache) + place * 2 * page_slots * padded_held_dim();
   }
 
   template <class F> void for_each_head(const std::vector<Task>& tasks, F f) const {
@@ -159,18 +166,19 @@ template <class T, class Math> class Attention : AttentionCall {
   }
 
   NOINLINE void write_kv(const Task& task, int64_t kv_head) const {
+    int64_t width = held_dim();
     for (int64_t token = task.first_token; token < task.first_token + task.tokens; ++token) {
       int64_t position = position_of(task.seq, token);
       int64_t slot = position % page_size;
-      int64_t source = (token * kv_heads + kv_head) * dim;
+      int64_t source = (token * kv_heads + kv_head) * width;
       T* keys = page(task.seq, position / page_size, kv_head);
-      T* value = keys + (page_slots + slot - slot % kDepths) * padded_dim + slot % kDepths;
-      for (int64_t d = 0; d < dim; d += kLanes) {
+      T* value = keys + (page_slots + slot - slot % kDepths) * padded_held_dim() + slot % kDepths;
+      for (int64_t d = 0; d < width; d += kLanes) {
         T part[kLanes];
-        narrow(load_up_to(k + source + d, dim - d), part);
+        narrow(load_up_to(k + source + d, width - d), part);
         UNROLL for (int i = 0; i < kLanes; i += kDepths)
           std::memcpy(keys + (d + i) * page_slots + slot * kDepths, part + i, kDepths * sizeof(T));
-        narrow(load_up_to(v + source + d, dim - d), part);
+        narrow(load_up_to(v + source + d, width - d), part);
         UNROLL for (int i = 0; i < kLanes; ++i) value[(d + i) * kDepths] = part[i];
       }
     }
@@ -195,20 +203,46 @@ template <class T, class Math> class Attention : AttentionCall {
       uint32_t slot = block.first_slot + group * kLanes;
       int32_t in_page = slot % uint32_t(page_slots);
       block.keys[group] = page_at(slot) + in_page * kDepths;
-      block.values[group] = page_at(slot) + (page_slots + in_page) * padded_dim;
-      block.next_keys[group] = page_at(slot + kBlockSlots) + in_page * padded_dim;
+      block.values[group] = page_at(slot) + (page_slots + in_page) * padded_held_dim();
+      block.next_keys[group] = page_at(slot + kBlockSlots) + in_page * padded_held_dim();
 
       int32_t position = slot / uint32_t(page_slots) * page_size + in_page;
       int first_live = live.first - position;
       int last_live = std::min<int>(live.last - position, page_size - 1 - in_page);
       block.positions[group] = (lanes >= first_live) & (lanes <= last_live) ? lanes + position : Ints{} + INT_MAX;
-      if (group < block.groups && (first_live > 0 || last_live < kLanes - 1)) {
-        block.is_full = false;
+      bool has_dead_slots = group < block.groups && (first_live > 0 || last_live < kLanes - 1);
+      if (has_dead_slots) block.is_full = false;
+      if (is_latent) {
+        join_halves(block, group, first_live, last_live, cleaned + 2 * group * kLanes * padded_dim);
+      } else if (has_dead_slots) {
         T* copy = cleaned + group * kLanes * padded_dim;
         copy_live_values(block.values[group], first_live, last_live, copy);
         block.values[group] = copy;
       }
     }
+  }
+
+  // Lays a group's latents out in `room`, once as keys and once as values. All heads then share that work.
+  void join_halves(KeyBlock& block, int group, int first_live, int last_live, T* room) const {
+    auto in_pairs = [](int64_t line, int64_t place, int64_t stride) INLINED {
+      return (line - line % kDepths) * stride + place * kDepths + line % kDepths;
+    };
+    const T* first_halves = block.keys[group];
+    const T* second_halves = block.values[group];
+    T* keys = room;
+    T* values = room + kLanes * padded_dim;
+    int64_t half = held_dim();
+    int64_t padded_half = padded_held_dim();
+    std::memset(static_cast<void*>(room), 0, 2 * kLanes * padded_dim * sizeof(T));
+    for (int slot = std::max(first_live, 0); slot <= std::min(last_live, kLanes - 1); ++slot)
+      for (int64_t d = 0; d < half; ++d) {
+        T first = first_halves[in_pairs(d, slot, page_slots)];
+        T second = second_halves[in_pairs(slot, d, padded_half)];
+        keys[in_pairs(d, slot, kLanes)] = values[in_pairs(slot, d, padded_dim)] = first;
+        keys[in_pairs(half + d, slot, kLanes)] = values[in_pairs(slot, half + d, padded_dim)] = second;
+      }
+    block.keys[group] = keys;
+    block.values[group] = values;
   }
 
   void copy_live_values(const T* values, int first_live, int last_live, T* copy) const {
@@ -270,6 +304,7 @@ template <class T, class Math> class Attention : AttentionCall {
   // values, and while it reads those, the next block's keys.
   template <int Lines>
   INLINE void score(const KeyBlock& block, int groups, const uint32_t* queries, Vec* scores) const {
+    int64_t stride = key_stride();
     for (int group = 0; group < groups; group += kTileVecs) {
       Vec tile[Lines][kTileVecs] = {};
       const T* const* keys = block.keys + group;
@@ -277,7 +312,7 @@ template <class T, class Math> class Attention : AttentionCall {
       for (int64_t d = 0; d < dim; d += kDepths)
         add_row<Math>(tile, queries + d / kDepths, query_words(), [&](int v) INLINED {
           if (Lines < kTileLines) prefetch_to_l2(values[v] + d * kLanes);
-          return load_words(keys[v] + d * page_slots);
+          return load_words(keys[v] + d * stride);
         });
       UNROLL for (int line = 0; line < Lines; ++line)
         UNROLL for (int v = 0; v < kTileVecs; ++v) scores[line * kBlockGroups + group + v] = tile[line][v];
@@ -319,7 +354,7 @@ template <class T, class Math> class Attention : AttentionCall {
 
   NOINLINE void attend_with_amx(const KeyBlock& block, int groups, int lines, const uint32_t* queries,
                                 const Span* spans, Vec* softmaxes) const {
-    AmxProducts<kBlockSlots> products{lines, groups, padded_dim, page_slots};
+    AmxProducts<kBlockSlots> products{lines, groups, padded_dim, key_stride()};
     Vec scores[kMaxLines * kBlockGroups];
     Words weights[kMaxLines * kBlockGroups / kDepths];
     products.score(block, queries, query_words(), scores);
@@ -361,7 +396,7 @@ template <class T, class Math> class Attention : AttentionCall {
     Span* spans = for_spans.take<Span>(count);
     Vec* softmaxes = for_softmaxes.take<Vec>((count + kMaxLines) * softmax_vecs());
     Vec* of_block = softmaxes + count * softmax_vecs();
-    T* cleaned = for_values.take<T>(kBlockSlots * padded_dim);
+    T* cleaned = for_values.take<T>((is_latent ? 2 : 1) * kBlockSlots * padded_dim);
     for (int64_t token = 0, query = 0; token < task.tokens; ++token)
       for (int64_t head = 0; head < group_size(); ++head, ++query) {
         spans[query] = span_of(task.seq, task.first_token + token);

@@ -62,11 +62,11 @@ ffi::Error attention(Floats q, Floats k, Floats v, ffi::AnyBuffer, Indices page_
   int64_t layers = cache_shape[0];
   int64_t kv_heads = cache_shape[2];
   int64_t page_slots = cache_shape[4];
-  int64_t padded_dim = cache_shape[5];
   int64_t seqs = kv_lens.element_count();
   int64_t max_pages = page_table.dimensions()[1];
   int64_t heads = q.dimensions()[1];
   int64_t dim = q.dimensions()[2];
+  int64_t padded_dim = round_up(dim, kLanes);
   AttentionCall call{
       q.typed_data(), k.typed_data(), v.typed_data(),
       page_table.typed_data(), kv_lens.typed_data(), query_starts.typed_data(), last_visible.typed_data(),
@@ -75,6 +75,7 @@ ffi::Error attention(Floats q, Floats k, Floats v, ffi::AnyBuffer, Indices page_
       seqs, max_pages, heads, kv_heads, dim, padded_dim, page_size, page_slots, *window.typed_data(),
       scale, soft_cap, data_or_null(sinks), first_key,
   };
+  call.is_latent = dim == 2 * k.dimensions()[2];
   attend(type, call);
   clear_from(out, query_starts.typed_data()[seqs]);
   return ffi::Error::Success();

@@ -34,8 +34,19 @@ def dense(q, k, v, last_visible, window, scale, soft_cap, sinks):
 
 
 def check_steps(
-    backend, heads, kv_heads, dim, soft_cap=None, dtype="float32", tokens=150, steps=12, capacity=400, sinks=None
+    backend,
+    heads,
+    kv_heads,
+    dim,
+    soft_cap=None,
+    dtype="float32",
+    tokens=150,
+    steps=12,
+    capacity=400,
+    sinks=None,
+    is_latent=False,
 ):
+    width = 2 * dim if is_latent else dim
     random, pages = np.random.default_rng(heads * dim), -(-capacity // backend.page_size)
     spec = backend.cache_spec(2, SEQS * pages + 1, kv_heads, dim)
     cache = np.full(spec.shape, np.nan, backend.cache_dtype).view(spec.dtype)
@@ -50,7 +61,7 @@ def check_steps(
         starts = np.append(0, np.minimum(np.cumsum(counts), tokens)).astype(np.int32)
         lengths = lengths + np.diff(starts)
         window = np.int32(random.choice([NO_WINDOW, NO_WINDOW, 1, 7, 130]))
-        q = np.full((tokens, heads, dim), np.nan, dtype)
+        q = np.full((tokens, heads, width), np.nan, dtype)
         k, v = np.full((2, tokens, kv_heads, dim), np.nan, dtype)
         last_visible, expected = np.zeros(tokens, np.int32), np.zeros(q.shape)
         for seq, length in enumerate(lengths):
@@ -61,7 +72,9 @@ def check_steps(
             if length - first > 20:  # a span that attends in both directions
                 last_visible[own][2:-3] = length - 4
             context = keys[seq, :length], values[seq, :length]
-            expected[own] = dense(q[own], *context, last_visible[own], window, dim**-0.5, soft_cap, sinks)
+            if is_latent:
+                context = [np.concatenate(context, axis=2)] * 2
+            expected[own] = dense(q[own], *context, last_visible[own], window, width**-0.5, soft_cap, sinks)
         # Entries past a sequence's end name no page at all.
         page_starts = np.arange(pages) * backend.page_size
         live_table = np.where(page_starts < lengths[:, None], table, 10**6).astype(np.int32)
@@ -69,7 +82,7 @@ def check_steps(
         first_visible = lengths - np.diff(starts) - window + 1
         live_table[page_starts + backend.page_size <= first_visible[:, None]] = 0
         batch = RaggedBatch(live_table, lengths, starts, last_visible)
-        out, cache = attend(AttentionCall(batch, dim**-0.5, soft_cap, q, k, v, np.int32(1), window, sinks), cache)
+        out, cache = attend(AttentionCall(batch, width**-0.5, soft_cap, q, k, v, np.int32(1), window, sinks), cache)
         assert out.dtype == q.dtype
         np.testing.assert_allclose(np.asarray(out, np.float64), expected, 0, tolerance, equal_nan=False)
 
@@ -97,6 +110,14 @@ def check_steps(
 @pytest.mark.parametrize("name", BACKENDS)
 def test_cpu_and_xla(name, page, cache, shape):
     check_steps(make_attention(name, page, cache), *shape)
+
+
+@pytest.mark.parametrize(
+    ("page", "cache", "heads", "half"), [(16, "bfloat16", 16, 288), (5, "bfloat16", 3, 13), (48, "float32", 4, 20)]
+)
+@pytest.mark.parametrize("name", BACKENDS)
+def test_latent_attention_on_cpu_and_xla(name, page, cache, heads, half):
+    check_steps(make_attention(name, page, cache), heads, 1, half, steps=8, is_latent=True)
 
 
 @pytest.mark.parametrize(("page", "dim"), [(16, 64), (5, 20), (48, 96)])
