@@ -33,6 +33,11 @@ class PagedKV:
     has_sinks: bool = False
     is_shared: bool = False  # If True, it uses the cache of the last layer with this window that has one of its own.
     is_causal: bool = False  # If True, the layer stays causal even within a bidirectional span.
+    is_latent: bool = False  # If True, a key and a value are the halves of a latent, which serves as both.
+
+    @property
+    def query_dim(self) -> int:
+        return 2 * self.head_dim if self.is_latent else self.head_dim
 
     def shard_heads(self, shards: int) -> int:
         return self.heads // shards

@@ -19,6 +19,8 @@ def prefix_shape(states: Sequence[State | None]) -> PrefixShape:
         if not isinstance(state, PagedKV):
             kind = "is recurrent" if state else "does not attend"
             raise ValueError(f"its layer {index} {kind}, and so has no keys and values")
+        if state.is_latent:
+            raise ValueError(f"its layer {index} has latent attention, and so keeps no keys and values")
         if state.is_shared:
             raise ValueError(f"its layer {index} shares the keys and values of an earlier one")
         shapes.append((state.kv_heads, state.head_dim))

@@ -22,6 +22,7 @@ class Role(Enum):
     MATRIX = auto()  # This matrix may be quantized.
     TABLE = auto()  # This matrix, such as learned positions, is never quantized.
     ROUTER = auto()  # This matrix stays in float32.
+    BY_HEAD = auto()  # This matrix stays a plain array, since each head multiplies by its own part.
     FILTERS = auto()  # These convolve each channel by itself.
     NORM = auto()  # This is a norm's scale.
     VECTOR = auto()  # This is any other vector, such as a bias.

@@ -9,8 +9,8 @@ from jaxtyping import Float, Int
 
 from intarsia.model.block import Block
 from intarsia.model.blocks.experts import Experts
-from intarsia.model.blocks.rope import Rope
-from intarsia.model.blocks.vocabulary import Embedding, Head
+from intarsia.model.blocks.rope import LongRope, Rope
+from intarsia.model.blocks.vocabulary import BiasedMatrix, Embedding, Head
 from intarsia.model.context import LayerContext, State
 from intarsia.model.modalities.audio import Audio
 from intarsia.model.modalities.modality import Modality
@@ -37,6 +37,7 @@ class ModelSpec:
     vision: Vision | None = None
     audio: Audio | None = None
     quantization: Quantization | None = None
+    why_capped: str | None = None  # If `max_positions` is below the model's own context, this says why.
 
     @classmethod
     def of(cls, hf: Any, embedding: Embedding, layers: Sequence[Block], head: Head) -> "ModelSpec":
@@ -51,6 +52,16 @@ class ModelSpec:
     def with_tied_head(self, is_tied: bool | None) -> "ModelSpec":
         """Sets whether the head is tied. In a model with a tower, the outer config decides that."""
         return replace(self, head=replace(self.head, is_tied=bool(is_tied)))
+
+    def for_context(self, length: int | None) -> "ModelSpec":
+        """Returns the model as it serves this many positions. By default a long rope keeps to its original context."""
+        original = min((rope.original_max_position_embeddings for rope in self.layers.find(LongRope)), default=None)
+        if original is None or original >= self.max_positions:
+            return self
+        if (length or 0) > original:
+            return replace(self, layers=self.layers.with_each(LongRope, is_long=True))
+        why = f"a max_model_len of up to {self.max_positions} gives all requests the rope for long contexts"
+        return replace(self, max_positions=original, why_capped=why)
 
     def with_whole_experts(self) -> "ModelSpec":
         """Returns the model under expert parallelism."""
@@ -114,4 +125,5 @@ class ModelSpec:
         return self.head(self.head_matrix(weights), hidden, shards=1, live=None)[:, : self.vocab_size]
 
     def head_matrix(self, weights: Tree) -> Matrix:
-        return weights["embedding"] if self.head.is_tied else weights["head"]["weight"]
+        matrix = weights["embedding"] if self.head.is_tied else weights["head"]["weight"]
+        return BiasedMatrix(matrix, weights["head"]["bias"]) if self.head.has_bias else matrix

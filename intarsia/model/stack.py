@@ -41,6 +41,10 @@ class Stack(Block):
     layers: tuple[Block, ...]
     prefix: str = "model.layers.{}."  # This begins the names of a layer's tensors, and has a place for its index.
     is_unrolled: bool = False
+    parts: int = 1  # Each of the checkpoint's layers is this many of ours, which share its prefix.
+
+    def prefix_of(self, index: int) -> str:
+        return self.prefix.format(index // self.parts)
 
     @cached_property
     def plan(self) -> list[Body | Loop]:
@@ -62,7 +66,7 @@ class Stack(Block):
         """Declares each body's weights, under the index of its first layer."""
         params = {}
         for block, indices in self.bodies:
-            prefixes = tuple(map(self.prefix.format, indices))
+            prefixes = tuple(map(self.prefix_of, indices))
             params[indices[0]] = jax.tree.map(partial(replace, layer_prefixes=prefixes), block.params())
         return params
 

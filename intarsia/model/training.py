@@ -79,6 +79,8 @@ class DenseContext(LayerContext):
             earlier_keys, earlier_values = (half[self.layer.index].swapaxes(0, 1) for half in self.prefix)
             k = jnp.concatenate([earlier_keys.astype(k.dtype), k])
             v = jnp.concatenate([earlier_values.astype(v.dtype), v])
+        if self.kv.is_latent:
+            k = v = jnp.concatenate([k, v], axis=2)
         return dense_attention(q, k, v, self.kv.window or NO_WINDOW, self.kv.scale, self.kv.soft_cap, sinks)
 
     def convolve(self, x: Array, filters: Array) -> Array:

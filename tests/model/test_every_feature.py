@@ -21,6 +21,7 @@ from tests.support.tiny import quick_and_slow
 IDS = np.random.default_rng(1).integers(0, 256, 60).tolist()
 RECURRENT = quick_and_slow(["qwen3.5-moe"], ["qwen3-next", "nemotron-h", "lfm2"])
 FAMILIES = [*RECURRENT, *quick_and_slow([], ["gemma4-shared", "gemma4-moe", "gpt-oss", "glm4-moe", "granite"])]
+FAMILIES += quick_and_slow([], ["deepseek_v3"])
 NGRAM = ngram_drafts(3)
 
 
@@ -73,7 +74,7 @@ def test_chunks_preemption_hidden_states_and_latent_steps_in_one_batch(llm_of, r
 
 def on_every_projection(model, **options):
     # peft refuses Mamba's out_proj.
-    modules = r".*layers\.\d+\.(?!.*(router|\.gate$|mixer\.out_proj)).*(proj(_\w+|ection)?|_gate|w[123])"
+    modules = r".*layers\.\d+\.(?!.*(router|\.gate$|mixer\.out_proj|kv_b_proj)).*(proj(_\w+|ection)?|_gate|w[123])"
     targets = [name for name, module in model.named_modules() if type(module).__name__ == "Linear"]
     return peft.LoraConfig(r=2, target_modules=[name for name in targets if re.fullmatch(modules, name)], **options)
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.support.reference import TOLERANCE, Reference, first_logprobs, greedy
+from tests.support.reference import Reference, assert_matches, greedy
 from tests.support.tiny import CONFIGS, VOCAB, quick_and_slow
 
 IDS = np.random.default_rng(0).integers(0, 256, 70).tolist()
@@ -15,17 +15,6 @@ def test_matches_transformers_through_ids_and_rows(start, reference_of, family):
 
 def test_the_xla_back_end_matches_too(start, reference_of):
     assert_matches(start("gemma2", attention_backend="xla"), reference_of("gemma2"))
-
-
-def assert_matches(llm, reference):
-    rows = reference.random_rows(70)
-    changed = rows.copy()
-    changed[-3] *= -1
-    prompts = [IDS, *({"prompt_embeds": given} for given in (reference.embed(IDS), rows, changed))]
-    outputs = llm.generate(prompts, greedy(12), use_tqdm=False)
-    for output, fed in zip(outputs, [reference.embed(IDS), reference.embed(IDS), rows, changed], strict=True):
-        reference.assert_same(output, fed, count=12)
-    assert np.abs(first_logprobs(outputs[2]) - first_logprobs(outputs[3])).max() > 2 * TOLERANCE
 
 
 @pytest.mark.parametrize(("family", "options"), [("gemma3", {}), ("llama", {"attention_backend": "xla"})])

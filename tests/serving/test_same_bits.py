@@ -73,8 +73,12 @@ def test_by_default(start):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "options"),
-    [("qwen3-moe", {"dtype": "auto", "quantization": "int8"}), ("qwen3.5-moe", {"dtype": "mixed"})],
-    ids=["experts in int8", "experts and recurrent state"],
+    [
+        ("qwen3-moe", {"dtype": "auto", "quantization": "int8"}),
+        ("qwen3.5-moe", {"dtype": "mixed"}),
+        ("deepseek_v3", {"dtype": "mixed"}),
+    ],
+    ids=["experts in int8", "experts and recurrent state", "latent attention"],
 )
 def test_other_kinds_of_model(start, family, options):
     check(start, family, **options)

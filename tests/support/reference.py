@@ -105,3 +105,16 @@ def assert_draws_stay_within_top_k_and_top_p(llm, reference, ids):
     params = SamplingParams(n=200, top_k=8, top_p=0.7, seed=0, max_tokens=1, ignore_eos=True)
     [output] = llm.generate(ids, params, use_tqdm=False)
     assert {choice.token_ids[0] for choice in output.outputs} == set(kept.tolist())
+
+
+def assert_matches(llm, reference):
+    """Compares an engine with transformers through ids and rows, and shows that one changed row would be noticed."""
+    ids = np.random.default_rng(0).integers(0, 256, 70).tolist()
+    rows = reference.random_rows(70)
+    changed = rows.copy()
+    changed[-3] *= -1
+    prompts = [ids, *({"prompt_embeds": given} for given in (reference.embed(ids), rows, changed))]
+    outputs = llm.generate(prompts, greedy(12), use_tqdm=False)
+    for output, fed in zip(outputs, [reference.embed(ids), reference.embed(ids), rows, changed], strict=True):
+        reference.assert_same(output, fed, count=12)
+    assert np.abs(first_logprobs(outputs[2]) - first_logprobs(outputs[3])).max() > 2 * TOLERANCE

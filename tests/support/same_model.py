@@ -10,13 +10,15 @@ import transformers
 
 from intarsia.model.blocks.rope import Rope
 from intarsia.model.config.schemes import without_schemes
-from intarsia.model.loading.tensor_reader import TensorReader, our_name
+from intarsia.model.loading.tensor_names import our_name
+from intarsia.model.loading.tensor_reader import TensorReader
 from intarsia.model.loading.weight_files import StoredTensor
 from intarsia.model.params import params_in
 
 # What transformers holds and we have no use for, by the model's type.
 _PAST_THE_FEATURE_LAYER = r"vision\.(encoder\.layers\.{last}|post_layernorm|head)\."
 _UNUSED = {
+    **dict.fromkeys(["axk2", "deepseek_v32", "glm_moe_dsa"], r".*\.indexer\."),
     "gemma3": r"vision\.head\.",
     "gemma4": r"audio_tower\.|model\.embed_audio\.",
     "gemma4_unified": r"model\.embed_audio\.",
@@ -69,7 +71,7 @@ def assert_same_shapes(spec, model):
 def _is_unused(name, config):
     if config.model_type not in _UNUSED:
         return False
-    depth = getattr(config.vision_config, "num_hidden_layers", 0)
+    depth = getattr(getattr(config, "vision_config", None), "num_hidden_layers", 0)
     return re.match(_UNUSED[config.model_type].format(last=depth - 1), name)
 
 

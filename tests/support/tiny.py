@@ -9,6 +9,8 @@ import transformers
 from packaging.version import Version
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
+from tests.support import tiny_types
+
 VOCAB, HIDDEN = 300, 48
 BOS, EOS = 256, 257
 PAD = 11
@@ -179,7 +181,8 @@ def quick_and_slow(quick, slow):
 
 def save_model(family, folder, **how):
     torch.manual_seed(0)
-    randomised(transformers.AutoModelForCausalLM.from_config(CONFIGS[family]())).save_pretrained(folder, **how)
+    config = CONFIGS[family]() if family in CONFIGS else tiny_types.config_of(family, SHAPE)
+    randomised(transformers.AutoModelForCausalLM.from_config(config)).save_pretrained(folder, **how)
     save_tokenizer(folder)
     return folder
 

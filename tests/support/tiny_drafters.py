@@ -93,7 +93,7 @@ class Mtp(_Drafter):
         self.head = MtpModel(model, 1).eval()
         randomised(self.head.layers)
         tensors = self.head.layers[0].state_dict()
-        if model.config.model_type == "glm4_moe":
+        if model.config.model_type in ("glm4_moe", "deepseek_v3"):
             names = [("^mtp_block.", ""), ("^post_norm", "shared_head.norm"), ("^", "model.layers.3.")]
             return {}, _renamed(tensors, names)
         names = [("^mtp_block", "layers.0"), ("^enorm", "pre_fc_norm_embedding"), ("^hnorm", "pre_fc_norm_hidden")]

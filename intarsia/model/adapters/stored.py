@@ -9,7 +9,8 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from intarsia.model.adapters.options import HOW_TO_MERGE, check_options, check_targets
-from intarsia.model.loading.tensor_reader import ReadTensor, TensorReader, find_name, our_name
+from intarsia.model.loading.tensor_names import find_name, our_name
+from intarsia.model.loading.tensor_reader import ReadTensor, TensorReader
 from intarsia.model.loading.weight_files import OpenTensor, check_float
 
 # peft wraps a model, and so do torch.compile, DDP, FSDP and activation checkpointing. Each shows in the names.

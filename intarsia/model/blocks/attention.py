@@ -27,6 +27,7 @@ class Attention(Block):
     # Each acts on (tokens, heads, head_dim): first the norms, then the rope.
     q_norm: Block | None = None
     k_norm: Block | None = None
+    v_norm: Block | None = None
     rope: Rope | None = None
     window: int | None = None
     scale: float | None = None  # This multiplies the scores. The default is head_dim ** -0.5.
@@ -51,11 +52,11 @@ class Attention(Block):
         return cls(
             hidden_size=hf.hidden_size,
             heads=hf.num_attention_heads,
-            kv_heads=hf.num_key_value_heads or hf.num_attention_heads,
+            kv_heads=getattr(hf, "num_key_value_heads", None) or hf.num_attention_heads,
             head_dim=head_dim,
             qkv=Linear.of("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", bias=qkv_bias),
             out=Linear.of("self_attn.o_proj", bias=out_bias),
-            rope=Rope.of(hf, head_dim, layer_type, partial_rope),
+            rope=Rope.of(hf, head_dim, layer_type, partial_rope) if getattr(hf, "rope_parameters", None) else None,
             window=hf.sliding_window if layer_type == SLIDING else None,
         )
 
@@ -77,8 +78,12 @@ class Attention(Block):
 
     def __call__(self, weights: Tree, x: Float[Array, "tokens hidden"], context: LayerContext) -> Array:
         q, k, v = self.project(weights, x, context)
-        y = context.attend(self.queries(weights, q, context), self.keys(weights, k, context), v)
-        return self.output(weights, y, context)
+        return self.output(weights, self.attend(weights, q, k, v, context), context)
+
+    def attend(self, weights: Tree, q: Array, k: Array, v: Array, context: LayerContext) -> Array:
+        if self.v_norm:
+            v = self.v_norm(weights["v_norm"], v, context)
+        return context.attend(self.queries(weights, q, context), self.keys(weights, k, context), v)
 
     def project(self, weights: Tree, x: Array, context: LayerContext) -> list[Float[Array, "tokens heads width"]]:
         """Projects the input, and returns one array for each of `qkv_outputs`."""

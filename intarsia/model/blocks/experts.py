@@ -34,6 +34,11 @@ class Experts(Block):
     def __post_init__(self) -> None:
         check_activation(self.activation)
 
+    @property
+    def count(self) -> int:
+        """Counts the experts that have weights."""
+        return self.router.experts
+
     def up_outputs(self) -> tuple[Split, ...]:
         return Split(self.intermediate_size), Split(self.intermediate_size)
 
@@ -46,8 +51,8 @@ class Experts(Block):
         up = self.up.column_parallel(self.hidden_size, *self.up_outputs())
         down = self.down.row_parallel(Split(self.intermediate_size), self.hidden_size)
         return super().params() | {
-            "up": per_expert(up, self.router.experts, self.router.top_k, self.are_whole),
-            "down": per_expert(down, self.router.experts, self.router.top_k, self.are_whole),
+            "up": per_expert(up, self.count, self.router.top_k, self.are_whole),
+            "down": per_expert(down, self.count, self.router.top_k, self.are_whole),
         }
 
     def __call__(self, weights: Tree, x: Float[Array, "tokens hidden"], context: LayerContext) -> Array:
@@ -63,8 +68,8 @@ class Experts(Block):
     def _own_pairs(self, routing: Routing, context: LayerContext) -> Pairs:
         """Groups the pairs by this shard's experts, which it numbers from 0."""
         if not self.are_whole:
-            return Pairs.of(routing, self.router.experts, context.live, context.expert_kernel.ranking)
-        count = self.router.experts // context.shards
+            return Pairs.of(routing, self.count, context.live, context.expert_kernel.ranking)
+        count = self.count // context.shards
         own_numbers = routing.experts - shard_index(context.shards) * count
         return Pairs.of(routing._replace(experts=own_numbers), count, context.live, context.expert_kernel.ranking)
 

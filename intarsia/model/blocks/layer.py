@@ -29,3 +29,20 @@ class PreNormLayer(Block):
         x += self.attention(weights["attention"], normed, context)
         normed = self.mlp_norm(weights["mlp_norm"], x, context)
         return x + self.mlp(weights["mlp"], normed, context)
+
+
+@dataclass(frozen=True)
+class ParallelLayer(Block):
+    """A layer whose attention and MLP both read its input."""
+
+    attention_norm: Block
+    attention: Block
+    mlp_norm: Block | None  # With None, the MLP shares the attention's norm.
+    mlp: Block
+
+    def __call__(self, weights: Tree, x: Float[Array, "tokens hidden"], context: LayerContext) -> Array:
+        normed = self.attention_norm(weights["attention_norm"], x, context)
+        attended = self.attention(weights["attention"], normed, context)
+        if self.mlp_norm:
+            normed = self.mlp_norm(weights["mlp_norm"], x, context)
+        return x + attended + self.mlp(weights["mlp"], normed, context)

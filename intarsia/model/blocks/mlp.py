@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
@@ -10,7 +12,7 @@ from intarsia.model.block import Block
 from intarsia.model.blocks.activations import ACTIVATIONS, check_activation
 from intarsia.model.blocks.linear import Linear
 from intarsia.model.context import LayerContext
-from intarsia.model.params import Split, Tree
+from intarsia.model.params import Param, Role, Split, Tree
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,26 @@ class MLP(Block):
     def __call__(self, weights: Tree, x: Float[Array, "tokens hidden"], context: LayerContext) -> Array:
         up = context.linear(weights["up"], x)
         return context.linear(weights["down"], context.tokenwise.activate(ACTIVATIONS[self.activation], up))
+
+
+@dataclass(frozen=True)
+class XieluMLP(MLP):
+    """An MLP whose activation, xIELU, has learned constants. It is a parabola above zero, and an exponential below."""
+
+    def __post_init__(self) -> None:
+        """Checks nothing, since this activation is in no table."""
+
+    def params(self) -> Tree:
+        names = "alpha_p", "alpha_n", "beta", "eps"
+        return super().params() | {name: Param.of(f"mlp.act_fn.{name}", (1,), Role.VECTOR) for name in names}
+
+    def __call__(self, weights: Tree, x: Float[Array, "tokens hidden"], context: LayerContext) -> Array:
+        up = context.linear(weights["up"], x).astype(jnp.float32)
+        above = jax.nn.softplus(weights["alpha_p"]) * up * up
+        steepness = weights["beta"] + jax.nn.softplus(weights["alpha_n"])
+        below = steepness * (jnp.expm1(jnp.minimum(up, weights["eps"])) - up)
+        activated = jnp.where(up > 0, above, below) + weights["beta"] * up
+        return context.linear(weights["down"], activated.astype(x.dtype))
 
 
 @dataclass(frozen=True)

@@ -45,17 +45,33 @@ class LayerNorm(Block):
     module: str
     size: int
     eps: float
+    has_bias: bool = True
+    offset: float = 0.0  # This is added to the stored scale.
 
     def params(self) -> Tree:
-        return {
-            "weight": Param.of(f"{self.module}.weight", (self.size,), Role.NORM),
-            "bias": Param.of(f"{self.module}.bias", (self.size,), Role.VECTOR),
-        }
+        params = {"weight": Param.of(f"{self.module}.weight", (self.size,), Role.NORM)}
+        if self.has_bias:
+            params["bias"] = Param.of(f"{self.module}.bias", (self.size,), Role.VECTOR)
+        return params
 
     def __call__(self, weights: Tree, x: Float[Array, "*tokens size"], context: LayerContext) -> Array:
-        wide = x.astype(jnp.float32)
-        centered = wide - context.tokenwise.total(wide) / self.size
-        return (_rms_norm(centered, self.eps, weights["weight"], context) + _along(weights["bias"], x)).astype(x.dtype)
+        y = _rms_norm(_centered(x, context), self.eps, weights["weight"] + self.offset, context)
+        return (y + _along(weights["bias"], x) if self.has_bias else y).astype(x.dtype)
+
+
+@dataclass(frozen=True)
+class UnitLayerNorm(Block):
+    """A layer norm with no scale and no bias."""
+
+    eps: float
+
+    def __call__(self, weights: Tree, x: Float[Array, "*tokens size"], context: LayerContext) -> Array:
+        return context.tokenwise.rms_norm(_centered(x, context), self.eps).astype(x.dtype)
+
+
+def _centered(x: Float[Array, "*tokens size"], context: LayerContext) -> Array:
+    wide = x.astype(jnp.float32)
+    return wide - context.tokenwise.total(wide) / x.shape[-1]
 
 
 def _rms_norm(x: Array, eps: float, scale: Float[Array, "*tokens size"], context: LayerContext) -> Array:

@@ -16,10 +16,11 @@ class LearnedPositions(Block):
     module: str
     positions: int
     hidden_size: int
+    offset: int = 0  # The table has this many unused rows before that of the first position.
 
     def params(self) -> Tree:
-        return Param.of(f"{self.module}.weight", (self.positions, self.hidden_size), Role.TABLE)
+        return Param.of(f"{self.module}.weight", (self.offset + self.positions, self.hidden_size), Role.TABLE)
 
     def __call__(self, weights: Tree, x: Float[Array, "tokens hidden"], context: LayerContext) -> Array:
         assert context.positions is not None
-        return x + take_rows(weights, context.positions[:, 0]).astype(x.dtype)
+        return x + take_rows(weights, self.offset + context.positions[:, 0]).astype(x.dtype)

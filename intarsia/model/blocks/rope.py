@@ -15,7 +15,7 @@ from intarsia.model.context import LayerContext
 from intarsia.model.params import Tree
 
 # Up to max_position_embeddings, which is as far as we go, transformers' "dynamic" is "default".
-_TYPES = ("default", "dynamic", "linear", "llama3", "proportional", "yarn")
+_TYPES = ("default", "dynamic", "linear", "llama3", "longrope", "proportional", "yarn")
 
 
 @dataclass(frozen=True)
@@ -51,13 +51,18 @@ class Rope(Block):
         rotated_share = 1 if rope_type == "proportional" else given.pop("partial_rotary_factor", 1)
         if is_partial:
             head_dim = int(head_dim * rotated_share)
+            if head_dim % 2:
+                raise ValueError(f"The partial_rotary_factor gives the rope an odd width, {head_dim}.")
         elif rope_type != "default" and rotated_share != 1:
             raise ValueError(f"partial_rotary_factor is not supported with the rope_type {rope_type!r}.")
-        if rope_type == "yarn":
+        given["head_dim"] = head_dim
+        if rope_type in ("yarn", "longrope"):
             given.setdefault("factor", hf.max_position_embeddings / given["original_max_position_embeddings"])
+        if rope_type == "longrope":
+            return LongRope.of_parameters(given)
+        if rope_type == "yarn":
             given.setdefault("attention_factor", _yarn_attention_factor(given))
         given["mrope_section"] = tuple(given.get("mrope_section", ()))
-        given["head_dim"] = head_dim
         return cls(**{field.name: given[field.name] for field in fields(cls) if field.name in given})
 
     def __call__(self, weights: Tree, x: Float[Array, "tokens heads head_dim"], context: LayerContext) -> Array:
@@ -77,8 +82,10 @@ class Rope(Block):
     def table(self, positions: Int[Array, "tokens axes"]) -> Float[Array, "2 tokens head_dim/2"]:
         """Returns the cosines and the sines at these positions."""
         angles = positions[:, self.axis_of_frequency()].astype(jnp.float32) * self.frequencies()
-        gain = self.attention_factor if self.rope_type == "yarn" else 1.0
-        return gain * jnp.stack([jnp.cos(angles), jnp.sin(angles)])
+        return self.gain() * jnp.stack([jnp.cos(angles), jnp.sin(angles)])
+
+    def gain(self) -> float:
+        return self.attention_factor if self.rope_type == "yarn" else 1.0
 
     def axis_of_frequency(self) -> Int[np.ndarray, " #head_dim/2"]:
         if not self.mrope_section:
@@ -120,6 +127,57 @@ class InterleavedRope(Rope):
     def axis_of_frequency(self) -> Int[np.ndarray, " head_dim/2"]:
         turn, axis = np.divmod(np.arange(self.head_dim // 2), 3)
         return np.where(turn < np.take(self.mrope_section, axis), axis, 0)
+
+
+@dataclass(frozen=True)
+class PairwiseRope(Rope):
+    """A rope that turns each element with its neighbour, and not with the one half a head further on."""
+
+    @classmethod
+    def like(cls, rope: Rope) -> "PairwiseRope":
+        if type(rope) is not Rope:
+            raise ValueError(f"The rope_type {rope.rope_type!r} is not supported in this model.")
+        return cls(**vars(rope))
+
+    def __call__(self, weights: Tree, x: Float[Array, "tokens heads head_dim"], context: LayerContext) -> Array:
+        turned, rest = jnp.split(x, [self.head_dim], axis=2)
+        halves = turned.reshape(*x.shape[:2], -1, 2).swapaxes(2, 3).reshape(turned.shape)
+        halves = super().__call__(weights, halves, context)
+        pairs = halves.reshape(*x.shape[:2], 2, -1).swapaxes(2, 3).reshape(turned.shape)
+        return jnp.concatenate([pairs, rest], axis=2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LongRope(Rope):
+    """A rope with one set of divisors for the original context, and another for a longer one.
+
+    transformers changes over once a sequence is long, and computes it again. As in vLLM, an engine keeps to one set.
+    """
+
+    # Each has the short context's value and then the long one's.
+    divisors: tuple[tuple[float, ...], ...]
+    gains: tuple[float, float]
+    is_long: bool = False
+
+    @classmethod
+    def of_parameters(cls, given: Mapping[str, Any]) -> "LongRope":
+        original = given["original_max_position_embeddings"]
+        gain = given.get("attention_factor", math.sqrt(1 + math.log(max(given["factor"], 1), original)))
+        return cls(
+            head_dim=given["head_dim"],
+            rope_theta=given["rope_theta"],
+            rope_type="longrope",
+            factor=given["factor"],
+            original_max_position_embeddings=original,
+            divisors=(tuple(given["short_factor"]), tuple(given["long_factor"])),
+            gains=(given.get("short_mscale", gain), given.get("long_mscale", gain)),
+        )
+
+    def gain(self) -> float:
+        return self.gains[self.is_long]
+
+    def frequencies(self) -> Float[np.ndarray, " head_dim/2"]:
+        return super().frequencies() / np.array(self.divisors[self.is_long], np.float32)
 
 
 def _yarn_attention_factor(parameters: Mapping[str, Any]) -> float:

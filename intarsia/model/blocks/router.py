@@ -15,6 +15,8 @@ from intarsia.model.params import Param, Role, Tree
 from intarsia.ops.experts.contract import Routing
 from intarsia.ops.experts.ranking import Sorting
 
+ByExpert = Float[Array, "tokens experts"]
+
 
 @dataclass(frozen=True)
 class Router(Block):
@@ -37,56 +39,113 @@ class Router(Block):
         return context.linear(weights["gate"], x.astype(jnp.float32))
 
     def __call__(self, weights: Tree, x: Float[Array, "tokens hidden"], context: LayerContext) -> Routing:
-        logits = self.logits(weights, x, context)
-        odds = jnp.exp(logits - lax.stop_gradient(logits.max(1, keepdims=True)))
+        odds = _odds(self.logits(weights, x, context))
         experts = context.expert_kernel.ranking.best_indices(odds, self.top_k)
         chosen = jnp.take_along_axis(odds, experts, axis=1)
         return Routing(experts, chosen / context.tokenwise.total(chosen if self.renormalises else odds))
 
 
 @dataclass(frozen=True, kw_only=True)
-class GroupedRouter(Router):
-    """Routes as DeepSeek V3 does, with a sigmoid for each expert and a choice among the best groups of experts."""
+class ScoringRouter(Router):
+    """Gives each expert a score, by default a sigmoid. The chosen experts' scores become their weights."""
 
-    groups: int
-    top_groups: int
-    scale: float
-
-    @classmethod
-    def of(cls, hf: Any, module: str) -> "GroupedRouter":
-        return cls(
-            hidden_size=hf.hidden_size,
-            experts=hf.n_routed_experts,
-            top_k=hf.num_experts_per_tok,
-            gate=Linear.of(module),
-            renormalises=hf.norm_topk_prob,
-            groups=hf.n_group,
-            top_groups=hf.topk_group,
-            scale=hf.routed_scaling_factor,
-        )
+    is_softmax: bool = False
+    # This tensor is added to the scores to balance the choice. It has no part in the weights.
+    correction: str | None = None
+    scale: float = 1.0  # This multiplies the weights.
 
     def params(self) -> Tree:
-        name = f"{self.gate.modules[0]}.e_score_correction_bias"
-        return super().params() | {"correction": Param.of(name, (self.experts,), Role.VECTOR)}
+        correction = self.correction and Param.of(self.correction, (self.experts,), Role.VECTOR)
+        return super().params() | ({"correction": correction} if correction else {})
 
     def __call__(self, weights: Tree, x: Float[Array, "tokens hidden"], context: LayerContext) -> Routing:
-        scores = jax.nn.sigmoid(self.logits(weights, x, context))
+        logits = self.logits(weights, x, context)
+        if self.is_softmax:
+            odds = _odds(logits)
+            scores = odds / context.tokenwise.total(odds)
+        else:
+            scores = jax.nn.sigmoid(logits)
         ranking = context.expert_kernel.ranking
-        # The correction balances the choice, and has no part in the weights.
-        experts = ranking.best_indices(self._in_best_groups(scores + weights["correction"], ranking), self.top_k)
+        experts = ranking.best_indices(self.merits(weights, logits, scores, ranking), self.top_k)
         chosen = jnp.take_along_axis(scores, experts, axis=1)
         if self.renormalises:
             chosen /= context.tokenwise.total(chosen) + 1e-20
         return Routing(experts, chosen * self.scale)
 
-    def _in_best_groups(
-        self, scores: Float[Array, "tokens experts"], ranking: Sorting
-    ) -> Float[Array, "tokens experts"]:
-        """Rules out the experts outside the best groups. A group counts by its best two."""
+    def merits(self, weights: Tree, logits: ByExpert, scores: ByExpert, ranking: Sorting) -> ByExpert:
+        """Returns what the experts are chosen by."""
+        return scores + weights["correction"] if self.correction else scores
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupedRouter(ScoringRouter):
+    """Routes as DeepSeek does, with a choice among the best groups of experts."""
+
+    groups: int
+    top_groups: int
+    counted: int = 2  # A group counts by this many of its best experts.
+
+    @classmethod
+    def of(cls, hf: Any, module: str) -> "GroupedRouter":
+        return cls(
+            hidden_size=hf.hidden_size,
+            experts=getattr(hf, "n_routed_experts", None) or hf.num_experts,
+            top_k=hf.num_experts_per_tok,
+            gate=Linear.of(module),
+            renormalises=hf.norm_topk_prob,
+            correction=f"{module}.e_score_correction_bias",
+            groups=hf.n_group or 1,
+            top_groups=hf.topk_group if hf.n_group else 1,
+            scale=hf.routed_scaling_factor,
+        )
+
+    def merits(self, weights: Tree, logits: ByExpert, scores: ByExpert, ranking: Sorting) -> ByExpert:
+        """Rules out the experts outside the best groups."""
+        merits = super().merits(weights, logits, scores, ranking)
         if self.top_groups == self.groups:
-            return scores
-        by_group = scores.reshape(len(scores), self.groups, -1)
-        best_two = jnp.take_along_axis(by_group, ranking.best_indices(by_group, 2), axis=2)
-        best = ranking.best_indices(best_two.sum(2), self.top_groups)
+            return merits
+        by_group = merits.reshape(len(merits), self.groups, -1)
+        leading = jnp.take_along_axis(by_group, ranking.best_indices(by_group, self.counted), axis=2)
+        best = ranking.best_indices(leading.sum(2), self.top_groups)
         is_kept = (best[:, :, None] == jnp.arange(self.groups)).any(1)
-        return jnp.where(is_kept[:, :, None], by_group, -jnp.inf).reshape(scores.shape)
+        return jnp.where(is_kept[:, :, None], by_group, -jnp.inf).reshape(merits.shape)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogitBalancedRouter(ScoringRouter):
+    """Adds its correction to the logits, and not to the scores."""
+
+    def merits(self, weights: Tree, logits: ByExpert, scores: ByExpert, ranking: Sorting) -> ByExpert:
+        return logits + weights["correction"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CappedRouter(ScoringRouter):
+    soft_cap: float
+
+    def logits(self, weights: Tree, x: Array, context: LayerContext) -> ByExpert:
+        return self.soft_cap * jnp.tanh(super().logits(weights, x, context) / self.soft_cap)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SparseMixer(Router):
+    """Chooses two experts in turn. Each is weighed by a softmax over the experts left that are nearly as good."""
+
+    margin: float
+
+    def __call__(self, weights: Tree, x: Float[Array, "tokens hidden"], context: LayerContext) -> Routing:
+        logits = self.logits(weights, x, context)
+        experts = context.expert_kernel.ranking.best_indices(logits, 2)
+
+        def weight_of(expert: Array, is_left: Array | bool) -> Float[Array, "tokens 1"]:
+            best = jnp.take_along_axis(logits, expert, axis=1)
+            is_far = (best - logits) / jnp.maximum(jnp.abs(logits), best) > self.margin
+            return 1 / context.tokenwise.total(jnp.exp(jnp.where(is_left & ~is_far, logits - best, -jnp.inf)))
+
+        first, second = jnp.split(experts, 2, axis=1)
+        chosen = weight_of(first, True), weight_of(second, jnp.arange(self.experts) != first)
+        return Routing(experts, jnp.concatenate(chosen, axis=1))
+
+
+def _odds(logits: ByExpert) -> ByExpert:
+    return jnp.exp(logits - lax.stop_gradient(logits.max(1, keepdims=True)))

@@ -4,10 +4,11 @@ Each shard holds a stretch of the vocabulary. The last is padded: no id names th
 """
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 from jax import Array, lax
 from jaxtyping import Float, Int
 
@@ -16,7 +17,7 @@ from intarsia.model.blocks.norm import RMSNorm, UnitNorm
 from intarsia.model.blocks.quantized import quantized
 from intarsia.model.params import Param, Role, Split, Tree
 from intarsia.model.sharding import join_shards, shard_index, sum_shards
-from intarsia.ops.matmul.linear import Matrix, linear, take_rows
+from intarsia.ops.matmul.linear import CustomMatrix, Matrix, linear, take_rows
 from intarsia.ops.quantization import Scheme
 
 
@@ -61,6 +62,9 @@ class Head:
     tensor: str = "lm_head.weight"
     soft_cap: float | None = None
     scheme: Scheme | None = None
+    scale: float = 1.0  # This multiplies the logits.
+    has_bias: bool = False
+    size: int | None = None  # If this is set, only this many of the first tokens can be generated.
 
     @classmethod
     def of(cls, hf: Any, norm: Block | None = None, **differences: Any) -> "Head":
@@ -72,11 +76,35 @@ class Head:
         return replace(self, norm=UnitNorm(0.0), is_tied=False, tensor="", scheme=None)
 
     def params(self, embedding: Embedding) -> Tree:
-        matrix = quantized({self.tensor: self.scheme} if self.scheme else {}, embedding.matrix_named(self.tensor))
-        return {"norm": self.norm.params(), "weight": None if self.is_tied else matrix}
+        size = self.size or embedding.vocab_size
+        matrix = Param.of(self.tensor, (size, embedding.hidden_size), Role.MATRIX, split=embedding.split)
+        matrix = quantized({self.tensor: self.scheme} if self.scheme else {}, matrix)
+        params = {"norm": self.norm.params(), "weight": None if self.is_tied else matrix}
+        if self.has_bias:
+            name = self.tensor.removesuffix("weight") + "bias"
+            params["bias"] = Param.of(name, (size,), Role.VECTOR, split=embedding.split)
+        return params
 
     def __call__(
         self, matrix: Matrix, hidden: Float[Array, "tokens hidden"], shards: int, live: Array | None
     ) -> Float[Array, "tokens padded_vocab"]:
         logits = join_shards(linear(hidden, matrix, live=live, dtype=jnp.float32), shards)
-        return self.soft_cap * jnp.tanh(logits / self.soft_cap) if self.soft_cap else logits
+        if self.scale != 1:
+            logits *= self.scale
+        if self.soft_cap:
+            logits = self.soft_cap * jnp.tanh(logits / self.soft_cap)
+        return jnp.where(jnp.arange(logits.shape[1]) < self.size, logits, -jnp.inf) if self.size else logits
+
+
+@struct.dataclass
+class BiasedMatrix(CustomMatrix):
+    """A head's matrix and its bias, which go everywhere together."""
+
+    matrix: Any
+    bias: Any
+
+    def multiply(self, x: Float[Array, "tokens in"], live: Array | None) -> Float[Array, "tokens out"]:
+        return linear(x, self.matrix, live=live, dtype=jnp.float32) + self.bias
+
+    def at_layer(self, layer: Int[Array, ""]) -> Self:
+        raise TypeError("A head has no layers.")

@@ -12,6 +12,7 @@ from intarsia.formats.json_file import read_json
 from intarsia.model.config.overrides import override_rope, with_overridden_fields
 from intarsia.model.config.schemes import with_expected_schemes, with_stored_schemes
 from intarsia.model.families import FAMILIES, WITH_PER_LAYER_CONFIG, ultravox
+from intarsia.model.families.lacking import LACKING
 from intarsia.model.loading.checkpoint import Checkpoint
 from intarsia.model.loading.linked import LINK_KEYS
 from intarsia.model.loading.tensor_reader import TensorReader
@@ -102,6 +103,8 @@ def parse_config(folder: Path, as_written: Mapping[str, Any], overrides: Mapping
 def _as_transformers_config(written: dict[str, Any]) -> Any:
     import transformers
 
+    if written["model_type"] == "kimi_k2":  # transformers knows it only by the name of its design.
+        return load_auto_config(written | {"model_type": "deepseek_v3"})
     if written["model_type"] != "ultravox":
         return load_auto_config(written)
     # transformers has no class for Ultravox.
@@ -158,8 +161,13 @@ def _check_supported(hf: Any) -> None:
 
 def _check_family(model_type: Any, architectures: list[str] | None) -> None:
     """Refuses a model type that we lack, and an unknown architecture, which may need code of its own."""
-    supported = f"is not supported; these model types are: {', '.join(FAMILIES)}."
-    known = {_plain(name) + ending for name in FAMILIES for ending in _ARCHITECTURE_ENDINGS}
+    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+
+    if block := LACKING.get(str(model_type)):
+        raise ValueError(f"The model_type {model_type!r} is not supported, since Intarsia has no block for {block}.")
+    supported = f"is not supported; these model types are: {', '.join(sorted(FAMILIES))}."
+    stems = [*FAMILIES, *(CONFIG_MAPPING_NAMES.get(name, name).removesuffix("Config") for name in FAMILIES)]
+    known = {_plain(stem) + ending for stem in stems for ending in _ARCHITECTURE_ENDINGS}
     if architectures and known.isdisjoint(map(_plain, architectures)):
         raise ValueError(f"The architecture {architectures[0]} {supported}")
     if str(model_type) not in FAMILIES:

@@ -10,7 +10,8 @@ from dataclasses import replace
 
 from intarsia.model.block import Block
 from intarsia.model.blocks.quantized import Quantized
-from intarsia.model.loading.tensor_reader import TensorReader, our_name
+from intarsia.model.loading.tensor_names import our_name
+from intarsia.model.loading.tensor_reader import TensorReader
 from intarsia.model.params import CheckpointTensor, Role, params_in
 from intarsia.model.spec import ModelSpec
 from intarsia.ops.quantization import Scheme
@@ -69,7 +70,7 @@ def _with_schemes(spec: ModelSpec, scheme_of: _SchemeOf) -> ModelSpec:
                     schemes[tensor.name] = scheme
         return Quantized(block, tuple(schemes.items())) if schemes else block
 
-    layers = tuple(marked(block, spec.layers.prefix.format(index)) for index, block in enumerate(spec.layers.layers))
+    layers = tuple(marked(block, spec.layers.prefix_of(index)) for index, block in enumerate(spec.layers.layers))
     [head] = spec.embedding.matrix_named(spec.head.tensor).tensors
     return replace(
         spec,

@@ -56,7 +56,12 @@ _SUPPORTED_VALUES: dict[str, list[Any]] = {
 }
 # The key is the language model's model_type.
 LAYOUTS = {
+    "deepseek_v3": _GLM,
+    "deepseek_v32": _GLM,
     "glm4_moe": _GLM,
+    "glm4_moe_lite": _GLM,
+    "glm_moe_dsa": _GLM,
+    "kimi_k2": _GLM,
     "nemotron_h": _NEMOTRON,
     "qwen3_5_moe_text": _QWEN3_5,
     "qwen3_5_text": _QWEN3_5,

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from intarsia.model.families import (
+    axk2,
     gemma,
     gemma4,
     gemma4_vision,
@@ -11,11 +12,10 @@ from intarsia.model.families import (
     glm,
     gpt2,
     gpt_oss,
-    granite,
     idefics3,
-    lfm2,
     llama,
     llava,
+    longcat,
     mistral,
     nemotron_h,
     qwen,
@@ -26,6 +26,7 @@ from intarsia.model.families import (
     qwen3_vl,
     ultravox,
 )
+from intarsia.model.families.rows import dense, early, granite, hybrid, latent, sparse
 from intarsia.model.spec import ModelSpec
 
 
@@ -48,6 +49,13 @@ def _no_tower(hf: Any, language_model: ModelSpec) -> ModelSpec:
 
 # The key is the config's model_type.
 FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
+    **dense.ROWS,
+    **early.ROWS,
+    **granite.ROWS,
+    **hybrid.ROWS,
+    **latent.ROWS,
+    **sparse.ROWS,
+    "axk2": latent.without_indexer(axk2.axk2),
     "gemma2": gemma.gemma2,
     "gemma3": gemma_vision.gemma3_vision,
     "gemma3_text": gemma.gemma3,
@@ -56,14 +64,14 @@ FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
     "gemma4_unified": on_language_model(gemma4_vision.gemma4_unified_vision),
     "gemma4_unified_text": gemma4.gemma4,
     "glm4_moe": glm.glm4_moe,
+    "gpt-sw3": gpt2.gpt2,
     "gpt2": gpt2.gpt2,
     "gpt_oss": gpt_oss.gpt_oss,
-    "granite": granite.granite,
     "idefics3": idefics3.idefics3,
-    "lfm2": lfm2.lfm2,
     "llama": llama.llama,
     "llava": llava.llava,
     "llava_next": llava.llava_next,
+    "longcat_flash": longcat.longcat_flash,
     "ministral": mistral.ministral,
     "ministral3": mistral.ministral3,
     "mistral": mistral.mistral,

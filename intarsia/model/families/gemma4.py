@@ -114,8 +114,6 @@ class Gemma4Layer(Block):
 class Gemma4Attention(Attention):
     """Attention that norms its values. Without a `v_proj`, the values are the keys before their norm and rope."""
 
-    v_norm: UnitNorm | None = None
-
     def qkv_outputs(self) -> tuple[Split, ...]:
         return super().qkv_outputs()[: len(self.qkv.modules)]
 

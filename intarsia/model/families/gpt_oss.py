@@ -1,21 +1,20 @@
 """Builds gpt-oss, whose attention has a learned sink in each head, and whose experts have biases and are clamped."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Float
 
-from intarsia.model.blocks.attention import Attention
+from intarsia.model.blocks.attention_kinds import SinkAttention
 from intarsia.model.blocks.experts import Experts
 from intarsia.model.blocks.layer import PreNormLayer
 from intarsia.model.blocks.linear import Linear
 from intarsia.model.blocks.router import Router
 from intarsia.model.blocks.vocabulary import Embedding, Head
-from intarsia.model.context import LayerContext, PagedKV
-from intarsia.model.params import Param, Role, Split, Tree
+from intarsia.model.context import LayerContext
+from intarsia.model.params import Split
 from intarsia.model.spec import ModelSpec
 
 
@@ -33,21 +32,6 @@ def gpt_oss(hf: Any) -> ModelSpec:
     bias = hf.attention_bias
     layers = [PreNormLayer.of(hf, SinkAttention.of(hf, kind, bias, bias), experts) for kind in hf.layer_types]
     return ModelSpec.of(hf, Embedding.of(hf), layers, Head.of(hf))
-
-
-@dataclass(frozen=True)
-class SinkAttention(Attention):
-    def params(self) -> Tree:
-        sinks = Param.of("self_attn.sinks", (self.heads,), Role.VECTOR, split=Split(self.heads))
-        return super().params() | {"sinks": sinks}
-
-    def state(self) -> PagedKV:
-        return replace(super().state(), has_sinks=True)
-
-    def __call__(self, weights: Tree, x: Float[Array, "tokens hidden"], context: LayerContext) -> Array:
-        q, k, v = self.project(weights, x, context)
-        y = context.attend(self.queries(weights, q, context), self.keys(weights, k, context), v, weights["sinks"])
-        return self.output(weights, y, context)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from intarsia.model.block import Block
-from intarsia.model.blocks.attention import Attention
+from intarsia.model.blocks.attention_kinds import GatedAttention
 from intarsia.model.blocks.delta_net import GatedDeltaNet, Projected
 from intarsia.model.blocks.experts import WithSharedExpert
 from intarsia.model.blocks.layer import PreNormLayer
@@ -68,21 +68,6 @@ def _hybrid(hf: Any, delta_net: Block, mlp: Callable[[int], Block]) -> ModelSpec
 def _experts(hf: Any, renormalises: bool) -> Block:
     mlp = GatedMLP.named("mlp.shared_expert", hf.hidden_size, hf.shared_expert_intermediate_size, hf.hidden_act)
     return WithSharedExpert(qwen_experts(hf, renormalises), GatedSharedExpert(hf.hidden_size, mlp))
-
-
-@dataclass(frozen=True)
-class GatedAttention(Attention):
-    """Attention with a gate on its result. Within each head, `q_proj` gives the query and then the gate."""
-
-    def qkv_outputs(self) -> tuple[Split, ...]:
-        _, keys, values = super().qkv_outputs()
-        return Split(self.heads, 2 * self.head_dim), keys, values
-
-    def __call__(self, weights: Tree, x: Float[Array, "tokens hidden"], context: LayerContext) -> Array:
-        gated_q, k, v = self.project(weights, x, context)
-        q, gate = jnp.split(gated_q, 2, axis=2)
-        y = context.attend(self.queries(weights, q, context), self.keys(weights, k, context), v)
-        return self.output(weights, y * jax.nn.sigmoid(gate), context)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,31 @@ from intarsia.model.loading.quantized.tensor import QuantizedTensor
 from intarsia.model.loading.weight_files import Index, OpenTensor, StoredTensor
 
 _OF_ONE_EXPERT = re.compile(r"(?P<experts>.*experts)\.(?P<number>\d+)\.(?P<module>\w+)\.(?P<kind>weight\w*|bias)")
+_OF_DBRX = {"w1": "gate_proj", "v1": "up_proj", "w2": "down_proj"}
 _HALVES = {"gate_proj": 0, "up_proj": 1}  # These are the halves of gate_up_proj.
+
+
+def with_experts_apart(tensors: Mapping[str, OpenTensor]) -> dict[str, OpenTensor]:
+    """Gives DBRX's experts an axis of their own. It stores them end to end, and only its router tells how many."""
+    apart = dict(tensors)
+    for name in tensors:
+        block, _, matrix = name.partition(".experts.mlp.")
+        if matrix in _OF_DBRX and (router := tensors.get(f"{block}.router.layer.weight")):
+            apart[f"{block}.experts.{_OF_DBRX[matrix]}"] = partial(_by_expert, apart.pop(name), router)
+    return apart
+
+
+def _by_expert(open_tensor: OpenTensor, open_router: OpenTensor) -> StoredTensor:
+    stored = open_tensor()
+    experts = open_router().shape[0]
+    size = stored.shape[0] // experts
+
+    def read(index: Index) -> np.ndarray:
+        wanted, *within = index or (slice(None),)
+        first, end, _ = wanted.indices(experts)
+        return stored.read((slice(first * size, end * size),)).reshape(end - first, size, -1)[:, *within]
+
+    return StoredTensor((experts, size, *stored.shape[1:]), stored.dtype, read)
 
 
 def with_experts_upright(tensors: Mapping[str, OpenTensor]) -> dict[str, OpenTensor]:

@@ -188,5 +188,5 @@ def read_share(name: str, tensor: CheckpointTensor, share: range, read: ReadTens
     index[tensor.axis] = slice(min(share.start, length - 1), min(share.stop, length))
     block = read_block(read, name, tensor, tuple(index))
     if block.shape[tensor.axis] < len(share):
-        block = np.pad(block, [(0, len(share) - len(block)), (0, 0)])
+        block = np.pad(block, [(0, len(share) - len(block)), *[(0, 0)] * (block.ndim - 1)])
     return block.reshape(len(block), -1) if block.ndim > 2 else block

@@ -1,45 +1,26 @@
 """Reads a checkpoint's tensors under one set of names, whichever way they were saved."""
 
 import copy
-import re
 from collections.abc import Callable, Container, Mapping
 from typing import TypeVar
 
 import numpy as np
 
 from intarsia.model.blocks.quantized import ORDER
-from intarsia.model.loading.fused_experts import find_among_experts, find_in_gate_up, with_experts_upright
+from intarsia.model.loading.fused_experts import (
+    find_among_experts,
+    find_in_gate_up,
+    with_experts_apart,
+    with_experts_upright,
+)
 from intarsia.model.loading.quantized.layouts import open_quantized
 from intarsia.model.loading.quantized.tensor import QuantizedTensor
+from intarsia.model.loading.tensor_names import find_name, our_name
 from intarsia.model.loading.weight_files import Index, OpenTensor, StoredTensor, check_float
 from intarsia.model.params import CheckpointTensor
 from intarsia.model.quantization import Quantization
 from intarsia.ops.quantization import QuantizedBlock, Scheme
 
-# transformers' own table cannot be imported without torch, so a test holds this one to it.
-_RENAMINGS = (
-    # Nemotron has these names on the hub.
-    (r"^(model\.)?backbone\.", "model."),
-    (r"^model\.embedding\.", "model.embeddings."),
-    # A trainer's wrapper puts the model's prefix before every name once more.
-    (r"^(model|transformer)\.(\1\.)+", r"\1."),
-    (r"^(model|transformer)\.lm_head\.", "lm_head."),
-    # Qwen3-ASR's first checkpoints have these names.
-    (r"^thinker\.", ""),
-    (r"^audio_tower\.proj([12])\.", r"multi_modal_projector.linear_\1."),
-    # Models with a tower nest their parts in several ways, which differ between the hub and transformers 5.
-    (r"^(model\.)?language_model\.lm_head\.", "lm_head."),
-    (r"^(model\.)?(language_model|text_model)\.(model\.|language_model\.)*", "model."),
-    (r"^(model\.)?(vision_tower\.vision_model|vision_tower|vision_model|visual)\.", "vision."),
-    (r"^model\.(multi_modal_projector|connector|image_newline|audio_tower|embed_vision|vision_embedder)", r"\1"),
-    (r"^embed_vision\.(patch_|pos_)", r"vision_embedder.\1"),
-    (r"^embed_vision\.multimodal_embedder\.", "embed_vision."),
-    # Mixtral has these names on the hub.
-    (r"\.block_sparse_moe\.", ".mlp."),
-    (r"(\.experts\.\d+)\.w1\.", r"\1.gate_proj."),
-    (r"(\.experts\.\d+)\.w2\.", r"\1.down_proj."),
-    (r"(\.experts\.\d+)\.w3\.", r"\1.up_proj."),
-)
 _ROWS_COMPARED_AT_ONCE = 4096
 
 # This takes a tensor's name, its expected shape and the stretch wanted of each axis, and returns that block.
@@ -53,7 +34,9 @@ class TensorReader:
 
     def __init__(self, place: str, tensors: Mapping[str, OpenTensor], quantization: Quantization | None = None) -> None:
         self._place = place
-        self._tensors = with_experts_upright({our_name(name): tensor for name, tensor in tensors.items()})
+        self._tensors = with_experts_upright(
+            with_experts_apart({our_name(name): tensor for name, tensor in tensors.items()})
+        )
         self._quantization = quantization
         self._replaced: set[str] = set()
         self.on_read: Callable[[str], None] = lambda name: None
@@ -69,6 +52,8 @@ class TensorReader:
         tensor = self._open(name)
         if tensor.shape == () and shape == (1,):  # Blocks declare a scalar as a vector of one.
             return tensor.read(()).reshape(shape)
+        if tensor.shape == (1, *shape) and len(shape) == 1:  # ERNIE stores a vector as a matrix of one row.
+            return tensor.read((slice(None), *index))[0]
         return _checked_shape(name, tensor, shape).read(index)
 
     def with_replaced(self, tensors: Mapping[str, OpenTensor]) -> "TensorReader":
@@ -187,17 +172,3 @@ def _checked_shape(name: str, tensor: _Tensor, shape: tuple[int, ...]) -> _Tenso
     if tensor.shape != shape:
         raise ValueError(f"{name} has the shape {tensor.shape}; the config says {shape}.")
     return tensor
-
-
-def find_name(name: str, stored: Container[str]) -> str | None:
-    """Returns the name under which a tensor is stored, or None.
-
-    A model that was saved without its head lacks the first word of each name, such as `model` or `transformer`.
-    """
-    return next((one for one in (name, name.partition(".")[2]) if one in stored), None)
-
-
-def our_name(name: str) -> str:
-    for pattern, ours in _RENAMINGS:
-        name = re.sub(pattern, ours, name)
-    return name

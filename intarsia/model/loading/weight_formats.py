@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from intarsia.model.params import Param, Role
-from intarsia.ops.matmul.formats import FilterFormat, VectorFormat, WeightFormat, WidenedFormat
-from intarsia.ops.matmul.kernel import MatmulKernel
+from intarsia.ops.matmul.formats import FilterFormat, PlainFormat, VectorFormat, WeightFormat, WidenedFormat
+from intarsia.ops.matmul.kernel import MatmulKernel, XlaMatmul
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,8 @@ class Formats:
                 return self.kernel.format(self.dtype, self.may_round)
             case Role.ROUTER:
                 return self.kernel.format(np.dtype(np.float32))
+            case Role.BY_HEAD if isinstance(self.kernel, XlaMatmul) and not self.kernel.on_cpu:
+                return PlainFormat(self.dtype, on_cpu=False)
             case Role.FILTERS:
                 return FilterFormat()
         return VectorFormat()

@@ -60,6 +60,10 @@ class HeadShape(NamedTuple):
     is_latent: bool = False  # If True, a query is twice as wide as `head_dim`.
 
     @property
+    def query_dim(self) -> int:
+        return 2 * self.head_dim if self.is_latent else self.head_dim
+
+    @property
     def group_size(self) -> int:
         """Returns the number of query heads that share each KV head."""
         return self.heads // self.kv_heads
@@ -73,8 +77,8 @@ class AttentionCall:
     positions from p - window + 1 to its `last_visible`. The rest of the cache may hold anything, NaN included.
     Padding tokens write nothing and give zeros.
 
-    In latent attention there is one KV head, and `k` and `v` are the two halves of a position's latent. The whole latent
-    serves as the key and as the value. So the queries and the output are twice as wide as `k`.
+    In latent attention there is one KV head, and `k` and `v` are the two halves of a position's latent. The whole
+    latent serves as the key and as the value. So the queries and the output are twice as wide as `k`.
     """
 
     batch: RaggedBatch

@@ -1,16 +1,20 @@
 """Calls the native CPU kernels of ops/cpu/tokenwise.h. XLA would sum in another order for each bucket of tokens."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from intarsia.ops.cpu.build import Library
+from intarsia.ops.integers import ceil_div
 from intarsia.ops.tokenwise.lora import LoraBatch
 from intarsia.ops.tokenwise.xla import Activation, Tokenwise, exact_gelu
 
+_TILE_TOKENS = 8
 _NATIVE_ACTIVATIONS = (jax.nn.silu, jax.nn.gelu, exact_gelu)  # These are in the order of the C++ enum.
 
 
@@ -45,6 +49,19 @@ class CpuTokenwise(Tokenwise):
         if function not in _NATIVE_ACTIVATIONS:
             return super().activate_and_mul(function, gate_up)
         return self._call("activate", gate_up.shape[-1] // 2, gate_up, function=_number_of(function), is_gated=True)
+
+    def multiply_by_head(self, spec: str, x: Array, matrices: Array, live: Array | None) -> Array:
+        """Takes the tokens in tiles of one size, so that XLA sums in the same order in every bucket."""
+        padded = jnp.pad(x, [(0, -len(x) % _TILE_TOKENS), (0, 0), (0, 0)])
+        multiply = partial(super().multiply_by_head, spec, live=None)
+
+        def add_tile(tile: Array, out: Array) -> Array:
+            own = lax.dynamic_slice_in_dim(padded, tile * _TILE_TOKENS, _TILE_TOKENS)
+            return lax.dynamic_update_slice_in_dim(out, multiply(own, matrices), tile * _TILE_TOKENS, 0)
+
+        out = jnp.zeros_like(jax.eval_shape(multiply, padded, matrices))
+        tiles = ceil_div(len(x) if live is None else live, _TILE_TOKENS)
+        return lax.fori_loop(0, tiles, add_tile, out)[: len(x)]
 
     def add_lora(self, lora: LoraBatch, x: Array, y: Array) -> Array:
         result = jax.ShapeDtypeStruct(y.shape, y.dtype)

@@ -9,6 +9,7 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from intarsia.ops import sampling
+from intarsia.ops.dtypes import precision_for
 from intarsia.ops.tokenwise.lora import LoraBatch
 
 Activation = Callable[[Array], Array]
@@ -48,6 +49,14 @@ class Tokenwise:
         """Returns the function of the first half, times the second."""
         gate, up = jnp.split(gate_up, 2, axis=1)
         return function(gate) * up
+
+    def multiply_by_head(
+        self, spec: str, x: Float[Array, "tokens heads in"], matrices: Array, live: Int[Array, ""] | None
+    ) -> Float[Array, "tokens heads out"]:
+        """Multiplies each head by its own matrix, as an einsum's `spec` says. Tokens from `live` on are padding."""
+        wide = x.astype(jnp.promote_types(x.dtype, matrices.dtype))
+        products = jnp.einsum(spec, wide, matrices, precision=precision_for(x.dtype), preferred_element_type="float32")
+        return products.astype(x.dtype)
 
     def add_lora(self, lora: LoraBatch, x: Float[Array, "tokens in"], y: Float[Array, "tokens out"]) -> Array:
         return lora.add(x, y)

@@ -13,7 +13,8 @@ import numpy as np
 from intarsia.model.adapters.own_adapter import open_weights
 from intarsia.model.adapters.stored import without_wrappers
 from intarsia.model.differentiable_tree import is_differentiable_tree, tensors_of_tree
-from intarsia.model.loading.tensor_reader import TensorReader, find_name, our_name
+from intarsia.model.loading.tensor_names import find_name, our_name
+from intarsia.model.loading.tensor_reader import TensorReader
 from intarsia.model.loading.weight_files import Index, OpenTensor, StoredTensor
 from intarsia.serving.inputs.tensors.in_memory import index_arrays, named_arrays
 from intarsia.serving.inputs.tensors.torch_types import is_torch_module

@@ -104,7 +104,11 @@ class ServedModel:
     def head_shape(self, kv: PagedKV) -> HeadShape:
         """Returns the heads that one shard has of a layer that attends."""
         return HeadShape(
-            kv.shard_heads(self.shards), kv.shard_kv_heads(self.shards), kv.head_dim, self.activation_dtype
+            kv.shard_heads(self.shards),
+            kv.shard_kv_heads(self.shards),
+            kv.head_dim,
+            self.activation_dtype,
+            kv.is_latent,
         )
 
     def weight_specs(self) -> Tree:

@@ -7,7 +7,7 @@ import transformers
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
-from intarsia.model.loading.tensor_reader import find_name, our_name
+from intarsia.model.loading.tensor_names import find_name, our_name
 from tests.support import tiny, tiny_vision
 from tests.support.same_model import meta_model
 

@@ -107,11 +107,12 @@ def key_products(
     pages: Int[Array, " pages"],
 ) -> tuple[Float[Array, "keys heads"], Float[Array, " heads"]]:
     """Returns the products of a slot's queries with some pages' keys, and the sinks, for all shards' heads."""
-    heads, kv_heads, head_dim, _ = shape
-    query, sinks = jnp.split(queries[slot, : _query_width(shape)], [heads * head_dim])
-    held_keys, _ = kernel.unpack(cache[layer, pages], kv_heads, head_dim)
+    heads = shape.heads
+    query, sinks = jnp.split(queries[slot, : _query_width(shape)], [heads * shape.query_dim])
+    halves = kernel.unpack(cache[layer, pages], shape.kv_heads, shape.head_dim)
+    held_keys = jnp.concatenate(halves, axis=3) if shape.is_latent else halves[0]
     keys = held_keys.view(kernel.cache_dtype).astype(jnp.float32)
-    query = query.reshape(kv_heads, -1, head_dim)
+    query = query.reshape(shape.kv_heads, -1, shape.query_dim)
     products = jnp.einsum("pkhd,hgd->pkhg", keys, query, precision=lax.Precision.HIGHEST)
     return join_shards(products.reshape(-1, heads), shards), join_shards(sinks, shards)
 
@@ -134,7 +135,7 @@ def _attention_weights(
 
 
 def _query_width(shape: HeadShape) -> int:
-    return shape.heads * (shape.head_dim + 1)
+    return shape.heads * (shape.query_dim + 1)
 
 
 def _program_name(shape: HeadShape) -> str:

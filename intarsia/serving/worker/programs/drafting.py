@@ -160,7 +160,7 @@ class _Blank(Block):
         return self.kv
 
     def __call__(self, weights: Tree, x: Array, context: LayerContext) -> Array:
-        q = jnp.zeros((len(x), self.kv.shard_heads(context.shards), self.kv.head_dim), x.dtype)
+        q = jnp.zeros((len(x), self.kv.shard_heads(context.shards), self.kv.query_dim), x.dtype)
         k = jnp.zeros((len(x), self.kv.shard_kv_heads(context.shards), self.kv.head_dim), x.dtype)
         context.attend(q, k, k)
         return x

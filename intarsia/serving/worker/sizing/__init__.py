@@ -27,6 +27,8 @@ def choose_limits(
     `device_bytes` is what JAX may allocate on an accelerator. It is None on a CPU, or if the device does not say.
     """
     max_positions = model.spec.max_positions
+    if (options.max_model_len or 0) > max_positions and model.spec.why_capped:
+        raise ValueError(f"max_model_len ({options.max_model_len}) is above {max_positions}: {model.spec.why_capped}.")
     if (options.max_model_len or 0) > max_positions:
         raise ValueError(
             f"max_model_len ({options.max_model_len}) is above the {max_positions} positions that the model "

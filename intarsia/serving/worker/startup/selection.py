@@ -1,5 +1,6 @@
 """Chooses the types, the kernels and the towers, from the options and the platform."""
 
+import logging
 from dataclasses import replace
 
 import numpy as np
@@ -22,6 +23,8 @@ from intarsia.serving.config.engine import EngineConfig
 from intarsia.serving.worker.served_model import ServedModel
 from intarsia.serving.worker.sizing.sizes import encoder_cache_rows
 
+logger = logging.getLogger(__name__)
+
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _CACHE_DTYPES = {"fp8": FP8, "fp8_e4m3": FP8}
 
@@ -43,6 +46,9 @@ def choose_model(
     # In a loop, XLA for GPUs may copy each layer's weights out of their stack, and a step is no single CUDA graph.
     is_unrolled = platform == "gpu" if options.unroll_layers is None else options.unroll_layers
     spec = replace(spec, layers=replace(spec.layers, is_unrolled=is_unrolled))
+    spec = spec.for_context(options.max_model_len)
+    if spec.why_capped and not options.max_model_len:
+        logger.warning("The context is capped at %d positions: %s.", spec.max_positions, spec.why_capped)
     check_method(options.quantization, spec.quantization)
     dtype = _DTYPE_ALIASES.get(options.dtype, options.dtype)
     matmul = choose_matmul(options.attention_backend, platform)

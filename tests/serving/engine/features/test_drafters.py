@@ -65,6 +65,7 @@ def accepted_counts(drafter, rows, ids, tokens, recorded, rounds):
         slow("qwen3.5", drafters.Mtp, {"attention_backend": "xla"}),
         slow("qwen3-next", drafters.Mtp, {"tensor_parallel_size": 2}),
         slow("glm4-moe", drafters.Mtp, {"all_buckets": True}),
+        slow("deepseek_v3", drafters.Mtp, {}),
         slow("nemotron-h", drafters.NemotronMtp, {}),
         slow("qwen3.5", drafters.Mtp, {"attention_backend": "pallas-triton", "block_size": 16}),
         slow("qwen3.5", drafters.Mtp, {"attention_backend": "pallas-tpu", "block_size": 16}),
