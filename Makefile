@@ -57,7 +57,8 @@ test-sweeps: $(VENV)/.has-test
 
 # Runs the sweeps' Triton cases, which `test-newest` cannot run, a sample of the model types, and the quick limits.
 test-sample: $(VENV)/.has-test
-	$(QUICK) $(BIN)/pytest $(PARALLEL) --needs pallas-triton -m 'slow or sample' -k 'triton or sample' \
+	$(QUICK) $(BIN)/pytest $(PARALLEL) --needs pallas-triton -m 'slow or sample' \
+		-k 'triton or (sample and (test_limits or test_types))' \
 		$(SWEEPS) tests/reliability/test_limits.py $(ARGS)
 
 test-hub: $(VENV)/.has-test

@@ -4,7 +4,9 @@ One prompt has a soft prompt that is trained here, and the other has a picture's
 """
 
 import contextlib
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import numpy as np
@@ -59,8 +61,8 @@ def trained_soft_prompt(count: int = 8, steps: int = 30) -> np.ndarray:
     return rows.detach().numpy()
 
 
-def report(name: str, model: str, ask, **options) -> None:
-    def zeros(source, read_source, goal, read_goal):
+def report(name: str, model: str, ask: Callable[[LLM], list[Any]], **options: Any) -> None:
+    def zeros(source: Any, read_source: Any, goal: Any, read_goal: Any) -> np.ndarray:
         return np.zeros((goal.hidden_size, source.hidden_size), np.float32)
 
     one_draft = {"model": DRAFT_MODEL, "num_speculative_tokens_per_batch_size": [[1, 16, 1]]}

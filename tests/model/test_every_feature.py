@@ -74,7 +74,7 @@ def test_chunks_preemption_hidden_states_and_latent_steps_in_one_batch(llm_of, r
 
 def on_every_projection(model, **options):
     # peft refuses Mamba's out_proj.
-    modules = r".*layers\.\d+\.(?!.*(router|\.gate$|mixer\.out_proj|kv_b_proj)).*(proj(_\w+|ection)?|_gate|w[123])"
+    modules = r".*layers\.\d+\.(?!.*(router|\.gate$|mixer\.out_proj)).*(proj(_\w+|ection)?|_gate|w[123])"
     targets = [name for name, module in model.named_modules() if type(module).__name__ == "Linear"]
     return peft.LoraConfig(r=2, target_modules=[name for name in targets if re.fullmatch(modules, name)], **options)
 

@@ -1,13 +1,16 @@
 """Every model type of the tables against transformers. `test_families.py` has those with a file of their own."""
 
 import numpy as np
+import peft
 import pytest
 
+from intarsia import LoRARequest
 from intarsia.model.config.hf_config import parse_config
 from intarsia.model.families import FAMILIES
 from intarsia.model.families.lacking import LACKING
 from intarsia.model.families.rows import dense, early, granite, hybrid, latent, sparse
 from tests.support import tiny
+from tests.support.adapted import save_adapter
 from tests.support.reference import TOLERANCE, assert_matches, greedy
 from tests.support.same_model import assert_same_shapes, meta_model
 from tests.support.tiny_types import TYPES, config_of
@@ -83,6 +86,18 @@ def test_a_latent_page_holds_only_the_latents_and_attention_can_be_read(start, r
 def test_a_sparse_indexer_caps_the_context_and_says_so(start):
     with pytest.raises(ValueError, match=r"max_model_len \(101\) is above 100: .* needs a sparse indexer"):
         start("deepseek_v32", max_model_len=101)
+
+
+@pytest.mark.slow
+def test_dora_on_the_absorbed_matrix_beside_the_base_model(start, folder_of, reference_of, tmp_path):
+    config = peft.LoraConfig(r=2, target_modules=["kv_b_proj", "q_b_proj"], use_dora=True)
+    adapted = save_adapter(folder_of("youtu"), tmp_path, config)
+    rows = adapted.random_rows(20)
+    with start("youtu", enable_lora=True, max_loras=2, max_lora_rank=4, tensor_parallel_size=2) as llm:
+        adapters = [LoRARequest("mine", 1, str(tmp_path)), None]
+        with_adapter, without = llm.generate([{"prompt_embeds": rows}] * 2, greedy(), lora_request=adapters)
+    adapted.assert_same(with_adapter, rows)
+    reference_of("youtu").assert_same(without, rows)
 
 
 @pytest.mark.slow

@@ -14,11 +14,12 @@ from jax import Array
 from jaxtyping import Float
 
 from intarsia.model.block import Block
+from intarsia.model.blocks.absorbed import Absorbed
 from intarsia.model.blocks.attention import FULL
 from intarsia.model.blocks.linear import Linear
 from intarsia.model.blocks.norm import RMSNorm
 from intarsia.model.blocks.rope import PairwiseRope, Rope
-from intarsia.model.context import LayerContext, PagedKV
+from intarsia.model.context import LayerContext, PagedKV, Projection
 from intarsia.model.params import Param, Role, Split, Tree
 
 _NORM_EPS = 1e-6  # The two inner norms do not read the config's rms_norm_eps.
@@ -86,7 +87,7 @@ class LatentAttention(Block):
             **super().params(),
             **self.query_params(),
             "kv_down": self.linear("kv_a_proj_with_mqa", self.bias).replicated(self.latent_size, self.hidden_size),
-            "kv_up": Param.of(f"{self.module}.kv_b_proj.weight", shape, Role.BY_HEAD, split=by_head),
+            "kv_up": Projection(Param.of(f"{self.module}.kv_b_proj.weight", shape, Role.BY_HEAD, split=by_head)),
             "out": self.linear("o_proj", self.bias).row_parallel(Split(self.heads, self.value_dim), self.hidden_size),
         }
 
@@ -110,17 +111,14 @@ class LatentAttention(Block):
     def attend(
         self, weights: Tree, q: Float[Array, "tokens heads query_dim"], x: Array, context: LayerContext
     ) -> Float[Array, "tokens heads value_dim"]:
-        by_head = weights["kv_up"].reshape(q.shape[1], -1, self.kv_rank)
-        to_keys, to_values = jnp.split(by_head, [self.plain_dim], axis=1)
+        kv_up = Absorbed(weights["kv_up"], q.shape[1], self.plain_dim, context)
         if self.query_scale:
             q = self.query_scale(weights["query_scale"], q, context)
         plain, rotated = jnp.split(q, [self.plain_dim], axis=2)
-        absorbed = context.tokenwise.multiply_by_head("thi,hio->tho", plain, to_keys, context.live)
-        q = jnp.concatenate([absorbed, self.rope(None, rotated, context)], axis=2)
+        q = jnp.concatenate([kv_up.into_queries(plain), self.rope(None, rotated, context)], axis=2)
 
         first_half, second_half = jnp.split(self._latents(weights, x, context), 2, axis=2)
-        attended = context.attend(q, first_half, second_half)[:, :, : self.kv_rank]
-        return context.tokenwise.multiply_by_head("thi,hoi->tho", attended, to_values, context.live)
+        return kv_up.values_of(context.attend(q, first_half, second_half)[:, :, : self.kv_rank])
 
     def _latents(self, weights: Tree, x: Array, context: LayerContext) -> Float[Array, "tokens 1 latent_size"]:
         compressed, key = jnp.split(context.linear(weights["kv_down"], x)[:, None], [self.kv_rank], axis=2)

@@ -93,7 +93,7 @@ def test_an_override_reaches_a_nested_config_and_changes_nothing_else(vision_fol
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"architectures": ["DbrxForCausalLM"]}, "DbrxForCausalLM"),
+        ({"architectures": ["BloomForCausalLM"]}, "BloomForCausalLM"),
         ({"architectures": None, "model_type": "mamba"}, "model_type 'mamba'"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"quantization_config": {"quant_method": "hqq"}}, "quantization_config names hqq"),
