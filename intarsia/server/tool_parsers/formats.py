@@ -3,9 +3,9 @@
 import secrets
 import string
 
-from intarsia.server.tool_parsers.call_readers import GemmaCalls, HarmonyCalls, MistralCalls, PythonCalls
 from intarsia.server.tool_parsers.literals import GEMMA_QUOTE
-from intarsia.server.tool_parsers.tagged_calls import TaggedCalls
+from intarsia.server.tool_parsers.readers.literal_calls import GemmaCalls, HarmonyCalls, MistralCalls, PythonCalls
+from intarsia.server.tool_parsers.readers.tagged_calls import TaggedCalls
 from intarsia.server.tool_parsers.tool_format import NAME, ArgumentSyntax, CallSyntax, ToolFormat
 from intarsia.serving.reasoning import harmony
 

@@ -4,9 +4,9 @@ import re
 from collections.abc import Collection
 
 from intarsia.server.tool_parsers.arguments import to_json
-from intarsia.server.tool_parsers.call_readers import call_from_object
 from intarsia.server.tool_parsers.content_joiner import ContentJoiner
 from intarsia.server.tool_parsers.literals import read_literal
+from intarsia.server.tool_parsers.readers.literal_calls import call_from_object
 from intarsia.server.tool_parsers.schemas import FunctionSchema
 from intarsia.server.tool_parsers.tool_format import READ_ERRORS, ToolCallDelta, ToolFormat
 from intarsia.serving.reasoning.thinking import without_beginning_of
