@@ -11,6 +11,7 @@ from intarsia.server.tool_parsers.json_parser import JsonToolParser
 from intarsia.server.tool_parsers.message_parser import MessageParser, ToolParser
 from intarsia.serving.output_processor.generation import Generation
 from intarsia.serving.reasoning.harmony import Harmony
+from intarsia.serving.reasoning.parsers import new_splitter
 from intarsia.serving.reasoning.thinking import NO_CALLS, CallTags
 from intarsia.serving.service import Service
 from intarsia.serving.types.lazy_list import LazyList
@@ -118,7 +119,9 @@ class ChatWriter(ChoiceWriter[ChatRequest]):
         call_tags = NO_CALLS
         if self._tool_format:
             call_tags = CallTags(self._tool_format.start_tag, self._tool_format.end_tag)
-        splitter = thinking.splitter(state, call_tags)
+        splitter = new_splitter(thinking, state, call_tags)
+        if thinking.format.stays_in_content:
+            hidden_markers = [marker for marker in hidden_markers if marker not in thinking.markers]
         needs_content = thinking.format.may_stand_in_for_content and self._body.demands_content
         return MessageParser(splitter, self._new_tool_parser(), hidden_markers, needs_content)
 

@@ -4,7 +4,7 @@ import json
 import re
 from decimal import Decimal
 
-from intarsia.server.tool_parsers.literals import CONSTANTS, NUMBER, Bare, Untyped, Value, read_literal
+from intarsia.server.tool_parsers.literals import CONSTANTS, NUMBER, Bare, Untyped, Value, literal_or_none
 from intarsia.server.tool_parsers.schemas import ValueSchema
 
 _JSON_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?")
@@ -35,7 +35,7 @@ def _untyped_to_json(text: str, schema: ValueSchema) -> str:
         if is_literal and text not in schema.listed_strings:
             return _string_as_allowed_type(text, schema)
         return _quoted(text)
-    literal = _literal_or_none(text)
+    literal = literal_or_none(text)
     if literal is None:
         return _bare_to_json(text, schema)
     return to_json(literal, schema)
@@ -69,7 +69,7 @@ def _string_to_json(text: str, schema: ValueSchema) -> str:
 
 
 def _string_as_allowed_type(text: str, schema: ValueSchema) -> str:
-    literal = _literal_or_none(text)
+    literal = literal_or_none(text)
     if literal is not None and _fits(literal, schema):
         return to_json(literal, schema)
     return _quoted(text)
@@ -114,13 +114,6 @@ def _is_plain_scalar(text: str) -> bool:
     if text in CONSTANTS or _JSON_INTEGER.fullmatch(text):
         return True
     return bool(_JSON_NUMBER.fullmatch(text)) and repr(float(text)) == text
-
-
-def _literal_or_none(text: str) -> Value | None:
-    try:
-        return read_literal(text)
-    except (RecursionError, ValueError):
-        return None
 
 
 def _quoted(text: str) -> str:

@@ -1,6 +1,7 @@
 """Finds the calls of a format whose arguments must be converted to JSON, and reads each once it has ended."""
 
 import re
+from typing import NamedTuple
 
 from intarsia.server.tool_parsers.arguments import to_json
 from intarsia.server.tool_parsers.content_joiner import ContentJoiner
@@ -8,7 +9,10 @@ from intarsia.server.tool_parsers.schemas import FunctionSchema, FunctionSchemas
 from intarsia.server.tool_parsers.tool_format import READ_ERRORS, ToolCallDelta, ToolFormat
 from intarsia.serving.reasoning.thinking import without_beginning_of_any
 
-_Function = dict[str, str]  # It has a name and arguments.
+
+class _ConvertedCall(NamedTuple):
+    function: dict[str, str]  # It has a name and arguments.
+    own_id: str | None
 
 
 class BufferedToolParser:
@@ -32,6 +36,7 @@ class BufferedToolParser:
         self._string_or_tag = re.compile(f"{self._reader.string_pattern}|(?P<tag>{any_tag})", re.DOTALL)
 
         self.call_count = 0
+        self._call_ids: set[str] = set()
         self._content = ContentJoiner()
         self._text = ""  # This has not been given out yet.
         self._start_tag: str | None = None  # This is None outside a call, and empty if the model left it out.
@@ -46,11 +51,18 @@ class BufferedToolParser:
                 self._read_content(is_last)
             if self._start_tag is None or (end := self._find_call_end(is_last)) is None:
                 return self._content.take(is_last), deltas
-            for function in self._take_calls(end):
+            for function, own_id in self._take_calls(end):
                 if self._allow_parallel or self.call_count == 0:
-                    call_id = self._format.new_call_id()
+                    call_id = self._take_id(own_id)
                     deltas.append({"index": self.call_count, "id": call_id, "type": "function", "function": function})
                     self.call_count += 1
+
+    def _take_id(self, own_id: str | None) -> str:
+        """Returns the id that the model wrote, or a new one if it wrote none or repeats one."""
+        if own_id is None or own_id in self._call_ids:
+            return self._format.new_call_id()
+        self._call_ids.add(own_id)
+        return own_id
 
     def _read_content(self, is_last: bool) -> None:
         """Reads the text up to the next call. If one begins, this sets `_start_tag`."""
@@ -79,28 +91,29 @@ class BufferedToolParser:
                 return match.end()
         return len(self._text) if is_last else None
 
-    def _take_calls(self, end: int) -> list[_Function]:
+    def _take_calls(self, end: int) -> list[_ConvertedCall]:
         """Takes the calls that the text begins with. If it begins with none, all of it up to `end` is content."""
         try:
-            functions, end = self._read_functions(self._text[:end])
+            calls, end = self._read_calls(self._text[:end])
         except READ_ERRORS:
-            functions = []
+            calls = []
             self._content.add(f"{self._start_tag}{self._text[:end]}")
         else:
             self._content.add_call()
         self._text = self._text[end:]
         self._start_tag = None
-        return functions
+        return calls
 
-    def _read_functions(self, text: str) -> tuple[list[_Function], int]:
+    def _read_calls(self, text: str) -> tuple[list[_ConvertedCall], int]:
         calls, length = self._reader.read(text, self._schemas)
         if not calls:
             raise ValueError("The list of calls is empty.")
-        functions = []
-        for name, arguments in calls:
+        converted = []
+        for name, arguments, own_id in calls:
             # Without a start tag, only the name tells a call from an answer that shows the format.
             if not self._start_tag and name not in self._schemas:
                 raise ValueError(f"{name} is not among the tools.")
             schema = self._schemas.get(name, FunctionSchema(None))
-            functions.append({"name": name, "arguments": to_json(arguments, schema.values)})
-        return functions, length
+            function = {"name": name, "arguments": to_json(arguments, schema.values)}
+            converted.append(_ConvertedCall(function, own_id))
+        return converted, length

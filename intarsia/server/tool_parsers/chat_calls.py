@@ -9,7 +9,10 @@ from intarsia.serving.inputs.chat.calls import Call, to_json
 
 
 def calls_as_text(syntax: CallSyntax, calls: Sequence[Call]) -> str:
-    written = [Template(syntax.call).substitute(name=call.name, arguments=_arguments(call, syntax)) for call in calls]
+    template = Template(syntax.call)
+    written = [
+        template.substitute(name=call.name, number=call.number, arguments=_arguments(call, syntax)) for call in calls
+    ]
     return syntax.before + (syntax.separator or "").join(written) + syntax.after
 
 
@@ -22,14 +25,15 @@ def _arguments(call: Call, syntax: CallSyntax) -> str:
 def _members(members: Mapping[str, Any], syntax: ArgumentSyntax) -> str:
     member = Template(syntax.argument)
     return syntax.separator.join(
-        member.substitute(key=key, value=_value(item, syntax)) for key, item in members.items()
+        member.substitute(key=key, is_string=to_json(isinstance(item, str)), value=_value(item, syntax))
+        for key, item in members.items()
     )
 
 
 def _value(value: Any, syntax: ArgumentSyntax) -> str:
     if syntax.values == "python":
         return repr(value)
-    if isinstance(value, str):
+    if isinstance(value, str) and syntax.values != "json":
         return syntax.quote + value + syntax.quote
     if syntax.values == "gemma" and isinstance(value, Mapping):
         return f"{{{_members(value, syntax)}}}"

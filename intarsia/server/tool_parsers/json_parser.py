@@ -195,11 +195,11 @@ class _CallScanner:
     def parse_whole(self) -> str:
         """Parses a call that does not begin with its name. It sets `name`, and returns the arguments."""
         try:
-            name, arguments = call_from_object(read_literal(self.text))
-            arguments_json = to_json(arguments, FunctionSchema(None).values)
+            call = call_from_object(read_literal(self.text))
+            arguments_json = to_json(call.arguments, FunctionSchema(None).values)
         except READ_ERRORS:
             return ""
-        self.name = name
+        self.name = call.name
         return arguments_json
 
     def _open_object(self) -> None:

@@ -123,6 +123,13 @@ def read_literal(text: str) -> Value:
     return value
 
 
+def literal_or_none(text: str) -> Value | None:
+    try:
+        return read_literal(text)
+    except (RecursionError, ValueError):
+        return None
+
+
 _GEMMA_QUOTE = re.escape(GEMMA_QUOTE)
 # Gemma has no escapes. A quote counts as text where it can neither begin nor end a string.
 _GEMMA_INNER_QUOTE = rf"(?<![:,\[{{]){_GEMMA_QUOTE}(?!\s*(?:[:,\]}}]|<tool_call\|>|\Z))"

@@ -24,10 +24,11 @@ def openai_call_id() -> str:
 class ArgumentSyntax:
     """Says how arguments are written, in a format where they are not one JSON object."""
 
-    argument: str  # This is a template with $key and $value.
-    # With "text", a string is bare and all else is JSON. With "python", values are literals.
+    # This is a template with $key and $value. Between them may stand $is_string, which is true or false.
+    argument: str
+    # With "text", a string is bare and all else is JSON. With "json" and "python", values are such literals.
     # With "gemma", they are JSON with bare keys and with `quote` around strings.
-    values: Literal["text", "python", "gemma"]
+    values: Literal["text", "json", "python", "gemma"]
     separator: str = ""
     quote: str = ""  # This stands on both sides of a string.
     reserved: tuple[str, ...] = ()  # A string cannot hold these, since the format has no escapes.
@@ -37,7 +38,7 @@ class ArgumentSyntax:
 class CallSyntax:
     """Says how a grammar makes the model write its calls."""
 
-    call: str  # This is a template with $name and $arguments.
+    call: str  # This is a template with $name and $arguments. Before the latter may stand the call's $number.
     separator: str | None = ""  # This stands between two calls. It is None if an output can have only one.
     arguments: ArgumentSyntax | None = None  # This is None if the arguments are a JSON object.
     before: str = ""  # This comes before the first call.
@@ -47,6 +48,7 @@ class CallSyntax:
 class Call(NamedTuple):
     name: str
     arguments: dict[str, Value]
+    id: str | None = None  # This is set if the model writes an id, and expects to get it back with the result.
 
 
 class CallReader(Protocol):

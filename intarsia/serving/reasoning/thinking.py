@@ -23,6 +23,9 @@ class ReasoningFormat:
     may_recur: bool = False
     # If the request sets `force_nonempty_content`, reasoning that no answer follows also serves as the answer.
     may_stand_in_for_content: bool = False
+    may_be_spelled: bool = False  # If True, the tokenizer need not have the tags as tokens.
+    answer_tags: tuple[str, ...] = ()  # The model may put these two around its answer.
+    stays_in_content: bool = False  # If True, the reasoning and its tags are not split off.
 
 
 THINK_TAGS = ReasoningFormat("<think>", "</think>")
@@ -57,13 +60,19 @@ class Thinking:
 
     def __init__(self, reasoning_format: ReasoningFormat, tokenizer: Tokenizer) -> None:
         self.format = reasoning_format
-        self.markers: tuple[str, ...] = (reasoning_format.start_tag, reasoning_format.end_tag)
-        self.start_id = marker_id(reasoning_format.start_tag, tokenizer)
-        self.end_id = marker_id(reasoning_format.end_tag, tokenizer)
-        self.opening_ids = [self.start_id]  # After these tokens the model is thinking.
-        self.label_length = len(tokenizer.encode(reasoning_format.label, add_special_tokens=False))
         self._tokenizer = tokenizer
-        self._markup_ids = np.array([*tokenizer.added.keys() - {_ROW_ID}, self.start_id, self.end_id])
+        self.markers: tuple[str, ...] = (
+            reasoning_format.start_tag,
+            reasoning_format.end_tag,
+            *reasoning_format.answer_tags,
+        )
+        # After `opening_ids` the model is thinking, and after `end_ids` it has finished.
+        self.opening_ids, self.end_ids = self._find_tag_ids()
+        self.start_id = self.opening_ids[0]
+        self.end_id = self.end_ids[-1]
+        self.label_length = len(tokenizer.encode(reasoning_format.label, add_special_tokens=False))
+        self._added_ids = np.array([*tokenizer.added.keys() - {_ROW_ID}])
+        self._markup_ids = np.array([*self._added_ids, self.start_id, self.end_id])
 
     def state_after(self, prompt_ids: Sequence[int] | np.ndarray) -> State:
         """Returns the state in which generation starts.
@@ -82,6 +91,10 @@ class Thinking:
             return "answering"
         return "undecided"
 
+    def ends_at(self, output_ids: list[int], index: int) -> bool:
+        """Tells whether the token at this index ends the reasoning that is open before it."""
+        return output_ids[index] == self.end_id
+
     def count_reasoning(self, output_ids: list[int], is_open: bool) -> int:
         """Counts an output's tokens of reasoning, with their tags. `is_open` says whether it begins with reasoning."""
         count = 0
@@ -89,12 +102,17 @@ class Thinking:
             if token == self.start_id and self.format.may_recur:
                 is_open = output_ids[index : index + len(self.opening_ids)] == self.opening_ids
             count += is_open
-            if token == self.end_id:
+            if self.ends_at(output_ids, index):
                 is_open = False
         return count
 
     def splitter(self, state: State, call_tags: CallTags = NO_CALLS) -> Splitter:
         return ReasoningSplitter(state, self.format, call_tags)
+
+    def _find_tag_ids(self) -> tuple[list[int], list[int]]:
+        start_id = marker_id(self.format.start_tag, self._tokenizer)
+        end_id = marker_id(self.format.end_tag, self._tokenizer)
+        return [start_id], [end_id]
 
     def _begins_line(self, ids: Sequence[int] | np.ndarray, place: int) -> bool:
         """Tells whether a token follows markup or a line break, unlike a tag that a sentence mentions."""

@@ -59,6 +59,9 @@ class MatcherGrammar(Grammar):
         self._mask_words = mask_words
         self._thinking = thinking
         self._state = state
+        self._opening_left: list[
+            int
+        ] = []  # The model has begun to spell out its start tag, and these tokens must follow.
         self._consumed = 0
         self._failure: str | None = None
 
@@ -80,12 +83,12 @@ class MatcherGrammar(Grammar):
 
     def token_mask(self, output_ids: list[int]) -> TokenMask:
         """Returns a mask with a set bit for each token that may not come next, or None if any token may."""
-        for token in output_ids[self._consumed :]:
-            self._consume(token)
+        for index in range(self._consumed, len(output_ids)):
+            self._consume(output_ids, index)
         self._consumed = len(output_ids)
 
         early_stops = self._constraints.early_stops(len(output_ids))
-        if self._state == "thinking" and not len(early_stops):
+        if self._state == "thinking" and not (self._opening_left or len(early_stops)):
             return None
         allowed = self._allowed_tokens()
         allowed_without_stops = _clear_bits(allowed, early_stops)
@@ -93,12 +96,16 @@ class MatcherGrammar(Grammar):
             return ~allowed_without_stops
         return ~allowed  # The grammar has nothing to add, so the output ends short of min_tokens.
 
-    def _consume(self, token: int) -> None:
-        if self._thinking and self._state == "thinking":
-            if token == self._thinking.end_id:
+    def _consume(self, output_ids: list[int], index: int) -> None:
+        token = output_ids[index]
+        if self._opening_left:
+            self._opening_left = self._opening_left[1:]
+        elif self._thinking and self._state == "thinking":
+            if self._thinking.ends_at(output_ids, index):
                 self._state = "answering"
         elif self._thinking and self._state == "undecided" and token == self._thinking.start_id:
             self._state = "thinking"
+            self._opening_left = self._thinking.opening_ids[1:]
         else:
             self._state = "answering"
             fitting = [matcher for matcher in self._matchers if matcher.consume_token(token)]
@@ -107,6 +114,9 @@ class MatcherGrammar(Grammar):
 
     def _allowed_tokens(self) -> UInt32[np.ndarray, " words"]:
         allowed = np.zeros(self._mask_words, np.uint32)
+        if self._opening_left:
+            _set_bit(allowed, self._opening_left[0])
+            return allowed
         if self._state == "thinking":
             return ~allowed
         for matcher in self._matchers:
@@ -115,8 +125,7 @@ class MatcherGrammar(Grammar):
         if self._failure:  # A failed matcher allows the end of text, as if the output were complete.
             allowed[:] = 0
         elif self._thinking and self._state == "undecided":
-            word, bit = divmod(self._thinking.start_id, 32)
-            allowed[word] |= np.uint32(1 << bit)
+            _set_bit(allowed, self._thinking.start_id)
         return allowed
 
 
@@ -176,6 +185,11 @@ class GrammarCompiler:
             return LLTokenizer(self._tokenizer.backend.to_str(), size, self._eos_ids)
         except ValueError as error:
             raise InputError(f"{FIELD} does not work with this model's tokenizer: {error}", FIELD) from None
+
+
+def _set_bit(words: UInt32[np.ndarray, " words"], token: int) -> None:
+    word, bit = divmod(token, 32)
+    words[word] |= np.uint32(1 << bit)
 
 
 def _clear_bits(mask: UInt32[np.ndarray, " words"], tokens: Int[np.ndarray, " tokens"]) -> UInt32[np.ndarray, " words"]:

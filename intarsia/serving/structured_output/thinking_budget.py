@@ -22,9 +22,10 @@ def check_thinking_budget(params: SamplingParams, thinking: Thinking | None) -> 
     if thinking is None:
         raise InputError(f"{_FIELD} needs --reasoning-parser.", _FIELD)
     end_tag = thinking.format.end_tag
-    if params.allowed_token_ids and thinking.end_id not in params.allowed_token_ids:
+    if params.allowed_token_ids and not set(thinking.end_ids) <= set(params.allowed_token_ids):
         raise InputError(f"{_FIELD} ends the reasoning with {end_tag}, which allowed_token_ids rules out.", _FIELD)
-    if any(end_tag in word for word in params.bad_words or ()):
+    is_spelled = len(thinking.end_ids) > 1
+    if any(end_tag in word or (is_spelled and word.strip() in end_tag) for word in params.bad_words or ()):
         raise InputError(f"{_FIELD} ends the reasoning with {end_tag}, which bad_words rules out.", _FIELD)
 
 
@@ -58,7 +59,9 @@ class ThinkingBudget(Grammar):
 
         if self._is_thinking and self._tokens_left <= 0:
             self._was_forced = True
-            return ~self._mask_of(self._thinking.end_id)
+            end_ids = self._thinking.end_ids
+            written = _count_written(end_ids[:-1], output_ids, len(output_ids))
+            return ~self._mask_of(end_ids[written])
         if self._grammar:
             return self._grammar.token_mask(output_ids)
         if self._was_forced:
@@ -69,16 +72,16 @@ class ThinkingBudget(Grammar):
         thinking = self._thinking
         token = output_ids[index]
         if self._is_thinking:
-            if token == thinking.end_id:
+            if thinking.ends_at(output_ids, index):
                 self._is_thinking = False
             else:
                 self._tokens_left -= 1
         elif thinking.format.may_recur or not self._has_answer:
-            opening_start = max(index + 1 - len(thinking.opening_ids), 0)
-            if output_ids[opening_start : index + 1] == thinking.opening_ids:
+            written = _count_written(thinking.opening_ids, output_ids, index + 1)
+            if written == len(thinking.opening_ids):
                 self._is_thinking = True
                 self._tokens_left += thinking.label_length  # The label is not reasoning.
-            elif not self._tokenizer.token_text(token).isspace():
+            elif not (written or self._tokenizer.token_text(token).isspace()):
                 self._has_answer = True
 
     def _ban_on_reopening(self, last_token: int) -> UInt32[np.ndarray, " words"] | None:
@@ -86,7 +89,7 @@ class ThinkingBudget(Grammar):
         first, *rest = self._thinking.opening_ids
         if not rest:
             return self._mask_of(first)
-        # Every Harmony header begins with the same token, so the ban is on the channel's name.
+        # Other Harmony headers and other spelled tags begin with the same token, so the ban is on the second.
         if last_token == first:
             return self._mask_of(rest[0])
         return None
@@ -96,3 +99,11 @@ class ThinkingBudget(Grammar):
         word, bit = divmod(token, 32)
         mask[word] = 1 << bit
         return mask
+
+
+def _count_written(tag_ids: list[int], output_ids: list[int], end: int) -> int:
+    """Counts how many of a tag's first tokens the output has just before `end`."""
+    for count in range(min(len(tag_ids), end), 0, -1):
+        if output_ids[end - count : end] == tag_ids[:count]:
+            return count
+    return 0

@@ -5,13 +5,23 @@ import json
 
 import pytest
 
+from intarsia.server.tool_parsers.buffered_parser import BufferedToolParser
 from intarsia.server.tool_parsers.formats import TOOL_FORMATS
 from intarsia.serving.reasoning import harmony
 from intarsia.serving.reasoning.parsers import REASONING_FORMATS, load_thinking
 from intarsia.serving.reasoning.thinking import CallTags, ReasoningSplitter
 from intarsia.serving.tokenizer.tokenizer import Tokenizer
 from tests.support import model_outputs
-from tests.support.model_outputs import cuts, gemma_call, glm_call, harmony_call, lfm2_calls, qwen3_call
+from tests.support.model_outputs import (
+    TURN_WRITERS,
+    cuts,
+    gemma_call,
+    glm_call,
+    harmony_call,
+    lfm2_calls,
+    qwen3_call,
+    turn,
+)
 
 PARAMETERS = {
     "properties": {
@@ -40,6 +50,7 @@ CALLS = {
     "gemma4": gemma_call("f", f"s:`{CODE}`,n:3,b:true,o:{{x:[1]}}"),
     "lfm2": lfm2_calls(f"f(s={CODE!r}, n=3, b=True, o={{'x': [1]}})"),
     "mistral": f'[TOOL_CALLS]f[ARGS]{{"s": {json.dumps(CODE)}, "n": "3", "b": true, "o": {{"x": [1]}}}}',
+    **{form: turn(form, s=CODE, n=3, b=True, o={"x": [1]}) for form in TURN_WRITERS},
 }
 CALLED = called(s=CODE, n=3, b=True, o={"x": [1]})
 
@@ -51,6 +62,27 @@ def test_calls_among_content_however_the_text_is_cut(form):
     twice = f"{CALLS[form]}\n{CALLS[form]}\n"
     assert parse([twice], form) == parse(list(twice), form) == ("", "", [CALLED, CALLED])
     assert parse([twice], form, allow_parallel=False) == ("", "", [CALLED])
+
+
+@pytest.mark.parametrize("form", TURN_WRITERS)
+def test_several_calls_in_one_turn(form):
+    text = TURN_WRITERS[form]([("f", {"s": "a"}), ("get-time.v2", {}), ("f", {"n": 1})])
+    expected = ("", "", [called(s="a"), called("get-time.v2"), called(n=1)])
+    assert parse([text], form) == parse(list(text), form) == expected
+    assert parse([text], form, allow_parallel=False) == ("", "", [called(s="a")])
+
+
+def test_kimi_keeps_the_ids_that_the_model_wrote_unless_one_repeats():
+    text = TURN_WRITERS["kimi_k2"]([("f", {}), ("g", {})]) + turn("kimi_k2")
+    _, calls = BufferedToolParser(TOOL_FORMATS["kimi_k2"], {}, allow_parallel=True).feed(text, is_last=True)
+    first, second, third = [call["id"] for call in calls]
+    assert (first, second) == ("functions.f:0", "functions.g:1")
+    assert third.startswith("call_")
+
+
+def test_an_answer_about_functools_is_not_held_back():
+    parser = BufferedToolParser(TOOL_FORMATS["phi4_mini_json"], {}, allow_parallel=True)
+    assert parser.feed("Use functools.cache.", is_last=False) == ("Use functools.cache.", [])
 
 
 @pytest.mark.parametrize("form", CALLS)
@@ -80,6 +112,17 @@ def test_a_cut_off_call_is_content_unless_all_its_arguments_came(form):
         ),
         ("hermes", '<tool_call>{"name": "f", "arguments": null}</tool_call>', [called()]),
         ("hermes", '<tool_call>{"name": "f", "arguments": {"n": 1}\n</tool_call>' * 2, [called(n=1)] * 2),
+        ("longcat", '<longcat_tool_call>\n{"name": "f", "arguments": {"n": 1}}\n</longcat_tool_call>', [called(n=1)]),
+        ("granite", '<tool_call> [{"name": "f", "arguments": {"n": 1}}]', [called(n=1)]),
+        ("minimax_m2", turn("minimax_m2", n=1).replace('"', "'"), [called(n=1)]),
+        ("minimax_m2", turn("minimax_m2", n=1).replace('"', ""), [called(n=1)]),
+        ("minimax_m2", turn("minimax_m2", n=1).removesuffix("</minimax:tool_call>"), [called(n=1)]),
+        ("deepseek_v32", turn("deepseek_v32", x="12", y=12), [called(x="12", y=12)]),
+        ("deepseek_v32", turn("deepseek_v32", n=1).replace(' string="false"', ""), [called(n=1)]),
+        ("deepseek_v3", turn("deepseek_v3", n=1).replace("```json", "").replace("```", ""), [called(n=1)]),
+        ("deepseek_v31", turn("deepseek_v31").replace("{}", ""), [called()]),
+        ("kimi_k2", turn("kimi_k2", n=1).replace("functions.", " ").replace("><", ">\n<"), [called(n=1)]),
+        ("olmo3", "<function_calls>\nf(s='a', b=True)\n\ng()\n</function_calls>", [called(s="a", b=True), called("g")]),
         ("glm47", glm_call("g"), [called("g")]),
         ("glm47", "<tool_call>f\n<arg_key>n</arg_key>\n<arg_value>1</arg_value>\n</tool_call>", [called(n=1)]),
         ("glm47", glm_call("f", s="</tool_call>"), [called(s="</tool_call>")]),
@@ -106,6 +149,9 @@ def test_spellings_and_types(form, text, calls):
         ("qwen3_coder", qwen3_call("f", s="a", n=1), "</parameter>\n"),
         ("qwen3_coder", qwen3_call("f", s="a", n=1).replace("\n", ""), "</parameter>"),
         ("glm47", glm_call("f", s="a", n=1), "</arg_value>"),
+        ("seed_oss", turn("seed_oss", s="a", n=1), "</parameter>\n"),
+        ("minimax_m2", turn("minimax_m2", s="a", n=1), "</parameter>\n"),
+        ("deepseek_v32", turn("deepseek_v32", s="a", n=1), "</｜DSML｜parameter>\n"),
     ],
 )
 def test_a_value_whose_closing_tag_is_missing_ends_at_the_next_tag(form, call, closing):
@@ -132,6 +178,21 @@ def test_a_value_whose_closing_tag_is_missing_ends_at_the_next_tag(form, call, c
         ("lfm2", lfm2_calls("f(s='a' 1)")),
         ("lfm2", lfm2_calls("f(o=" + "[" * 2000)),
         ("glm47", glm_call("f", n="1e" + "9" * 30)),
+        ("apertus", '<|tools_prefix|>[{"f": {}, "g": {}}]<|tools_suffix|>'),
+        ("apertus", '<|tools_prefix|>[{"f": 1}]<|tools_suffix|>'),
+        ("cohere_command3", turn("cohere_command3", n=1).replace("parameters", "args")),
+        ("cohere_command3", turn("cohere_command3").replace("tool_name", "tool")),
+        ("deepseek_v3", turn("deepseek_v31")),
+        ("deepseek_v31", turn("deepseek_v3")),
+        ("deepseek_v32", TURN_WRITERS["deepseek_v32"]([])),
+        ("granite", '<tool_call>[{"name": "unknown", "arguments": {}}]'),
+        ("hunyuan_a13b", turn("hunyuan_a13b").replace("]", "] and more")),
+        ("kimi_k2", TURN_WRITERS["kimi_k2"]([("f", {}), ("g", [1])])),
+        ("minimax_m2", turn("minimax_m2").replace("</invoke>", "n=1</invoke>")),
+        ("minimax_m2", turn("minimax_m2").replace("</invoke>", "</invoke>and more")),
+        ("olmo3", "<function_calls>f(1)</function_calls>"),
+        ("phi4_mini_json", "functools[0]"),
+        ("seed_oss", turn("seed_oss").replace("</function>", "n=1</function>")),
         ("mistral", '[TOOL_CALLS]f[ARGS]{"n": NaN}'),
         ("mistral", '[TOOL_CALLS]f[ARGS]{"s": "\\ud800"}'),
         ("mistral", '[TOOL_CALLS][{"name": "f", "args": {"n": 1}}]'),

@@ -12,6 +12,7 @@ import pytest
 from intarsia import SamplingParams
 from intarsia.compile_cache import events
 from intarsia.server.settings import Settings
+from intarsia.server.tool_parsers.formats import TOOL_FORMATS
 from intarsia.serving.reasoning.parsers import load_thinking
 from intarsia.serving.types.errors import InputError
 from tests.support.model_outputs import SHORT_PROMPT, SPECIAL_MARKERS, gemma_call, save_tokenizer_with_markers
@@ -108,6 +109,33 @@ def test_reasoning_and_then_a_forced_call_or_a_formatted_answer(llm_with, tool_p
         _, content, calls, finish_reason = ask(chat, prompt, budget, **tools, tool_choice="required", max_tokens=cut)
         assert (bool(content), calls, finish_reason) == (True, [], "length")
         assert not any(marker in content for marker in SPECIAL_MARKERS)
+
+
+@pytest.fixture(scope="module")
+def spelling_llm(start, folder, tmp_path_factory):
+    """Its tokenizer has Kimi's markers and DeepSeek's as special tokens, and no tokens for `<think>` and `</think>`."""
+    copy = shutil.copytree(folder, tmp_path_factory.mktemp("spelling"), dirs_exist_ok=True)
+    save_tokenizer_with_markers(copy, [*TOOL_FORMATS["kimi_k2"].markers, "｜DSML｜"])
+    for path in copy.glob("tokenizer*.json"):
+        path.write_text(path.read_text().replace("think>", "unused>"))
+    return start(copy, reasoning_parser="hunyuan_a13b")
+
+
+@pytest.mark.parametrize("tool_parser", ["hunyuan_a13b", "kimi_k2", "deepseek_v32"])
+def test_spelled_reasoning_and_then_a_forced_call(spelling_llm, tool_parser):
+    tools = {"tools": TOOLS, "tool_choice": TOOLS[0], "logit_bias": {token_id(spelling_llm, "x"): 100}}
+    with chat_with(spelling_llm, tool_parser) as chat:
+        assert ask(chat, "<think>", {"thinking_token_budget": 3}, **tools) == ("xxx", "", CALLS, "stop")
+
+
+def test_a_start_tag_that_is_begun_under_a_grammar_is_spelled_to_its_end(spelling_llm):
+    biases = {token_id(spelling_llm, "<"): 100}
+    extra = {"thinking_token_budget": 0, "structured_outputs": {"choice": ["yes"]}}
+    with chat_with(spelling_llm, "hunyuan_a13b") as chat:
+        assert ask(chat, "a", extra, logit_bias=biases) == ("\n", "yes", [], "stop")
+    for options in ({"bad_words": ["think"]}, {"allowed_token_ids": [token_id(spelling_llm, ">")]}):
+        with pytest.raises(InputError, match="rules out"):
+            spelling_llm.generate("a", SamplingParams(thinking_token_budget=1, **options))
 
 
 def test_special_markers_reach_the_parser_and_not_the_client(llm_with):

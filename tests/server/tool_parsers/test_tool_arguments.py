@@ -4,7 +4,17 @@ import json
 
 import pytest
 
-from tests.support.model_outputs import gemma_call, glm_call, harmony_call, lfm2_calls, parse, qwen3_call
+from intarsia.server.tool_parsers.formats import TOOL_FORMATS
+from tests.support.model_outputs import (
+    TURN_WRITERS,
+    gemma_call,
+    glm_call,
+    harmony_call,
+    lfm2_calls,
+    parse,
+    qwen3_call,
+    turn,
+)
 
 STRING = {"type": "string"}
 INTEGER = {"type": "integer"}
@@ -77,6 +87,16 @@ def test_what_a_format_writes_is_read_back(form):
     for value, schema in cases:
         for arguments in ({"v": value, "w": 1}, {"w": 1, "v": value}):
             assert arguments_in(WRITERS[form](arguments), form, schema) == json.dumps(arguments, ensure_ascii=False)
+
+
+@pytest.mark.parametrize("form", TURN_WRITERS)
+def test_a_value_may_hold_the_tags_of_its_own_format(form):
+    texts = ["", "007", "true", "\n a\n", 'é😀 "a\\', "a</parameter>b", "</invoke>", *TOOL_FORMATS[form].markers]
+    cases = [(text, STRING) for text in [*texts, turn(form, w=2)]]
+    cases += [(value, {"type": ["string", name]}) for value, name in OTHER_VALUES]
+    for value, schema in cases:
+        arguments = {"w": 1, "v": value}
+        assert arguments_in(turn(form, **arguments), form, schema) == json.dumps(arguments, ensure_ascii=False)
 
 
 @pytest.mark.parametrize("number", ["1.10", "1E400", "-0", "12345678901234567890.5", "9" * 5000], ids=range(5))

@@ -1,21 +1,32 @@
 """The grammars behind `tool_choice`, without a model."""
 
 import json
+import shutil
 from typing import Literal
 
 import numpy as np
 import pydantic
 import pytest
+import tokenizers
 from llguidance import LLMatcher, LLTokenizer
 
 from intarsia.server.tool_parsers.buffered_parser import BufferedToolParser
+from intarsia.server.tool_parsers.chat_calls import calls_as_text
 from intarsia.server.tool_parsers.formats import TOOL_FORMATS
-from intarsia.server.tool_parsers.grammars.calls import calls_only_grammar
+from intarsia.server.tool_parsers.grammars.calls import calls_only_grammar, text_and_calls_grammar
 from intarsia.server.tool_parsers.schemas import FunctionSchema
+from intarsia.serving.inputs.chat.calls import Call
 from intarsia.serving.tokenizer.tokenizer import Tokenizer
 from intarsia.serving.types.errors import InputError
 from tests.support import tiny
-from tests.support.model_outputs import gemma_call, glm_call, lfm2_calls, qwen3_call, save_tokenizer_with_markers
+from tests.support.model_outputs import (
+    TURN_WRITERS,
+    gemma_call,
+    glm_call,
+    lfm2_calls,
+    qwen3_call,
+    save_tokenizer_with_markers,
+)
 
 FORMS = ["qwen3_coder", "glm47", "gemma4", "lfm2", "mistral"]
 
@@ -43,6 +54,10 @@ def tokenizer(request, tmp_path_factory):
 
 def make_matcher(form, tokenizer, schemas=SCHEMAS):
     grammar = calls_only_grammar(TOOL_FORMATS[form], schemas, allow_parallel=True, tokenizer=tokenizer)
+    return matcher_of(grammar, tokenizer)
+
+
+def matcher_of(grammar, tokenizer):
     matcher = LLMatcher(LLTokenizer(tokenizer.backend.to_str(), tiny.VOCAB, [tiny.EOS]), grammar, log_level=0)
     assert not matcher.is_error(), matcher.get_error()
     return matcher
@@ -53,11 +68,10 @@ def accepts(matcher, tokenizer, text):
     return matcher.consume_tokens(tokenizer.encode(text, add_special_tokens=False)) and matcher.is_accepting()
 
 
-@pytest.mark.parametrize("form", FORMS)
-def test_whatever_the_grammar_allows_parses_and_fits_the_schema(form, tokenizer):
+def assert_random_outputs_fit(form, tokenizer, count):
     random = np.random.default_rng(0)
     fresh = make_matcher(form, tokenizer)
-    for _ in range(8):
+    for _ in range(count):
         matcher = fresh.deep_copy()
         ids = []
         while tiny.EOS not in ids:
@@ -69,6 +83,66 @@ def test_whatever_the_grammar_allows_parses_and_fits_the_schema(form, tokenizer)
         assert content == "" and calls
         for call in calls:
             Arguments.model_validate_json(call["function"]["arguments"])
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_whatever_the_grammar_allows_parses_and_fits_the_schema(form, tokenizer):
+    assert_random_outputs_fit(form, tokenizer, count=8)
+
+
+@pytest.fixture(scope="module")
+def family_tokenizers(tmp_path_factory):
+    """The markers of `TURN_WRITERS` are text in the first, special tokens in the next, and added in the last."""
+    markers = {marker for form in TURN_WRITERS for marker in TOOL_FORMATS[form].markers}
+    # DeepSeek's tags hold a token, and are none themselves. Phi's is ordinary text.
+    markers -= {"<｜DSML｜function_calls>", "</｜DSML｜function_calls>", "functools["}
+    spelled = tiny.save_tokenizer(tmp_path_factory.mktemp("spelled"))
+    special = tiny.save_tokenizer(tmp_path_factory.mktemp("special"), sorted(markers))
+    added = shutil.copytree(spelled, tmp_path_factory.mktemp("added"), dirs_exist_ok=True)
+    backend = tokenizers.Tokenizer.from_file(str(added / "tokenizer.json"))
+    backend.add_tokens(sorted(markers))
+    backend.save(str(added / "tokenizer.json"))
+    return [Tokenizer(folder) for folder in (spelled, special, added)]
+
+
+def two_calls(count=3, mode="ab"):
+    first = {"count": count, "mode": mode, "node": {"flag": True}, "text": " </a\n"}
+    return [("f", first), ("f", {"mode": "a", "text": ""})]
+
+
+@pytest.mark.parametrize("form", TURN_WRITERS)
+def test_the_grammar_allows_a_turn_as_the_family_writes_it_and_nothing_unfit(form, family_tokenizers):
+    write = TURN_WRITERS[form]
+    for tokenizer in family_tokenizers:
+        matcher = make_matcher(form, tokenizer)
+        assert accepts(matcher, tokenizer, write(two_calls()))
+        assert not accepts(matcher, tokenizer, write(two_calls(count=10)))
+        assert not accepts(matcher, tokenizer, write(two_calls(mode="b")))
+        assert_random_outputs_fit(form, tokenizer, count=3)
+
+
+@pytest.mark.parametrize("form", ["deepseek_v32", "minimax_m2", "seed_oss"])
+def test_a_string_of_any_length_ends_at_its_closing_tag(form, family_tokenizers):
+    schemas = {"f": FunctionSchema({"properties": {"s": {"type": "string"}}})}
+    text = TURN_WRITERS[form]([("f", {"s": "<parameters></a>"})])
+    with_two_values = text.replace("</a>", text[text.index("</a>") :].splitlines()[0])
+    for tokenizer in family_tokenizers:
+        matcher = make_matcher(form, tokenizer, schemas)
+        assert accepts(matcher, tokenizer, text)
+        assert not accepts(matcher, tokenizer, with_two_values)
+
+
+def test_strict_calls_that_share_a_start_token_may_follow_free_text(family_tokenizers):
+    tokenizer = family_tokenizers[1]
+    matcher = matcher_of(text_and_calls_grammar(TOOL_FORMATS["kimi_k2"], SCHEMAS, tokenizer), tokenizer)
+    assert accepts(matcher, tokenizer, "Wait." + TURN_WRITERS["kimi_k2"](two_calls()))
+    assert not accepts(matcher, tokenizer, "Wait." + TURN_WRITERS["kimi_k2"](two_calls(count=10)))
+
+
+@pytest.mark.parametrize("form", TURN_WRITERS)
+def test_earlier_calls_are_written_as_the_family_does(form):
+    calls = [Call(name, arguments, number=number) for number, (name, arguments) in enumerate(two_calls())]
+    assert calls_as_text(TOOL_FORMATS[form].syntax, calls) == TURN_WRITERS[form](two_calls())
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,10 @@ class ArgumentGrammar:
         self._syntax = syntax
         self._function = function
         self._lark = lark
-        self._before_value, _, self._after_value = syntax.argument.partition("$value")
+        before_value, _, self._after_value = syntax.argument.partition("$value")
+        # The text from $is_string on depends on the value, so it belongs to the value's rule.
+        self._before_value, is_string, after_type = before_value.partition("$is_string")
+        self._type_mark = is_string + after_type
         # Each schema has one rule, so that a recursive schema gives recursive rules.
         self._value_rules: dict[str, str] = {}
 
@@ -88,9 +91,19 @@ class ArgumentGrammar:
             return self._gemma_value(schema)
         if self._syntax.values == "python":
             return self._python_value(schema)
-        if schema.get("type", "string") == "string":
-            return self._string(schema, closing=self._after_value)
-        return f"{self._json(schema)} {self._lark.text(self._after_value)}"
+        if self._syntax.values == "json":
+            return self._json(schema)
+        return self._text_value(schema)
+
+    def _text_value(self, schema: Schema) -> str:
+        """Matches a string as it is, and any other value as JSON."""
+        is_string = schema.get("type", "string") == "string"
+        type_mark = self._lark.text(self._type_mark, is_string=json.dumps(is_string))
+        if not is_string:
+            return f"{type_mark} {self._json(schema)} {self._lark.text(self._after_value)}"
+        if string := self._string(schema, closing=self._after_value):
+            return f"{type_mark} {string}"
+        return ""
 
     def _python_value(self, schema: Schema) -> str:
         """Matches a value as JSON, but with `True` and `None`, as the model expects. The parser takes both."""
@@ -139,10 +152,7 @@ class ArgumentGrammar:
             text = f"/(?s:.){{{lengths}}}/ & ~/(?s:.*)({reserved})(?s:.*)/"
         if not text:
             return ""
-        if closing in self._lark.marker_ids:
-            return f"{self._lark.terminal(text)} {self._lark.text(closing)}"
-        # The lexer is greedy, so a string that was a terminal of its own would run on into the closing text.
-        return self._lark.terminal(f"({text}) {literal(closing)}")
+        return self._lark.terminal_then(text, closing)
 
     def _json(self, schema: Schema) -> str:
         if '"$ref"' in json.dumps(schema):

@@ -7,6 +7,8 @@ from intarsia.server.tool_parsers.tool_format import CallSyntax, ToolFormat
 from intarsia.serving.tokenizer.tokenizer import Tokenizer
 from intarsia.serving.types.errors import InputError
 
+_CALL_NUMBER = " /[0-9]{1,6}/ "
+
 
 def calls_only_grammar(
     tool_format: ToolFormat, schemas: FunctionSchemas, allow_parallel: bool, tokenizer: Tokenizer
@@ -43,7 +45,8 @@ def _calls_rule(tool_format: ToolFormat, schemas: FunctionSchemas, allow_paralle
             raise
         except SCHEMA_ERRORS as error:
             raise InputError(f"The parameters of {name} cannot be used: {str(error)[:500]}.", "tools") from None
-        alternatives.append(f"{lark.text(head, name=name)} {arguments} {lark.text(tail)}")
+        header = _CALL_NUMBER.join(lark.text(piece, name=name) for piece in head.split("$number"))
+        alternatives.append(f"{header} {arguments} {lark.text(tail)}")
 
     calls = lark.rule(" | ".join(alternatives))
     if allow_parallel and syntax.separator is not None:

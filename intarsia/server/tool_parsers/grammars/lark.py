@@ -41,6 +41,15 @@ class LarkWriter:
         """Adds a rule that the lexer matches as a whole, and returns its name."""
         return self.rule(body, self.new_name().upper())
 
+    def terminal_then(self, body: str, closing: str) -> str:
+        """Returns an expression for a terminal of any length, and for the fixed text that ends it."""
+        first_piece = self._split_at_markers(closing)[0]
+        if first_piece in self.marker_ids:
+            return f"{self.terminal(body)} {self.text(closing)}"
+        # The lexer is greedy, so a body that was a terminal of its own would run on into the closing text.
+        terminal = self.terminal(f"({body}) {literal(first_piece)}")
+        return f"{terminal} {self.text(closing.removeprefix(first_piece))}"
+
     def text(self, template: str, **values: str) -> str:
         """Returns an expression for a fixed text, with `values` in place of its $names."""
         expressions = []

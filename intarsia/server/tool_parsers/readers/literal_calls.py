@@ -1,6 +1,7 @@
-"""Reads the calls of the formats whose arguments are literals: Gemma 4, LFM2, Mistral and Harmony."""
+"""Reads the calls of the formats whose arguments are literals, such as JSON or Python's."""
 
 import re
+from collections.abc import Callable
 
 from intarsia.server.tool_parsers.literals import (
     CONSTANTS,
@@ -40,6 +41,64 @@ def call_from_object(value: Value) -> Call:
     if not isinstance(arguments, dict):
         raise ValueError("The arguments must be an object.")
     return Call(name, arguments)
+
+
+def call_from_cohere_object(value: Value) -> Call:
+    """Reads a call whose name is under `tool_name`. Its id only counts the calls, so the client gets a new one."""
+    if not isinstance(value, dict) or "tool_name" not in value:
+        raise ValueError("A call needs a tool_name.")
+    others = {key: member for key, member in value.items() if key not in ("tool_name", "tool_call_id")}
+    return call_from_object(others | {"name": value["tool_name"]})
+
+
+def call_from_only_member(value: Value) -> Call:
+    """Reads a call that is written as `{NAME: ARGUMENTS}`."""
+    if not isinstance(value, dict) or len(value) != 1:
+        raise ValueError("A call must be an object with one member.")
+    [(name, arguments)] = value.items()
+    return call_from_object({"name": name, "arguments": arguments})
+
+
+class ListedCalls:
+    """Reads a JSON list that has an object for each call."""
+
+    string_pattern = _JSON_STRING
+
+    def __init__(
+        self, end_tag: str = "", opening: str = r"\[", to_call: Callable[[Value], Call] = call_from_object
+    ) -> None:
+        """Describes the list. `opening` matches what stands between the start tag and the first object."""
+        self._end_tag = end_tag
+        self._opening = opening
+        self._to_call = to_call
+
+    def read(self, text: str, schemas: FunctionSchemas) -> tuple[list[Call], int]:
+        reader = LiteralReader(text)
+        reader.expect(self._opening)
+        calls = [self._to_call(reader.value()) for _ in reader.items_until(r"\]")]
+        if self._end_tag:
+            reader.expect(rf"{re.escape(self._end_tag)}|\Z")
+        return calls, reader.position
+
+
+class HeadedCall:
+    """Reads one call whose name stands in a header, before the JSON object of its arguments."""
+
+    string_pattern = _JSON_STRING
+
+    def __init__(self, header: str, footer: str) -> None:
+        """Takes the patterns around the arguments. The header has the group `name`, and may have `id`."""
+        self._header = header
+        self._footer = footer
+
+    def read(self, text: str, schemas: FunctionSchemas) -> tuple[list[Call], int]:
+        reader = LiteralReader(text)
+        header = reader.expect(self._header)
+        arguments: dict[str, Value] = {}
+        if reader.take(r"\{"):
+            arguments = reader.members()
+        reader.expect(self._footer)
+        return [Call(header["name"], arguments, header.groupdict().get("id"))], reader.position
 
 
 class GemmaCalls:
@@ -88,6 +147,8 @@ class HarmonyCalls:
 
 
 _KEYWORD = r"[^\s=,(){}\[\]'\"]+"
+# This matches a Python string, as far as it has been written.
+_PYTHON_STRING = "|".join([r"'''.*?(?:'''|\Z)", r'""".*?(?:"""|\Z)', _JSON_STRING, r"'(?:[^'\\]+|\\.)*+'?"])
 _PYTHON_END = r"(?:<\|tool_call_end\|>|\Z)"
 # An argument is followed by another one, another call, or the end of the list.
 _AFTER_ARGUMENT = rf"\s*+(?:,\s*{_KEYWORD}\s*=|,?\s*\)\s*(?:,\s*{NAME}\s*\(|,?\s*\]\s*{_PYTHON_END}))"
@@ -102,24 +163,37 @@ _LOOSE_STRING = (
 class PythonCalls:
     """Reads `[NAME(KEY=VALUE, ...), ...]`."""
 
-    string_pattern = "|".join(
-        [rf"=\s*{_LOOSE_STRING}", r"'''.*?(?:'''|\Z)", r'""".*?(?:"""|\Z)', _JSON_STRING, r"'(?:[^'\\]+|\\.)*+'?"]
-    )
+    string_pattern = rf"=\s*{_LOOSE_STRING}|{_PYTHON_STRING}"
 
     def read(self, text: str, schemas: FunctionSchemas) -> tuple[list[Call], int]:
         reader = LiteralReader(text)
         reader.expect(r"\[")
-        calls = [self._call(reader) for _ in reader.items_until(r"\]")]
+        calls = [_read_python_call(reader, _read_loose_value) for _ in reader.items_until(r"\]")]
         reader.expect(_PYTHON_END)
         return calls, reader.position
 
-    def _call(self, reader: LiteralReader) -> Call:
-        name = reader.expect(rf"({NAME})\s*\(")[1]
-        arguments: dict[str, Value] = {}
-        for _ in reader.items_until(r"\)"):
-            key = reader.expect(rf"({_KEYWORD})\s*=")[1]
-            if string := reader.take(_LOOSE_STRING):
-                arguments[key] = string_of(string)
-            else:
-                arguments[key] = reader.value()
-        return Call(name, arguments)
+
+class PythonCall:
+    """Reads one `NAME(KEY=VALUE, ...)`, whose strings are properly escaped."""
+
+    string_pattern = _PYTHON_STRING
+
+    def read(self, text: str, schemas: FunctionSchemas) -> tuple[list[Call], int]:
+        reader = LiteralReader(text)
+        call = _read_python_call(reader, LiteralReader.value)
+        return [call], reader.position
+
+
+def _read_python_call(reader: LiteralReader, read_value: Callable[[LiteralReader], Value]) -> Call:
+    name = reader.expect(rf"({NAME})\s*\(")[1]
+    arguments: dict[str, Value] = {}
+    for _ in reader.items_until(r"\)"):
+        key = reader.expect(rf"({_KEYWORD})\s*=")[1]
+        arguments[key] = read_value(reader)
+    return Call(name, arguments)
+
+
+def _read_loose_value(reader: LiteralReader) -> Value:
+    if string := reader.take(_LOOSE_STRING):
+        return string_of(string)
+    return reader.value()
