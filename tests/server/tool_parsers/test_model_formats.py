@@ -123,9 +123,10 @@ def spelling_llm(start, folder, tmp_path_factory):
 
 @pytest.mark.parametrize("tool_parser", ["hunyuan_a13b", "kimi_k2", "deepseek_v32"])
 def test_spelled_reasoning_and_then_a_forced_call(spelling_llm, tool_parser):
-    tools = {"tools": TOOLS, "tool_choice": TOOLS[0], "logit_bias": {token_id(spelling_llm, "x"): 100}}
+    tool = {"type": "function", "function": {"name": "f"}}  # DeepSeek's arguments would not fit into the context.
+    tools = {"tools": [tool], "tool_choice": tool, "logit_bias": {token_id(spelling_llm, "x"): 100}}
     with chat_with(spelling_llm, tool_parser) as chat:
-        assert ask(chat, "<think>", {"thinking_token_budget": 3}, **tools) == ("xxx", "", CALLS, "stop")
+        assert ask(chat, "<think>", {"thinking_token_budget": 3}, **tools) == ("xxx", "", [("f", {})], "stop")
 
 
 def test_a_start_tag_that_is_begun_under_a_grammar_is_spelled_to_its_end(spelling_llm):
