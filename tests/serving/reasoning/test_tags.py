@@ -1,6 +1,5 @@
 """Reasoning tags that are spelled out, tags around the answer, and reasoning that stays in the content."""
 
-
 import pytest
 import tokenizers
 import transformers
