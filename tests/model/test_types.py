@@ -3,15 +3,17 @@
 import numpy as np
 import peft
 import pytest
+import transformers
 
-from intarsia import LoRARequest
+from intarsia import LLM, LoRARequest
 from intarsia.model.config.hf_config import parse_config
 from intarsia.model.families import FAMILIES
 from intarsia.model.families.lacking import LACKING
 from intarsia.model.families.rows import dense, early, granite, hybrid, latent, sparse
 from tests.support import tiny
 from tests.support.adapted import save_adapter
-from tests.support.reference import TOLERANCE, assert_matches, greedy
+from tests.support.buckets import one_bucket
+from tests.support.reference import FEW_BUCKETS, TOLERANCE, Reference, assert_matches, greedy
 from tests.support.same_model import assert_same_shapes, meta_model
 from tests.support.tiny_types import TYPES, config_of
 
@@ -125,3 +127,21 @@ def test_a_long_rope_is_transformers_past_the_original_context(start, reference_
 def test_what_would_change_the_result_is_refused_by_name(tmp_path, name, changes, named):
     with pytest.raises(ValueError, match=named):
         spec_of(name, tmp_path, **changes)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("fully_optimised")
+@pytest.mark.parametrize(
+    "name", ["EleutherAI/pythia-70m", "EleutherAI/gpt-neo-125m", "microsoft/phi-1_5", "HuggingFaceTB/SmolLM3-3B"]
+)
+def test_real_weights(name):
+    """The two models take turns, since the largest fits in memory only once."""
+    text = "The three laws of motion, which Isaac Newton published in 1687, say that"
+    ids = transformers.AutoTokenizer.from_pretrained(name).encode(text)
+    with one_bucket(), LLM(name, dtype="float32", max_num_seqs=2, **FEW_BUCKETS) as llm:
+        [rows] = llm.embed_tokens([text])
+        outputs = llm.generate([text, {"prompt_embeds": rows}], greedy())
+    assert outputs[0].prompt_token_ids == ids
+    reference = Reference(name)
+    for output in outputs:
+        reference.assert_same(output, reference.embed(ids))
