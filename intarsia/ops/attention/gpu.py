@@ -2,6 +2,9 @@
 
 A layer writes its keys and values, and then launches three kernels: one for the splits of the decodes and the short
 chunks, one that merges those, and one for the prefills' tiles.
+
+A program takes one group of query heads. Ordinarily those are all that share a KV head. A latent is shared by more
+heads than a program's registers hold, so they form several groups, each of which reads the same latents.
 """
 
 import math
@@ -71,6 +74,13 @@ class GpuAttention(AttentionKernel):
             share_of_keys = jax.nn.sigmoid(log_total / LOG2_E - call.sinks)
             out = (out * share_of_keys[..., None]).astype(out.dtype)
         return jnp.where(plan.tokens.is_live[:, None, None], out, 0), cache
+
+
+def heads_per_group(shape: HeadShape, tile_queries: int) -> int:
+    """Returns how many query heads one program takes. A latent's form the fewest equal groups that fit a tile."""
+    if not shape.is_latent:
+        return shape.group_size
+    return max(size for size in range(1, tile_queries + 1) if shape.heads % size == 0)
 
 
 def from_cache(held: Array, dtype: np.dtype, chip: GpuChip) -> Array:

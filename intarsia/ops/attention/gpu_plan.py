@@ -1,7 +1,7 @@
 """Shares out a step's attention between a GPU's programs. The plan is made once, and every layer follows it.
 
-A tile is some tokens of one sequence, times the query heads that share a KV head. A prefill is cut into wide tiles,
-each of which takes all its keys. A decode is one narrow tile, and its keys are cut into splits.
+A tile is some tokens of one sequence, times a group of query heads. A prefill is cut into wide tiles, each of which
+takes all its keys. A decode is one narrow tile, and its keys are cut into splits.
 
 A narrow tile is the smallest that a matmul takes, and often has room for several tokens. A short chunk at the end of a
 long context, such as a token with its drafts, is cut into narrow tiles, and their keys are split as a decode's are.
@@ -37,7 +37,7 @@ class _Tiles(NamedTuple):
 class Work(NamedTuple):
     """A list of items, each of which is a tile and a range of blocks of keys.
 
-    One program takes an item for one KV head.
+    One program takes an item for one group of heads.
     """
 
     seq: Int[Array, " items"]

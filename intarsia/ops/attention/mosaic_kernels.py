@@ -16,6 +16,7 @@ from intarsia.ops.attention.gpu import LEAST_TOTAL, base_2_scores, from_cache
 from intarsia.ops.attention.gpu_plan import Work
 from intarsia.ops.mosaic import Copy, Mosaic, along_rows, iota
 
+HEAD_MULTIPLE = 64  # A head is copied in swizzled tiles of this width.
 _STAGES = 2
 _MERGE_SPLITS = 4  # This many are merged at a time, so that their loads overlap.
 
@@ -27,32 +28,45 @@ class Inputs(NamedTuple):
     page_table: Int[Array, "seqs max_pages"]
     first_visible: Int[Array, " queries"]
     last_visible: Int[Array, " queries"]
-    q: Float[Array, "kv_heads queries head_dim"]
-    cache: Float[Array, "layers pages page_size 2*kv_heads*head_dim"]
+    q: Float[Array, "groups queries head_dim"]
+    cache: Float[Array, "layers pages page_size 2*kv_heads*held_dim"]
 
 
 class Tiled(NamedTuple):
-    out: Float[Array, "items kv_heads tile_queries head_dim"]
-    log_total: Float[Array, "items kv_heads tile_queries"]  # The logarithm is in base 2.
+    out: Float[Array, "items groups tile_queries head_dim"]
+    log_total: Float[Array, "items groups tile_queries"]  # The logarithm is in base 2.
 
 
 class _Scratch(NamedTuple):
     q: Any
     keys: Any  # The keys and the values have a block for each stage.
-    values: Any
+    values: Any  # This is None if the keys are latents, which serve as the values too.
     wide: Any  # With an FP8 cache, this holds one block of keys, and then of values, in the queries' type.
     weights: Any
     barriers: Any
 
+    @property
+    def parts(self) -> list[Any]:
+        """Returns the buffers that the cache is copied into. The last holds the values."""
+        return [self.keys] if self.values is None else [self.keys, self.values]
+
 
 def attend(
-    mosaic: Mosaic, call: AttentionCall, inputs: Inputs, work: Work, tile_queries: int, block_keys: int, is_decode: bool
+    mosaic: Mosaic,
+    call: AttentionCall,
+    inputs: Inputs,
+    work: Work,
+    group_size: int,
+    tile_queries: int,
+    block_keys: int,
+    is_decode: bool,
 ) -> Tiled:
     """Attends for each item of work, and returns the results by item. Decodes' splits come in float32, for `merge`."""
-    kv_heads, _, head_dim = inputs.q.shape
+    groups, _, head_dim = inputs.q.shape
     dtype = inputs.q.dtype
     cache_dtype = inputs.cache.dtype
-    stage_bytes = 2 * block_keys * head_dim * cache_dtype.itemsize
+    parts = 1 if call.is_latent else 2
+    stage_bytes = parts * block_keys * head_dim * cache_dtype.itemsize
     other_bytes = tile_queries * (head_dim + block_keys) * dtype.itemsize
     if dtype == jnp.float32:
         other_bytes += block_keys * head_dim * 2  # Float32 values reach the matmul by way of 16 bits.
@@ -61,45 +75,46 @@ def attend(
         other_bytes += block_keys * head_dim * dtype.itemsize
     stages = mosaic.stages_that_fit(_STAGES, stage_bytes, other_bytes)
     copy_keys = math.gcd(inputs.cache.shape[2], block_keys)  # This is the most keys that always lie in one page.
+    blocks = mosaic.shared((stages, block_keys, head_dim), cache_dtype, copy_keys)
     scratch = _Scratch(
         q=mosaic.shared((tile_queries, head_dim), dtype),
-        keys=mosaic.shared((stages, block_keys, head_dim), cache_dtype, copy_keys),
-        values=mosaic.shared((stages, block_keys, head_dim), cache_dtype, copy_keys),
+        keys=blocks,
+        values=None if call.is_latent else blocks,
         wide=mosaic.shared((block_keys, head_dim), dtype) if is_fp8 else None,
         weights=mosaic.shared((tile_queries, block_keys), dtype),
-        barriers=mosaic.barriers(stages, copies=2 * block_keys // copy_keys),
+        barriers=mosaic.barriers(stages, copies=parts * block_keys // copy_keys),
     )
-    results = _tiled_specs(len(work.seq), kv_heads, tile_queries, head_dim, jnp.float32 if is_decode else dtype)
+    results = _tiled_specs(len(work.seq), groups, tile_queries, head_dim, jnp.float32 if is_decode else dtype)
     scores_of = partial(base_2_scores, scale=call.scale, soft_cap=call.soft_cap)
 
     def body(work: Any, refs: Any, out: Any, log_total: Any, *scratch: Any) -> None:
-        item, kv_head = _item_and_head(kv_heads)
+        item, group = _item_and_group(groups)
         own = Work(*(field[item] for field in work))
 
         @pl.when(own.first_block < own.end_block)
         def _() -> None:
-            program = _Program(mosaic, refs, _Scratch(*scratch), own, kv_head, call.group_size, copy_keys)
-            _store(mosaic, out.at[item, kv_head], log_total.at[item, kv_head], program.attend(scores_of))
+            program = _Program(mosaic, refs, _Scratch(*scratch), own, group, group_size, copy_keys)
+            _store(mosaic, out.at[item, group], log_total.at[item, group], program.attend(scores_of))
 
     name = "ragged_paged_attention_" + ("decode" if is_decode else "prefill")
-    return Tiled(*mosaic.kernel(body, results, tuple(scratch), len(work.seq) * kv_heads, name)(work, inputs))
+    return Tiled(*mosaic.kernel(body, results, tuple(scratch), len(work.seq) * groups, name)(work, inputs))
 
 
 class _Program(NamedTuple):
-    """The references with which one program computes one item of work, for one KV head."""
+    """The references with which one program computes one item of work, for one group of heads."""
 
     mosaic: Mosaic
     refs: Any  # These are references to the `Inputs`.
     scratch: _Scratch
     own: Work
-    kv_head: Array
+    group: Array
     group_size: int
     copy_keys: int
 
     def attend(self, scores_of: Any) -> _Softmax:
         mosaic, refs, scratch, own, *_ = self
         queries = pl.ds(own.start * self.group_size, scratch.q.shape[0])
-        mosaic.store(scratch.q, mosaic.load(refs.q.at[self.kv_head, queries]))
+        mosaic.store(scratch.q, mosaic.load(refs.q.at[self.group, queries]))
         mosaic.fence()
         visible = mosaic.load(refs.first_visible.at[queries]), mosaic.load(refs.last_visible.at[queries])
 
@@ -117,7 +132,7 @@ class _Program(NamedTuple):
             # A matmul's result cannot be cast to the layout of an operand, so it goes through shared memory.
             mosaic.store(scratch.weights, weights)
             mosaic.fence()
-            values = self._as_operand(scratch.values.at[stage])
+            values = self._as_operand(scratch.parts[-1].at[stage])
             sums = sums * along_rows(rescale, sums.shape) + mosaic.matmul(scratch.weights, values)
             return new_peak, total * rescale + weights.sum(1), sums
 
@@ -136,7 +151,6 @@ class _Program(NamedTuple):
 
     def _copies(self, layer: Array, step: Any, stage: Any) -> list[Copy]:
         _, refs, scratch, own, *_ = self
-        kv_heads, _, head_dim = refs.q.shape
         page_size = refs.cache.shape[2]
         block_keys = scratch.keys.shape[1]
         copies = []
@@ -145,18 +159,27 @@ class _Program(NamedTuple):
             # A position that no query sees may have no page. Another page stands in, so that the count is fixed.
             page = refs.page_table[own.seq, lax.div(jnp.clip(position, own.first_key, own.last_key), page_size)]
             slots = pl.ds(pl.multiple_of(lax.rem(position, page_size), self.copy_keys), self.copy_keys)
-            for part, buffer in enumerate((scratch.keys, scratch.values)):
-                columns = pl.ds(pl.multiple_of((part * kv_heads + self.kv_head) * head_dim, head_dim), head_dim)
+            for part, buffer in enumerate(scratch.parts):
                 destination = buffer.at[stage, pl.ds(offset, self.copy_keys)]
-                copies.append((refs.cache.at[layer, page, slots, columns], destination))
+                copies.append((refs.cache.at[layer, page, slots, self._columns(part)], destination))
         return copies
+
+    def _columns(self, part: int) -> Any:
+        """Returns the cache's columns that hold this group's keys, in part 0, or its values, in part 1."""
+        groups, _, head_dim = self.refs.q.shape
+        if self.scratch.values is None:
+            return pl.ds(0, head_dim)
+        # The values are found from the end, since a lone KV head's may share their first tile with its keys.
+        values_start = self.refs.cache.shape[3] - groups * head_dim
+        start = part * values_start + self.group * head_dim
+        return pl.ds(pl.multiple_of(start, math.gcd(values_start, head_dim)), head_dim)
 
     def _mask(self, block: Array, stage: Array, scores: Array, first_visible: Array, last_visible: Array) -> Array:
         """Masks a block's scores, and clears the values that no query sees.
 
         Those may be NaN, which a weight of zero would not cancel.
         """
-        values = self.scratch.values.at[stage]
+        values = self.scratch.parts[-1].at[stage]
         start = block * values.shape[0]
 
         @pl.when((start < self.own.first_key) | (start + values.shape[0] - 1 > self.own.last_key))
@@ -175,22 +198,22 @@ class _Program(NamedTuple):
 
 
 def merge(mosaic: Mosaic, splits: Tiled, split_starts: Int[Array, " tiles+1"], dtype: np.dtype) -> Tiled:
-    """Adds up each tile's splits, weighted by their totals. One program takes one KV head of one tile."""
-    _, kv_heads, tile_queries, head_dim = splits.out.shape
+    """Adds up each tile's splits, weighted by their totals. One program takes one group of heads of one tile."""
+    _, groups, tile_queries, head_dim = splits.out.shape
     tiles = len(split_starts) - 1
 
     def body(split_starts: Any, splits: Any, out: Any, log_total: Any) -> None:
-        tile, kv_head = _item_and_head(kv_heads)
+        tile, group = _item_and_group(groups)
         start = split_starts[tile]
         end = split_starts[tile + 1]
 
         def add_split(split: Array, softmax: _Softmax) -> _Softmax:
             peak, total, sums = softmax
-            own_log_total = mosaic.load(splits.log_total.at[split, kv_head])
+            own_log_total = mosaic.load(splits.log_total.at[split, group])
             new_peak = jnp.maximum(peak, own_log_total)
             weight = jnp.exp2(own_log_total - new_peak)
             rescale = jnp.exp2(peak - new_peak)
-            weighted = along_rows(weight, sums.shape) * mosaic.load(splits.out.at[split, kv_head])
+            weighted = along_rows(weight, sums.shape) * mosaic.load(splits.out.at[split, group])
             return new_peak, total * rescale + weight, sums * along_rows(rescale, sums.shape) + weighted
 
         def add_several(turn: Array, softmax: _Softmax) -> _Softmax:
@@ -203,21 +226,21 @@ def merge(mosaic: Mosaic, splits: Tiled, split_starts: Int[Array, " tiles+1"], d
             turns = lax.div(end - start, _MERGE_SPLITS)
             softmax = lax.fori_loop(0, turns, add_several, _empty(mosaic, (tile_queries, head_dim)))
             softmax = lax.fori_loop(start + turns * _MERGE_SPLITS, end, add_split, softmax)
-            _store(mosaic, out.at[tile, kv_head], log_total.at[tile, kv_head], softmax)
+            _store(mosaic, out.at[tile, group], log_total.at[tile, group], softmax)
 
-    results = _tiled_specs(tiles, kv_heads, tile_queries, head_dim, dtype)
-    return Tiled(*mosaic.kernel(body, results, (), tiles * kv_heads, "merge_splits")(split_starts, splits))
+    results = _tiled_specs(tiles, groups, tile_queries, head_dim, dtype)
+    return Tiled(*mosaic.kernel(body, results, (), tiles * groups, "merge_splits")(split_starts, splits))
 
 
-def _tiled_specs(items: int, kv_heads: int, tile_queries: int, head_dim: int, dtype: Any) -> tuple[Any, Any]:
-    shape = items, kv_heads, tile_queries
+def _tiled_specs(items: int, groups: int, tile_queries: int, head_dim: int, dtype: Any) -> tuple[Any, Any]:
+    shape = items, groups, tile_queries
     return jax.ShapeDtypeStruct((*shape, head_dim), dtype), jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
-def _item_and_head(kv_heads: int) -> tuple[Array, Array]:
-    """Returns this program's item and KV head. Neighbouring programs read neighbouring heads of the same pages."""
+def _item_and_group(groups: int) -> tuple[Array, Array]:
+    """Returns this program's item and group. Neighbouring programs read neighbouring heads of the same pages."""
     program = lax.axis_index("program")
-    return lax.div(program, kv_heads), lax.rem(program, kv_heads)
+    return lax.div(program, groups), lax.rem(program, groups)
 
 
 def _empty(mosaic: Mosaic, shape: tuple[int, int]) -> _Softmax:

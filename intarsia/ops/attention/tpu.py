@@ -1,7 +1,8 @@
 """Gives the `pallas-tpu` back end its cache layout, block sizes and list of work.
 
 A page is (kv_heads, page_size, width), and its last axis holds a token's key and then its value. So heads of 64 fill
-the 128 lanes exactly. The head count can be anything, because its axis is not tiled.
+the 128 lanes exactly. The head count can be anything, because its axis is not tiled. In latent attention, the kernel
+takes all of that axis as the key, and again as the value.
 """
 
 import math
@@ -14,7 +15,8 @@ from jax import Array
 from jaxtyping import Float
 
 from intarsia.ops.attention import tpu_attention, tpu_write
-from intarsia.ops.attention.contract import AttentionCall, ragged_index
+from intarsia.ops.attention.contract import AttentionCall, HeadShape, ragged_index
+from intarsia.ops.attention.gpu_tpu_padding import PaddedColumns, pad_heads
 from intarsia.ops.attention.kernel import AttentionKernel
 from intarsia.ops.dtypes import narrowed
 from intarsia.ops.integers import ceil_div, clamp, round_up
@@ -64,11 +66,11 @@ class TpuAttention(AttentionKernel):
 
     def block_sizes(self, call: AttentionCall) -> tuple[int, int]:
         """Returns the tokens and the keys per block: the largest powers of two whose buffers fit their budgets."""
-        tokens, heads, head_dim = call.q.shape
-        kv_heads = call.k.shape[1]
+        tokens, heads, _ = call.q.shape
+        _, kv_heads, head_dim = call.k.shape
         padded_dim = _padded_head_dim(head_dim)
 
-        lanes = max(padded_dim, LANES)
+        lanes = _columns(call.head_shape).width
         io_bytes = 2 * 2 * lanes * call.q.dtype.itemsize  # The query and the output are both double-buffered.
         # The sums, the peak and the total are in float32, and the last two pad to all lanes.
         softmax_bytes = 4 * (lanes + 2 * LANES)
@@ -76,7 +78,10 @@ class TpuAttention(AttentionKernel):
         tokens_that_fit = _QUERY_BUFFER_BYTES // (heads * (io_bytes + softmax_bytes + sink_bytes))
         tokens_that_fit = min(tokens_that_fit, _MAX_BLOCK_QUERIES // call.group_size)
         tile = tpu_write.tile_slots(self.cache_dtype)
-        default_tokens = clamp(_floor_power_of_two(tokens_that_fit), tile, _MAX_BLOCK_TOKENS)
+        least_tokens = tile
+        if call.is_latent:  # With 128 heads, the queries of a whole tile of tokens would outgrow VMEM.
+            least_tokens = tpu_attention.aligned_queries(heads) // heads
+        default_tokens = clamp(_floor_power_of_two(tokens_that_fit), least_tokens, _MAX_BLOCK_TOKENS)
         block_tokens = min(self.block_queries or default_tokens, round_up(tokens, tile))
 
         kv_bytes = kv_heads * 2 * padded_dim * self.cache_dtype.itemsize
@@ -87,25 +92,23 @@ class TpuAttention(AttentionKernel):
 
     def attend(self, call: AttentionCall, cache: Array) -> tuple[Float[Array, "tokens heads head_dim"], Array]:
         batch = call.batch
-        tokens, heads, head_dim = call.q.shape
+        tokens, heads, _ = call.q.shape
         kv_heads = call.k.shape[1]
         group_size = call.group_size
         block_tokens, block_keys = self.block_sizes(call)
-        padded_dim = _padded_head_dim(head_dim)
-        padded_tokens = round_up(tokens, block_tokens)
+        columns = _columns(call.head_shape)
+        padded_tokens = round_up(tokens, math.lcm(block_tokens, tpu_write.tile_slots(self.cache_dtype)))
         token_padding = (0, padded_tokens - tokens)
         interpret = self.interpreter if self.on_cpu else False
 
-        def pad(x: Array, lanes: int) -> Array:
-            return jnp.pad(x, [token_padding, (0, 0), (0, lanes - head_dim)])
+        def pad_tokens(x: Float[Array, "tokens heads lanes"]) -> Float[Array, "padded_tokens heads lanes"]:
+            return jnp.pad(x, [token_padding, (0, 0), (0, 0)])
 
-        new_kv = jnp.concatenate([pad(call.k, padded_dim), pad(call.v, padded_dim)], axis=2)
+        new_kv = jnp.concatenate([pad_tokens(pad_heads(x, columns.held_dim)) for x in (call.k, call.v)], axis=2)
         new_kv = narrowed(new_kv.swapaxes(0, 1), self.cache_dtype)
         cache = tpu_write.write(batch, call.layer, new_kv, cache, interpret)
 
-        # The matrix unit takes all lanes at once. So a narrow query is padded with zeros, and is multiplied with
-        # the key and the value together.
-        q = pad(call.q, max(padded_dim, LANES))
+        q = pad_tokens(columns.pad_queries(call.q))
         q = q.reshape(padded_tokens, kv_heads, group_size, -1).swapaxes(0, 1)
         q = q.reshape(kv_heads, padded_tokens * group_size, -1)
 
@@ -122,8 +125,7 @@ class TpuAttention(AttentionKernel):
 
         out = out.reshape(kv_heads, padded_tokens, group_size, -1).swapaxes(0, 1)
         out = out.reshape(padded_tokens, heads, -1)
-        out = out[:tokens, :, -padded_dim:]  # A narrow head's first lanes hold a sum of keys.
-        out = out[:, :, :head_dim]
+        out = columns.unpad_output(out[:tokens])
         return jnp.where(batch.tokens.is_live[:, None, None], out, 0), cache
 
 
@@ -164,9 +166,11 @@ def _list_work(call: AttentionCall, block_tokens: int, block_keys: int) -> tpu_a
 
 
 def _padded_head_dim(head_dim: int) -> int:
-    if head_dim <= LANES // 2:
-        return LANES // 2  # The key and the value fill the lanes together.
-    return round_up(head_dim, LANES)
+    return round_up(head_dim, LANES // 2)  # The key and the value fill whole lanes together.
+
+
+def _columns(shape: HeadShape) -> PaddedColumns:
+    return PaddedColumns(shape, _padded_head_dim(shape.head_dim), LANES)
 
 
 def _floor_power_of_two(size: int) -> int:

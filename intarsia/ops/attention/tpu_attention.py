@@ -39,6 +39,11 @@ class Work(NamedTuple):
     first_buffer: Int[Array, " items"]  # This buffer receives the item's first block of keys.
 
 
+def aligned_queries(group_size: int) -> int:
+    """Returns the shortest aligned run of queries that holds whole tokens. A block is a multiple of it."""
+    return math.lcm(_QUERY_ALIGNMENT, group_size)
+
+
 def attend(
     work: Work,
     call: AttentionCall,
@@ -79,9 +84,8 @@ def attend(
             pltpu.VMEM((kv_heads, block_queries, lanes), jnp.float32),  # This is `sums`.
         ],
     )
-    decode_queries = math.lcm(_QUERY_ALIGNMENT, call.group_size)  # This is the shortest aligned run of whole tokens.
     kernel = pl.pallas_call(
-        partial(_kernel, call.scale, call.soft_cap, decode_queries),
+        partial(_kernel, call.scale, call.soft_cap, aligned_queries(call.group_size)),
         jax.ShapeDtypeStruct(q.shape, q.dtype),
         grid_spec=grid_spec,
         compiler_params=pltpu.CompilerParams(dimension_semantics=("arbitrary",), vmem_limit_bytes=VECTOR_MEMORY_BYTES),

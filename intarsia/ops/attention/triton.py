@@ -11,13 +11,13 @@ from jax.experimental import pallas as pl
 
 from intarsia.ops.attention import triton_kernels
 from intarsia.ops.attention.contract import AttentionCall, HeadShape
-from intarsia.ops.attention.gpu import Attended, GpuAttention
+from intarsia.ops.attention.gpu import Attended, GpuAttention, heads_per_group
 from intarsia.ops.attention.gpu_plan import BlockSizes, GpuPlan
-from intarsia.ops.attention.triton_kernels import Launch, padded_side
+from intarsia.ops.attention.triton_kernels import Launch, latent_strips, padded_side
 from intarsia.ops.attention.xla import write_tokens
 from intarsia.ops.integers import clamp
 
-_KEY_BLOCK_BYTES = 2**15  # This is for one block of keys and values.
+_KEY_BLOCK_BYTES = 2**15  # This is for one block of keys and values, or of latents.
 _MIN_BLOCK_KEYS = 16
 _MAX_BLOCK_KEYS = 128
 _TILE_BYTES = 2**15  # This is for a prefill tile's queries.
@@ -43,11 +43,11 @@ class TritonAttention(GpuAttention):
         return jax.ShapeDtypeStruct((layers, pages, self.page_size, 2, kv_heads, head_dim), self.held_dtype)
 
     def block_sizes(self, shape: HeadShape) -> BlockSizes:
-        head_bytes = _head_bytes(shape)
-        tile_queries = min(_TILE_BYTES // head_bytes, _MAX_TILE_QUERIES)
-        tile_tokens = self.block_queries or max(tile_queries // shape.group_size, 1)
-        keys = self.block_keys or clamp(_KEY_BLOCK_BYTES // (2 * head_bytes), _MIN_BLOCK_KEYS, _MAX_BLOCK_KEYS)
-        narrow_tile_tokens = min(padded_side(shape.group_size) // shape.group_size, _MAX_NARROW_TILE_TOKENS)
+        group_size = _group_size(shape)
+        tile_tokens = self.block_queries or max(_tile_queries(shape) // group_size, 1)
+        keys_that_fit = pl.next_power_of_2(_KEY_BLOCK_BYTES // _position_bytes(shape))
+        keys = self.block_keys or clamp(keys_that_fit, _MIN_BLOCK_KEYS, _MAX_BLOCK_KEYS)
+        narrow_tile_tokens = min(padded_side(group_size) // group_size, _MAX_NARROW_TILE_TOKENS)
         return BlockSizes(tile_tokens, narrow_tile_tokens, keys)
 
     def write(self, call: AttentionCall, cache: Array, plan: GpuPlan) -> Array:
@@ -67,14 +67,32 @@ class TritonAttention(GpuAttention):
         return triton_kernels.attend(call, cache, plan.first_visible, plan.tiles, launch, by_item=False)
 
     def _launch(self, shape: HeadShape, tile_tokens: int) -> Launch:
-        queries = padded_side(tile_tokens * shape.group_size)
+        group_size = _group_size(shape)
+        queries = padded_side(tile_tokens * group_size)
         keys = self.block_sizes(shape).keys
         warps = clamp(queries // _WARP_QUERIES, _MIN_WARPS, _MAX_WARPS)
         # Shared memory then holds the queries, up to three blocks of keys and values, and the softmax's weights.
-        overlapped_bytes = (queries + 3 * 2 * keys) * _head_bytes(shape) + queries * keys * shape.dtype.itemsize
+        weight_bytes = queries * keys * shape.dtype.itemsize
+        overlapped_bytes = queries * _head_bytes(shape) + 3 * keys * _position_bytes(shape) + weight_bytes
         stages = _OVERLAPPED_STAGES if overlapped_bytes <= self.chip.shared_bytes else _SERIAL_STAGES
-        return Launch(tile_tokens, queries, keys, warps, stages, self.chip, self.on_cpu)
+        return Launch(tile_tokens, group_size, queries, keys, warps, stages, self.chip, self.on_cpu)
+
+
+def _group_size(shape: HeadShape) -> int:
+    return heads_per_group(shape, _tile_queries(shape))
+
+
+def _tile_queries(shape: HeadShape) -> int:
+    return min(pl.next_power_of_2(_TILE_BYTES // _head_bytes(shape)), _MAX_TILE_QUERIES)
+
+
+def _position_bytes(shape: HeadShape) -> int:
+    """Returns the size of what a program loads for one position: a latent, or a key and a value."""
+    return _head_bytes(shape) * (1 if shape.is_latent else 2)
 
 
 def _head_bytes(shape: HeadShape) -> int:
+    """Returns the size of one query, with its padding."""
+    if shape.is_latent:
+        return latent_strips(2 * shape.head_dim)[-1].stop * shape.dtype.itemsize
     return pl.next_power_of_2(shape.head_dim) * shape.dtype.itemsize

@@ -37,6 +37,7 @@ class AttentionShape:
     dtype: np.dtype = struct.field(pytree_node=False)
     soft_cap: float | None = struct.field(pytree_node=False, default=None)
     has_sinks: bool = struct.field(pytree_node=False, default=False)
+    is_latent: bool = struct.field(pytree_node=False, default=False)  # If True, `head_dim` is half a latent's width.
 
     def tolerance(self, kernel: AttentionKernel) -> float:
         """Returns the largest error of a correct kernel. A wrong key or page gives an error of about 1."""
@@ -49,10 +50,12 @@ class AttentionShape:
         self, batch: RaggedBatch, seed: Int[Array, ""] | int, window: Int[Array, ""] | int
     ) -> AttentionCall:
         tokens = len(batch.last_visible)
-        shape = (tokens, self.heads + 2 * self.kv_heads, self.head_dim)
+        query_parts = 2 * self.heads if self.is_latent else self.heads
+        shape = (tokens, query_parts + 2 * self.kv_heads, self.head_dim)
         qkv = jax.random.normal(jax.random.key(seed), shape, self.dtype)
-        q, k, v = jnp.split(qkv, [self.heads, self.heads + self.kv_heads], axis=1)
-        scale = self.head_dim**-0.5
+        q, k, v = jnp.split(qkv, [query_parts, query_parts + self.kv_heads], axis=1)
+        q = q.reshape(tokens, self.heads, -1)
+        scale = q.shape[2] ** -0.5
         sinks = jnp.linspace(-2, 6, self.heads) if self.has_sinks else None
         return AttentionCall(batch, scale, self.soft_cap, q, k, v, jnp.int32(0), jnp.asarray(window, jnp.int32), sinks)
 

@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any
 
 import jax
-import numpy as np
 from jax.sharding import Mesh
 
 from intarsia.compile_cache.programs import Program, load_or_compile
@@ -20,6 +19,7 @@ from intarsia.model.params import params_in
 from intarsia.model.towers.bucket import VISION_TOWER
 from intarsia.model.towers.built_in import BuiltInTower
 from intarsia.model.towers.tower import Tower
+from intarsia.ops.attention.contract import HeadShape
 from intarsia.ops.attention.kernel import AttentionKernel
 from intarsia.ops.attention.xla import XlaAttention
 from intarsia.ops.checks import attention_check, experts_check, recurrent_check, scaled_check
@@ -43,15 +43,18 @@ def with_checked_kernels(model: ServedModel, mesh: Mesh, kv_cache_bytes: int = 0
     Attention is checked on a cache no larger than the real one, of `kv_cache_bytes`.
     """
 
+    def whole_head_shape(kv: PagedKV) -> HeadShape:
+        return HeadShape(kv.heads, kv.kv_heads, kv.head_dim, model.activation_dtype)
+
     def checked_tower(tower: Tower) -> Tower:
         if not isinstance(tower, BuiltInTower):
             return tower
-        shapes = _shapes(tower.modality.layer_states(), 1, model.activation_dtype)
+        shapes = _shapes(tower.modality.layer_states(), whole_head_shape)
         subject = "the vision tower" if tower.name == VISION_TOWER else "the audio tower"
         return replace(tower, attention=_checked_attention(tower.attention, shapes, 0, mesh, subject))
 
     cache_bytes = min(_LARGE_CACHE_BYTES, kv_cache_bytes) if model.on_gpu else 0
-    shapes = _shapes(model.layer_states, model.shards, model.activation_dtype)
+    shapes = _shapes(model.layer_states, model.head_shape)
     return replace(
         model,
         attention=_checked_attention(model.attention, shapes, cache_bytes, mesh, "the language model"),
@@ -61,9 +64,9 @@ def with_checked_kernels(model: ServedModel, mesh: Mesh, kv_cache_bytes: int = 0
     )
 
 
-def _shapes(states: Iterable[State | None], shards: int, dtype: np.dtype) -> list[AttentionShape]:
+def _shapes(states: Iterable[State | None], head_shape: Callable[[PagedKV], HeadShape]) -> list[AttentionShape]:
     shapes = (
-        AttentionShape(kv.shard_heads(shards), kv.shard_kv_heads(shards), kv.head_dim, dtype, kv.soft_cap, kv.has_sinks)
+        AttentionShape(**head_shape(kv)._asdict(), soft_cap=kv.soft_cap, has_sinks=kv.has_sinks)
         for kv in states
         if isinstance(kv, PagedKV)
     )
