@@ -254,6 +254,19 @@ def test_the_start_up_check_of_attention_compiles_with_one_large_cache(
     assert 0.99 < compiled.memory_analysis().temp_size_in_bytes / cache_bytes < 1.1
 
 
+@pytest.mark.parametrize(("heads", "kv_cache_dtype"), [(128, "auto"), (20, "fp8")])
+@pytest.mark.parametrize("backend", GPU_BACKENDS)
+@pytest.mark.parametrize("chip", CHIPS)
+def test_latent_attention_compiles_at_deepseeks_width_and_copies_no_cache(chip, backend, heads, kv_cache_dtype):
+    setup = set_up_for(chip, layers=1, attention_backend=backend, kv_cache_dtype=kv_cache_dtype)
+    shape = AttentionShape(heads, 1, 288, np.dtype("bfloat16"), is_latent=True)
+    cache_bytes = 9 * 2**30
+    check = Program("check", attention_check.largest_error, (setup.model.attention, shape, cache_bytes), ())
+    compiled = check.compile(setup.mesh)
+    assert backend.removeprefix("pallas-") in compiled.as_text()
+    assert 0.99 < compiled.memory_analysis().temp_size_in_bytes / cache_bytes < 1.1
+
+
 @pytest.mark.parametrize(("dtype", "is_int8"), [("bfloat16", False), ("bfloat16", True), ("float32", False)])
 @pytest.mark.parametrize("backend", GPU_BACKENDS)
 @pytest.mark.parametrize("chip", CHIPS)

@@ -18,7 +18,9 @@ from intarsia.model.loading.loader import weight_specs
 from intarsia.model.params import Role, params_in, valid_shard_counts
 from intarsia.model.sharding import AXIS
 from intarsia.model.stack import Loop
-from intarsia.ops.checks import experts_check, recurrent_check, scaled_check
+from intarsia.ops.attention.contract import AttentionCall
+from intarsia.ops.checks import attention_check, experts_check, recurrent_check, scaled_check
+from intarsia.ops.checks.attention_check import AttentionShape
 from intarsia.ops.experts import tpu_scaled
 from intarsia.ops.tpu_layout import VECTOR_MEMORY_BYTES
 from intarsia.serving.config.engine import EngineConfig
@@ -27,6 +29,7 @@ from intarsia.serving.worker.sizing import size_in_bytes
 from intarsia.serving.worker.startup.expert_parallel import with_experts_sharded
 from intarsia.serving.worker.startup.selection import choose_model
 from tests.compile_cache.test_lowering import TPUS, lowered, slow
+from tests.support.backends import make_attention
 from tests.support.shapes import QUANTIZED, SHAPES, first_layers
 
 V5E, V6E, TPU7X = TPUS
@@ -226,6 +229,34 @@ def test_the_start_up_checks_lower_with_their_kernels(name, scheme):
     assert kernel_operands(scaled).keys() == {"scaled_matmul"}
     recurrent = lowered_check(V5E, recurrent_check.largest_error, model.recurrent, *head)
     assert kernel_operands(recurrent).keys() == {"recurrent_decode", "recurrent_prefill"}
+
+
+@pytest.mark.parametrize(
+    ("chip", "heads", "cache"), [(V6E, 128, "bfloat16"), slow(V5E, 20, "bfloat16"), slow(TPU7X, 128, "float8_e4m3fn")]
+)
+def test_latent_attention_lowers_at_deepseeks_width_in_whole_tiles(chip, heads, cache):
+    kernel = make_attention("pallas-tpu", 64, cache, platform="tpu")
+    shape = AttentionShape(heads, 1, 288, np.dtype("bfloat16"), is_latent=True)
+    operands = kernel_operands(lowered_check(chip, attention_check.largest_error, kernel, shape))
+    assert operands.keys() == {"write_pages", "ragged_paged_attention"}
+    for own in operands.values():
+        floats = [(shape, itemsize) for shape, itemsize in own if itemsize < 4]
+        assert {shape[-1] for shape, _ in floats} == {640}
+        assert all(fills_whole_tiles(*operand) for operand in floats)
+
+
+@pytest.mark.parametrize(("dtype", "cache"), [("bfloat16", "float8_e4m3fn"), ("float32", "float32")])
+@pytest.mark.parametrize("heads", [16, 20, 40, 64, 128])
+def test_latent_attentions_buffers_fit_in_vmem(heads, dtype, cache):
+    kernel = make_attention("pallas-tpu", 64, cache, platform="tpu")
+    q = jax.ShapeDtypeStruct((2048, heads, 576), dtype)
+    half = jax.ShapeDtypeStruct((2048, 1, 288), dtype)
+    tokens, keys = kernel.block_sizes(AttentionCall(None, 1.0, None, q, half, half, None, None))
+    queries = tokens * heads
+    copied = 2 * queries * 640 * q.dtype.itemsize + keys * 640 * kernel.cache_dtype.itemsize + queries * 128 * 4
+    softmax = queries * (640 + 2 * 128) * 4
+    temporaries = 3 * queries * (keys + 640) * 4 + 2 * keys * 640 * 4
+    assert queries % 16 == 0 and 2 * copied + softmax + temporaries <= VECTOR_MEMORY_BYTES
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])

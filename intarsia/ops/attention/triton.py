@@ -71,6 +71,8 @@ class TritonAttention(GpuAttention):
         queries = padded_side(tile_tokens * group_size)
         keys = self.block_sizes(shape).keys
         warps = clamp(queries // _WARP_QUERIES, _MIN_WARPS, _MAX_WARPS)
+        if shape.is_latent and queries * _head_bytes(shape) > _TILE_BYTES:
+            warps = _MAX_WARPS  # The tile's sums would outgrow the registers of fewer.
         # Shared memory then holds the queries, up to three blocks of keys and values, and the softmax's weights.
         weight_bytes = queries * keys * shape.dtype.itemsize
         overlapped_bytes = queries * _head_bytes(shape) + 3 * keys * _position_bytes(shape) + weight_bytes

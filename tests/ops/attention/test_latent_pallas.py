@@ -12,14 +12,10 @@ from intarsia.ops.attention.contract import NO_WINDOW, AttentionCall, RaggedBatc
 from intarsia.ops.attention.xla import XlaAttention
 from intarsia.ops.checks.attention_check import AttentionShape, largest_error
 from tests.ops.attention.test_attention import check_steps, dense
-from tests.support.backends import GPU_BACKENDS, make_attention
+from tests.support.backends import GPU_BACKENDS, checking_interpreter, make_attention
 
 PALLAS = [*GPU_BACKENDS, "pallas-tpu"]
 DEEPSEEK_HALF = 288
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)
@@ -28,25 +24,32 @@ def few_splits(monkeypatch):
     monkeypatch.setattr(gpu_plan, "_SPLITS_PER_STEP", 4)
 
 
-@pytest.mark.parametrize(
-    ("heads", "half", "cache", "dtype", "more"),
-    [
-        (40, DEEPSEEK_HALF, "bfloat16", "bfloat16", {}),
-        slow(3, 13, "float32", "float32", {"soft_cap": 2.0, "sinks": np.float32([-1, 0, 3])}),
-        slow(20, 36, "float8_e4m3fn", "float32", {}),
-    ],
-    ids=["DeepSeek's width", "an odd width", "fp8"],
-)
-@pytest.mark.parametrize("name", PALLAS)
-def test_ragged_steps(capfd, name, heads, half, cache, dtype, more):
-    backend = make_attention(name, 32, cache)
-    check_steps(backend, heads, 1, half, dtype=dtype, tokens=24, steps=3, capacity=96, is_latent=True, **more)
+def check_latent_steps(backend, heads, half, **options):
+    check_steps(backend, heads, 1, half, tokens=24, steps=3, capacity=96, is_latent=True, **options)
+
+
+@pytest.mark.parametrize(("name", "heads"), [("pallas-triton", 40), ("pallas-mosaic", 20), ("pallas-tpu", 20)])
+def test_deepseeks_width_with_heads_that_fill_no_tile(capfd, name, heads):
+    """Each GPU kernel cuts its heads into two groups."""
+    check_latent_steps(make_attention(name, 32, "bfloat16"), heads, DEEPSEEK_HALF, dtype="bfloat16")
     assert capfd.readouterr().out == ""  # Mosaic's interpreter prints the races that it finds.
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", PALLAS)
-def test_128_heads_at_a_context_of_several_splits(name):
+def test_an_odd_width_on_an_fp8_cache_with_a_soft_cap_and_sinks(name):
+    check_latent_steps(make_attention(name, 32, "float8_e4m3fn"), 3, 35, soft_cap=2.0, sinks=np.float32([-1, 0, 3]))
+
+
+@pytest.mark.slow
+def test_tpu_blocks_shorter_than_a_tile_of_the_cache_have_no_race_and_stay_in_bounds(capfd):
+    check_latent_steps(make_attention("pallas-tpu", 32, interpreter=checking_interpreter()), 128, 13)
+    assert capfd.readouterr().out == ""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "heads"), [("pallas-triton", 128), ("pallas-mosaic", 32), ("pallas-tpu", 128)])
+def test_many_heads_at_a_context_of_several_splits(name, heads):
     """A decode and a token with a draft have long contexts, and a short prefill shares the step."""
     backend = make_attention(name, 64, "float32")
     random = np.random.default_rng(0)
@@ -63,7 +66,7 @@ def test_128_heads_at_a_context_of_several_splits(name):
     positions = np.concatenate([np.arange(end - count, end) for end, count in zip(lengths, counts, strict=True)])
     table = np.arange(3 * pages, dtype=np.int32).reshape(3, pages)
     batch = RaggedBatch(table, lengths, np.int32([0, *counts.cumsum()]), np.int32(positions))
-    q = random.normal(size=(len(seqs), 128, 2 * DEEPSEEK_HALF)).astype(np.float32)
+    q = random.normal(size=(len(seqs), heads, 2 * DEEPSEEK_HALF)).astype(np.float32)
     k, v = np.split(latents[seqs, positions], 2, axis=2)
     call = AttentionCall(batch, 1 / 24, None, q, k, v, np.int32(0), np.int32(NO_WINDOW))
 
@@ -93,7 +96,7 @@ class WrongForLatents(XlaAttention):
         return super().attend(call, cache)
 
 
-@pytest.mark.parametrize("is_latent", [True, slow(False)])
+@pytest.mark.parametrize("is_latent", [True, False])
 def test_the_start_up_check_tries_latents_if_the_shape_has_them(is_latent):
     kernel = WrongForLatents(16, np.dtype("float32"), on_cpu=True)
     shape = AttentionShape(3, 1, 8, np.dtype("float32"), is_latent=is_latent)
