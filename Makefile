@@ -108,7 +108,7 @@ fuzz: $(VENV)/.has-fuzz
 	BODIES=20000 $(QUICK) $(BIN)/pytest -m slow tests/reliability/test_changed_bodies.py
 
 docs: $(VENV)/.has-test
-	$(BIN)/python docs/generate.py
+	$(BIN)/python -m docs.generate
 
 # What mypy infers for some NumPy expressions depends on the hash seed.
 lint: $(VENV)/.has-lint

@@ -1,4 +1,4 @@
-"""Writes api.md from the docstrings, and flags.md from the flags: `make docs`. A test checks that both are current."""
+"""Writes api.md, flags.md and the table in models.md from the code: `make docs`. A test checks that all are current."""
 
 import argparse
 import dataclasses
@@ -15,6 +15,7 @@ from unittest.mock import MagicMock, patch
 
 import intarsia
 import intarsia.client
+from docs.model_types import models_page
 from intarsia.commands.flags import SOCKET_FLAGS, SWITCH, Flag, flags_of
 from intarsia.server.settings import Settings
 from intarsia.serving.config.engine import EngineConfig
@@ -126,7 +127,7 @@ def _row(name: str, flag: Flag) -> str:
     return f"| `{prefix}{name.replace('_', '-')}` | {meaning} |"
 
 
-PAGES = {"api.md": api_page, "flags.md": flags_page}
+PAGES = {"api.md": api_page, "flags.md": flags_page, "models.md": models_page}
 
 if __name__ == "__main__":
     for page, make in PAGES.items():
