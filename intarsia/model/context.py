@@ -58,6 +58,12 @@ class SlotState:
     key_dim: int = 0
     value_dim: int = 0
     has_delta_rule: bool = False
+    groups: int | None = None  # If set, the channels have a query and a key for each of this many groups of heads.
+
+    def shard_conv_channels(self, shards: int) -> int:
+        """Counts one shard's channels. With more shards than groups, several shards each hold a copy of one group."""
+        copies = max(shards - self.groups, 0) if self.groups else 0
+        return (self.conv_channels + 2 * self.key_dim * copies) // shards
 
 
 State = PagedKV | SlotState

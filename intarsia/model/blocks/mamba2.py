@@ -14,6 +14,7 @@ from intarsia.model.blocks.linear import Linear
 from intarsia.model.blocks.norm import UnitNorm
 from intarsia.model.context import LayerContext, SlotState
 from intarsia.model.params import Param, Role, Split, Tree
+from intarsia.model.sharding import join_shards, shard_index
 from intarsia.ops.recurrent.contract import RecurrentInputs
 
 
@@ -23,18 +24,20 @@ class Mamba2(Block):
     hidden_size: int
     heads: int
     head_dim: int
-    groups: int  # The heads of one group share B and C, and are normed together.
+    groups: int  # The heads of one group share B and C.
     state_size: int
     activation: str
     time_step_limits: tuple[float, float]
     bias: bool
-    convolution: Convolution  # It runs over x, B and C.
+    # It runs over x, B and C. If the splits of B and C say "copy", there may be more shards than groups.
+    convolution: Convolution
     norm: UnitNorm
+    norms_by_group: bool = True  # If False, one norm spans the heads of all groups.
 
     def __post_init__(self) -> None:
         check_activation(self.activation)
         if self.heads % self.groups:
-            raise ValueError(f"mamba_num_heads ({self.heads}) is no multiple of n_groups.")
+            raise ValueError(f"The number of Mamba heads ({self.heads}) is no multiple of n_groups ({self.groups}).")
 
     def params(self) -> Tree:
         inner = Split(self.heads, self.head_dim)
@@ -55,12 +58,13 @@ class Mamba2(Block):
         }
 
     def state(self) -> SlotState:
-        return SlotState(self.convolution.channels, self.convolution.width, self.heads, self.state_size, self.head_dim)
+        conv = self.convolution
+        return SlotState(conv.channels, conv.width, self.heads, self.state_size, self.head_dim, groups=self.groups)
 
     def __call__(self, weights: Tree, x: Float[Array, "tokens hidden"], context: LayerContext) -> Array:
         tokens = len(x)
         heads = self.heads // context.shards
-        groups = self.groups // context.shards
+        groups = max(self.groups // context.shards, 1)
         inner = heads * self.head_dim
         keys = groups * self.state_size
 
@@ -80,5 +84,18 @@ class Mamba2(Block):
         )
         y = context.recur(inputs) + weights["skip"][:, None] * values
         y = y.reshape(tokens, inner) * context.tokenwise.activate(jax.nn.silu, gate)
-        y = self.norm(weights["norm"], y.reshape(tokens, groups, -1), context).reshape(tokens, inner)
+        y = self._normed(weights["norm"], y, context)
         return context.linear(weights["out"], (y * weights["scale"]).astype(x.dtype))
+
+    def _normed(self, weights: Tree, y: Float[Array, "tokens inner"], context: LayerContext) -> Array:
+        """Norms each group, or the whole width. Either may lie on several shards."""
+        norms = self.groups if self.norms_by_group else 1
+        if norms >= context.shards:
+            by_norm = y.reshape(len(y), norms // context.shards, -1)
+            return self.norm(weights, by_norm, context).reshape(y.shape)
+        shards_per_norm = context.shards // norms
+        squares = join_shards(context.tokenwise.total(y * y), context.shards)
+        first_shard = shard_index(context.shards) // shards_per_norm * shards_per_norm
+        own_squares = lax.dynamic_slice_in_dim(squares, first_shard, shards_per_norm, axis=1)
+        mean_square = context.tokenwise.total(own_squares) / (shards_per_norm * y.shape[1])
+        return y * lax.rsqrt(mean_square + self.norm.eps)

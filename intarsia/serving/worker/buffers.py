@@ -78,7 +78,7 @@ def recurrent_specs(model: ServedModel, entries: int) -> dict[SlotState, Recurre
 
     pools = {}
     for state, layers in model.cache_layout.recurrent_depths.items():
-        conv_inputs = pool(layers, state.conv_width - 1, state.conv_channels // model.shards)
+        conv_inputs = pool(layers, state.conv_width - 1, state.shard_conv_channels(model.shards))
         matrices = None
         if state.heads:
             states = pool(layers, state.heads // model.shards, state.key_dim, state.value_dim)
