@@ -3,6 +3,9 @@
 Layers are put into KV groups of about equal size, each with one window. A group has a page table of its own, so that a
 sliding window's old pages can be freed while full attention keeps its own. All groups draw on one pool of pages: a page
 holds some positions of one group's layers. There is one cache array for each shape of keys, and they share page ids.
+
+If no layer attends, there is no cache array, and one group whose pages hold nothing. The prefix cache still keeps their
+keys, and so sees how far a prompt repeats an earlier one, which is where a snapshot of recurrent state pays.
 """
 
 from collections import Counter
@@ -14,6 +17,7 @@ from intarsia.model.context import PagedKV, SlotState, State
 
 KVShape = tuple[int, int]  # This is the number of KV heads on one shard, and their size.
 _MAX_GROUPS = 8  # Each group costs the host a page table, and a step one number per token.
+_EMPTY_GROUP_WINDOW = 2  # This is the shortest window with which a prefix hit needs its last page to be known.
 
 
 @dataclass(frozen=True)
@@ -29,8 +33,6 @@ class CacheLayout:
     @classmethod
     def of(cls, states: Sequence[State | None], shards: int) -> "CacheLayout":
         attending = {index: kv for index, kv in enumerate(states) if isinstance(kv, PagedKV) and not kv.is_shared}
-        if not attending:
-            raise ValueError("A model in which no layer attends is not supported.")
         layer_counts = Counter(state.window for state in attending.values())
         group_size = _choose_group_size(layer_counts)
         windows = [window for window, count in layer_counts.items() for _ in range(-(-count // group_size))]
@@ -59,7 +61,11 @@ class CacheLayout:
                 shape_of[index] = shape_of[owner]
                 group_of[index] = group_of[owner]
                 place_of[index] = place_of[owner]
-        return cls(tuple(windows), depths, dict(recurrent_depths), shape_of, group_of, place_of)
+        return cls(tuple(windows or [_EMPTY_GROUP_WINDOW]), depths, dict(recurrent_depths), shape_of, group_of, place_of)
+
+    @property
+    def has_kv_cache(self) -> bool:
+        return bool(self.depths)
 
     def from_layer(self, first: int) -> "CacheLayout":
         """Returns the layout as the layers from this one on see it, which count themselves from 0."""

@@ -19,7 +19,7 @@ from tests.support.speculation import ngram_drafts
 from tests.support.tiny import quick_and_slow
 
 IDS = np.random.default_rng(1).integers(0, 256, 60).tolist()
-RECURRENT = quick_and_slow(["qwen3.5-moe"], ["qwen3-next", "nemotron-h", "lfm2"])
+RECURRENT = quick_and_slow(["qwen3.5-moe"], ["qwen3-next", "nemotron-h", "lfm2", "mamba2"])
 FAMILIES = [*RECURRENT, *quick_and_slow([], ["gemma4-shared", "gemma4-moe", "gpt-oss", "glm4-moe", "granite"])]
 FAMILIES += quick_and_slow([], ["deepseek_v3"])
 NGRAM = ngram_drafts(3)
@@ -62,7 +62,8 @@ def test_chunks_preemption_hidden_states_and_latent_steps_in_one_batch(llm_of, r
     compilations, preemptions = events.compilations(), llm._service.statistics()["preemptions"]
     outputs = llm.generate([{"prompt_parts": parts} for parts, _ in cases], [params for _, params in cases])
     assert events.compilations() == compilations
-    assert llm._service.statistics()["preemptions"] > preemptions
+    # Without a KV cache, a request does not grow.
+    assert (llm._service.statistics()["preemptions"] > preemptions) == (family != "mamba2")
     for (parts, params), output in zip(cases, outputs, strict=True):
         rows = reference.with_latent_steps(reference.rows(*parts), params.latent_steps)
         reference.assert_same(output, rows, count=34)

@@ -277,7 +277,8 @@ def test_a_layer_has_two_all_reduces_and_no_other_collective(tmp_path, family, a
     programs = describe(model, sizing.choose_limits(options, model, 2**30))
     backbone = next(program for program in programs if program.name.startswith("backbone"))
     text = backbone.lower(AbstractMesh((2,), (AXIS,)), "cpu").as_text()
-    # Nemotron's layers have one mixer each. The small Gemma 4 looks its ids up in a second table.
-    expected = (1 if family == "nemotron-h" else 2) * len(model.spec.layers.bodies) + 1 + (family == "gemma4-shared")
+    mixers = 1 if family in ("nemotron-h", "mamba2") else 2
+    # The small Gemma 4 looks its ids up in a second table.
+    expected = mixers * len(model.spec.layers.bodies) + 1 + (family == "gemma4-shared")
     collectives = re.findall(r"stablehlo\.(all_\w+|reduce_scatter|collective_\w+)", text)
     assert collectives == ["all_reduce"] * expected

@@ -7,7 +7,7 @@ from intarsia import load_differentiable
 from tests.support.plain_loop import as_cache
 from tests.support.tiny import HIDDEN, quick_and_slow
 
-SLOW = ["qwen3", "qwen3.5-moe", "nemotron-h", "lfm2", "gpt-oss", "gemma4-shared", "gemma4-moe", "granite"]
+SLOW = ["qwen3", "qwen3.5-moe", "nemotron-h", "mamba2", "lfm2", "gpt-oss", "gemma4-shared", "gemma4-moe", "granite"]
 SLOW += ["deepseek_v3"]
 
 

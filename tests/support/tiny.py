@@ -145,6 +145,18 @@ CONFIGS = {
         moe_latent_size=28,
         moe_shared_expert_intermediate_size=40,
     ),
+    "mamba2": lambda: transformers.Mamba2Config(
+        **{name: SHAPE[name] for name in SHAPE if not re.search("intermediate|heads", name)},
+        **_TIME_STEPS,
+        num_heads=8,
+        head_dim=12,
+        n_groups=2,
+        state_size=32,
+        conv_kernel=3,
+        chunk_size=16,
+        layer_norm_epsilon=0.01,
+        use_bias=True,
+    ),
     "lfm2": lambda: transformers.Lfm2Config(
         **SHAPE, layer_types=["conv", "conv", "full_attention"], conv_bias=True, block_multiple_of=16
     ),

@@ -38,6 +38,8 @@ def attention_layer_of(given: int | None, limits: Limits) -> int | None:
     if given is None:
         return None
     field = "return_attention"
+    if not any(limits.heads_by_layer):
+        raise InputError(f"{field} needs a model with attention, and no layer of this one attends.", field)
     if not -limits.layers <= given < limits.layers:
         raise InputError(f"{field} is {given}; expected 0 to {limits.layers - 1}.", field)
     if not limits.heads_by_layer[given]:

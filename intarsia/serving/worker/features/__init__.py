@@ -17,7 +17,10 @@ from intarsia.serving.worker.served_model import ServedModel
 
 def device_features(model: ServedModel, limits: Limits) -> tuple[DeviceFeature, ...]:
     """Lists an engine's features in the order in which they act. So a tap sees a layer's input before steering does."""
-    features: list[DeviceFeature] = [LatentSteps(model), Taps(), KeptQueries(model), TokenMasks()]
+    features: list[DeviceFeature] = [LatentSteps(model), Taps()]
+    if any(limits.heads_by_layer):
+        features.append(KeptQueries(model))
+    features.append(TokenMasks())
     if limits.encoder_rows or limits.added_width:
         features.append(Encoders(model))
     features.append(Steering(limits.steering_turns, not model.on_gpu, model.tokenwise))

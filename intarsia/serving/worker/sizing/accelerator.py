@@ -2,7 +2,8 @@
 
 The weights come first. While the steps' working memory is larger than what it leaves for the requests, or leaves too
 little for one useful context, the default that frees the most is halved. Recurrent state then takes its shares of the
-rest, and the KV cache takes all that remains. What an option sets is never changed.
+rest, and the KV cache takes all that remains. Without a KV cache, the state takes it all. What an option sets is never
+changed.
 """
 
 from dataclasses import dataclass, replace
@@ -45,9 +46,18 @@ def _first_trial(options: EngineConfig, model: ServedModel, room: AdapterRoom, u
     each = state_bytes(model)
     sizes = replace(sizes, snapshots=sizing.snapshots_asked_for(options, each) or 0)
     if each and not options.max_num_seqs:  # Tables and samplers for more slots than this would go unused.
-        most_slots = int(STATE_SHARE * (usable - weight_bytes(model))) // each
+        state_share, _ = _shares(model)
+        most_slots = int(state_share * (usable - weight_bytes(model))) // each
         sizes = replace(sizes, slots=min(sizes.slots, max(most_slots, 1)))
     return _Trial(options, model, room, usable, sizes)
+
+
+def _shares(model: ServedModel) -> tuple[float, float]:
+    """Returns the shares of the spare memory for running requests' recurrent state, and for its snapshots."""
+    if model.cache_layout.has_kv_cache:
+        return STATE_SHARE, SNAPSHOT_SHARE
+    both = STATE_SHARE + SNAPSHOT_SHARE
+    return STATE_SHARE / both, SNAPSHOT_SHARE / both
 
 
 @dataclass(frozen=True)
@@ -114,12 +124,13 @@ class _Trial:
         each = state_bytes(self.model)
         if not each:
             return self
+        state_share, snapshot_share = _shares(self.model)
         # The shares are of less than all that is spare, if they would cut into a useful context.
-        shared = max(min(self.spare, self.spare_beside_context / (STATE_SHARE + SNAPSHOT_SHARE)), 0)
+        shared = max(min(self.spare, self.spare_beside_context / (state_share + snapshot_share)), 0)
         slots = self.sizes.slots
         if not self.options.max_num_seqs:
-            slots = min(slots, 1 + int(STATE_SHARE * shared) // each)
+            slots = min(slots, 1 + int(state_share * shared) // each)
         snapshots = sizing.snapshots_asked_for(self.options, each)
         if snapshots is None:
-            snapshots = min(int(SNAPSHOT_SHARE * shared) // each, SNAPSHOTS_PER_SLOT * slots)
+            snapshots = min(int(snapshot_share * shared) // each, SNAPSHOTS_PER_SLOT * slots)
         return replace(self, sizes=replace(self.sizes, slots=slots, snapshots=snapshots))

@@ -29,6 +29,7 @@ _LEAST_TOKEN_BUDGET = 512
 _LEAST_PICTURE_ROWS = 1024
 _LEAST_ENCODER_ROWS = 4096
 _LEAST_SLOTS = 16
+_EMPTY_PAGES = 2**17  # Without a KV cache, the prefix cache remembers the keys of this many pages.
 
 
 @dataclass(frozen=True)
@@ -128,9 +129,11 @@ def limits_for_one_page(options: EngineConfig, model: ServedModel, room: Adapter
 
 
 def pages_asked_for(options: EngineConfig, limits: Limits, page_bytes: int) -> int | None:
-    """Returns the size of the KV cache, if an option sets it."""
+    """Returns the size of the KV cache, if an option sets it, or if its pages take no memory."""
     if options.num_gpu_blocks_override:
         return options.num_gpu_blocks_override * limits.kv_groups  # The option counts pages of all layers.
+    if not page_bytes:
+        return max(_EMPTY_PAGES, limits.slots * limits.pages_to_hold(limits.max_model_len))
     if options.kv_cache_memory_bytes:
         return options.kv_cache_memory_bytes // page_bytes
     return None

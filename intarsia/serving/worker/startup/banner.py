@@ -21,9 +21,10 @@ class Banner(NamedTuple):
 
 def make_banner(options: EngineConfig, model: ServedModel, limits: Limits, device: Any, usable: int | None) -> Banner:
     """Describes the choices for an engine. `usable` is the memory that it may take on each accelerator."""
+    cache = f"a {model.attention.cache_dtype} KV cache" if model.cache_layout.has_kv_cache else "no KV cache"
     lines = [
         f"{options.model} on {model.shards} x {device.device_kind} with the {model.attention.name} back end: "
-        f"{model.weights_name} weights, and a {model.attention.cache_dtype} KV cache",
+        f"{model.weights_name} weights, and {cache}",
         *_describe_old_gpu(model, device),
         _describe_sizes(limits),
         describe_cache(model, limits),
@@ -40,18 +41,24 @@ def make_banner(options: EngineConfig, model: ServedModel, limits: Limits, devic
 
 
 def describe_cache(model: ServedModel, limits: Limits) -> str:
+    if not model.cache_layout.has_kv_cache:
+        return _describe_state(model, limits)
     longest = limits.max_model_len
     tokens = limits.pages * limits.page_size // limits.kv_groups
     pages_per_request = limits.pages_to_hold(longest, chunk=1)
     lines = [f"The KV cache holds {tokens:,} tokens: {limits.pages / pages_per_request:.1f} requests of {longest:,}."]
     if limits.has_state:
-        lines.append(
-            f"Recurrent state takes {sizing.state_bytes(model) / 2**20:.1f} MiB a request on each device. There is "
-            f"room for {limits.slots} running requests, and for {limits.state_snapshots} snapshots in the prefix cache."
-        )
+        lines.append(_describe_state(model, limits))
     if any(limits.kv_windows):
         lines.append(_describe_windows(model, limits, pages_per_request))
     return "\n".join(lines)
+
+
+def _describe_state(model: ServedModel, limits: Limits) -> str:
+    return (
+        f"Recurrent state takes {sizing.state_bytes(model) / 2**20:.1f} MiB a request on each device. There is "
+        f"room for {limits.slots} running requests, and for {limits.state_snapshots} snapshots in the prefix cache."
+    )
 
 
 def _describe_windows(model: ServedModel, limits: Limits, pages_per_request: int) -> str:

@@ -42,7 +42,7 @@ def _on_a_cpu(model: ServedModel) -> Iterator[str]:
 
 
 def _attention(model: ServedModel, limits: Limits) -> Iterator[str]:
-    if isinstance(model.attention, XlaAttention):
+    if isinstance(model.attention, XlaAttention) and model.cache_layout.has_kv_cache:
         context = min(_EXAMPLE_CONTEXT, limits.max_model_len)
         keys_per_turn = model.attention.keys_per_round(tiles=1)
         layers = [state for state in model.layer_states if isinstance(state, PagedKV)]

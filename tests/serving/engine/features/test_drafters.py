@@ -56,6 +56,7 @@ def accepted_counts(drafter, rows, ids, tokens, recorded, rounds):
     [
         ("qwen3.5-moe", drafters.Mtp, {}),
         slow("llama", drafters.DraftModel, {}),
+        slow("mamba2", drafters.DraftModel, {}),
         slow("llama", drafters.Eagle3, {}),
         slow("llama", drafters.DFlash, {}),
         slow("gemma4-shared", drafters.OrderedGemma4Assistant, {}),
