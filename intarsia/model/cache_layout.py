@@ -61,7 +61,9 @@ class CacheLayout:
                 shape_of[index] = shape_of[owner]
                 group_of[index] = group_of[owner]
                 place_of[index] = place_of[owner]
-        return cls(tuple(windows or [_EMPTY_GROUP_WINDOW]), depths, dict(recurrent_depths), shape_of, group_of, place_of)
+        return cls(
+            tuple(windows or [_EMPTY_GROUP_WINDOW]), depths, dict(recurrent_depths), shape_of, group_of, place_of
+        )
 
     @property
     def has_kv_cache(self) -> bool:

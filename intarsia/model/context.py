@@ -16,7 +16,7 @@ from intarsia.ops.experts.contract import ExpertKernel, Pairs, grouped_linear
 from intarsia.ops.experts.xla import XlaExperts
 from intarsia.ops.matmul.linear import Stacked, linear
 from intarsia.ops.recurrent.contract import RecurrentInputs
-from intarsia.ops.tokenwise.lora import LoraBatch
+from intarsia.ops.tokenwise.lora import ExpertLoraBatch, LoraBatch
 from intarsia.ops.tokenwise.xla import Tokenwise
 
 
@@ -88,6 +88,7 @@ class ExpertProjection(Stacked):
     bias: Any = None
     is_row_parallel: bool = struct.field(pytree_node=False, default=False)
     layer: Int[Array, ""] | None = None
+    lora: ExpertLoraBatch | None = None
 
     def at_layer(self, layer: Int[Array, ""]) -> Self:
         return replace(self, layer=layer)
@@ -178,6 +179,8 @@ class LayerContext(ABC):
         assert projection.layer is not None
         first = projection.layer * len(pairs.group_sizes)
         y = grouped_linear(self.expert_kernel, x, projection.weight, first, pairs)
+        if projection.lora is not None:
+            y = self.tokenwise.add_expert_lora(projection.lora, x, y, first, pairs)
         if projection.bias is not None:
             copies = self.shards if projection.is_row_parallel else 1
             y += projection.bias[first + pairs.expert] / copies

@@ -70,6 +70,7 @@ def test_a_tpus_backbone_on_quantized_weights_and_an_fp8_cache(chip, model, sche
     ("model", "layers", "bucket", "options"),
     [
         ("smollm2-135m", 2, 1, {"enable_lora": True}),
+        slow("qwen3-30b-a3b", 2, 16, {"enable_lora": True, "max_lora_expert_rank": 8}),
         ("gemma-2-9b", 2, 2048, {"shards": 2, "quantization": "int8"}),
         *(slow(model, 6, 16, {}) for model in WITH_OTHER_KERNELS),
     ],

@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 from intarsia import LoRARequest
 from intarsia.cli import main
 from intarsia.compile_cache import events
-from tests.support.adapted import save_adapter
+from tests.support.adapted import on_fused_experts, save_adapter
 from tests.support.reference import TOLERANCE, assert_greedy, first_logprobs, greedy
 from tests.support.speculation import ngram_drafts
 from tests.support.tiny import quick_and_slow
@@ -90,6 +90,18 @@ def test_lora_on_attention_and_dense_projections(llm_of, folder_of, reference_of
     adapted.assert_same(with_lora, reference.rows(*parts))
     reference.assert_same(without, reference.rows(*parts))
     assert np.abs(first_logprobs(with_lora) - first_logprobs(without)).max() > 2 * TOLERANCE
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3.5-moe", "qwen3-next", "nemotron-h", "gemma4-moe", "glm4-moe"])
+def test_lora_on_experts(start, folder_of, reference_of, tmp_path, family):
+    reference = reference_of(family)
+    up = "up_proj" if family == "nemotron-h" else "gate_up_proj"
+    adapted = save_adapter(folder_of(family), tmp_path, on_fused_experts(up, "down_proj"))
+    llm = start(family, enable_lora=True, lora_modules={"tuned": tmp_path}, tensor_parallel_size=2)
+    with_lora, without = llm.generate([IDS[:7]] * 2, greedy(3), lora_request=[LoRARequest("tuned"), None])
+    adapted.assert_same(with_lora, reference.embed(IDS[:7]), count=3)
+    reference.assert_same(without, reference.embed(IDS[:7]), count=3)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

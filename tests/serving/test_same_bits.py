@@ -7,7 +7,7 @@ import transformers
 
 from intarsia import LoRARequest, SamplingParams
 from tests.support import quantized, tiny
-from tests.support.adapted import save_adapter
+from tests.support.adapted import on_fused_experts, save_adapter
 
 pytestmark = [pytest.mark.usefixtures("fully_optimised"), pytest.mark.long]
 
@@ -96,6 +96,12 @@ def test_a_recurrent_head_that_is_no_whole_number_of_vectors(start, folder_of, t
 def test_with_an_adapter(start, folder_of, tmp_path):
     save_adapter(folder_of("llama"), tmp_path, peft.LoraConfig(r=3, target_modules="all-linear", use_dora=True))
     check(start, "llama", LoRARequest("tuned", 1, str(tmp_path)), dtype="mixed", enable_lora=True)
+
+
+@pytest.mark.slow
+def test_with_an_adapter_on_experts(start, folder_of, tmp_path):
+    save_adapter(folder_of("qwen3-moe"), tmp_path, on_fused_experts())
+    check(start, "qwen3-moe", LoRARequest("tuned"), dtype="mixed", enable_lora=True, lora_modules={"tuned": tmp_path})
 
 
 @pytest.mark.slow

@@ -23,7 +23,6 @@ LACKING = (
     "lora_bias",
     "megatron_config",
     "monteclora_config",
-    "target_parameters",
     "use_bdlora",
     "use_qalora",
     "velora_config",
@@ -33,10 +32,13 @@ ACCEPTED = re.compile(
     r"task_type|peft_\w+|auto_mapping|base_model_name_or_path|revision|inference_mode|r|lora_alpha|lora_dropout|"
     r"(target|exclude)_modules|use_rslora|layers_(to_transform|pattern)|(rank|alpha)_pattern|megatron_core|bias|"
     r"(eva|loftq|corda|astra|lora_ga|runtime)_config|qalora_group_size|ensure_weight_tying|fan_in_fan_out|use_dora|"
-    r"(target_)?modules_to_(save|tie)|(trainable_)?token_indices|init_(lora_)?weights"
+    r"(target_)?modules_to_(save|tie)|(trainable_)?token_indices|init_(lora_)?weights|target_parameters"
 )
 # The other ways to start also change the base model's weights.
 _PLAIN_STARTS = (None, False, True, "gaussian", "eva", "orthogonal", "mica", "nora")
+# These are the endings of the parameters that target_parameters may name.
+_OF_EXPERTS = ("gate_up_proj", "up_proj", "down_proj")
+_OF_ROUTERS = ("gate.weight", "router.weight")
 _LAYER_INDEX = re.compile(r"\.(\d+)\.")
 
 
@@ -51,11 +53,29 @@ def check_options(options: Mapping[str, Any]) -> None:
             raise ValueError(f"Its option {name}={value!r} is not supported. {HOW_TO_MERGE}")
         # peft brings in each new kind of LoRA with a switch or a nested config.
         may_be_new_kind = value and isinstance(value, bool | Mapping) and not ACCEPTED.fullmatch(name)
-        if may_be_new_kind and _is_from_newer_peft(options):
+        if may_be_new_kind and peft_version(options) > _KNOWN_VERSION:
             raise ValueError(
                 f"Its option {name}={value!r} is unknown, and may be new in peft {options['peft_version']}. "
                 f"If it changes no result, delete it from adapter_config.json. {HOW_TO_MERGE}"
             )
+    _check_parameters(options)
+
+
+def _check_parameters(options: Mapping[str, Any]) -> None:
+    parameters = options.get("target_parameters") or ()
+    if not isinstance(parameters, list | tuple | set) or not all(isinstance(name, str) for name in parameters):
+        raise ValueError(f"Its target_parameters must be a list of names, got {parameters!r:.100}.")
+    for name in parameters:
+        if not _matches(_OF_EXPERTS + _OF_ROUTERS, name):
+            raise ValueError(
+                f"Its target_parameters has {name}; only experts' matrices and routers are supported. {HOW_TO_MERGE}"
+            )
+    if parameters and options.get("use_dora"):
+        raise ValueError("It sets both use_dora and target_parameters, which peft does not allow.")
+
+
+def targets_parameter(options: Mapping[str, Any], parameter: str) -> bool:
+    return _matches(options.get("target_parameters") or (), parameter)
 
 
 def _advice_on(peft_type: Any) -> str:
@@ -77,11 +97,16 @@ def check_targets(options: Mapping[str, Any], modules: set[str]) -> None:
 
 
 def _leaves_out(options: Mapping[str, Any], module: str) -> bool:
+    parameters = _OF_EXPERTS if module.endswith(".experts") else ("weight",)
+    if any(targets_parameter(options, f"{module}.{name}") for name in parameters):
+        return False
     excluded = options.get("exclude_modules")
     if excluded and _matches(excluded, module):
         return True
     targets = options.get("target_modules")
-    if not targets or "all-linear" in targets or module in targets:
+    if not targets:
+        return bool(options.get("target_parameters"))
+    if "all-linear" in targets or module in targets:
         return False
     if not _matches(targets, module):
         return True
@@ -99,6 +124,7 @@ def _matches(pattern_or_names: Any, module: str) -> bool:
     return any(f".{module}".endswith(f".{name}") for name in pattern_or_names)
 
 
-def _is_from_newer_peft(options: Mapping[str, Any]) -> bool:
+def peft_version(options: Mapping[str, Any]) -> tuple[int, ...]:
+    """Returns the major and the minor version of the peft that wrote the config, or nothing if it does not say."""
     numbers = re.findall(r"\d+", str(options.get("peft_version")))
-    return tuple(map(int, numbers[:2])) > _KNOWN_VERSION
+    return tuple(map(int, numbers[:2]))

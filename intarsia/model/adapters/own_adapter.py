@@ -72,17 +72,18 @@ def _merged_tensors(adapter: StoredAdapter, spec: ModelSpec, read: TensorReader)
     """Returns the tensors that the adapter changes. All but the embedding and the head are merged as they are read."""
     params = params_in([spec.params(), *(modality.params() for modality in spec.modalities)])
     declared = {name: tensor for param in params for name, tensor in param.named_tensors()}
+    experts = {name: param.experts for param in params for name, _ in param.named_tensors()}
 
     @lru_cache(maxsize=1)
     def merged(name: str) -> np.ndarray:
-        return merged_tensor(adapter, name, declared[name], read)
+        return merged_tensor(adapter, name, declared[name], read, experts[name])
 
     def open_merged(name: str) -> StoredTensor:
         return StoredTensor(declared[name].stored_shape, np.dtype(np.float32), lambda index: merged(name)[index])
 
     tensors = _merged_tables(adapter, spec, read)
-    for name in declared.keys() - {spec.embedding.tensor, spec.head.tensor}:
-        if adapter.changes(name):
+    for name in declared:
+        if name not in (spec.embedding.tensor, spec.head.tensor) and adapter.changes(name):
             merged(name)  # This tells the adapter which of its tensors have a use.
             tensors[name] = partial(open_merged, name)
     adapter.check_all_used(read, {*declared, spec.head.tensor})

@@ -48,7 +48,9 @@ def is_changed(adapter: StoredAdapter, param: Param) -> bool:
     return any(adapter.changes(name) for name, _ in param.named_tensors())
 
 
-def merged_tensor(adapter: StoredAdapter, name: str, tensor: CheckpointTensor, read: ReadTensor) -> np.ndarray:
+def merged_tensor(
+    adapter: StoredAdapter, name: str, tensor: CheckpointTensor, read: ReadTensor, experts: int = 1
+) -> np.ndarray:
     """Returns a tensor of the model as the adapter changes it, in the shape in which it is stored."""
     saved = adapter.take(name, tensor.stored_shape)
     if saved is not None:
@@ -56,7 +58,7 @@ def merged_tensor(adapter: StoredAdapter, name: str, tensor: CheckpointTensor, r
     values = read_whole(read, name, tensor)
     module = name.removesuffix(".weight")
     matrix = values.reshape(len(values), -1)
-    if low_rank := adapter.low_rank(module, matrix.shape):
+    if low_rank := adapter.low_rank_of(name, tensor, experts):
         values = low_rank.merged_into(matrix).reshape(values.shape)
     elif low_rank := adapter.low_rank(module, matrix.shape[::-1], of_embedding=True):
         values = low_rank.merged_into(matrix.T).T

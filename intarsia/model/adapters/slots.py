@@ -1,10 +1,12 @@
 """Fills the slots that lie beside the language model's weights, for steps whose tokens use different adapters.
 
-Every projection has room for LoRA and DoRA. A norm has room only if an adapter that was named at the start changes it.
+Every dense projection has room for LoRA and DoRA. Experts have room at a rank of their own, which is 0 unless it is
+asked for. A norm has room only if an adapter that was named at the start changes it.
 """
 
 from collections.abc import Collection
 from dataclasses import replace
+from types import UnionType
 from typing import Any, NamedTuple
 
 import jax
@@ -16,17 +18,18 @@ from jaxtyping import Int
 
 from intarsia.model.adapters.stored import StoredAdapter
 from intarsia.model.blocks.norm import LayerNorm, RMSNorm
-from intarsia.model.context import Projection
+from intarsia.model.context import ExpertProjection, Projection
 from intarsia.model.loading.tensor_reader import ReadTensor, read_whole
-from intarsia.model.params import Param, Role, Tree, params_in
+from intarsia.model.params import Param, Place, Role, Tree, params_in
 from intarsia.model.spec import ModelSpec
-from intarsia.ops.tokenwise.lora import LoraBatch, VectorBatch
+from intarsia.ops.tokenwise.lora import ExpertLoraBatch, LoraBatch, VectorBatch
 
 
 class Factors(NamedTuple):
     """The LoRA factors of one projection.
 
-    A fused projection has its modules' As stacked, and their Bs along a diagonal.
+    A fused projection has its modules' As stacked, and their Bs along a diagonal. Modules with the same A share
+    one copy of it. The experts of each layer lie end to end on the layer axis.
     """
 
     a: Any  # Its shape is (layers, rank x modules, inputs).
@@ -41,19 +44,24 @@ class SlotWeights(NamedTuple):
     norms: dict[str, Any]  # Each is added to a scale or a bias, and has the shape (layers, size).
 
 
-def slot_specs(spec: ModelSpec, shards: int, rank: int, dtype: np.dtype, norms: Collection[str]) -> SlotWeights:
+def slot_specs(
+    spec: ModelSpec, shards: int, rank: int, expert_rank: int, dtype: np.dtype, norms: Collection[str]
+) -> SlotWeights:
     """Returns the shapes of one adapter's slot on one shard. `norms` are as `norms_changed_by` gives them."""
 
-    def factors(weight: Param) -> Factors:
+    def factors(weight: Param, rank: int) -> Factors:
         outputs, inputs = weight.shape(shards)
-        layers = _layers_of(weight)
+        layers = _layers_of(weight) * weight.shard_experts(shards)
         inner = rank * len(weight.tensors)
         a, b = (Spec((layers, inner, size), dtype) for size in (inputs, outputs))
         return Factors(a, b, Spec((layers, outputs), np.float32))
 
+    by_projection = {_key(weight): factors(weight, rank) for weight in _projections(spec, Projection)}
+    if expert_rank:
+        by_projection |= {_key(weight): factors(weight, expert_rank) for weight in _projections(spec, ExpertProjection)}
     with_room = (param for param in _norms(spec) if param.tensors[0].name in norms)
     return SlotWeights(
-        {_key(weight): factors(weight) for weight in _projections(spec)},
+        by_projection,
         {_key(param): Spec((_layers_of(param), *param.shape()), np.float32) for param in with_room},
     )
 
@@ -61,6 +69,16 @@ def slot_specs(spec: ModelSpec, shards: int, rank: int, dtype: np.dtype, norms: 
 def norms_changed_by(adapter: StoredAdapter, spec: ModelSpec) -> set[str]:
     """Returns the names, within a layer, of the norms' tensors that the adapter changes."""
     return {tensor.name for param in _norms(spec) for name, tensor in param.named_tensors() if adapter.changes(name)}
+
+
+def expert_rank_of(adapter: StoredAdapter, spec: ModelSpec) -> int:
+    """Returns the least `expert_rank` whose slots hold the adapter. Only shapes are read."""
+    ranks = (
+        adapter.rank_on_expert(name.removesuffix(".weight"), weight.experts, len(weight.tensors))
+        for weight in _projections(spec, ExpertProjection)
+        for name, _ in weight.named_tensors()
+    )
+    return max(ranks, default=0)
 
 
 def with_adapters(
@@ -73,6 +91,9 @@ def with_adapters(
             weight = _weight_of(declared)
             lora = LoraBatch(*slots.factors[_key(weight)], slot_of_token, may_loop)
             return replace(node, lora=lora if weight.layer_prefixes else lora.at_layer(jnp.int32(0)))
+        if isinstance(declared, ExpertProjection):
+            factors = slots.factors.get(_key(_weight_of(declared)))
+            return replace(node, lora=ExpertLoraBatch(*factors, slot_of_token, may_loop)) if factors else node
         changes = slots.norms.get(_key(declared))
         if changes is None:
             return node
@@ -88,14 +109,13 @@ def read_slot(
 ) -> SlotWeights:
     """Reads an adapter into the shapes of `specs`, with the shards end to end on the first axis.
 
-    `read` gives the base model's tensors.
+    `read` gives the base model's tensors. The caller has checked `expert_rank_of`.
     """
     by_shard = jax.tree.map(lambda one: np.zeros((shards, *one.shape), one.dtype), specs)
-    for weight in _projections(spec):
-        for layer, names in enumerate(weight.names()):
-            _fill_layer(
-                Factors(*(one[:, layer] for one in by_shard.factors[_key(weight)])), weight, names, adapter, read
-            )
+    for weight in _projections(spec, Projection | ExpertProjection):
+        if factors := by_shard.factors.get(_key(weight)):
+            for place in weight.places(shards):
+                _fill_place(Factors(*(one[:, place.row] for one in factors)), weight, place, adapter, read)
     for param in _norms(spec):
         for layer, (name, tensor) in enumerate(param.named_tensors()):
             saved = adapter.take(name, tensor.shape)
@@ -113,25 +133,27 @@ def read_slot(
     return jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), by_shard)
 
 
-def _fill_layer(by_shard: Factors, weight: Param, names: list[str], adapter: StoredAdapter, read: ReadTensor) -> None:
+def _fill_place(by_shard: Factors, weight: Param, place: Place, adapter: StoredAdapter, read: ReadTensor) -> None:
     shards, inner_size, _ = by_shard.a.shape
-    max_rank = inner_size // len(names)
-    outputs = slice(0, 0)
-    for number, (name, tensor) in enumerate(zip(names, weight.tensors, strict=True)):
+    max_rank = inner_size // len(place.names)
+    outputs = inner = slice(0, 0)
+    last_a = np.empty(0)
+    for name, tensor in zip(place.names, weight.tensors, strict=True):
         outputs = slice(outputs.stop, outputs.stop + tensor.shard_shape(shards)[0])
-        module = name.removesuffix(".weight")
-        low_rank = adapter.low_rank(module, tensor.shape)
+        low_rank = adapter.low_rank_of(name, tensor, weight.experts)
         if low_rank is None:
             continue
         rank = len(low_rank.a)
-        if rank > max_rank:
-            raise ValueError(f"{module} has the rank {rank}; max_lora_rank is {max_rank}.")
+        if weight.experts == 1 and rank > max_rank:
+            raise ValueError(f"{name.removesuffix('.weight')} has the rank {rank}; max_lora_rank is {max_rank}.")
         gains = np.zeros(tensor.shape[0], np.float32)
         if low_rank.magnitude is not None:
             gains = low_rank.factors_for(read_whole(read, name, tensor)) - 1
 
-        inner = slice(number * max_rank, number * max_rank + rank)
-        for shard in range(shards):
+        if not np.array_equal(low_rank.a, last_a):
+            inner = slice(inner.stop, inner.stop + rank)
+        last_a = low_rank.a
+        for shard in place.shards:
             # A has the projection's inputs and B its outputs, so one of them is split as the weight is.
             share = tensor.share(shard, shards)
             own_outputs, own_inputs = (share, slice(None)) if tensor.axis == 0 else (slice(None), share)
@@ -140,11 +162,12 @@ def _fill_layer(by_shard: Factors, weight: Param, names: list[str], adapter: Sto
             by_shard.gains[shard, outputs] = gains[own_outputs]
 
 
-def _projections(spec: ModelSpec) -> list[Param]:
-    return [_weight_of(node) for node in jax.tree.leaves(spec.params(), _is_projection) if _is_projection(node)]
+def _projections(spec: ModelSpec, kind: type | UnionType) -> list[Param]:
+    nodes: list[Any] = jax.tree.leaves(spec.params(), _is_projection)
+    return [_weight_of(node) for node in nodes if isinstance(node, kind)]
 
 
-def _weight_of(projection: Projection) -> Param:
+def _weight_of(projection: Projection | ExpertProjection) -> Param:
     """Returns a projection's weight as one matrix, though a quantized checkpoint may hold it in parts."""
     parts = [param for param in params_in(projection.weight) if param.role is not Role.ORDER]
     return replace(parts[0], tensors=tuple(tensor for part in parts for tensor in part.tensors))
@@ -166,4 +189,4 @@ def _layers_of(param: Param) -> int:
 
 
 def _is_projection(node: Any) -> bool:
-    return isinstance(node, Projection)
+    return isinstance(node, Projection | ExpertProjection)

@@ -1,6 +1,7 @@
 """Reads a PEFT adapter's files under the model's own names. Every tensor must find a use, or the adapter is refused."""
 
 import hashlib
+import math
 import re
 from collections.abc import Iterable, Set
 from typing import Any, NamedTuple, Protocol
@@ -8,10 +9,13 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from jaxtyping import Float, Int
 
-from intarsia.model.adapters.options import HOW_TO_MERGE, check_options, check_targets
+from intarsia.model.adapters import fused_experts
+from intarsia.model.adapters.fused_experts import ExpertMatrix, FusedFactors
+from intarsia.model.adapters.options import HOW_TO_MERGE, check_options, check_targets, targets_parameter
 from intarsia.model.loading.tensor_names import find_name, our_name
 from intarsia.model.loading.tensor_reader import ReadTensor, TensorReader
 from intarsia.model.loading.weight_files import OpenTensor, check_float
+from intarsia.model.params import CheckpointTensor
 
 # peft wraps a model, and so do torch.compile, DDP, FSDP and activation checkpointing. Each shows in the names.
 _AROUND_MODEL = re.compile(r"^(module\.|_orig_mod\.)*(base_model\.model\.)?|(_orig_mod|_\w+_wrapped_module)\.")
@@ -60,6 +64,15 @@ class LowRank(NamedTuple):
         return merged if self.magnitude is None else merged * self.factors_for(weight)[:, None]
 
 
+class _Fused(NamedTuple):
+    """Says where an adapter keeps one expert's factors, among those of all the layer's experts."""
+
+    expert: ExpertMatrix
+    names: tuple[str, str]  # These are A's and B's.
+    stored_module: str
+    parameter: str
+
+
 class AdapterFiles(Protocol):
     """The source of an adapter's config and tensors: a `Checkpoint`, or what stands for one in memory."""
 
@@ -80,6 +93,8 @@ class StoredAdapter:
         self._owners = set(map(_owner_of, self._stored_names))
         self._unused = dict(self._stored_names)
         self._digests: dict[str, bytes] = {}
+        # A layer's experts are read one after another, so the factors that they share are kept in between.
+        self._last_fused: tuple[tuple[str, str], FusedFactors] | None = None
 
     def digest(self) -> bytes:
         """Hashes the tensors that have been taken, and the options that say how they apply."""
@@ -88,7 +103,16 @@ class StoredAdapter:
 
     def changes(self, name: str) -> bool:
         """Returns True if the adapter holds anything for this tensor of the model. Nothing is read."""
-        return find_name(name, self._owners) is not None
+        module = name.removesuffix(".weight")
+        return find_name(name, self._owners) is not None or self._find_fused(module) is not None
+
+    def rank_on_expert(self, module: str, experts: int, matrices: int) -> int:
+        """Returns the rank on one expert's matrix, or 0. The rank of a parameter is divided among its `matrices`."""
+        fused = self._find_fused(module)
+        shape = self.shape_of(fused.names[0] if fused else f"{module}.{_FACTORS[0]}")
+        if not shape:
+            return 0
+        return -(-shape[0] // (experts * matrices)) if fused else shape[0]
 
     def shape_of(self, name: str) -> tuple[int, ...] | None:
         found = find_name(name, self._stored_names)
@@ -114,6 +138,19 @@ class StoredAdapter:
         self._digests[found] = hashlib.sha256(values.tobytes()).digest()
         return values
 
+    def low_rank_of(self, name: str, tensor: CheckpointTensor, experts: int) -> LowRank | None:
+        """Returns the LoRA of a declared tensor, or None. If it is an expert's, `experts` counts its layer's."""
+        module = name.removesuffix(".weight")
+        fused = self._find_fused(module)
+        if fused is None:
+            return self.low_rank(module, (tensor.shape[0], math.prod(tensor.shape[1:])))
+        last = self._last_fused
+        if last is None or last[0] != fused.names:
+            last = self._last_fused = fused.names, self._read_fused(fused, tensor, experts)
+        _, factors = last
+        own_outputs, _ = fused.expert.outputs_in(fused.parameter, tensor.shape[0])
+        return LowRank(factors.a[fused.expert.number], factors.b[fused.expert.number, own_outputs], None)
+
     def low_rank(self, module: str, shape: tuple[int, ...], of_embedding: bool = False) -> LowRank | None:
         """Returns the LoRA of a matrix of (outputs, inputs), or None. For an embedding, those are (hidden, vocab)."""
         names = [f"{module}.{factor}" for factor in (_EMBEDDING_FACTORS if of_embedding else _FACTORS)]
@@ -125,7 +162,10 @@ class StoredAdapter:
         stored_name = self._stored_names[found[0]]
         if a.shape[1] != shape[1] or b.shape != (shape[0], len(a)):
             raise ValueError(f"{stored_name} and its B are {a.shape} and {b.shape}; this model's is {shape}.")
-        scale = self._scale(_module_of(stored_name), rank=len(a))
+        target = _module_of(stored_name)
+        if targets_parameter(self.options, f"{target}.weight"):
+            target += ".weight"
+        scale = self._scale(target, rank=len(a))
         if not self.options.get("use_dora"):
             return LowRank(a, b * scale, None)
         magnitude = self.take(f"{module}.lora_magnitude_vector")
@@ -161,6 +201,32 @@ class StoredAdapter:
             if base_name in served and self._equals_base(name, base_name, read):
                 continue
             raise ValueError(f"It holds {stored_name}, which is not supported. {HOW_TO_MERGE}")
+
+    def _find_fused(self, module: str) -> _Fused | None:
+        expert = ExpertMatrix.of(module) if self.options.get("target_parameters") else None
+        outer = expert and find_name(f"{expert.experts}.{_FACTORS[0]}", self._stored_names)
+        if not (expert and outer):
+            return None
+        stored_module = _module_of(self._stored_names[outer])
+        parameter = expert.parameter(self.options, stored_module)
+        wrapper = expert.wrapper(self.options, stored_module)
+        a, b = (find_name(f"{wrapper}.{factor}", self._stored_names) for factor in _FACTORS)
+        return _Fused(expert, (a, b), stored_module, parameter) if parameter and a and b else None
+
+    def _read_fused(self, fused: _Fused, tensor: CheckpointTensor, experts: int) -> FusedFactors:
+        _, outputs = fused.expert.outputs_in(fused.parameter, tensor.shape[0])
+        shape = outputs, tensor.shape[1]
+        a, b = (np.asarray(self.take(name, (None, None))) for name in fused.names)
+        rank, rest = divmod(len(a), experts)
+        if rest or not rank or len(a) != b.shape[1] or (len(b), a.shape[1]) not in (shape, shape[::-1]):
+            raise ValueError(
+                f"{self._stored_names[fused.names[0]]} and its B are {a.shape} and {b.shape}; "
+                f"this model's {fused.parameter} is {(experts, *shape)}."
+            )
+        scale = self._scale(f"{fused.stored_module}.{fused.parameter}", rank)
+        factors = fused_experts.by_expert(a, b * scale, experts)
+        may_be_swapped = fused_experts.is_from_before_upright(self.options) and not tensor.transposed
+        return fused_experts.upright(factors, shape, may_be_swapped)
 
     def _equals_base(self, name: str, base_name: str, read: ReadTensor) -> bool:
         saved = np.asarray(self.take(name))

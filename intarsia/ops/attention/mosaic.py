@@ -14,8 +14,8 @@ from intarsia.ops.attention import mosaic_kernels
 from intarsia.ops.attention.contract import AttentionCall, HeadShape
 from intarsia.ops.attention.gpu import Attended, GpuAttention, heads_per_group
 from intarsia.ops.attention.gpu_plan import BlockSizes, GpuPlan, Work
-from intarsia.ops.attention.padding import PaddedColumns, pad_heads
 from intarsia.ops.attention.mosaic_kernels import HEAD_MULTIPLE, Inputs, Tiled
+from intarsia.ops.attention.padding import PaddedColumns, pad_heads
 from intarsia.ops.attention.xla import write_tokens
 from intarsia.ops.integers import round_up
 from intarsia.ops.mosaic import TILE_ROWS, WARP_ROWS, WARPGROUP_ROWS, Mosaic, check_available, padded_rows

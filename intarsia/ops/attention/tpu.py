@@ -16,8 +16,8 @@ from jaxtyping import Float
 
 from intarsia.ops.attention import tpu_attention, tpu_write
 from intarsia.ops.attention.contract import AttentionCall, HeadShape, ragged_index
-from intarsia.ops.attention.padding import PaddedColumns, pad_heads
 from intarsia.ops.attention.kernel import AttentionKernel
+from intarsia.ops.attention.padding import PaddedColumns, pad_heads
 from intarsia.ops.dtypes import narrowed
 from intarsia.ops.integers import ceil_div, clamp, round_up
 from intarsia.ops.tpu_layout import LANES

@@ -10,8 +10,9 @@ import numpy as np
 from jax import Array, lax
 
 from intarsia.ops.cpu.build import Library
+from intarsia.ops.experts.contract import Pairs
 from intarsia.ops.integers import ceil_div
-from intarsia.ops.tokenwise.lora import LoraBatch
+from intarsia.ops.tokenwise.lora import ExpertLoraBatch, LoraBatch
 from intarsia.ops.tokenwise.xla import Activation, Tokenwise, exact_gelu
 
 _TILE_TOKENS = 8
@@ -67,6 +68,9 @@ class CpuTokenwise(Tokenwise):
         result = jax.ShapeDtypeStruct(y.shape, y.dtype)
         kernel = jax.ffi.ffi_call(self.library.target("add_lora"), result, input_output_aliases={1: 0})
         return kernel(x, y, lora.a, lora.b, lora.gains, lora.slot_of_token, lora.layer)
+
+    def add_expert_lora(self, lora: ExpertLoraBatch, x: Array, y: Array, first: Array, pairs: Pairs) -> Array:
+        return self.add_lora(lora.by_pair(first, pairs), x, y)
 
     def _call(self, kernel: str, width: int, x: Array, *others: Any, **attributes: Any) -> Array:
         """Calls a kernel whose result has the shape of `x`, but with a last axis of `width`."""

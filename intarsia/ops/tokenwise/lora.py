@@ -1,4 +1,4 @@
-"""Applies adapters to a projection, a norm or an embedding, in a step whose tokens use different adapters."""
+"""Applies adapters to a projection, experts, a norm or an embedding, in a step whose tokens use different adapters."""
 
 from dataclasses import replace
 from functools import partial
@@ -9,6 +9,9 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Float, Int
 
+from intarsia.ops.dtypes import precision_for
+from intarsia.ops.experts.contract import Pairs, Tiles
+from intarsia.ops.integers import ceil_div
 from intarsia.ops.matmul.linear import CustomMatrix, Matrix, Stacked, linear, take_rows
 
 
@@ -53,6 +56,66 @@ class LoraBatch(Stacked):
         is_own = self.slot_of_token[:, None] == jnp.arange(slots * rank) // rank
         y += linear(jnp.where(is_own, linear(x, a), 0), b.T)
         return _gained(y, _by_token(self.gains[:, self.layer], self.slot_of_token))
+
+
+@struct.dataclass
+class ExpertLoraBatch:
+    """The factors of one projection in every expert of every layer, for every adapter slot."""
+
+    a: Float[Array, "slots matrices rank in"]
+    b: Float[Array, "slots matrices rank out"]
+    gains: Float[Array, "slots matrices out"]
+    slot_of_token: Int[Array, " tokens"]
+    may_branch: bool = struct.field(pytree_node=False)  # This is as `LoraBatch.may_loop`.
+
+    def add(
+        self, x: Float[Array, "pairs in"], y: Float[Array, "pairs out"], first: Int[Array, ""], pairs: Pairs
+    ) -> Float[Array, "pairs out"]:
+        """Adds each pair's LoRA. The layer's experts have the matrices from `first` on."""
+        adapted = partial(self._add_by_tiles, x, first=first, pairs=pairs)
+        if not self.may_branch:
+            return adapted(y)
+        return lax.cond((self.slot_of_token >= 0).any(), adapted, lambda y: y, y)
+
+    def by_pair(self, first: Int[Array, ""], pairs: Pairs) -> LoraBatch:
+        """Returns a batch whose tokens are the pairs, and in which each matrix of each slot is a slot of its own."""
+        slots, matrices, _ = self.gains.shape
+        slot = self._slot_of_pair(pairs)
+        own = jnp.where(slot >= 0, slot * matrices + first + pairs.expert, -1)
+        a, b, gains = (one.reshape(slots * matrices, 1, *one.shape[2:]) for one in (self.a, self.b, self.gains))
+        return LoraBatch(a, b, gains, own, self.may_branch, layer=jnp.int32(0))
+
+    def _add_by_tiles(self, x: Array, y: Array, first: Array, pairs: Pairs) -> Array:
+        """Multiplies each tile of one expert's pairs by that expert's factors in all slots, in one batched matmul.
+
+        Each pair keeps its own slot's share. A tile is as large as the mean group, so there are at most two an expert.
+        """
+        size = ceil_div(len(x), len(pairs.group_sizes))
+        tiles = Tiles.of(pairs.group_sizes, len(x), size)
+        pair_in_tile = jnp.minimum(tiles.start[:, None] + jnp.arange(size), len(x) - 1)
+        slot = self._slot_of_pair(pairs)
+        is_own = slot[pair_in_tile][:, :, None] == jnp.arange(len(self.a))
+
+        def of_tiles(factors: Float[Array, "slots matrices rank size"]) -> Float[Array, "slots tiles rank size"]:
+            # XLA may transpose all the factors to gather along any axis but the first.
+            slots, matrices, rank, width = factors.shape
+            return factors.reshape(-1, rank, width)[jnp.arange(slots)[:, None] * matrices + first + tiles.expert]
+
+        multiply = partial(jnp.einsum, precision=precision_for(x.dtype), preferred_element_type=jnp.float32)
+        inner = multiply("tpi,stri->tpsr", x[pair_in_tile], of_tiles(self.a))
+        inner = jnp.where(is_own[..., None], inner, 0).astype(x.dtype)
+        change = multiply("tpsr,stro->tpo", inner, of_tiles(self.b))
+
+        # A group's last tile is padded, which moves the pairs of all later groups back.
+        padding = -pairs.group_sizes % size
+        place = jnp.arange(len(x)) + (jnp.cumsum(padding) - padding)[pairs.expert]
+        adapted = _gained(y + change.reshape(-1, y.shape[1])[place], self.gains[slot, first + pairs.expert])
+        return jnp.where(slot[:, None] >= 0, adapted, y)
+
+    def _slot_of_pair(self, pairs: Pairs) -> Int[Array, " pairs"]:
+        """Returns -1 for the base model, and for the pairs that are in no group."""
+        is_grouped = jnp.arange(len(pairs.token)) < pairs.group_sizes.sum()
+        return jnp.where(is_grouped, self.slot_of_token[pairs.token], -1)
 
 
 @struct.dataclass

@@ -10,7 +10,8 @@ from jaxtyping import Float, Int
 
 from intarsia.ops import sampling
 from intarsia.ops.dtypes import precision_for
-from intarsia.ops.tokenwise.lora import LoraBatch
+from intarsia.ops.experts.contract import Pairs
+from intarsia.ops.tokenwise.lora import ExpertLoraBatch, LoraBatch
 
 Activation = Callable[[Array], Array]
 
@@ -60,3 +61,13 @@ class Tokenwise:
 
     def add_lora(self, lora: LoraBatch, x: Float[Array, "tokens in"], y: Float[Array, "tokens out"]) -> Array:
         return lora.add(x, y)
+
+    def add_expert_lora(
+        self,
+        lora: ExpertLoraBatch,
+        x: Float[Array, "pairs in"],
+        y: Float[Array, "pairs out"],
+        first: Int[Array, ""],
+        pairs: Pairs,
+    ) -> Float[Array, "pairs out"]:
+        return lora.add(x, y, first, pairs)

@@ -88,6 +88,9 @@ class EngineConfig:
     lora_modules: dict[str, Any] | None = option(None, "NAME=PATH of adapters that requests may name.")
     max_loras: int = option(4, "Different adapters in one step.", least=1)
     max_lora_rank: int = option(16, "The highest rank of an adapter.", least=1)
+    max_lora_expert_rank: int | None = option(
+        None, "The highest rank of an adapter on experts. Default: what lora_modules need, or else 0.", least=0
+    )
     max_lora_weight_bytes: int | None = option(
         None,
         "For each adapter's own embedding, head and tower. Default: no limit on CPU, else for lora_modules.",

@@ -98,6 +98,7 @@ _LACKING_AT_ANY_VALUE = (
     "kv_events_config",
     "kv_transfer_config",
     "logits_processors",
+    "lora_target_modules",
     "mamba_block_size",
     "mamba_cache_dtype",
     "mamba_cache_mode",
@@ -159,6 +160,7 @@ _ADVICE = {
     "data_parallel_size": "Run several replicas instead.",
     "enable_sleep_mode": "To free the device's memory, close the LLM and start another later.",
     "language_model_only": "Set limit_mm_per_prompt to {'image': 0} instead.",
+    "lora_target_modules": "Every dense projection has room for LoRA, and max_lora_expert_rank sets the experts'.",
 }
 
 

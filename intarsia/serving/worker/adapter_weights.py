@@ -35,10 +35,12 @@ def room_for_adapters(options: EngineConfig, checkpoint: Checkpoint, model: Serv
     adapters = []
     norms: set[str] = set()
     vocab_size = model.spec.vocab_size
+    expert_rank = 0
     for name, path in (options.lora_modules or {}).items():
         with naming_adapter(name):
             adapter = StoredAdapter(checkpoint.beside(path))
             vocab_size = max(vocab_size, vocabulary.vocab_size_of(adapter, model.spec))
+            expert_rank = max(expert_rank, slots.expert_rank_of(adapter, model.spec))
         norms |= slots.norms_changed_by(adapter, model.spec)
         adapters.append(adapter)
     added_tokens = vocab_size - model.spec.vocab_size
@@ -46,7 +48,9 @@ def room_for_adapters(options: EngineConfig, checkpoint: Checkpoint, model: Serv
     if weight_bytes is None and not model.on_cpu:
         widest = replace(model, spec=with_added_tokens(model.spec, added_tokens))
         weight_bytes = max((_most_bytes(adapter, widest) for adapter in adapters), default=0)
-    return AdapterRoom(tuple(sorted(norms)), added_tokens, weight_bytes)
+    if options.max_lora_expert_rank is not None:
+        expert_rank = options.max_lora_expert_rank
+    return AdapterRoom(tuple(sorted(norms)), added_tokens, weight_bytes, expert_rank)
 
 
 def with_added_tokens(spec: ModelSpec, count: int) -> ModelSpec:
@@ -60,6 +64,11 @@ def read_adapter(stored: StoredAdapter, model: ServedModel, limits: Limits, read
         raise ValueError(
             f"It has {vocab_size} tokens where the engine has {spec.vocab_size}, and room for added tokens is made "
             "only at the start: name it in lora_modules, and give its tokenizer as tokenizer."
+        )
+    if (expert_rank := slots.expert_rank_of(stored, spec)) > limits.adapter_room.expert_rank:
+        raise ValueError(
+            f"It has LoRA on experts, which needs a max_lora_expert_rank of {expert_rank}; the engine's is "
+            f"{limits.adapter_room.expert_rank}. Raise that option, or leave it out and name the adapter in lora_modules."
         )
     slot = slots.read_slot(stored, spec, read, adapter_specs(model, limits), model.shards)
     embedding, head = vocabulary.read_vocabulary(stored, spec, read)

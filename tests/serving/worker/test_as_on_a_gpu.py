@@ -14,7 +14,7 @@ from intarsia.model.loading.dummy import DummyReader
 from intarsia.model.loading.weight_formats import Formats
 from intarsia.ops.matmul.kernel import XlaMatmul
 from intarsia.serving.worker.startup import bootstrap
-from tests.support.adapted import save_adapter
+from tests.support.adapted import on_fused_experts, save_adapter
 from tests.support.backends import cpu_mesh
 from tests.support.own_code import assert_own_code_matches_a_plain_loop
 from tests.support.reference import assert_draws_stay_within_top_k_and_top_p, greedy
@@ -60,6 +60,16 @@ def test_adapters_and_draws_beside_the_base_model(start_as_gpu, folder_of, refer
     for own, output in zip(references, outputs, strict=True):
         own.assert_same(output, reference.embed(IDS))
     assert_draws_stay_within_top_k_and_top_p(llm, reference, IDS[:5])
+
+
+@pytest.mark.slow
+def test_an_adapter_on_experts_beside_the_base_model(start_as_gpu, folder_of, reference_of, tmp_path):
+    references = [reference_of("mixtral"), save_adapter(folder_of("mixtral"), tmp_path, on_fused_experts())]
+    options = {"attention_backend": "xla", "tensor_parallel_size": 2, "enable_expert_parallel": False}
+    llm = start_as_gpu("mixtral", enable_lora=True, lora_modules={"tuned": tmp_path}, **options)
+    outputs = llm.generate([IDS] * 2, greedy(), lora_request=[None, LoRARequest("tuned")])
+    for own, output in zip(references, outputs, strict=True):
+        own.assert_same(output, own.embed(IDS))
 
 
 @pytest.mark.parametrize("is_int8", [False, True])

@@ -15,11 +15,12 @@ _MOST_DRAFTING = 64  # A larger batch leaves no arithmetic over for drafts.
 
 @dataclass(frozen=True)
 class AdapterRoom:
-    """What adapters may change, beyond LoRA and DoRA on the language model's projections."""
+    """What adapters may change, beyond LoRA and DoRA on the language model's dense projections."""
 
     norms: tuple[str, ...] = ()  # These are the names of the norms' tensors within a layer.
     added_tokens: int = 0
     weight_bytes: int | None = 0  # A slot's embedding, head and towers get this much on each device, or None for any.
+    expert_rank: int = 0  # With 0, experts have no room for LoRA.
 
 
 @dataclass(frozen=True)

@@ -93,7 +93,10 @@ class Lora(DeviceFeature):
 
 
 def adapter_specs(model: ServedModel, limits: Limits) -> SlotWeights:
-    return slot_specs(model.spec, model.shards, limits.adapter_rank, limits.activation_dtype, limits.adapter_room.norms)
+    room = limits.adapter_room
+    return slot_specs(
+        model.spec, model.shards, limits.adapter_rank, room.expert_rank, limits.activation_dtype, room.norms
+    )
 
 
 def set_adapter(slots: SlotWeights, adapter_slot: Int[Array, ""], weights: SlotWeights) -> SlotWeights:

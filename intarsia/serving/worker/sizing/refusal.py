@@ -41,7 +41,7 @@ def _remedies(options: EngineConfig, model: ServedModel, limits: Limits, memory:
     remedies = {
         "kv_cache": f"lower {cache_option(options)}",
         "tower_weights": "set their counts to 0 in limit_mm_per_prompt, or name fewer encoders",
-        "adapters": "lower max_loras, max_lora_rank or max_lora_weight_bytes",
+        "adapters": "lower max_loras, max_lora_rank, max_lora_expert_rank or max_lora_weight_bytes",
         "snapshots": "lower state_cache_bytes",
     }
     if options.max_num_seqs:

@@ -5,7 +5,7 @@ The bound comes from shapes and not from compiled programs, because those depend
 
 import math
 
-from intarsia.model.params import Role, activation_width, params_in
+from intarsia.model.params import Param, Role, activation_width, params_in
 from intarsia.serving.engine.batch.limits import Limits
 from intarsia.serving.types.hook import AT_LOGITS
 from intarsia.serving.worker.served_model import ServedModel
@@ -66,4 +66,14 @@ def _backbone_bytes(model: ServedModel, limits: Limits) -> int:
     matrices = [param for own in by_kind_of_layer for param in own if param.role is Role.MATRIX]
     quantized = [param for param in matrices if param.scheme() or model.is_int8]
     widened = max((math.prod(param.shape(model.shards)) for param in quantized), default=0)
-    return activations + (copied + widened) * model.weight_dtype.itemsize
+    adapting = max((_expert_lora_bytes(param, model, limits) for param in matrices if param.experts > 1), default=0)
+    return activations + adapting + (copied + widened) * model.weight_dtype.itemsize
+
+
+def _expert_lora_bytes(weight: Param, model: ServedModel, limits: Limits) -> int:
+    """Bounds the tiles of pairs and their factors, which come to twice the pairs and twice one layer's factors."""
+    inner = limits.adapter_slots * limits.adapter_room.expert_rank * len(weight.tensors)
+    if not inner:
+        return 0
+    lines = limits.token_budget * weight.top_k + weight.shard_experts(model.shards) * inner
+    return 2 * _FLOAT32_BYTES * lines * sum(weight.shape(model.shards))
