@@ -6,7 +6,6 @@ asked for. A norm has room only if an adapter that was named at the start change
 
 from collections.abc import Collection
 from dataclasses import replace
-from types import UnionType
 from typing import Any, NamedTuple
 
 import jax
@@ -112,7 +111,7 @@ def read_slot(
     `read` gives the base model's tensors. The caller has checked `expert_rank_of`.
     """
     by_shard = jax.tree.map(lambda one: np.zeros((shards, *one.shape), one.dtype), specs)
-    for weight in _projections(spec, Projection | ExpertProjection):
+    for weight in _projections(spec, Projection, ExpertProjection):
         if factors := by_shard.factors.get(_key(weight)):
             for place in weight.places(shards):
                 _fill_place(Factors(*(one[:, place.row] for one in factors)), weight, place, adapter, read)
@@ -162,9 +161,9 @@ def _fill_place(by_shard: Factors, weight: Param, place: Place, adapter: StoredA
             by_shard.gains[shard, outputs] = gains[own_outputs]
 
 
-def _projections(spec: ModelSpec, kind: type | UnionType) -> list[Param]:
+def _projections(spec: ModelSpec, *kinds: type[Projection | ExpertProjection]) -> list[Param]:
     nodes: list[Any] = jax.tree.leaves(spec.params(), _is_projection)
-    return [_weight_of(node) for node in nodes if isinstance(node, kind)]
+    return [_weight_of(node) for node in nodes if isinstance(node, kinds)]
 
 
 def _weight_of(projection: Projection | ExpertProjection) -> Param:

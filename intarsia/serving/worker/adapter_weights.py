@@ -65,10 +65,12 @@ def read_adapter(stored: StoredAdapter, model: ServedModel, limits: Limits, read
             f"It has {vocab_size} tokens where the engine has {spec.vocab_size}, and room for added tokens is made "
             "only at the start: name it in lora_modules, and give its tokenizer as tokenizer."
         )
-    if (expert_rank := slots.expert_rank_of(stored, spec)) > limits.adapter_room.expert_rank:
+    expert_rank = slots.expert_rank_of(stored, spec)
+    most = limits.adapter_room.expert_rank
+    if expert_rank > most:
         raise ValueError(
-            f"It has LoRA on experts, which needs a max_lora_expert_rank of {expert_rank}; the engine's is "
-            f"{limits.adapter_room.expert_rank}. Raise that option, or leave it out and name the adapter in lora_modules."
+            f"It has LoRA on experts, which needs a max_lora_expert_rank of {expert_rank}; the engine's is {most}. "
+            "Raise that option, or leave it out and name the adapter in lora_modules."
         )
     slot = slots.read_slot(stored, spec, read, adapter_specs(model, limits), model.shards)
     embedding, head = vocabulary.read_vocabulary(stored, spec, read)
