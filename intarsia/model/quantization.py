@@ -1,7 +1,7 @@
 """Reads a checkpoint's `quantization_config`. A scheme that we lack is refused here, before any weight is fetched.
 
-Which modules are quantized, and in what groups, is in the end read from the weight files. `expected` and `skipped`
-stand in for those files when there are none: for dummy weights, and for `intarsia compile`.
+Which modules are quantized, and in what groups, is in the end read from the weight files. `expected`, `skipped` and
+`by_module` stand in for those files when there are none: for dummy weights, and for `intarsia compile`.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -15,14 +15,22 @@ from intarsia.ops.quantization import Scheme
 
 WHOLE = 2**30  # As the size of a group or a block, this means all of that axis.
 MXFP4 = Scheme(FP4, 32, POWER_OF_TWO)
-_SUPPORTED = "FP8 (E4M3), MXFP4, and 4-bit integers from compressed-tensors, AWQ or GPTQ"
-_SPELLINGS = {"compressed_tensors": "compressed-tensors", "modelopt_fp8": "modelopt", "modelopt_mixed": "modelopt"}
-_MODELOPT_BLOCKS = {"FP8": WHOLE, "FP8_PER_CHANNEL_PER_TOKEN": WHOLE, "FP8_PB_WO": 128}
+NVFP4 = Scheme(FP4, 16, FP8, has_output_scales=True)
+_SUPPORTED = "FP8 (E4M3), MXFP4, NVFP4, and 4-bit integers from compressed-tensors, AWQ or GPTQ"
+_SPELLINGS = {
+    "compressed_tensors": "compressed-tensors",
+    "modelopt_fp4": "modelopt",
+    "modelopt_fp8": "modelopt",
+    "modelopt_mixed": "modelopt",
+}
+_MODELOPT_FP8_BLOCKS = {"FP8": WHOLE, "FP8_PER_CHANNEL_PER_TOKEN": WHOLE, "FP8_PB_WO": 128}
+_MODELOPT_NVFP4 = ("NVFP4", "W4A16_NVFP4")  # These differ only in their activations.
 _COMPRESSED_FORMATS = (
     "float-quantized",
     "naive-quantized",
     "pack-quantized",
     "mxfp4-pack-quantized",
+    "nvfp4-pack-quantized",
     "mixed-precision",
 )
 
@@ -32,8 +40,10 @@ class Quantization:
     method: str  # This is vLLM's name for the method.
     expected: Scheme
     skipped: tuple[str, ...]  # Each is a module's name with * for any text, or a regular expression after "re:".
-    block_outputs: int = 1  # This many outputs share a scale.
+    fp8_block: tuple[int, int] = (1, WHOLE)  # In an FP8 matrix, this many outputs and inputs share a scale.
     zero_point_offset: int = 0  # The stored zero points are too small by this much.
+    # If the config lists its quantized modules, these are their names and schemes, and no other module is quantized.
+    by_module: tuple[tuple[str, Scheme], ...] = ()
 
 
 def find_quantization_config(config: Mapping[str, Any]) -> Any:
@@ -88,7 +98,8 @@ def _plain_weights(method: str) -> Quantization:
 def _fp8(config: Mapping[str, Any], dtype: np.dtype) -> Quantization:
     _check("fp8", config, fmt=("e4m3",), expert_dtype=("fp8",))
     outputs, inputs = config.get("weight_block_size") or (WHOLE, WHOLE)
-    return Quantization("fp8", _fp8_scheme(inputs), _names(config, "modules_to_not_convert", "ignored_layers"), outputs)
+    skipped = _names(config, "modules_to_not_convert", "ignored_layers")
+    return Quantization("fp8", _fp8_scheme(inputs), skipped, (outputs, inputs))
 
 
 def _fbgemm_fp8(config: Mapping[str, Any], dtype: np.dtype) -> Quantization:
@@ -99,15 +110,24 @@ def _modelopt(config: Mapping[str, Any], dtype: np.dtype) -> Quantization:
     config = config.get("quantization") or config  # hf_quant_config.json has one more level.
     if not config.get("quant_algo"):
         return _plain_weights("modelopt")
-    layers = [config]
+    by_module = {}
     if config["quant_algo"] == "MIXED_PRECISION":
-        layers = list((config.get("quantized_layers") or {}).values()) or layers
-    algorithms = [str(layer["quant_algo"]).upper() for layer in layers]
-    for algorithm in algorithms:
-        if algorithm not in _MODELOPT_BLOCKS:
-            _refuse(f"modelopt's {algorithm}")
-    block = _MODELOPT_BLOCKS[algorithms[0]]
-    return Quantization("modelopt", _fp8_scheme(block), _names(config, "ignore", "exclude_modules"), block)
+        by_module = {name: _modelopt_scheme(layer) for name, layer in (config.get("quantized_layers") or {}).items()}
+    schemes = list(by_module.values()) or [_modelopt_scheme(config)]
+    block = next((scheme.group_size for scheme in schemes if scheme.element == FP8), WHOLE)
+    skipped = _names(config, "ignore", "exclude_modules")
+    return Quantization("modelopt", schemes[0], skipped, (block, block), by_module=tuple(by_module.items()))
+
+
+def _modelopt_scheme(config: Mapping[str, Any]) -> Scheme:
+    """Reads the scheme of a whole checkpoint, or of one of its `quantized_layers`."""
+    algorithm = str(config["quant_algo"]).upper()
+    if algorithm in _MODELOPT_FP8_BLOCKS:
+        return _fp8_scheme(_MODELOPT_FP8_BLOCKS[algorithm])
+    if algorithm not in _MODELOPT_NVFP4:
+        _refuse(f"modelopt's {algorithm}")
+    _check(f"modelopt's {algorithm}", config, group_size=(NVFP4.group_size,), pre_quant_scale=(False,))
+    return NVFP4
 
 
 def _mxfp4(config: Mapping[str, Any], dtype: np.dtype) -> Quantization:
@@ -148,8 +168,9 @@ def _compressed_tensors(config: Mapping[str, Any], dtype: np.dtype) -> Quantizat
     for part in (config, *groups):
         _check(method, part, format=_COMPRESSED_FORMATS)
     expected, *_ = [_compressed_scheme(group["weights"], dtype) for group in groups]
-    block_outputs, _ = groups[0]["weights"].get("block_structure") or (1, 1)
-    return Quantization(method, expected, _names(config, "ignore"), block_outputs)
+    blocks = filter(None, (group["weights"].get("block_structure") for group in groups))
+    outputs, inputs = next(blocks, (1, expected.group_size if expected.element == FP8 else WHOLE))
+    return Quantization(method, expected, _names(config, "ignore"), (outputs, inputs))
 
 
 def _compressed_scheme(weights: Mapping[str, Any], dtype: np.dtype) -> Scheme:
@@ -162,6 +183,9 @@ def _compressed_scheme(weights: Mapping[str, Any], dtype: np.dtype) -> Scheme:
         return Scheme(INT4, group_size, dtype, not is_symmetric, weights.get("actorder") in ("group", "dynamic", True))
     if kind == "float4" and weights.get("strategy") == "group" and group_size == MXFP4.group_size:
         return MXFP4
+    if kind == "float4" and weights.get("strategy") == "tensor_group":
+        _check("compressed-tensors' NVFP4", weights, group_size=(NVFP4.group_size,), symmetric=(True,))
+        return NVFP4
     _refuse(f"compressed-tensors' {kind} weights by {weights.get('strategy')}")
 
 

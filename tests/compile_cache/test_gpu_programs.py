@@ -102,7 +102,11 @@ def test_only_the_grouped_matmul_reads_experts(build, chip, backend, quantizatio
 @on_h100
 @pytest.mark.parametrize(
     ("model", "scheme"),
-    [(LLAMA, "fp8"), (LLAMA, "awq"), (LLAMA, "gptq"), ("qwen3-30b-a3b", "fp8"), ("gpt-oss-20b", "mxfp4")],
+    [
+        *((LLAMA, scheme) for scheme in ("fp8", "awq", "gptq", "nvfp4")),
+        *(("qwen3-30b-a3b", scheme) for scheme in ("fp8", "nvfp4")),
+        ("gpt-oss-20b", "mxfp4"),
+    ],
 )
 @pytest.mark.parametrize("backend", GPU_BACKENDS)
 def test_only_its_own_kernel_reads_a_quantized_matrix(build, chip, backend, model, scheme):
@@ -111,7 +115,11 @@ def test_only_its_own_kernel_reads_a_quantized_matrix(build, chip, backend, mode
     params = params_in(setup.model.spec.layers.params())
     packed = [param for param in params if param.scheme()]
     packed_bytes = [sizing.size_in_bytes(weight_specs(param, setup.model.formats)) for param in packed]
-    assert sum(packed_bytes) <= 1.07 * sum(param.size() * param.scheme().bits / 8 for param in packed)
+    code_bytes = sum(param.size() * param.scheme().bits / 8 for param in packed)
+    if scheme == "nvfp4":  # The format itself has a byte for every 16 codes, and we add a float for each output.
+        assert sum(packed_bytes) == sum(param.size() * (9 / 16 + 4 / param.shape()[1]) for param in packed)
+    else:
+        assert sum(packed_bytes) <= 1.07 * code_bytes
     compiled, launched = build(setup, "backbone_1")
     assert len(pallas_calls(compiled, "scaled_matmul")) == len(packed)
     plain_bytes = layer_bytes(setup) - sum(packed_bytes)

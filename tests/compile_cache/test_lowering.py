@@ -58,7 +58,13 @@ def test_a_tpus_backbone(chip, model, shards, bucket):
 
 @pytest.mark.parametrize("chip", [TPUS[0], *map(slow, TPUS[1:])])
 @pytest.mark.parametrize(
-    ("model", "scheme"), [("gpt-oss-20b", "mxfp4"), slow("llama-3.1-8b", "gptq"), slow("qwen3-30b-a3b", "fp8")]
+    ("model", "scheme"),
+    [
+        ("gpt-oss-20b", "mxfp4"),
+        slow("llama-3.1-8b", "gptq"),
+        slow("qwen3-30b-a3b", "fp8"),
+        slow("qwen3-30b-a3b", "nvfp4"),
+    ],
 )
 def test_a_tpus_backbone_on_quantized_weights_and_an_fp8_cache(chip, model, scheme):
     overrides = {"quantization_config": QUANTIZED[scheme]}

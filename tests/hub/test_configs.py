@@ -15,7 +15,6 @@ pytestmark = pytest.mark.hub
 
 KNOWN_REASONS = {
     "a model type that we lack": r"The (architecture|model_type) \S+ is not supported",
-    "NVFP4": r"names (modelopt's \w*NVFP4\w*|compressed-tensors' float4 weights by tensor_group),",
     "integers of another width than 4": r"names (gptq with bits=\d|compressed-tensors' int8 weights by \w+),",
     "MLX's own format": r"names MLX's affine integers,",
     "its parts are in other repositories, and the test is offline": r"(text|audio)_model_id cannot be loaded",

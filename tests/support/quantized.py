@@ -8,8 +8,10 @@ import safetensors.torch
 import torch
 import transformers
 from compressed_tensors.compressors import BaseCompressor
-from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, QuantizationScheme
-from compressed_tensors.quantization.utils import calculate_qparams
+from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, QuantizationScheme, dequantize
+from compressed_tensors.quantization.quant_scheme import NVFP4A16
+from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
 from tests.support import tiny
@@ -26,6 +28,7 @@ COMPRESSED = {
     "int4": ("pack-quantized", _INT4 | {"group_size": 32}),
     "int4 with zero points": ("pack-quantized", _INT4 | {"group_size": 64, "symmetric": False}),
     "MXFP4": ("mxfp4-pack-quantized", _INT4 | {"group_size": 32, "type": "float", "scale_dtype": torch.uint8}),
+    "NVFP4": ("nvfp4-pack-quantized", NVFP4A16["weights"].model_dump()),
 }
 PROJECTIONS = r".*layers.*(_proj|in_proj_qkv|in_proj_z|\.w\d)\.weight"
 
@@ -61,12 +64,14 @@ def compress(source, folder, name, modules=PROJECTIONS, arguments=None):
     widened = dict(packed)
     for key in [key for key in packed if re.fullmatch(modules, key)]:
         weight = packed.pop(key).float()
-        scale, zero_point = calculate_qparams(*_extremes(weight, scheme.weights), scheme.weights)
+        global_scale = generate_gparam(weight.min(), weight.max()) if name == "NVFP4" else None
+        scale, zero_point = calculate_qparams(*_extremes(weight, scheme.weights), scheme.weights, global_scale)
         state = {"weight": weight, "weight_scale": scale.bfloat16(), "weight_zero_point": zero_point}
+        if global_scale is not None:
+            state["weight_global_scale"] = global_scale
         state = compressor.compress(state, scheme)
         packed |= {key.removesuffix("weight") + part: tensor for part, tensor in state.items()}
-        exact = {part: one.float() if one.dtype == torch.bfloat16 else one for part, one in state.items()}
-        widened[key] = compressor.decompress(exact, scheme)["weight"].float()
+        widened[key] = _decompressed(state, compressor, scheme, weight.shape)
     config = QuantizationConfig(
         config_groups={"group_0": scheme}, format=stored_format, ignore=["lm_head"], quantization_status="compressed"
     )
@@ -74,9 +79,20 @@ def compress(source, folder, name, modules=PROJECTIONS, arguments=None):
     return rewrite(source, folder / "packed", packed, written), rewrite(source, folder / "widened", widened)
 
 
+def _decompressed(state, compressor, scheme, shape):
+    """Widens to float32. The library's own `decompress` would round NVFP4 to bfloat16."""
+    if "weight_global_scale" in state:
+        codes = unpack_fp4_from_uint8(state["weight_packed"], *shape, torch.float32)
+        scale = state["weight_scale"].float()
+        return dequantize(codes, scale, args=scheme.weights, global_scale=state["weight_global_scale"])
+    exact = {part: one.float() if one.dtype == torch.bfloat16 else one for part, one in state.items()}
+    return compressor.decompress(exact, scheme)["weight"].float()
+
+
 def _extremes(weight, arguments):
     outputs, inputs = weight.shape
-    blocks = {"tensor": (outputs, inputs), "channel": (1, inputs), "group": (1, arguments.group_size)}
+    group = 1, arguments.group_size
+    blocks = {"tensor": (outputs, inputs), "channel": (1, inputs), "group": group, "tensor_group": group}
     block = blocks.get(arguments.strategy) or arguments.block_structure
     highest, lowest = (torch.nn.functional.max_pool2d(one[None], block, ceil_mode=True)[0] for one in (weight, -weight))
     return (-lowest[0], highest[0]) if arguments.strategy == "tensor" else (-lowest, highest)

@@ -15,6 +15,7 @@ SCHEMES = {
     "int4": Scheme(INT4, 32, np.dtype("bfloat16")),
     "int4 with zero points": Scheme(INT4, 64, np.dtype("float16"), has_zero_points=True),
     "MXFP4": Scheme(FP4, 32, POWER_OF_TWO),
+    "NVFP4": Scheme(FP4, 16, FP8, has_output_scales=True),
 }
 VALUES = {
     FP8: np.arange(256, dtype=np.uint8).view(FP8).astype(np.float64),
@@ -23,11 +24,16 @@ VALUES = {
 }
 
 
+def format_of(name, scheme, may_round=False):
+    experts = registry.choose_experts(make_attention(name))
+    matmul = registry.with_scaled_kernel(make_matmul(name if name in ("cpu", AVX2) else "xla"), experts)
+    return matmul.scaled_format(scheme, may_round)
+
+
 def stack_of(name, scheme, matrices, outputs, inputs, may_round=False):
     """The back end's grouped kernel, the leaf, and the values that it stands for."""
     experts = registry.choose_experts(make_attention(name))
-    matmul = registry.with_scaled_kernel(make_matmul(name if name in ("cpu", AVX2) else "xla"), experts)
-    weight_format = matmul.scaled_format(scheme, may_round)
+    weight_format = format_of(name, scheme, may_round)
     random = np.random.default_rng(0)
     blocks = []
     values = []
@@ -41,9 +47,8 @@ def stack_of(name, scheme, matrices, outputs, inputs, may_round=False):
             block.zero_points if scheme.has_zero_points else np.full(scales.shape, 8 * (scheme.element == INT4))
         )
         group = np.arange(inputs) // scheme.group_size
-        values.append(
-            (VALUES[scheme.element][block.codes] - zero_points[:, group]) * scales.astype(np.float64)[:, group]
-        )
+        weights = (VALUES[scheme.element][block.codes] - zero_points[:, group]) * scales.astype(np.float64)[:, group]
+        values.append(weights * block.output_scales[:, None] if scheme.has_output_scales else weights)
     arrays = [np.stack(one) for one in zip(*map(weight_format.pack, blocks), strict=True)]
     specs = weight_format.specs((outputs, inputs))
     assert [(one.shape[1:], one.dtype) for one in arrays] == [(one.shape, one.dtype) for one in specs]

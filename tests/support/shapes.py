@@ -27,6 +27,7 @@ QUANTIZED = {
     "awq": {"quant_method": "awq", "bits": 4, "group_size": 128},
     "gptq": {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": True},
     "mxfp4": {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn.o_proj"]},
+    "nvfp4": {"quant_method": "modelopt", "quant_algo": "NVFP4"},
 }
 
 

@@ -13,6 +13,7 @@ from intarsia.model.blocks.quantized import Quantized
 from intarsia.model.loading.tensor_names import our_name
 from intarsia.model.loading.tensor_reader import TensorReader
 from intarsia.model.params import CheckpointTensor, Role, params_in
+from intarsia.model.quantization import Quantization
 from intarsia.model.spec import ModelSpec
 from intarsia.ops.quantization import Scheme
 
@@ -26,15 +27,34 @@ def with_expected_schemes(spec: ModelSpec) -> ModelSpec:
     """Marks the quantized matrices, as far as the config tells."""
     if spec.quantization is None:
         return spec
-    expected = spec.quantization.expected
-    skipped = re.compile("|".join(map(_as_pattern, ("lm_head", *spec.quantization.skipped))))
+    if spec.quantization.by_module:
+        expected_of = _listed_modules(spec.quantization)
+    else:
+        expected_of = _all_but_skipped_modules(spec.quantization)
 
     def scheme_of(names: list[str], tensor: CheckpointTensor) -> Scheme | None:
-        if skipped.search(names[0].removesuffix(".weight")):
-            return None
-        return replace(expected, group_size=min(expected.group_size, tensor.shape[1]))
+        expected = expected_of(names[0].removesuffix(".weight"))
+        return expected and replace(expected, group_size=min(expected.group_size, tensor.shape[1]))
 
     return _with_schemes(spec, scheme_of)
+
+
+def _listed_modules(quantization: Quantization) -> Callable[[str], Scheme | None]:
+    """Returns a function that finds a module's scheme in the config's list, which may name all experts at once."""
+    listed = {_our_module(name): scheme for name, scheme in quantization.by_module}
+
+    def expected_of(module: str) -> Scheme | None:
+        while module and module not in listed:
+            module, _, _ = module.rpartition(".")
+        return listed.get(module)
+
+    return expected_of
+
+
+def _all_but_skipped_modules(quantization: Quantization) -> Callable[[str], Scheme | None]:
+    """Returns a function that gives every module the config's scheme, except for the head and the skipped ones."""
+    skipped = re.compile("|".join(map(_as_pattern, ("lm_head", *quantization.skipped))))
+    return lambda module: None if skipped.search(module) else quantization.expected
 
 
 def with_stored_schemes(spec: ModelSpec, tensors: TensorReader) -> ModelSpec:
@@ -83,5 +103,8 @@ def _with_schemes(spec: ModelSpec, scheme_of: _SchemeOf) -> ModelSpec:
 def _as_pattern(skipped: str) -> str:
     if skipped.startswith("re:"):
         return f"^(?:{skipped.removeprefix('re:')})"
-    name = our_name(skipped + ".").removesuffix(".")
-    return r"(?:^|\.)" + re.escape(name).replace(r"\*", ".*") + r"(?:\.|$)"
+    return r"(?:^|\.)" + re.escape(_our_module(skipped)).replace(r"\*", ".*") + r"(?:\.|$)"
+
+
+def _our_module(name: str) -> str:
+    return our_name(name + ".").removesuffix(".")

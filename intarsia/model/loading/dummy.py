@@ -48,6 +48,7 @@ class DummyReader:
             np.resize(np.roll(codes, start % len(codes)), (len(outputs), len(inputs))),
             np.full(by_group, _DEVIATION / _CODE_DEVIATION, scheme.scale_dtype),
             np.full(by_group, scheme.midpoint, np.uint8) if scheme.has_zero_points else None,
+            np.ones(len(outputs), np.float32) if scheme.has_output_scales else None,
         )
 
 

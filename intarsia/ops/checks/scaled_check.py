@@ -1,5 +1,7 @@
 """Compares a kernel for quantized weights with NumPy on a small case, wherever it runs."""
 
+from dataclasses import replace
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -26,7 +28,7 @@ _MAX_GROUP_SIZE = 256
 
 def largest_error(kernel: ExpertKernel, dtype: np.dtype, scheme: Scheme, has_experts: bool = True) -> Float[Array, ""]:
     """Checks a dense layer, and experts if asked. Run it under `jit`; the error is infinite if the kernel gave NaN."""
-    scheme = scheme.for_inputs(_MAX_GROUP_SIZE)
+    scheme = replace(scheme.for_inputs(_MAX_GROUP_SIZE), has_output_scales=False)  # No kernel sees those scales.
     random = np.random.default_rng(0)
     blocks = [random_block(random, scheme, _OUTPUTS, _GROUPS * scheme.group_size) for _ in range(4)]
     weight_format = with_scaled_kernel(XlaMatmul(on_cpu=False, scaled_kernel=kernel), kernel).scaled_format(scheme)
@@ -60,4 +62,5 @@ def random_block(random: np.random.Generator, scheme: Scheme, outputs: int, inpu
     by_group = outputs, inputs // scheme.group_size
     scales = (2.0 ** random.integers(-9, -5, by_group)).astype(scheme.scale_dtype)
     zero_points = random.integers(0, 16, by_group, np.uint8) if scheme.has_zero_points else None
-    return QuantizedBlock(scheme, random.choice(finite, (outputs, inputs)), scales, zero_points)
+    output_scales = random.uniform(0.5, 2, outputs).astype(np.float32) if scheme.has_output_scales else None
+    return QuantizedBlock(scheme, random.choice(finite, (outputs, inputs)), scales, zero_points, output_scales)

@@ -66,7 +66,7 @@ class Library:
         scheme = block.scheme
         type_codes = int(cpu_type_code(scheme.element)), int(cpu_type_code(scheme.scale_dtype))
         sizes = map(ctypes.c_int64, (*block.shape, scheme.group_size))
-        arrays = block.codes, block.scales, block.zero_points
+        arrays = block.codes, block.scales, block.zero_points, block.output_scales
         pointers = [None if array is None else np.ascontiguousarray(array).ctypes for array in arrays]
         _handles[self.key].intarsia_pack_scaled(*type_codes, *sizes, *pointers, panels.ctypes)
 

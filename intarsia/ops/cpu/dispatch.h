@@ -72,13 +72,14 @@ void multiply(Weights weights, bool may_round, const float* x, const Batch& batc
 
 // The codes are one to a byte. The scales and the zero points are (width, groups).
 void pack_scaled(int32_t type, PanelSource<uint8_t> codes, Grouping grouping, const uint8_t* scales,
-                 const uint8_t* zero_points, uint8_t* panels) {
+                 const uint8_t* zero_points, const float* output_scales, uint8_t* panels) {
   with_codes(type, [&](auto kind) {
     using Panel = ScaledPanel<typename decltype(kind)::Type>;
     parallel_for(ceil_div(codes.outputs, kPanel), [&](int64_t i) {
       int64_t first_factor = i * kPanel * (codes.depth / grouping.size);
       Panel::pack({codes.weights + i * kPanel * codes.depth, codes.outputs - i * kPanel, codes.depth}, grouping,
                   scales + first_factor * grouping.scale_bytes(), zero_points ? zero_points + first_factor : nullptr,
+                  output_scales ? output_scales + i * kPanel : nullptr,
                   panels + i * Panel::bytes(codes.depth, grouping));
     });
   });

@@ -38,8 +38,9 @@ ffi::Error matmul(Floats x, Packed panels, Packed sides, Indices first_matrix, I
 }
 
 ffi::Error scaled_matmul(Floats x, Packed panels, Indices first_matrix, Indices group_sizes, ffi::Result<Floats> out,
-                         int32_t type, int32_t group_size, int32_t scale_type, bool has_zero_points, bool may_round) {
-  Grouping grouping{group_size, scale_type, has_zero_points};
+                         int32_t type, int32_t group_size, int32_t scale_type, bool has_zero_points,
+                         bool has_output_scales, bool may_round) {
+  Grouping grouping{group_size, scale_type, has_zero_points, has_output_scales};
   ScaledStack stack{panels.typed_data(), x.dimensions()[1], out->dimensions()[1], grouping};
   Batch batch{*first_matrix.typed_data(), group_sizes.typed_data(), int64_t(group_sizes.element_count())};
   multiply_scaled(type, stack, may_round, x.typed_data(), batch, out->typed_data());
@@ -224,11 +225,12 @@ void intarsia_unpack(int32_t type, const uint8_t* panels, const uint8_t* sides, 
   for (int32_t output = 0; output < width; ++output) take_rows(weights, &output, 1, matrix + output * depth);
 }
 
-// The codes are one to a byte. `zero_points` may be null.
+// The codes are one to a byte. `zero_points` and `output_scales` may be null.
 void intarsia_pack_scaled(int32_t type, int32_t scale_type, int64_t width, int64_t depth, int64_t group_size,
-                          const uint8_t* codes, const uint8_t* scales, const uint8_t* zero_points, uint8_t* panels) {
-  Grouping grouping{group_size, scale_type, zero_points != nullptr};
-  pack_scaled(type, {codes, width, depth}, grouping, scales, zero_points, panels);
+                          const uint8_t* codes, const uint8_t* scales, const uint8_t* zero_points,
+                          const float* output_scales, uint8_t* panels) {
+  Grouping grouping{group_size, scale_type, zero_points != nullptr, output_scales != nullptr};
+  pack_scaled(type, {codes, width, depth}, grouping, scales, zero_points, output_scales, panels);
 }
 
 }  // extern "C"
@@ -255,6 +257,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(intarsia_scaled_matmul, scaled_matmul,
         .Attr<int32_t>("group_size")
         .Attr<int32_t>("scale_type")
         .Attr<bool>("has_zero_points")
+        .Attr<bool>("has_output_scales")
         .Attr<bool>("may_round"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(intarsia_take, take,

@@ -95,7 +95,7 @@ template <class Codes, class Math> class ScaledMatmul {
       while (--left);
       add_group(tile, panel.next_factors(), 0, block.start, group, totals);
     }
-    write(index, block.start, Lines, totals);
+    write(panel, index, block.start, Lines, totals);
   }
 
   // More tokens wait for arithmetic, so each chunk of the panel is unpacked once for all their tiles.
@@ -121,7 +121,7 @@ template <class Codes, class Math> class ScaledMatmul {
           });
       }
     }
-    write(index, block.start, block.tokens, totals);
+    write(panel, index, block.start, block.tokens, totals);
   }
 
   NOINLINE void unpack(ScaledPanel<Codes>& from, Chunk chunk) const {
@@ -158,10 +158,12 @@ template <class Codes, class Math> class ScaledMatmul {
     }
   }
 
-  INLINE void write(int64_t index, int64_t first_token, int64_t tokens, const Vec* totals) const {
+  INLINE void write(const ScaledPanel<Codes>& panel, int64_t index, int64_t first_token, int64_t tokens,
+                    const Vec* totals) const {
     for (int64_t token = first_token; token < first_token + tokens; ++token, totals += kPanelVecs) {
       float scale = inputs_.scales[token] * Codes::kUnit;
-      store_line(out_ + token * stack_.width, stack_.width, index, [&](int v) INLINED { return totals[v] * scale; });
+      auto result = [&](int v) INLINED { return totals[v] * panel.output_scales(v) * scale; };
+      store_line(out_ + token * stack_.width, stack_.width, index, result);
     }
   }
 

@@ -1,7 +1,8 @@
 // Panels of a quantized checkpoint's weights, each of which is (code - zero point) x scale.
 //
 // A group is a run of depths that share each output's scale. A panel is its groups in order, and a group is its
-// slices, then its scales in the checkpoint's own type, and then its zero points if it has any.
+// slices, then its scales in the checkpoint's own type, and then its zero points if it has any. With NVFP4, the panel
+// ends in a further scale for each output, which is a float.
 
 #pragma once
 
@@ -12,10 +13,14 @@ namespace {
 struct Grouping {
   int64_t size;  // an even divisor of the depth
   int32_t scale_type;
-  bool has_zero_points;
+  bool has_zero_points, has_output_scales;
 
-  int scale_bytes() const { return scale_type == kFloat32 ? 4 : scale_type == kPowerOfTwo ? 1 : 2; }
+  int scale_bytes() const {
+    if (scale_type == kFloat32) return 4;
+    return scale_type == kPowerOfTwo || scale_type == kFp8 ? 1 : 2;
+  }
   int factor_bytes() const { return kPanel * (scale_bytes() + has_zero_points); }
+  int output_scale_bytes() const { return has_output_scales ? kPanel * sizeof(float) : 0; }
 };
 
 // Of one group, for each of the panel's outputs.
@@ -106,12 +111,13 @@ struct Fp4Codes {
 template <class Codes> class ScaledPanel : public Cursor<Codes::kSliceBytes> {
  public:
   static int64_t bytes(int64_t depth, Grouping grouping) {
-    return depth / 2 * Codes::kSliceBytes + depth / grouping.size * grouping.factor_bytes();
+    int64_t code_bytes = depth / 2 * Codes::kSliceBytes;
+    return code_bytes + depth / grouping.size * grouping.factor_bytes() + grouping.output_scale_bytes();
   }
 
-  // The scales and the zero points are (outputs, groups), from the panel's first output on. Padding is zeros.
+  // The scales and the zero points are (outputs, groups). All begin at the panel's first output. Padding is zeros.
   static void pack(PanelSource<uint8_t> source, Grouping grouping, const uint8_t* scales, const uint8_t* zero_points,
-                   uint8_t* panel) {
+                   const float* output_scales, uint8_t* panel) {
     int64_t groups = source.depth / grouping.size;
     auto pack_factors = [&](const uint8_t* factors, int size, int64_t group) {
       std::memset(panel, 0, kPanel * size);
@@ -125,6 +131,9 @@ template <class Codes> class ScaledPanel : public Cursor<Codes::kSliceBytes> {
       pack_factors(scales, grouping.scale_bytes(), group);
       if (grouping.has_zero_points) pack_factors(zero_points, 1, group);
     }
+    if (!grouping.has_output_scales) return;
+    for (int output = 0; output < kPanel; ++output)
+      store(panel + output * sizeof(float), output < source.outputs ? output_scales[output] : 0.f);
   }
 
   ScaledPanel(const uint8_t* panel, Grouping grouping) : grouping_(grouping) { this->position = panel; }
@@ -141,12 +150,18 @@ template <class Codes> class ScaledPanel : public Cursor<Codes::kSliceBytes> {
     if (grouping_.scale_type == kBFloat16) read_scales(BFloat{});
     else if (grouping_.scale_type == kFloat16) read_scales(Half{});
     else if (grouping_.scale_type == kFloat32) read_scales(float{});
+    else if (grouping_.scale_type == kFp8) read_scales(Fp8{});
     else read_scales(PowerOfTwo{});
 
     const uint8_t* zero_points = grouping_.has_zero_points ? skip(kPanel) : nullptr;
     UNROLL for (int v = 0; v < kPanelVecs; ++v)
       factors.zero_points[v] = zero_points ? widen(zero_points + v * kLanes) : splat(Codes::kZeroPoint);
     return factors;
+  }
+
+  // Returns the scales of the outputs in the panel's vector v. Every group must have been read.
+  INLINE Vec output_scales(int v) const {
+    return grouping_.has_output_scales ? load<Vec>(this->position + v * kVecBytes) : splat(1);
   }
 
  private:

@@ -17,6 +17,7 @@ from intarsia.ops.experts.ranking import SORTING, Sorting
 from intarsia.ops.integers import ceil_div
 from intarsia.ops.matmul.formats import Int8Matrix
 from intarsia.ops.matmul.linear import CustomMatrix, Matrix
+from intarsia.ops.matmul.output_scales import OutputScaledMatrix, without_output_scales
 
 
 class Routing(NamedTuple):
@@ -115,6 +116,7 @@ def grouped_linear(
     """Multiplies each pair by its expert's matrix, for weights of any format."""
     if isinstance(stack, CompositeMatrix):
         return stack.multiply_pairs(kernel, x, first, pairs)
-    if isinstance(stack, Int8Matrix):
-        return kernel.multiply(x, stack.integers, first, pairs.group_sizes) * stack.scales[first + pairs.expert]
-    return kernel.multiply(x, stack, first, pairs.group_sizes)
+    product = kernel.multiply(x, without_output_scales(stack), first, pairs.group_sizes)
+    if isinstance(stack, Int8Matrix | OutputScaledMatrix):
+        return product * stack.scales[first + pairs.expert]
+    return product

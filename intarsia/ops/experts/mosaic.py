@@ -21,8 +21,9 @@ from intarsia.ops.experts.gpu_tiles import LARGE_SIDE, LARGE_TILE_INPUTS, SMALL_
 from intarsia.ops.experts.ranking import Counting
 from intarsia.ops.experts.xla import XlaExperts
 from intarsia.ops.integers import ceil_div
-from intarsia.ops.matmul.formats import BitsMatrix, Int8Matrix
+from intarsia.ops.matmul.formats import BitsMatrix
 from intarsia.ops.matmul.linear import Matrix
+from intarsia.ops.matmul.output_scales import without_output_scales
 from intarsia.ops.matmul.scaled import ScaledMatrix
 from intarsia.ops.mosaic import TILE_ROWS, Copy, Mosaic, padded_rows
 
@@ -39,6 +40,9 @@ class MosaicExperts(ExpertKernel):
     ranking = Counting()
 
     def takes(self, stack: Matrix, dtype: np.dtype) -> bool:
+        stack = without_output_scales(stack)
+        if isinstance(stack, ScaledMatrix) and stack.scheme.group_size % mosaic_scaled.MIN_RUN_INPUTS:
+            return False
         return all(side % _MIN_BLOCK == 0 for side in _sides_of(stack))
 
     def multiply(self, x: Array, stack: Matrix, first: Array, group_sizes: Array) -> Array:
@@ -89,9 +93,7 @@ class MosaicExperts(ExpertKernel):
 def _sides_of(stack: Any) -> tuple[int, ...]:
     """Gives the sizes that a block's outputs and inputs must divide."""
     if isinstance(stack, ScaledMatrix):
-        return stack.packed.codes.shape[-2], stack.scheme.group_size
-    if isinstance(stack, Int8Matrix):
-        return _sides_of(stack.integers)
+        return stack.packed.codes.shape[-2:]
     if isinstance(stack, BitsMatrix):
         return stack.bits.shape[-2:]
     return stack.shape[-2:]

@@ -1,6 +1,7 @@
 """Implements the grouped matmul in Mosaic GPU, on a quantized checkpoint's weights.
 
-A block of inputs lies within one group. Each block of weights is widened into shared memory, and multiplied from there.
+Each block of weights is widened into shared memory, and multiplied from there. A block's inputs are made of runs, each
+of which lies within one group. There is just one run, unless the groups are too narrow to be copied, as NVFP4's are.
 """
 
 import math
@@ -16,9 +17,12 @@ from intarsia.ops.dtypes import INT4, widened
 from intarsia.ops.experts.contract import Tiles
 from intarsia.ops.experts.gpu_tiles import LARGE_SIDE, LARGE_TILE_INPUTS, SMALL_SIDE
 from intarsia.ops.matmul.scaled import ScaledMatrix, planes_of, values_in
-from intarsia.ops.mosaic import TILE_ROWS, Copy, Mosaic, along_rows
+from intarsia.ops.mosaic import TILE_ROWS, Copy, Mosaic, along_rows, iota
 
+MIN_RUN_INPUTS = 16
 _MAX_BLOCK_INPUTS = 128
+# Each further run costs a selection for every weight, and this is the narrowest block that wgmma takes.
+_BLOCK_INPUTS_IN_RUNS = 64
 _STAGES = 3
 
 
@@ -34,6 +38,10 @@ def multiply_tiles(
     else:
         block_outputs = math.gcd(plane_outputs, SMALL_SIDE)
         block_inputs = math.gcd(scheme.group_size, _MAX_BLOCK_INPUTS)
+    run_inputs = block_inputs
+    if run_inputs == MIN_RUN_INPUTS:
+        block_inputs = math.gcd(inputs, _BLOCK_INPUTS_IN_RUNS)
+    runs = block_inputs // run_inputs
     output_blocks = plane_outputs // block_outputs
     stage_bytes = block_inputs * (tile_size * x.dtype.itemsize + block_outputs)
     stages = mosaic.stages_that_fit(_STAGES, stage_bytes, other_bytes=block_outputs * block_inputs * x.dtype.itemsize)
@@ -54,11 +62,18 @@ def multiply_tiles(
             ]
 
         def add_plane(step: Array, stage: Array, plane: int, sums: Array) -> Array:
-            def load_factors(factors: Any, dtype: Any) -> Array:
-                group = lax.div(step, scheme.group_size // block_inputs)
-                return along_rows(
-                    widened(mosaic.load(factors.at[expert, plane, group, own_outputs]), dtype), weights.shape
-                )
+            def load_run(factors: Any, dtype: Any, run: int) -> Float[Array, "block_outputs block_inputs"]:
+                group = lax.div(step * runs + run, scheme.group_size // run_inputs)
+                bits = mosaic.load(factors.at[expert, plane, group, own_outputs])
+                # A chip converts FP8 in pairs, and a thread holds no two neighbouring factors.
+                return along_rows(widened(bits, dtype, has_fp8=False), weights.shape)
+
+            def load_factors(factors: Any, dtype: Any) -> Float[Array, "block_outputs block_inputs"]:
+                by_weight = load_run(factors, dtype, 0)
+                for run in range(1, runs):
+                    is_earlier = iota(weights.shape, 1) < run * run_inputs
+                    by_weight = jnp.where(is_earlier, by_weight, load_run(factors, dtype, run))
+                return by_weight
 
             values = values_in(mosaic.load(code_blocks.at[stage]), plane, scheme, mosaic.chip.has_fp8)
             values -= load_factors(packed.zero_points, INT4) if scheme.has_zero_points else scheme.midpoint

@@ -13,8 +13,8 @@ from jaxtyping import Float
 from intarsia.ops.experts import tpu_scaled
 from intarsia.ops.experts.contract import ExpertKernel
 from intarsia.ops.experts.xla import XlaExperts
-from intarsia.ops.matmul.formats import Int8Matrix
 from intarsia.ops.matmul.linear import Matrix
+from intarsia.ops.matmul.output_scales import without_output_scales
 from intarsia.ops.matmul.tpu import AlignedMatrix, WordMatrix
 from intarsia.ops.tpu_layout import even_block
 
@@ -32,9 +32,7 @@ class TpuExperts(ExpertKernel):
     name = "pallas-tpu"
 
     def takes(self, stack: Matrix, dtype: np.dtype) -> bool:
-        if isinstance(stack, Int8Matrix):
-            stack = stack.integers
-        return isinstance(stack, AlignedMatrix | WordMatrix)
+        return isinstance(without_output_scales(stack), AlignedMatrix | WordMatrix)
 
     def multiply(self, x: Array, stack: Matrix, first: Array, group_sizes: Array) -> Array:
         if not isinstance(stack, AlignedMatrix | WordMatrix):

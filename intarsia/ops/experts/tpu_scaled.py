@@ -1,4 +1,4 @@
-"""Implements the grouped matmul on a TPU, on weights that stay packed in memory: FP8, MXFP4, int4 and int8.
+"""Implements the grouped matmul on a TPU, on weights that stay packed in memory: FP8, FP4, int4 and int8.
 
 A step of the grid is a visit of one expert to one tile of pairs, for one block of outputs with all their inputs. The
 block is widened into VMEM at an expert's first visit, and its later visits use that again.

@@ -21,6 +21,7 @@ from intarsia.ops.gpu_chip import GpuChip
 from intarsia.ops.integers import ceil_div, clamp
 from intarsia.ops.matmul.formats import BitsMatrix
 from intarsia.ops.matmul.linear import Matrix
+from intarsia.ops.matmul.output_scales import without_output_scales
 from intarsia.ops.matmul.scaled import ScaledMatrix
 from intarsia.ops.triton import triton_call
 
@@ -37,6 +38,7 @@ class TritonExperts(ExpertKernel):
     ranking = Counting()
 
     def takes(self, stack: Matrix, dtype: np.dtype) -> bool:
+        stack = without_output_scales(stack)
         return not isinstance(stack, ScaledMatrix) or triton_scaled.takes(stack)
 
     def multiply(self, x: Array, stack: Matrix, first: Array, group_sizes: Array) -> Array:

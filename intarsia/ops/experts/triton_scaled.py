@@ -103,7 +103,7 @@ def _kernel(launch: _Launch, tiles: Tiles, x: Any, packed: Any, out: Any) -> Non
                 values -= scheme.midpoint
             weights = values.astype(x.dtype).T
             product = jnp.dot(inputs, weights, precision=precision_for(x.dtype), preferred_element_type=jnp.float32)
-            return product * widened(load_factors(packed.scales, plane), scheme.scale_dtype)[None]
+            return product * widened(load_factors(packed.scales, plane), scheme.scale_dtype, launch.has_fp8)[None]
 
         return [earlier + scaled_product(plane) for plane, earlier in enumerate(sums)]
 

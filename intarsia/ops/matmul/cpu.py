@@ -136,6 +136,7 @@ class ScaledPanelMatrix(NativeMatrix):
             group_size=np.int32(scheme.group_size),
             scale_type=cpu_type_code(scheme.scale_dtype),
             has_zero_points=scheme.has_zero_points,
+            has_output_scales=scheme.has_output_scales,
             may_round=self.format.may_round,
         )
 

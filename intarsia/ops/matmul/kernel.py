@@ -7,6 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from intarsia.ops.matmul.formats import Int8Format, PlainFormat, WeightFormat
+from intarsia.ops.matmul.output_scales import OutputScaledFormat
 from intarsia.ops.matmul.scaled import GroupedKernel, ScaledFormat
 from intarsia.ops.quantization import Scheme
 
@@ -53,4 +54,9 @@ class XlaMatmul(MatmulKernel):
         return plain
 
     def scaled_format(self, scheme: Scheme, may_round: bool = False) -> WeightFormat:
+        codes = self._codes_format(scheme)
+        return OutputScaledFormat(codes) if scheme.has_output_scales else codes
+
+    def _codes_format(self, scheme: Scheme) -> WeightFormat:
+        """Returns the format of a quantized matrix's codes, with their groups' scales and zero points."""
         return ScaledFormat(scheme, self.on_cpu, self.scaled_kernel)

@@ -38,7 +38,7 @@ class TpuMatmul(XlaMatmul):
         aligned = AlignedFormat(dtype)
         return Int8Format(aligned) if dtype == np.int8 else aligned
 
-    def scaled_format(self, scheme: Scheme, may_round: bool = False) -> WeightFormat:
+    def _codes_format(self, scheme: Scheme) -> WeightFormat:
         if self.scaled_kernel is None or scheme.group_size % STRIP_INPUTS:
             return ScaledFormat(scheme, self.on_cpu, kernel=None)
         return WordFormat(scheme, self.scaled_kernel)

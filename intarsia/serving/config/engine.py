@@ -38,7 +38,18 @@ class EngineConfig:
     quantization: str | None = option(
         None,
         "int8 rounds the 16-bit weights as they load. A quantized checkpoint needs no option.",
-        ("int8", "fp8", "modelopt", "mxfp4", "compressed-tensors", "awq", "awq_marlin", "gptq", "gptq_marlin"),
+        (
+            "int8",
+            "fp8",
+            "modelopt",
+            "modelopt_fp4",
+            "mxfp4",
+            "compressed-tensors",
+            "awq",
+            "awq_marlin",
+            "gptq",
+            "gptq_marlin",
+        ),
     )
     kv_cache_dtype: str = option("auto", "fp8 halves the KV cache.", ("auto", "fp8", "fp8_e4m3"))
     speculative_config: dict[str, Any] | None = option(None, 'As in {"model": DRAFTER, "num_speculative_tokens": 4}.')

@@ -31,6 +31,15 @@ from tests.support.tiny import quick_and_slow
 from tests.support.tiny_vision import VisionReference, picture
 
 FIXTURES = Path(__file__).parents[2] / "fixtures/quantized"
+FIXTURE_SCHEMES = {
+    "awq": {"int4"},
+    "gptq": {"int4"},
+    "gptq-act-order": {"int4"},
+    "modelopt-by-block": {"FP8"},
+    "modelopt-by-tensor": {"FP8"},
+    "modelopt-mixed": {"FP8", "NVFP4"},
+    "modelopt-nvfp4": {"NVFP4"},
+}
 
 
 @pytest.fixture(scope="module")
@@ -105,7 +114,7 @@ def test_gpt_oss(start, wide, tmp_path, shards):
 def test_files_from_autoawq_gptqmodel_and_modelopt(start, name, shards):
     expected = np.load(FIXTURES / name / "expected.npz")
     llm = start(FIXTURES / name, tensor_parallel_size=shards, skip_tokenizer_init=True)
-    assert held_in(llm) == {"FP8" if name.startswith("modelopt") else "int4"}
+    assert held_in(llm) == FIXTURE_SCHEMES[name]
     [output] = llm.generate(expected["ids"].tolist(), greedy(1, prompt_logprobs=5, detokenize=False))
     for found, row in zip(output.prompt_logprobs[1:], expected["logprobs"], strict=False):
         assert_logprobs(found, row)
@@ -258,15 +267,15 @@ def compressed(**weights):
         ({"quant_method": "gptq", "bits": 4, "dynamic": {"+:.*mlp": {"bits": 3}}}, "gptq with bits=3"),
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "checkpoint_format='marlin'"),
         ({"quant_method": "awq", "bits": 4, "version": "GEMV"}, "awq with version='GEMV'"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "modelopt's NVFP4"),
-        ({"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "NVFP4"}}}, "modelopt's NVFP4"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "modelopt's NVFP4_AWQ"),
+        ({"quant_algo": "NVFP4", "group_size": 32}, "modelopt's NVFP4 with group_size=32"),
+        ({"quant_algo": "NVFP4", "pre_quant_scale": True}, "modelopt's NVFP4 with pre_quant_scale=True"),
+        ({"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "INT8"}}}, "modelopt's INT8"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt='e5m2'"),
         (compressed(num_bits=8, type="int", strategy="channel"), "int8 weights by channel"),
         ({"quant_method": "compressed-tensors", "quantization_config": compressed(num_bits=8)}, "int8 weights"),
-        (
-            compressed(num_bits=4, type="float", strategy="tensor_group", group_size=16),
-            "float4 weights by tensor_group",
-        ),
+        (compressed(num_bits=4, type="float", strategy="tensor_group", group_size=32), "NVFP4 with group_size=32"),
+        (compressed(num_bits=4, type="float", strategy="group", group_size=16), "float4 weights by group"),
         (compressed(num_bits=4, strategy="group") | {"transform_config": {"a": 1}}, "transform_config"),
         (compressed(num_bits=8, type="float") | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
         ({"quant_method": "fp8", "weight_block_size": 128}, "quantization_config is not valid"),

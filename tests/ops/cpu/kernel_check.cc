@@ -75,12 +75,14 @@ template <class Scale> double scaled_error(int32_t type, int32_t scale_type, std
   for (uint8_t& code : codes) code = type == kFp8 ? generator() % 127 + generator() % 2 * 128 : generator() % 16;
   for (int i = 0; i < width * groups; ++i)
     stored_scales[i] = scales[i % 7 % 3], zero_points[i] = type == kInt4 ? i % 16 : 0;
-  Grouping grouping{group_size, scale_type, type == kInt4};
+  Grouping grouping{group_size, scale_type, type == kInt4, scale_type == kFp8};
+  std::vector<float> output_scales(width, 1);
+  if (grouping.has_output_scales) output_scales = random_values(width);
   std::vector<uint8_t> panels(3 * with_codes(type, [&](auto kind) {
     return ScaledPanel<typename decltype(kind)::Type>::bytes(depth, grouping);
   }));
   pack_scaled(type, {codes.data(), width, depth}, grouping, reinterpret_cast<uint8_t*>(stored_scales.data()),
-              zero_points.data(), panels.data());
+              zero_points.data(), output_scales.data(), panels.data());
   multiply_scaled(type, {panels.data(), depth, width, grouping}, /*may_round=*/true, x.data(), {0, &tokens, 1},
                   out.data());
 
@@ -90,7 +92,7 @@ template <class Scale> double scaled_error(int32_t type, int32_t scale_type, std
     for (int k = 0; k < depth; ++k) {
       int factor = i % width * groups + k / group_size;
       double weight = value_of(type, codes[i % width * depth + k]) - zero_points[factor];
-      sum += x[i / width * depth + k] * std::ldexp(weight, factor % 7 % 3 - 9);
+      sum += x[i / width * depth + k] * std::ldexp(weight, factor % 7 % 3 - 9) * output_scales[i % width];
     }
     error = worse(error, out[i] - sum);
   }
@@ -216,6 +218,7 @@ int main(int arguments, char**) {
     std::printf("%g ", scaled_error<uint16_t>(kInt4, kFloat16, {6 << 10, 7 << 10, 8 << 10}, tokens));
     std::printf("%g ", scaled_error<uint16_t>(kInt4, kBFloat16, {118 << 7, 119 << 7, 120 << 7}, tokens));
     std::printf("%g ", scaled_error<uint8_t>(kFp4, kPowerOfTwo, {118, 119, 120}, tokens));
+    std::printf("%g ", scaled_error<uint8_t>(kFp4, kFp8, {1, 2, 4}, tokens));
   }
   std::printf("%g ", fp8_error());
   std::printf("%g %g %g", matmul_error<BFloat>(kBFloat16, 1, 50), matmul_error<BFloat>(kBFloat16, 9, 50), tokenwise_error());

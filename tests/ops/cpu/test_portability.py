@@ -26,5 +26,5 @@ def test_kernels_match_plain_loops(name, tmp_path):
     subprocess.run([compiler, *FLAGS, *flags, "-I", jax.ffi.include_dir(), source, "-o", program], check=True)
     for arguments in ([], ["without AMX"]) if name == "clang" else ([],):
         errors = np.array(subprocess.check_output([*emulator, program, *arguments]).split(), float)
-        assert len(errors) == 52
+        assert len(errors) == 55
         assert errors.max() < 2e-5

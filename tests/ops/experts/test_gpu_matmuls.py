@@ -13,6 +13,7 @@ from intarsia.ops.experts.gpu_tiles import wants_large_tiles
 from intarsia.ops.experts.xla import XlaExperts
 from intarsia.ops.matmul import scaled
 from intarsia.ops.matmul.linear import at_layer, linear
+from intarsia.ops.matmul.output_scales import OutputScaledMatrix
 from tests.support.backends import GPU_BACKENDS, make_attention
 from tests.support.scaled import SCHEMES, assert_close, normal, stack_of
 
@@ -29,10 +30,19 @@ class NoKernel(XlaExperts):
         raise AssertionError("The matrix should have been widened.")
 
 
-@pytest.mark.parametrize(("scheme", "pieces"), [("FP8", 5), ("int4 with zero points", 3), ("int4", 1), ("MXFP4", 3)])
+def with_fields(matrix, **fields):
+    """Changes a `ScaledMatrix`, which for NVFP4 lies inside another."""
+    if isinstance(matrix, OutputScaledMatrix):
+        return replace(matrix, unscaled=replace(matrix.unscaled, **fields))
+    return replace(matrix, **fields)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "pieces"), [("FP8", 5), ("int4 with zero points", 3), ("int4", 1), ("MXFP4", 3), ("NVFP4", 1)]
+)
 def test_a_prefill_widens_a_matrix_piece_by_piece(monkeypatch, scheme, pieces):
     _, matrix, values = stack_of("xla", SCHEMES[scheme], 2, 603, 128)
-    matrix = replace(matrix, kernel=NoKernel())
+    matrix = with_fields(matrix, kernel=NoKernel())
     if pieces > 1:
         monkeypatch.setattr(scaled, "MAX_WIDE_BYTES", 1)
     x = normal(scaled.MAX_KERNEL_TOKENS + 1, 128)
@@ -43,7 +53,7 @@ def test_a_prefill_widens_a_matrix_piece_by_piece(monkeypatch, scheme, pieces):
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_one_token_needs_no_kernel_and_no_matmul(scheme):
     _, matrix, values = stack_of("xla", SCHEMES[scheme], 2, 139, 128)
-    matrix = replace(matrix, on_cpu=False)
+    matrix = with_fields(matrix, on_cpu=False)
     x = normal(1, 128)
     assert "dot_general" not in str(jax.make_jaxpr(project)(x, matrix))
     assert_close(project(x, matrix), x @ values[1].T)
@@ -75,7 +85,7 @@ def test_large_tiles_of_quantized_experts(name, kind, sizes):
         (None, None, 72, ["pallas-triton"]),
         ("FP8", 32, 96, GPU_BACKENDS),
         ("int4", 32, 96, ["pallas-triton"]),
-        ("int4", 16, 128, ["pallas-triton"]),
+        ("int4", 16, 128, GPU_BACKENDS),
         ("int4", 8, 128, []),
     ],
     ids=str,
@@ -90,6 +100,13 @@ def test_a_kernel_says_which_stacks_it_leaves_to_xla(name, scheme, group_size, o
     program = jax.make_jaxpr(kernel.multiply)(Spec((16, 64), BFLOAT16), stack, 0, Spec((2,), np.int32))
     has_xlas_loop = any(step.primitive.name == "while" for step in program.eqns)
     assert kernel.takes(stack, BFLOAT16) == (name in takers) == (not has_xlas_loop)
+
+
+@pytest.mark.parametrize("name", [*GPU_BACKENDS, "pallas-tpu"])
+def test_every_kernel_takes_nvfp4_until_shards_divide_its_groups_too_finely(name):
+    for group_size, is_taken in [(16, True), (4, False)]:
+        kernel, stack, _ = stack_of(name, replace(SCHEMES["NVFP4"], group_size=group_size), 1, 64, 64)
+        assert kernel.takes(stack, BFLOAT16) == is_taken
 
 
 class WrongInLargeTiles(XlaExperts):

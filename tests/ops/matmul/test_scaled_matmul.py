@@ -14,7 +14,7 @@ from intarsia.ops.experts.xla import XlaExperts
 from intarsia.ops.matmul.linear import at_layer, linear
 from intarsia.ops.quantization import QuantizedBlock
 from tests.support.backends import AVX2, GPU_BACKENDS, make_attention, make_matmul
-from tests.support.scaled import SCHEMES, VALUES, assert_close, normal, stack_of
+from tests.support.scaled import SCHEMES, VALUES, assert_close, format_of, normal, stack_of
 
 
 @jax.jit
@@ -59,7 +59,7 @@ def test_experts_and_a_dense_layer(name, scheme):
     assert_close(run(x, stack, Routing(chosen, np.ones((20, 2), np.float32))), expected)
 
 
-@pytest.mark.parametrize("scheme", ["int4 with zero points", "MXFP4"])
+@pytest.mark.parametrize("scheme", ["int4 with zero points", "MXFP4", "NVFP4"])
 def test_four_bits_round_their_input_to_16_bits(scheme):
     _, matrix, values = stack_of("cpu", SCHEMES[scheme], 2, 75, 128, may_round=True)
     x = normal(20, 128) * np.logspace(-20, 20, 20, dtype=np.float32)[:, None]
@@ -77,6 +77,31 @@ def test_a_tokens_result_does_not_depend_on_its_batch(scheme, may_round):
     together = project(x, matrix, np.int32(70))
     for live in range(1, 9):
         np.testing.assert_array_equal(project(x[57:65], matrix, np.int32(live))[:live], together[57 : 57 + live])
+
+
+@pytest.mark.parametrize("name", ["xla", "cpu", AVX2, *GPU_BACKENDS, "pallas-tpu"])
+def test_nvfp4s_weights_are_exact_with_every_code_and_scale(name):
+    """Each token picks out one weight. In bfloat16, a global scale that came before the product would round it."""
+    scheme = SCHEMES["NVFP4"]
+    codes = np.tile(np.arange(16, dtype=np.uint8), (64, 4))
+    scales = np.resize(np.flatnonzero(np.isfinite(VALUES[FP8])), (64, 4)).astype(np.uint8)
+    global_scales = normal(64)
+    weight_format = format_of(name, scheme)
+    arrays = weight_format.pack(QuantizedBlock(scheme, codes, scales.view(FP8), None, global_scales))
+    x = np.eye(64, dtype="float32" if name in ("cpu", AVX2) else "bfloat16")
+    ours = jax.jit(linear, static_argnames="dtype")(x, weight_format.leaf(arrays, codes.shape), dtype="float32")
+    expected = VALUES[FP4][codes] * VALUES[FP8][scales].repeat(16, axis=1) * global_scales[:, None]
+    np.testing.assert_array_equal(ours, expected.T.astype(np.float32))
+
+
+@pytest.mark.parametrize(("group_size", "inputs"), [(48, 192), (16, 96)])
+def test_mosaic_joins_narrow_groups_into_blocks(group_size, inputs):
+    """A group of 48 lies across two blocks, and 96 inputs take blocks of 32."""
+    scheme = replace(SCHEMES["int4 with zero points"], group_size=group_size)
+    kernel, matrix, values = stack_of("pallas-mosaic", scheme, 2, 64, inputs)
+    assert kernel.takes(matrix, np.dtype("float32"))
+    x = normal(3, inputs)
+    assert_close(project(x, matrix, np.int32(3)), x @ values[1].T)
 
 
 @pytest.mark.parametrize("element", [FP8, FP4])

@@ -10,7 +10,7 @@ from jaxtyping import UInt8
 
 from intarsia.model.loading.quantized.tensor import QuantizedTensor
 from intarsia.model.loading.weight_files import StoredTensor
-from intarsia.model.quantization import MXFP4, Quantization
+from intarsia.model.quantization import MXFP4, NVFP4, Quantization
 from intarsia.ops.dtypes import FP8, INT4, POWER_OF_TWO
 from intarsia.ops.quantization import Scheme
 
@@ -33,11 +33,17 @@ def open_quantized(
     if codes := module.find("weight_blocks"):
         return module.mxfp4(codes, module.need("weight_scales"))
     if codes := module.find("weight_packed"):
-        if codes.dtype == np.uint8:
-            return module.mxfp4(codes, module.need("weight_scale"))
-        return module.compressed_int4(codes)
-    if (codes := module.find("weight")) and codes.dtype == FP8:
-        return module.fp8(codes)
+        if codes.dtype != np.uint8:
+            return module.compressed_int4(codes)
+        scales = module.need("weight_scale")
+        if scales.dtype == FP8:
+            return module.nvfp4(codes, "weight_global_scale", is_divisor=True)
+        return module.mxfp4(codes, scales)
+    if codes := module.find("weight"):
+        if codes.dtype == FP8:
+            return module.fp8(codes)
+        if codes.dtype == np.uint8 and quantization.method == "modelopt":
+            return module.nvfp4(codes, "weight_scale_2", is_divisor=False)
     return None
 
 
@@ -63,17 +69,15 @@ class _Module:
         outputs, inputs = codes.shape
         scales = self.need(*_FP8_SCALES)
         # Libraries add or drop axes of length 1, so the config's blocks come first.
-        grid = -(-outputs // self.quantization.block_outputs), -(-inputs // self.quantization.expected.group_size)
+        configured_outputs, configured_inputs = self.quantization.fp8_block
+        grid = -(-outputs // configured_outputs), -(-inputs // configured_inputs)
         if math.prod(grid) != math.prod(scales.shape):
             grid = math.prod(scales.shape[:1]), math.prod(scales.shape[1:])
-        block_outputs = self._extent(outputs, grid[0], self.quantization.block_outputs)
-        scheme = Scheme(FP8, self._group_size(inputs, grid[1]), np.dtype(np.float32))
+        block_outputs = self._extent(outputs, grid[0], configured_outputs)
+        scheme = Scheme(FP8, self._extent(inputs, grid[1], configured_inputs), np.dtype(np.float32))
 
         def read_codes(outputs: range, inputs: range) -> np.ndarray:
-            bits = codes.read(_index(outputs, inputs)).view(np.uint8)
-            if (bits | 0x80).max() == 0xFF:  # Not every kernel would carry a NaN to the result.
-                raise ValueError(f"{self.name}.weight holds NaN.")
-            return bits
+            return self._without_nan("weight", codes.read(_index(outputs, inputs))).view(np.uint8)
 
         def read_scales(outputs: range) -> np.ndarray:
             stored = scales.read(()).reshape(grid)
@@ -90,13 +94,35 @@ class _Module:
         inputs = groups * MXFP4.group_size
         self._check(codes.shape in ((outputs, inputs // 2), (outputs, groups, MXFP4.group_size // 2)))
 
-        def read_codes(outputs: range, inputs: range) -> np.ndarray:
-            return _nibbles(codes.read(_index(outputs)).reshape(len(outputs), -1))[:, inputs.start : inputs.stop]
-
         def read_scales(outputs: range) -> np.ndarray:
             return scales.read(_index(outputs)).view(POWER_OF_TWO)
 
-        return QuantizedTensor(self.name, MXFP4, (outputs, inputs), read_codes, read_scales)
+        return QuantizedTensor(self.name, MXFP4, (outputs, inputs), partial(_read_fp4, codes), read_scales)
+
+    def nvfp4(self, codes: StoredTensor, global_part: str, is_divisor: bool) -> QuantizedTensor:
+        """Opens an NVFP4 matrix, which has FP8 scales for its groups and one global scale.
+
+        ModelOpt multiplies by the global scale, and compressed-tensors divides by it.
+        """
+        scales = self.need("weight_scale")
+        global_scale = self.need(global_part)
+        self._check(len(scales.shape) == 2 and scales.dtype == FP8)
+        self._check(math.prod(global_scale.shape) == 1 and global_scale.dtype.name in _SCALE_TYPES)
+        outputs, groups = scales.shape
+        inputs = groups * NVFP4.group_size
+        self._check(codes.shape == (outputs, inputs // 2))
+
+        def read_scales(outputs: range) -> np.ndarray:
+            return self._without_nan("weight_scale", scales.read(_index(outputs)))
+
+        def read_global_scale() -> np.float32:
+            stored = np.float32(global_scale.read(()).item())
+            if not np.isfinite(stored) or (is_divisor and stored == 0):
+                raise ValueError(f"{self.name}.{global_part} is {stored}, which cannot scale a weight.")
+            return np.reciprocal(stored) if is_divisor else stored
+
+        tensor = QuantizedTensor(self.name, NVFP4, (outputs, inputs), partial(_read_fp4, codes), read_scales)
+        return replace(tensor, read_global_scale=read_global_scale)
 
     def compressed_int4(self, codes: StoredTensor) -> QuantizedTensor:
         """Opens compressed-tensors' int4.
@@ -198,10 +224,13 @@ class _Module:
 
     def _int4_scheme(self, inputs: int, groups: int, scales: StoredTensor) -> Scheme:
         self._check(scales.dtype.name in _SCALE_TYPES)
-        return Scheme(INT4, self._group_size(inputs, groups), scales.dtype)
+        return Scheme(INT4, self._extent(inputs, groups, self.quantization.expected.group_size), scales.dtype)
 
-    def _group_size(self, inputs: int, groups: int) -> int:
-        return self._extent(inputs, groups, self.quantization.expected.group_size)
+    def _without_nan(self, part: str, fp8: np.ndarray) -> np.ndarray:
+        """Returns the values, or refuses them if one is NaN, which not every kernel would carry to the result."""
+        if (fp8.view(np.uint8) | 0x80).max() == 0xFF:
+            raise ValueError(f"{self.name}.{part} holds NaN.")
+        return fp8
 
     def _extent(self, length: int, scales: int, configured: int) -> int:
         """Returns how much of an axis one scale covers. Only the config's own size may leave the last scale less."""
@@ -218,6 +247,11 @@ class _Module:
 
 def _index(*ranges: range) -> tuple[slice, ...]:
     return tuple(slice(one.start, one.stop) for one in ranges)
+
+
+def _read_fp4(codes: StoredTensor, outputs: range, inputs: range) -> UInt8[np.ndarray, "out in"]:
+    """Reads codes that are stored two to a byte, with the even input in the low nibble."""
+    return _nibbles(codes.read(_index(outputs)).reshape(len(outputs), -1))[:, inputs.start : inputs.stop]
 
 
 def _nibbles(words: np.ndarray) -> UInt8[np.ndarray, "lines nibbles"]:

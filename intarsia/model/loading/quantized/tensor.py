@@ -23,6 +23,7 @@ class QuantizedTensor:
     read_scales: Callable[[range], Float[np.ndarray, "out groups"]]
     read_zero_points: Callable[[range], UInt8[np.ndarray, "out groups"]] | None = None
     read_group_of_input: Callable[[], Int[np.ndarray, " in"]] | None = None
+    read_global_scale: Callable[[], np.float32] | None = None  # All of an NVFP4 matrix is multiplied by this.
     first_output: int = 0
 
     def section(self, start: int, length: int) -> Self:
@@ -53,7 +54,8 @@ class QuantizedTensor:
         groups = np.arange(inputs.start, inputs.stop, scheme.group_size) // self.scheme.group_size
         scales = self.read_scales(outputs).take(groups, axis=1)
         zero_points = self.read_zero_points(outputs).take(groups, axis=1) if self.read_zero_points else None
-        return QuantizedBlock(scheme, codes, scales, zero_points)
+        output_scales = np.full(len(outputs), self.read_global_scale()) if self.read_global_scale else None
+        return QuantizedBlock(scheme, codes, scales, zero_points, output_scales)
 
     def read(self, index: Index) -> Float[np.ndarray, "out in"]:
         """Reads a block and widens it, with the inputs in their own order."""

@@ -8,7 +8,6 @@ from intarsia.model.loading.loader import weight_specs
 from intarsia.model.params import Param, Role, params_in
 from intarsia.ops.attention.xla import XlaAttention
 from intarsia.ops.gpu_chip import GpuChip
-from intarsia.ops.matmul.formats import Int8Matrix
 from intarsia.ops.recurrent.xla import TILE_TOKENS
 from intarsia.ops.registry import has_scaled_kernel
 from intarsia.serving.engine.batch.limits import Limits
@@ -104,8 +103,6 @@ def _matrices(model: ServedModel) -> list[Param]:
 def _is_taken(model: ServedModel, param: Param) -> bool:
     """Returns True if the back end's grouped matmul multiplies by this weight itself."""
     stack = weight_specs(param, model.formats, model.shards)
-    if isinstance(stack, Int8Matrix):
-        stack = stack.integers
     return model.experts.name != "xla" and model.experts.takes(stack, model.activation_dtype)
 
 
