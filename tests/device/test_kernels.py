@@ -65,7 +65,7 @@ def test_grouped_matmul(backend, assert_within, weights):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["fp8", "awq", "mxfp4"])
+@pytest.mark.parametrize("method", ["fp8", "awq", "mxfp4", "nvfp4"])
 def test_quantized_decode_and_prefill(backend, assert_within, method):
     kernel = choose_experts(attention_or_skip(backend, "bfloat16"))
     if not has_scaled_kernel(kernel):

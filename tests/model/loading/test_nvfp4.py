@@ -17,8 +17,7 @@ from intarsia.model.params import params_in
 from intarsia.serving.worker.sizing import size_in_bytes
 from tests.support import quantized
 from tests.support.adapted import save_adapter
-from tests.support.backends import skip_if_this_jax_lacks
-from tests.support.reference import Reference, assert_logprobs, first_logprobs, greedy
+from tests.support.reference import assert_logprobs, first_logprobs, greedy
 from tests.support.shapes import SHAPES
 
 MODELOPT = Path(__file__).parents[2] / "fixtures/quantized/modelopt-nvfp4"
@@ -42,31 +41,14 @@ def read_matrix(folder, module, shape):
     return reader_of(folder)(f"{module}.weight", shape, (slice(None), slice(None)))
 
 
-def assert_serves(llm, reference, **options):
-    [output] = llm.generate([4, 5, 6], greedy(4), **options)
-    reference.assert_same(output, reference.embed([4, 5, 6]), count=4)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("backend", "has_whole_experts"), [("cpu", False), ("xla", True), ("pallas-triton", False)])
-def test_each_expert_and_each_fused_matrix_has_its_own_global_scale(start, tmp_path, backend, has_whole_experts):
-    skip_if_this_jax_lacks(backend)
-    source = quantized.save_wide_model("qwen3-moe", tmp_path / "source")
-    packed, widened = quantized.compress(source, tmp_path, "NVFP4")
-    options = {"attention_backend": backend, "enable_expert_parallel": has_whole_experts}
-    llm = start(packed, tensor_parallel_size=2, block_size=16, **options)
-    experts = [param for param in params_in(llm._service.model.spec.params()) if param.experts > 1]
-    assert {param.scheme().name for param in experts} == {"NVFP4"}
-    assert_serves(llm, Reference(widened))
-
-
 @pytest.mark.slow
 def test_an_adapter_on_top_and_the_memory_of_the_weights(start, llama, tmp_path):
     """The files have one global scale for each matrix, and the memory has a copy of it for each output."""
     packed, widened = llama
     reference = save_adapter(widened, tmp_path, peft.LoraConfig(r=2, target_modules="all-linear"))
     llm = start(packed, enable_lora=True, max_lora_rank=2, max_loras=1)
-    assert_serves(llm, reference, lora_request=LoRARequest("lora", 1, str(tmp_path)))
+    [output] = llm.generate([4, 5, 6], greedy(4), lora_request=LoRARequest("lora", 1, str(tmp_path)))
+    reference.assert_same(output, reference.embed([4, 5, 6]), count=4)
 
     stored = safetensors.torch.load_file(packed / "model.safetensors")
     of_layers = {name: one for name, one in stored.items() if "layers" in name and "global" not in name}

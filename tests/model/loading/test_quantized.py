@@ -63,7 +63,7 @@ def held_in(llm):
 
 
 @pytest.mark.parametrize("shards", quick_and_slow([2], [1]))
-@pytest.mark.parametrize("name", quantized.COMPRESSED)
+@pytest.mark.parametrize("name", quick_and_slow(sorted(quantized.COMPRESSED.keys() - {"NVFP4"}), ["NVFP4"]))
 def test_compressed_tensors(start, wide, tmp_path, name, shards):
     """The head too, which two shards split unevenly."""
     source = quantized.save_wide_model("llama", tmp_path / "source", vocab_size=299, num_hidden_layers=1)
@@ -78,6 +78,30 @@ def test_other_back_ends_with_experts_and_shards(start, wide, tmp_path, backend)
     skip_if_this_jax_lacks(backend)
     packed, widened = quantized.compress(wide("qwen3-moe"), tmp_path, "int4 with zero points")
     assert_matches(start(packed, attention_backend=backend, block_size=16, tensor_parallel_size=2), Reference(widened))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("backend", "has_whole_experts"), [("cpu", False), ("xla", True), ("pallas-triton", False), ("pallas-tpu", True)]
+)
+def test_nvfp4_experts_each_have_their_own_global_scales(start, wide, tmp_path, backend, has_whole_experts):
+    skip_if_this_jax_lacks(backend)
+    packed, widened = quantized.compress(wide("qwen3-moe"), tmp_path, "NVFP4")
+    options = {"attention_backend": backend, "enable_expert_parallel": has_whole_experts}
+    llm = start(packed, tensor_parallel_size=2, block_size=16, **options)
+    experts = [param for param in params_in(llm._service.model.spec.params()) if param.experts > 1]
+    assert {param.scheme().name for param in experts} == {"NVFP4"}
+    assert_matches(llm, Reference(widened))
+
+
+@pytest.mark.slow
+def test_nvfp4_is_updated_from_a_folder_with_other_global_scales(start, wide, tmp_path):
+    tensors = safetensors.torch.load_file(wide("llama") / "model.safetensors")
+    halved = quantized.rewrite(wide("llama"), tmp_path / "halved", {name: one / 2 for name, one in tensors.items()})
+    llm = start(quantized.compress(halved, tmp_path / "old", "NVFP4")[0])
+    packed, widened = quantized.compress(wide("llama"), tmp_path / "new", "NVFP4")
+    llm.update_weights(packed)
+    assert_matches(llm, Reference(widened))
 
 
 @pytest.mark.parametrize("family", quick_and_slow(["qwen3.5-moe"], ["mixtral", "gemma4-moe", "ministral3"]))
@@ -110,7 +134,9 @@ def test_gpt_oss(start, wide, tmp_path, shards):
 
 
 @pytest.mark.parametrize("shards", quick_and_slow([2], [1]))
-@pytest.mark.parametrize("name", sorted(folder.name for folder in FIXTURES.iterdir() if folder.is_dir()))
+@pytest.mark.parametrize(
+    "name", quick_and_slow(sorted(FIXTURE_SCHEMES.keys() - {"modelopt-nvfp4"}), ["modelopt-nvfp4"])
+)
 def test_files_from_autoawq_gptqmodel_and_modelopt(start, name, shards):
     expected = np.load(FIXTURES / name / "expected.npz")
     llm = start(FIXTURES / name, tensor_parallel_size=shards, skip_tokenizer_init=True)
