@@ -9,13 +9,10 @@ import transformers
 
 from intarsia import InputError
 from intarsia.compile_cache.targets import describe_target
-from intarsia.model.blocks.mamba2 import Mamba2
-from intarsia.model.families.mamba2 import mamba2
 from intarsia.serving.config.engine import EngineConfig
 from intarsia.serving.worker import sizing
 from intarsia.serving.worker.startup.bootstrap import set_up
 from tests.support import tiny
-from tests.support.families import use_family
 from tests.support.reference import TOLERANCE, Reference, greedy
 
 IDS = np.random.default_rng(2).integers(0, 256, 100).tolist()
@@ -87,16 +84,3 @@ def test_one_group(start, tmp_path, shards):
 @pytest.mark.slow
 def test_two_groups_on_four_shards(start, reference_of):
     assert_matches(start("mamba2", tensor_parallel_size=4), reference_of("mamba2"))
-
-
-@pytest.mark.slow
-def test_one_norm_over_the_groups_of_two_shards(start, folder_of, monkeypatch):
-    def with_one_norm(hf):
-        spec = mamba2(hf)
-        return replace(spec, layers=spec.layers.with_each(Mamba2, norms_by_group=False))
-
-    use_family(monkeypatch, "mamba2", with_one_norm)
-    reference = Reference(folder_of("mamba2"))
-    for layer in reference.model.backbone.layers:
-        layer.mixer.norm.group_size = layer.mixer.intermediate_size
-    assert_matches(start("mamba2", tensor_parallel_size=2), reference)

@@ -24,7 +24,7 @@ class Mamba2(Block):
     hidden_size: int
     heads: int
     head_dim: int
-    groups: int  # The heads of one group share B and C.
+    groups: int  # The heads of one group share B and C, and are normed together.
     state_size: int
     activation: str
     time_step_limits: tuple[float, float]
@@ -32,7 +32,6 @@ class Mamba2(Block):
     # It runs over x, B and C. If the splits of B and C say "copy", there may be more shards than groups.
     convolution: Convolution
     norm: UnitNorm
-    norms_by_group: bool = True  # If False, one norm spans the heads of all groups.
 
     def __post_init__(self) -> None:
         check_activation(self.activation)
@@ -88,12 +87,11 @@ class Mamba2(Block):
         return context.linear(weights["out"], (y * weights["scale"]).astype(x.dtype))
 
     def _normed(self, weights: Tree, y: Float[Array, "tokens inner"], context: LayerContext) -> Array:
-        """Norms each group, or the whole width. Either may lie on several shards."""
-        norms = self.groups if self.norms_by_group else 1
-        if norms >= context.shards:
-            by_norm = y.reshape(len(y), norms // context.shards, -1)
-            return self.norm(weights, by_norm, context).reshape(y.shape)
-        shards_per_norm = context.shards // norms
+        """Norms each group, which may lie on several shards."""
+        if self.groups >= context.shards:
+            by_group = y.reshape(len(y), self.groups // context.shards, -1)
+            return self.norm(weights, by_group, context).reshape(y.shape)
+        shards_per_norm = context.shards // self.groups
         squares = join_shards(context.tokenwise.total(y * y), context.shards)
         first_shard = shard_index(context.shards) // shards_per_norm * shards_per_norm
         own_squares = lax.dynamic_slice_in_dim(squares, first_shard, shards_per_norm, axis=1)

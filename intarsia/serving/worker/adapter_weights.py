@@ -69,7 +69,8 @@ def read_adapter(stored: StoredAdapter, model: ServedModel, limits: Limits, read
     most = limits.adapter_room.expert_rank
     if expert_rank > most:
         raise ValueError(
-            f"It has LoRA on experts, which needs a max_lora_expert_rank of {expert_rank}; the engine's is {most}. "
+            f"It has LoRA on experts, which needs a max_lora_expert_rank of {expert_rank}; "
+            f"the engine's is {most}. "
             "Raise that option, or leave it out and name the adapter in lora_modules."
         )
     slot = slots.read_slot(stored, spec, read, adapter_specs(model, limits), model.shards)

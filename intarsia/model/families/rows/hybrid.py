@@ -26,7 +26,7 @@ def _mamba_or(attends: BuildBlock) -> BuildBlock:
         if hf.layers_block_type[index] != "linear_attention":
             return attends(hf, index)
         inner = Split(hf.mamba_n_heads, hf.mamba_d_head)
-        keys = Split(hf.mamba_n_groups, hf.mamba_d_state)
+        keys = Split(hf.mamba_n_groups, hf.mamba_d_state, uneven="copy")
         lowest, highest = hf.time_step_limit
         return Mamba2(
             module="mamba",
