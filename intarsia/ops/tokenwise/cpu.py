@@ -61,7 +61,7 @@ class CpuTokenwise(Tokenwise):
             return lax.dynamic_update_slice_in_dim(out, multiply(own, matrices), tile * _TILE_TOKENS, 0)
 
         out = jnp.zeros_like(jax.eval_shape(multiply, padded, matrices))
-        tiles = ceil_div(len(x) if live is None else live, _TILE_TOKENS)
+        tiles = ceil_div(jnp.int32(len(x)) if live is None else live, _TILE_TOKENS)
         return lax.fori_loop(0, tiles, add_tile, out)[: len(x)]
 
     def add_lora(self, lora: LoraBatch, x: Array, y: Array) -> Array:

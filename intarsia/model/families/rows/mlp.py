@@ -42,8 +42,8 @@ def plain_mlp(
     """Builds an MLP without a gate."""
 
     def build(hf: Any, index: int) -> Block:
-        linears = (Linear.of(module, bias=value_of(bias, hf)) for module in (up, down))
-        return kind(hf.hidden_size, value_of(size, hf), value_of(activation, hf), *linears)
+        first, second = (Linear.of(module, bias=value_of(bias, hf)) for module in (up, down))
+        return kind(hf.hidden_size, value_of(size, hf), value_of(activation, hf), first, second)
 
     return build
 
@@ -57,18 +57,22 @@ def router(
     **fields: Setting,
 ) -> BuildRouter:
     def build(hf: Any, index: int) -> Router:
-        settings = count, top_k
-        # A config may have a number for each layer.
-        sizes = [one[index] if isinstance(one, list) else one for one in (value_of(own, hf) for own in settings)]
+        def number(setting: Setting) -> int:
+            """Reads a number that the config may give for each layer."""
+            value = value_of(setting, hf)
+            return value[index] if isinstance(value, list) else value
+
         more = {name: value_of(setting, hf) for name, setting in fields.items()}
-        return kind(hf.hidden_size, *sizes, Linear.of(module), bool(value_of(renormalises, hf)), **more)
+        return kind(hf.hidden_size, number(count), number(top_k), Linear.of(module), value_of(renormalises, hf), **more)
 
     return build
 
 
-def balanced_router(kind: type[ScoringRouter] = ScoringRouter, **options: Any) -> BuildRouter:
-    """Builds a router that has a correction for its choice. By default it renormalises."""
-    return router(kind, **{"renormalises": True, "correction": lambda hf: CORRECTION} | options)
+def balanced_router(
+    kind: type[ScoringRouter] = ScoringRouter, renormalises: Setting = True, **options: Any
+) -> BuildRouter:
+    """Builds a router that has a correction for its choice."""
+    return router(kind, renormalises=renormalises, correction=lambda hf: CORRECTION, **options)
 
 
 def grouped_router(hf: Any, index: int) -> Router:
