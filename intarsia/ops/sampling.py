@@ -13,6 +13,7 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int, UInt32
 
+ABSENT_LOGIT = -1e30  # This is finite, since an infinity among the logits means an overflow.
 Tree = TypeVar("Tree")
 # A block of the vocabulary has this many tokens, for a draw and for the best ids.
 _DRAW_BLOCK = 256

@@ -19,6 +19,7 @@ from intarsia.model.params import Param, Role, Split, Tree
 from intarsia.model.sharding import join_shards, shard_index, sum_shards
 from intarsia.ops.matmul.linear import CustomMatrix, Matrix, linear, take_rows
 from intarsia.ops.quantization import Scheme
+from intarsia.ops.sampling import ABSENT_LOGIT
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ class Head:
             logits *= self.scale
         if self.soft_cap:
             logits = self.soft_cap * jnp.tanh(logits / self.soft_cap)
-        return jnp.where(jnp.arange(logits.shape[1]) < self.size, logits, -jnp.inf) if self.size else logits
+        return jnp.where(jnp.arange(logits.shape[1]) < self.size, logits, ABSENT_LOGIT) if self.size else logits
 
 
 @struct.dataclass

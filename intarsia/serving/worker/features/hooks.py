@@ -13,13 +13,13 @@ from jax import ShapeDtypeStruct as Spec
 from jaxtyping import Bool, Float, Int
 
 from intarsia.compile_cache.programs import Program
+from intarsia.ops.sampling import ABSENT_LOGIT
 from intarsia.serving.engine.batch.limits import Limits
 from intarsia.serving.engine.batch.step import LOOKED_UP, Call
 from intarsia.serving.engine.features.hooks import HOOK_INPUT, feature_name
 from intarsia.serving.types.hook import AT_LATENT, AT_LOGITS
 from intarsia.serving.worker.feature import BackboneStep, DeviceFeature, Handler, Layer, Rows, SamplerStep
 from intarsia.serving.worker.programs.records import ints, unpack, words_of, zeros
-from intarsia.serving.worker.programs.sampler import ABSENT_LOGIT
 from intarsia.serving.worker.state import BackboneState, Resident
 from intarsia.serving.worker.traced_hook import Leaves, Positions, TracedHook
 

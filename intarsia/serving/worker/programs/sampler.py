@@ -21,7 +21,6 @@ from intarsia.serving.worker.programs.records import ints, unpack, zeros
 from intarsia.serving.worker.state import SamplerState
 
 Records = dict[str, list[Array]]  # These are by the name of a feature.
-ABSENT_LOGIT = -1e30  # This is finite, since an infinity among the logits means an overflow.
 
 
 @dataclass(frozen=True)
@@ -147,7 +146,7 @@ def logits_of(
     head_size: Int[Array, ""] | None,
 ) -> Float[Array, "entries vocab"]:
     logits = head(matrix, hidden, shards, live)[:, :vocab_size]
-    return logits if head_size is None else jnp.where(jnp.arange(vocab_size) < head_size, logits, ABSENT_LOGIT)
+    return logits if head_size is None else jnp.where(jnp.arange(vocab_size) < head_size, logits, sampling.ABSENT_LOGIT)
 
 
 def _choose(
