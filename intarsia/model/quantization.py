@@ -96,7 +96,7 @@ def _plain_weights(method: str) -> Quantization:
 
 
 def _fp8(config: Mapping[str, Any], dtype: np.dtype) -> Quantization:
-    _check("fp8", config, fmt=("e4m3",), expert_dtype=("fp8",))
+    _check("fp8", config, fmt=("e4m3", "float8_e4m3fn"), expert_dtype=("fp8",))
     outputs, inputs = config.get("weight_block_size") or (WHOLE, WHOLE)
     skipped = _names(config, "modules_to_not_convert", "ignored_layers")
     return Quantization("fp8", _fp8_scheme(inputs), skipped, (outputs, inputs))

@@ -6,6 +6,7 @@ import pytest
 import transformers
 
 from intarsia import LLM, LoRARequest
+from intarsia.model.blocks.rope import Rope
 from intarsia.model.config.hf_config import parse_config
 from intarsia.model.families import FAMILIES
 from intarsia.model.families.lacking import LACKING
@@ -63,6 +64,19 @@ def test_each_tensor_of_a_live_model_is_used(tmp_path, name):
 def test_on_two_shards(start, reference_of, name):
     with start(name, tensor_parallel_size=2, attention_backend="xla") as llm:
         assert_matches(llm, reference_of(name))
+
+
+def test_mistral_small_4_has_the_plain_scale_and_dbrx_its_own_theta(tmp_path):
+    _, mistral = parse_config(tmp_path, transformers.Mistral4Config().to_dict(), {})
+    assert {state.scale for state in mistral.states()} == {128**-0.5}
+    dbrx = spec_of("dbrx", tmp_path, attn_config={"kv_n_heads": 2, "rope_theta": 5e5})
+    assert {rope.rope_theta for rope in dbrx.layers.find(Rope)} == {5e5}
+
+
+def test_minimax_spells_its_fp8_another_way(tmp_path):
+    config = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    spelled = spec_of("minimax_m2", tmp_path, quantization_config=config | {"fmt": "float8_e4m3fn"})
+    assert spelled == spec_of("minimax_m2", tmp_path, quantization_config=config)
 
 
 def test_kimi_k2_is_deepseek_v3(tmp_path):

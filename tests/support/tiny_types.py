@@ -134,7 +134,7 @@ TYPES = {
     | {"num_layers": 2, "num_hidden_layers": 4, "zero_expert_num": 4, "expert_ffn_hidden_size": 20, "qk_head_dim": 20},
     "mellum": _BY_LAYER,
     "minicpm3": _LATENT | _long_rope(4) | {"scale_emb": 3, "dim_model_base": 32},
-    "mistral4": _MHA | {"head_dim": 20, "rope_parameters": _MSCALE | {"llama_4_scaling_beta": 0.4}},
+    "mistral4": _MHA | {"head_dim": 20, "rope_parameters": _YARN | {"llama_4_scaling_beta": 0.4}},
     "olmo3": _BY_LAYER,
     "opt": {},
     "phi3": _long_rope(3, partial_rotary_factor=0.5) | {"original_max_position_embeddings": 96},

@@ -54,10 +54,12 @@ def _deepseek_v2_router(hf: Any, index: int) -> Router:
     return replace(router, groups=1, top_groups=1) if hf.topk_method == "greedy" else router
 
 
-def _with_growing_queries(hf: Any, index: int) -> Block:
+def _mistral4_attention(hf: Any, index: int) -> Block:
+    """Leaves YaRN's factor off the scores, as Mistral's own parameters ask. transformers applies it."""
     rope = hf.rope_parameters
-    scale = PositionScale(rope["llama_4_scaling_beta"], rope["original_max_position_embeddings"])
-    return replace(latent_attention()(hf, index), query_scale=scale)
+    by_position = PositionScale(rope["llama_4_scaling_beta"], rope["original_max_position_embeddings"])
+    block = latent_attention()(hf, index)
+    return replace(block, query_scale=by_position, scale=block.query_dim**-0.5)
 
 
 def _normed_experts(hf: Any, index: int) -> Block:
@@ -93,7 +95,7 @@ ROWS: dict[str, Callable[[Any], ModelSpec]] = {
         head={"scale": lambda hf: 1 / hf.logits_scaling},
     ),
     "mistral4": Decoder(
-        attention=_with_growing_queries,
+        attention=_mistral4_attention,
         mlp=by_layer(after_the_first(), experts(_softmax_router, shared=shared_experts())),
     ),
     "sarvam_mla": _DEEPSEEK_V3,
