@@ -130,7 +130,17 @@ def speculation() -> None:
         print(f"Speculation on {name}: {plain / drafting:.2f} x the speed; same text: {calls[0]() == calls[1]()}")
 
 
+def useless_drafts() -> None:
+    """Lets the model draft for itself, which costs a whole step for each draft token."""
+    engines = start(), start(speculative_config={"model": MODEL, "num_speculative_tokens": 5})
+    for batch in (1, 16):
+        params = SamplingParams(n=batch, seed=0, max_tokens=200 if batch == 1 else 64, ignore_eos=True)
+        calls = [lambda llm=llm, how=params: llm.generate("Once upon a time", how, use_tqdm=False) for llm in engines]
+        plain, drafting = medians(5, *calls)
+        print(f"With a draft model as large as the model, in a batch of {batch}: {plain / drafting:.2f} x the speed")
+
+
 if __name__ == "__main__":
-    for part in (http, start_up, stalls, speculation):
+    for part in (http, start_up, stalls, speculation, useless_drafts):
         if part.__name__ in sys.argv[1:] or len(sys.argv) == 1:
             part()

@@ -162,6 +162,8 @@ def test_no_fusion_is_tuned_on_a_copy_of_the_cache(build, capfd, chip):
         (LLAMA, {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}}),
         *((model, {"enable_lora": True}) for model in WITH_OTHER_KERNELS),
         (LLAMA, {"enable_lora": True, "max_lora_weight_bytes": 2**31}),
+        ("deepseek-v2-lite", {"enable_lora": True}),
+        ("deepseek-v2-lite", {"attention_backend": "pallas-mosaic"}),
         ("gpt-oss-20b", {"attention_backend": "pallas-mosaic"}),
         ("qwen3.5-35b-a3b", {"attention_backend": "pallas-mosaic"}),
     ],

@@ -47,7 +47,11 @@ def assert_two_all_reduces_a_layer(text, chosen):
         ("TPU v5 lite", "smollm2-135m", 1, 16),
         ("TPU v6 lite", "gemma-2-9b", 4, 2048),
         ("TPU7x", "llama-3.1-8b", 4, 256),
-        *(slow(chip, model, 1, 256) for chip in TPUS for model in [*WITH_OTHER_KERNELS, "lfm2-1.2b"]),
+        *(
+            slow(chip, model, 1, 256)
+            for chip in TPUS
+            for model in [*WITH_OTHER_KERNELS, "lfm2-1.2b", "deepseek-v2-lite"]
+        ),
     ],
 )
 def test_a_tpus_backbone(chip, model, shards, bucket):

@@ -179,7 +179,7 @@ def test_converted_and_on_two_shards(start, folder_of, reference_of, tmp_path, f
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["pallas-triton", "pallas-tpu"])
-@pytest.mark.parametrize("family", ["qwen3.5-moe", "gpt-oss"])
+@pytest.mark.parametrize("family", ["qwen3.5-moe", "gpt-oss", "deepseek_v3"])
 def test_the_accelerators_kernels_interpreted(start, reference_of, family, backend):
     llm, reference = start(family, attention_backend=backend, max_model_len=32, block_size=16), reference_of(family)
     model = llm._service.model

@@ -10,6 +10,7 @@ from tests.support.tiny import quick_and_slow
 
 # Billions of weights, as their makers state them.
 PUBLISHED = {
+    "deepseek-v2-lite": 15.7,
     "gemma-4-26b-a4b": 25.2,
     "gemma-4-e2b": 4.6,  # without the towers
     "glm-4.5-air": 106,

@@ -88,11 +88,13 @@ def assert_same_ropes(spec, model):
     position_ids = torch.tensor(positions.T[:, None] if has_axes else positions.T[:1])
     for index, rope in ropes:
         layer_type = [] if hasattr(rotary, "inv_freq") else [decoder.config.layer_types[index]]
-        cosines, sines = np.concatenate(rotary(torch.ones(1), position_ids, *layer_type))
-        expected = cosines + 1j * sines
+        given = rotary(torch.ones(1), position_ids, *layer_type)
+        is_complex = not isinstance(given, tuple)
+        expected = (given if is_complex else given[0] + 1j * given[1])[0].numpy()
         cosines, sines = np.asarray(rope.table(positions))
         found = cosines + 1j * sines
-        if model.config.model_type != "gpt_oss":  # the others repeat the table for the second half of a head
+        # The others repeat the table for the second half of a head.
+        if not is_complex and model.config.model_type != "gpt_oss":
             found = np.tile(found, 2)
         np.testing.assert_allclose(np.angle(found), np.angle(expected), rtol=1e-5, err_msg="frequencies")
         np.testing.assert_allclose(np.abs(found), np.abs(expected), rtol=1e-5, err_msg="attention factor")

@@ -151,8 +151,11 @@ def set_up(
         return with_picture_buckets(model, limits), limits
 
     def speculating(model: ServedModel, read: ReadTensor) -> tuple[ServedModel, ReadTensor | None]:
-        config = with_overridden_fields(read_config_json(folder, checkpoint.links), options.hf_overrides or {})
-        return with_drafter(options.speculative_config, model, checkpoint, TargetModel(model.spec, config, read))
+        def as_target() -> TargetModel:
+            config = with_overridden_fields(read_config_json(folder, checkpoint.links), options.hf_overrides or {})
+            return TargetModel(model.spec, config, read)
+
+        return with_drafter(options.speculative_config, model, checkpoint, as_target)
 
     # All is first checked by the configs alone, so that a mistake shows before any weights are fetched.
     read: ReadTensor = DummyReader([spec.params(), *(modality.params() for modality in spec.modalities)])

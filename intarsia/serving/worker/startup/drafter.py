@@ -1,6 +1,6 @@
 """Adds the drafter that `speculative_config` names to a model."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,9 +13,12 @@ from intarsia.serving.worker.served_model import ServedModel
 
 
 def with_drafter(
-    given: Mapping[str, Any] | None, model: ServedModel, checkpoint: Checkpoint, target: TargetModel
+    given: Mapping[str, Any] | None, model: ServedModel, checkpoint: Checkpoint, target: Callable[[], TargetModel]
 ) -> tuple[ServedModel, ReadTensor | None]:
-    """Returns the model as it speculates, and its drafter's tensors if it has one."""
+    """Returns the model as it speculates, and its drafter's tensors if it has one.
+
+    Only a drafter calls `target`, since that imports transformers, which a warm start otherwise does without.
+    """
     if not given:
         return model, None
     config = SpeculativeConfig.of(given)
@@ -27,7 +30,7 @@ def with_drafter(
     source = None if is_own_head else replace(checkpoint.beside(str(config.model)), revision=config.revision)
     subject = f"The drafter {source.name}" if source else "The model's MTP head"
     try:
-        drafter, read = open_drafter(config.method, source, target)
+        drafter, read = open_drafter(config.method, source, target())
     except (OSError, ValueError, KeyError) as error:
         cause = f"its config lacks {error}" if isinstance(error, KeyError) else str(error).removesuffix(".")
         raise ValueError(f"{subject} cannot be used: {cause}.") from error
