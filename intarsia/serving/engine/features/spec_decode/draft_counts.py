@@ -29,6 +29,7 @@ class DraftCounts:
         self._seconds: defaultdict[int, dict[int, deque[float]]] = defaultdict(dict)
         self._seconds_for_trials = 0.0
         self._trials = 0
+        self.is_trying = False  # This says whether the last count was chosen only to be timed.
 
     def start(self, slot: int) -> None:
         self._by_slot[slot] = 0
@@ -45,6 +46,7 @@ class DraftCounts:
 
     def choose(self, slots: Sequence[int], batch_size: int, most: int) -> int:
         """Returns the count, up to `most`, that promises the most tokens a second. Now and then it tries another."""
+        self.is_trying = False
         timed = self._seconds[_class_of(batch_size)]
         if not any(timed):
             return min(_FIRST_COUNT, most)
@@ -59,10 +61,13 @@ class DraftCounts:
         rivals = sorted({0, max(best - 1, 0), min(best + 1, most)} - {best})
         rival = rivals[self._trials % len(rivals)]
         loss = seconds[rival] * max(1 - rates[rival] / rates[best], _LEAST_LOSS)
+        if best == 0:  # A drafter that has sat out is seldom right at once.
+            loss = max(loss, seconds[rival] - seconds[0])
         if loss > self._seconds_for_trials:
             return best
         self._seconds_for_trials -= loss
         self._trials += 1
+        self.is_trying = True
         return rival
 
     def _accepted_by_count(self, slots: Sequence[int], most: int) -> Float[np.ndarray, " most+1"]:

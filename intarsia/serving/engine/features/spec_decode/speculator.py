@@ -90,7 +90,7 @@ class Speculator(Feature):
         self._unsettled = _Step()
         self._uncommitted: dict[int, _Round] = {}
         self._steps_with_drafts = 0
-        self._steps_without_drafts = 0  # This counts the latest in a row.
+        self._steps_without_drafts = 0  # This counts the latest in a row. A trial of drafts does not end them.
         self._last_read_at = 0.0
         self._counts = {"drafts": 0, "draft_tokens": 0, "accepted_draft_tokens": 0}
         self._accepted_by_depth = np.zeros(config.num_speculative_tokens if config else 0, np.int64)
@@ -98,8 +98,6 @@ class Speculator(Feature):
     def attach(self, slot: int, request: Request) -> bool:
         if self._config is None:
             return False
-        if not self.subscribers:
-            self._steps_without_drafts = 0
         self._first_drafted[slot] = _first_drafted(request)
         self._draft_counts.start(slot)
         self._proposer.attach(slot, request)
@@ -120,8 +118,11 @@ class Speculator(Feature):
         else:
             count = self._choose_count(slots, len(batch.decodes), most)
         drafts = {slot: draft for slot in slots if count and (draft := self._draft(slot, count))}
-        self._steps_without_drafts = 0 if drafts else self._steps_without_drafts + bool(len(batch.decodes))
-        is_idle = self._steps_without_drafts > _STEPS_BEFORE_SKIPPING
+        if not drafts:
+            self._steps_without_drafts += bool(len(batch.decodes))
+        elif not self._draft_counts.is_trying:
+            self._steps_without_drafts = 0
+        is_idle = not drafts and self._steps_without_drafts > _STEPS_BEFORE_SKIPPING
         has_prompt = batch.chunks or batch.is_in_prompt.any()
         is_blank = bool(self._limits.skippable_share and is_idle and not has_prompt)
         self._planned = _Step(
