@@ -40,7 +40,7 @@ class _Loader(yaml.SafeLoader):
 
     def scan_plain(self) -> Any:
         """Scans an unquoted scalar, and refuses a character that only looks like a space or a quote."""
-        token = super().scan_plain()
+        token: Any = super().scan_plain()  # A token that is scanned from a string has both marks and their buffer.
         start = token.start_mark
         typed = start.buffer[start.pointer : token.end_mark.pointer]
         if found := _LOOKALIKE.search(typed):
