@@ -22,6 +22,8 @@ OPENVINO := $(VENV)-openvino
 GPU_PYTHON ?= 3.12
 GPU_PACKAGES := build/gpu-packages
 BROUGHT_ALONG = $(wildcard $(GPU_PACKAGES)/$(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_python_version())'))
+# transformers' video processors need this. It lies apart, since its compiled half does not load beside a CPU's torch.
+TORCHVISION := $(VENV)/torchvision
 PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 # Tiny models spend their time compiling. The real ones' tests switch LLVM's optimiser back on.
 QUICK := JAX_DISABLE_MOST_OPTIMIZATIONS=1
@@ -46,13 +48,13 @@ FOR_TARGETS := .ci/offline $(TARGETS)/bin/pytest -m every_target
 serve: $(VENV)/.has-$(EXTRAS)
 	$(BIN)/intarsia serve $(MODEL) $(ARGS)
 
-test: $(VENV)/.has-test
+test: $(VENV)/.has-test $(TORCHVISION)
 	$(QUICK) $(BIN)/pytest $(PARALLEL) $(ARGS)
 
-test-slow: $(VENV)/.has-test
+test-slow: $(VENV)/.has-test $(TORCHVISION)
 	$(QUICK) $(BIN)/pytest $(PARALLEL) -m slow $(addprefix --ignore=,$(SWEEPS)) $(ARGS)
 
-test-sweeps: $(VENV)/.has-test
+test-sweeps: $(VENV)/.has-test $(TORCHVISION)
 	$(QUICK) $(BIN)/pytest $(PARALLEL) -m slow $(or $(ARGS),$(SWEEPS))
 
 # Runs the sweeps' Triton cases, which `test-newest` cannot run, a sample of the model types, and the quick limits.
@@ -168,6 +170,9 @@ $(OPENVINO)/.has-openvino:
 	$(OPENVINO)/bin/pip install --quiet torch==2.13.0 optimum-intel openvino-genai
 	$(OPENVINO)/bin/pip uninstall --quiet --yes torchvision
 	@touch $@
+
+$(TORCHVISION): | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-compile --no-deps --target $@ torchvision==0.28.0
 
 $(OLDER_JAX): | $(TARGETS)/.has-cuda
 	$(TARGETS)/bin/pip install --quiet --no-deps --target $@ $(addsuffix ==0.11.2,jax jaxlib jax-cuda13-plugin jax-cuda13-pjrt)

@@ -20,6 +20,7 @@ from intarsia.commands.flags import SOCKET_FLAGS, SWITCH, Flag, flags_of
 from intarsia.server.settings import Settings
 from intarsia.serving.config.engine import EngineConfig
 from intarsia.serving.entrypoints.calls.pooling import EmbeddingOutput
+from intarsia.serving.inputs.multimodal.placed_rows import PlacedRows
 from intarsia.serving.service import ModelConfig
 from intarsia.serving.types.display import PromptStrip, Stretch
 from intarsia.serving.types.outputs import RequestMetrics
@@ -45,7 +46,8 @@ def public_objects() -> dict[str, list[Any]]:
 
 
 def methods_of(cls: type) -> Iterator[Callable[..., Any]]:
-    for name, member in vars(cls).items():
+    own_classes = [base for base in reversed(cls.__mro__) if base is cls or base is PlacedRows]
+    for name, member in (item for base in own_classes for item in vars(base).items()):
         if name.startswith("_") and name != "__call__":
             continue
         if isinstance(member, property):

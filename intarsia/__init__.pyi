@@ -12,6 +12,7 @@ from .serving.entrypoints.llm import LLM as LLM
 from .serving.entrypoints.session import Session as Session
 from .serving.entrypoints.tables.stage import TableStage as TableStage
 from .serving.inputs.multimodal.images.rows import ImageRows as ImageRows
+from .serving.inputs.multimodal.video.rows import VideoRows as VideoRows
 from .serving.types.beam_params import BeamSearchParams as BeamSearchParams
 from .serving.types.errors import EngineStoppedError as EngineStoppedError
 from .serving.types.errors import InputError as InputError

@@ -50,8 +50,8 @@ def json_body(body: Mapping[str, Any]) -> dict[str, Any]:
 
     Returns:
         A copy in which `bytes` are base64, and so are the arrays under `prompt_embeds`, `data`, `image_embeds`,
-        `image_positions`, `audio_embeds`, `keys` and `values`, and the `rows` of `steering`. Any other array, such as
-        one of token ids or a hook's argument, becomes a list.
+        `image_positions`, `video_embeds`, `video_positions`, `audio_embeds`, `keys` and `values`, and the `rows` of
+        `steering`. Any other array, such as one of token ids or a hook's argument, becomes a list.
 
     Raises:
         InputError: If an array under one of those keys does not hold numbers.

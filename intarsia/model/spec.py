@@ -14,6 +14,7 @@ from intarsia.model.blocks.vocabulary import BiasedMatrix, Embedding, Head
 from intarsia.model.context import LayerContext, State
 from intarsia.model.modalities.audio import Audio
 from intarsia.model.modalities.modality import Modality
+from intarsia.model.modalities.video import Video
 from intarsia.model.modalities.vision import Vision
 from intarsia.model.params import Tree
 from intarsia.model.quantization import Quantization
@@ -35,6 +36,7 @@ class ModelSpec:
     before_layers: Block | None = None  # This block, such as learned positions, runs before the first layer.
     pad_id: int | None = None  # If the model reads ids beside its rows, a row that came without one gets this id.
     vision: Vision | None = None
+    video: Video | None = None
     audio: Audio | None = None
     quantization: Quantization | None = None
     why_capped: str | None = None  # If `max_positions` is below the model's own context, this says why.
@@ -46,8 +48,8 @@ class ModelSpec:
         lengths = [rope.context_length(hf.max_position_embeddings) for rope in stack.find(Rope)]
         return cls(embedding, stack, head, max(lengths, default=hf.max_position_embeddings))
 
-    def with_vision(self, vision: Vision | None, is_tied: bool | None) -> "ModelSpec":
-        return replace(self.with_tied_head(is_tied), vision=vision)
+    def with_vision(self, vision: Vision | None, is_tied: bool | None, video: Video | None = None) -> "ModelSpec":
+        return replace(self.with_tied_head(is_tied), vision=vision, video=video)
 
     def with_tied_head(self, is_tied: bool | None) -> "ModelSpec":
         """Sets whether the head is tied. In a model with a tower, the outer config decides that."""
@@ -74,6 +76,7 @@ class ModelSpec:
 
     @property
     def modalities(self) -> list[Modality]:
+        """Returns those that have a tower of their own. Videos share that of the pictures."""
         return [modality for modality in (self.vision, self.audio) if modality]
 
     @property

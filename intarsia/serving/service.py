@@ -4,7 +4,6 @@ import atexit
 import gc
 import itertools
 import logging
-import time
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -13,7 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from numbers import Integral
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -24,8 +23,8 @@ from intarsia.model.loading.checkpoint import Checkpoint
 from intarsia.serving.config.engine import EngineConfig
 from intarsia.serving.engine.batch.limits import Limits
 from intarsia.serving.engine.batch.step import LOOK_UP_IDS, Device
-from intarsia.serving.engine.client import EngineClient
-from intarsia.serving.engine.commands import Command, LookUp
+from intarsia.serving.engine.client import EngineClient, run_when_possible
+from intarsia.serving.engine.commands import LookUp
 from intarsia.serving.engine.core import EngineCore, MakeFeature
 from intarsia.serving.engine.features.lora import Adapter
 from intarsia.serving.engine.features.masks import Grammar
@@ -63,9 +62,6 @@ from intarsia.serving.worker.hosts.relay import Relay
 from intarsia.serving.worker.startup.bootstrap import Setup, load_device, run_worker_unless_first, set_up
 
 logger = logging.getLogger(__name__)
-Result = TypeVar("Result")
-
-_SLOT_WAIT_SECONDS = 0.01  # A command waits this long between tries, while running requests hold every adapter slot.
 
 
 @dataclass(frozen=True)
@@ -115,7 +111,8 @@ class Service:
         self.tokenizer = _load_tokenizer(options, setup.checkpoint, setup.folder)
         self.thinking = load_thinking(options.reasoning_parser, setup.facts.model_type, self.tokenizer)
         stopped: Future[str] = Future()
-        self.multimodal = make_registry(options, setup, self.tokenizer, stopped)
+        started: Future[EngineClient] = Future()
+        self.multimodal = make_registry(options, setup, self.tokenizer, started, stopped)
         turn_ends = ends_of_turn(self.tokenizer, self.thinking)
         self.defaults = GenerationDefaults.read(options, setup.folder, turn_ends, setup.facts.eos_token_id)
         self.sentence_model = SentenceModel.read(
@@ -130,6 +127,7 @@ class Service:
         self.adapters = Adapters(options, adapter_reader)
 
         self.engine = self._start_engine(setup, host_features, on_stop=stopped.set_result)
+        started.set_result(self.engine)
         self.control = Control(self.engine, setup, self.multimodal, adapter_reader, self.sentence_model)
         token_rows = _token_rows(self.engine, self.limits)
         self._processor = InputProcessor(
@@ -325,13 +323,6 @@ class Service:
     def statistics(self) -> dict[str, Any]:
         of_process = {"relayed_bytes": self._hosts.sent_bytes, "compilations": events.compilations()}
         return {**self.engine.stats().figures, **of_process}
-
-
-def run_when_possible(engine: EngineClient, command: Command[Result | None]) -> Result:
-    """Repeats a command that gives None while its adapter has no slot."""
-    while (result := engine.control(command)) is None:
-        time.sleep(_SLOT_WAIT_SECONDS)
-    return result
 
 
 def _close(engine: EngineClient) -> None:

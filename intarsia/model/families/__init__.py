@@ -25,6 +25,7 @@ from intarsia.model.families import (
     qwen3_5,
     qwen3_asr,
     qwen3_vl,
+    smolvlm,
     ultravox,
 )
 from intarsia.model.families.rows import dense, early, granite, hybrid, latent, sparse
@@ -95,7 +96,7 @@ FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
     "qwen3_vl_moe": on_language_model(qwen3_vl.qwen3_vl),
     "qwen3_vl_moe_text": qwen3_vl.qwen3_vl_moe_text,
     "qwen3_vl_text": qwen3_vl.qwen3_vl_text,
-    "smolvlm": idefics3.idefics3,
+    "smolvlm": smolvlm.smolvlm,
     "ultravox": on_language_model(ultravox.ultravox),
 }
 # These language models read each layer's own config.

@@ -17,6 +17,7 @@ from intarsia.model.blocks.norm import LayerNorm, RMSNorm, UnitNorm
 from intarsia.model.blocks.rope import Rope
 from intarsia.model.context import LayerContext, PagedKV
 from intarsia.model.families.gemma import GemmaLayer
+from intarsia.model.families.gemma4_video import Gemma4Video
 from intarsia.model.modalities.context import TowerContext
 from intarsia.model.modalities.grid import GridVision
 from intarsia.model.modalities.vision import UNSPLIT, Grid, ImageItem, Layout, ProcessedImage
@@ -41,7 +42,7 @@ def gemma4_vision(hf: Any, language_model: ModelSpec) -> ModelSpec:
             layers=Stack((_tower_layer(tower),) * tower.num_hidden_layers, "vision.encoder.layers.{}."),
             standardizes=tower.standardize,
         )
-    return language_model.with_vision(vision, hf.tie_word_embeddings)
+    return _with_vision(hf, language_model, vision)
 
 
 def gemma4_unified_vision(hf: Any, language_model: ModelSpec) -> ModelSpec:
@@ -56,7 +57,14 @@ def gemma4_unified_vision(hf: Any, language_model: ModelSpec) -> ModelSpec:
             patch_norm=LayerNorm("vision_embedder.patch_ln2", width, _LAYER_NORM_EPS),
             position_norm=LayerNorm("vision_embedder.pos_norm", width, _LAYER_NORM_EPS),
         )
-    return language_model.with_vision(vision, hf.tie_word_embeddings)
+    return _with_vision(hf, language_model, vision)
+
+
+def _with_vision(hf: Any, language_model: ModelSpec, vision: GridVision | None) -> ModelSpec:
+    video = None
+    if vision and hf.video_token_id is not None:
+        video = Gemma4Video(vision.hidden_size, hf.video_token_id, vision, vision.patch, vision.merge)
+    return language_model.with_vision(vision, hf.tie_word_embeddings, video)
 
 
 def _shared_fields(hf: Any) -> dict[str, Any]:

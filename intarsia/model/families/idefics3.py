@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from jax import Array
+from jaxtyping import Int
 
 from intarsia.model.blocks.linear import Linear
 from intarsia.model.context import LayerContext
@@ -55,4 +57,8 @@ class Idefics3Vision(FramedTileVision):
                 items.append("\n")
         if tiles:
             items.append("\n")
-        return [*items, f"{_FENCE}<global-img>", whole, _FENCE]
+        return items + as_whole_picture(whole)
+
+
+def as_whole_picture(rows: Int[np.ndarray, " rows"]) -> list[ImageItem]:
+    return [f"{_FENCE}<global-img>", rows, _FENCE]

@@ -24,6 +24,7 @@ from intarsia.model.blocks.rope import InterleavedRope
 from intarsia.model.blocks.vocabulary import Embedding, Head
 from intarsia.model.context import LayerContext
 from intarsia.model.families.qwen import has_experts, normed_attention, qwen_experts
+from intarsia.model.families.qwen_video import Qwen3Video
 from intarsia.model.families.qwen_vision import NORM_EPS, QwenVision, tower_attention
 from intarsia.model.modalities.context import TowerContext
 from intarsia.model.modalities.vision import ProcessedImage
@@ -86,7 +87,7 @@ def _with_tower(hf: Any, language_model: ModelSpec, merger_by_layer: dict[int, i
         mergers=(merger("vision.merger", width), *deepstack),
         deepstack_layers=tuple(merger_by_layer),
     )
-    return language_model.with_vision(vision, hf.tie_word_embeddings)
+    return language_model.with_vision(vision, hf.tie_word_embeddings, Qwen3Video.of(hf, vision))
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ def tower_attention(hf: Any, window: int | None = None) -> Attention:
     return Attention(hf.hidden_size, hf.num_heads, hf.num_heads, head_dim, qkv, out, rope=rope, window=window)
 
 
-def _area_bounds(options: Mapping[str, Any]) -> dict[str, int]:
+def area_bounds(options: Mapping[str, Any]) -> dict[str, int]:
     """Reads the bounds on a picture's area, under the names that `size` has for them. Those beside `size` win."""
     size = dict(options.get("size") or {})
     if size.keys() - {*_AREA_BOUNDS, *_AREA_BOUNDS.values()}:
@@ -93,13 +93,13 @@ class QwenVision(GridVision):
         )
 
     def rows_allowed_by(self, options: Mapping[str, Any]) -> int:
-        pixels = max(_area_bounds(options).values(), default=0)
+        pixels = max(area_bounds(options).values(), default=0)
         return min(math.ceil(pixels / (self.merge * self.patch) ** 2), _MAX_ROWS)
 
     def with_defaults(self, defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
         """Lets each of a request's two bounds on the area win over the engine's, however either spells it."""
         merged = {name: value for name, value in {**defaults, **given}.items() if name not in _AREA_BOUNDS}
-        return merged | {"size": _area_bounds(defaults) | _area_bounds(given)}
+        return merged | {"size": area_bounds(defaults) | area_bounds(given)}
 
     def processor_options(self, processor: Any, given: Mapping[str, Any], buckets: tuple[int, ...]) -> dict[str, Any]:
         size = dict(processor.size) | given["size"]

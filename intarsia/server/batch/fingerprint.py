@@ -35,6 +35,7 @@ _CHANGES = {
     "chat": "another chat template or --reasoning-parser",
     "tools": "another --tool-call-parser",
     "images": "other --mm-processor-kwargs",
+    "videos": "other --mm-processor-kwargs, --media-io-kwargs or --video-pruning-rate",
     "encoders": "other --encoders",
     "hooks": "other --hooks",
     "adapter": "another model or adapter under the name {!r}",
@@ -68,6 +69,11 @@ class RunIdentity:
             "chat": [self._chat_template(), settings.chat_template_content_format, options.reasoning_parser],
             "tools": settings.tool_call_parser,
             "images": options.mm_processor_kwargs or {},
+            "videos": [
+                options.mm_processor_kwargs or {},
+                options.media_io_kwargs or {},
+                options.video_pruning_rate or 0,
+            ],
             "encoders": sorted(map(_users_code, options.encoders or ())),
             "hooks": list(map(_users_code, options.hooks or ())),
         }
@@ -144,6 +150,8 @@ def fingerprint_of(body: Mapping[str, Any], generates_tokens: bool, digests: Map
             names.append(f"soft_prompt:{part['name']}")
         elif part.get("type") == "encoder":
             names.append("encoders")
+        elif part.get("video_url") or part.get("video_embeds") or part.get("type") in ("video_url", "video_embeds"):
+            names.append("videos")
         elif part.get("type") not in _PLAIN_PARTS:
             names.append("images")
     return {name: digests[name] for name in names}

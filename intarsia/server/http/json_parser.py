@@ -36,6 +36,7 @@ _KEYS_ABOVE_TENSORS = (
     "messages",
     "content",
     "image_embeds",
+    "video_embeds",
     "input_audio",
     "audio_embeds",
     "steering",

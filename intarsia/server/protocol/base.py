@@ -64,6 +64,8 @@ class PartFields(TypedDict, total=False):
         "prompt_embeds",
         "image_url",
         "image_embeds",
+        "video_url",
+        "video_embeds",
         "soft_prompt",
         "encoder",
         "latent",
@@ -78,6 +80,8 @@ class PartFields(TypedDict, total=False):
     name: str | None
     image_url: str | dict[str, Any] | None
     image_embeds: Tensor | dict[str, Any] | None
+    video_url: str | dict[str, Any] | None
+    video_embeds: Tensor | dict[str, Any] | None
     input_audio: InputAudio | None
     audio_url: str | dict[str, Any] | None
     audio_embeds: Tensor | dict[str, Any] | None
@@ -137,6 +141,7 @@ class RequestBody(BaseModel):
     model: str | None = None
     cache_salt: str | None = Field(None, description="Only requests with the same salt share cached pages and media.")
     mm_processor_kwargs: dict[str, Any] | None = None
+    media_io_kwargs: dict[str, Any] | None = Field(None, description="Picks a video's frames: num_frames and fps.")
 
     generates_tokens: ClassVar[bool] = False
     is_form: ClassVar[bool] = False  # This is True if the fields come in a multipart form, and not as JSON.
@@ -176,7 +181,11 @@ class RequestBody(BaseModel):
         """Returns the fields that go into each of the request's prompts, beside its content."""
         if self.mm_processor_kwargs and not settings.trust_request_mm_kwargs:
             raise InputError("mm_processor_kwargs needs --trust-request-mm-kwargs.", "mm_processor_kwargs")
-        return {"cache_salt": self.cache_salt, "mm_processor_kwargs": self.mm_processor_kwargs}
+        return {
+            "cache_salt": self.cache_salt,
+            "mm_processor_kwargs": self.mm_processor_kwargs,
+            "media_io_kwargs": self.media_io_kwargs,
+        }
 
     def lora_request(self, settings: Settings) -> LoRARequest | None:
         """Returns the adapter that `model` names, if any. If the base model has the same name, the base model wins."""

@@ -52,7 +52,6 @@ UNSUPPORTED: Refused = {
     "guided_grammar": ("",),
     "guided_whitespace_pattern": ("",),
     "documents": ([],),
-    "media_io_kwargs": ({},),
     "trace_decode_token_ids": (),
     "prompt_logprob_token_ids": (),
     "routed_experts_prompt_start": (0,),
@@ -210,7 +209,6 @@ ALTERNATIVES = {
 }
 
 _CACHE_HINTS = {"cache_control", "prompt_cache_breakpoint"}
-_OTHER_MEDIA = ("video_url", "video_embeds", "file")
 _PART = FieldRules(
     accepted={
         "type",
@@ -220,6 +218,7 @@ _PART = FieldRules(
         "data",
         "name",
         "image_embeds",
+        "video_embeds",
         "audio_embeds",
         "uuid",
         "position_ids",
@@ -229,9 +228,10 @@ _PART = FieldRules(
         "values",
         *_CACHE_HINTS,
     },
-    refused=dict.fromkeys(_OTHER_MEDIA, ()),
+    refused={"file": ()},
     nested={
         "image_url": FieldRules({"url", "detail"}),  # The processor decides a picture's size, whatever `detail` says.
+        "video_url": FieldRules({"url"}),
         "audio_url": FieldRules({"url"}),
         "input_audio": FieldRules({"data", "format"}),
     },

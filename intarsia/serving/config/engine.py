@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 _DEFAULT_MEDIA_LIMIT = 999
 # These are copied, since their owner may go on to change them for its next engine.
-_READ_WHILE_SERVING = ("hf_overrides", "limit_mm_per_prompt", "mm_processor_kwargs")
+_READ_WHILE_SERVING = ("hf_overrides", "limit_mm_per_prompt", "mm_processor_kwargs", "media_io_kwargs")
 
 
 @dataclass(frozen=True)
@@ -79,11 +79,14 @@ class EngineConfig:
     gpu_memory_utilization: float = option(0.92, "The share of an accelerator's memory to use.")
     enable_prefix_caching: bool = option(True, "Share KV pages between prompts that begin alike.")
     enable_prompt_embeds: bool = option(True, "Accept rows in prompts.")
-    enable_mm_embeds: bool = option(True, "Accept embeddings in place of images and audio.")
+    enable_mm_embeds: bool = option(True, "Accept embeddings in place of images, videos and audio.")
     limit_mm_per_prompt: dict[str, Any] | None = option(
-        None, 'As in {"image": 4, "audio": 1}. At 0, no tower is loaded.'
+        None, 'As in {"image": 4, "video": 1, "audio": 1}. At 0, no tower is loaded.'
     )
-    mm_processor_kwargs: dict[str, Any] | None = option(None, "Options for the model's image processor.")
+    mm_processor_kwargs: dict[str, Any] | None = option(None, "Options for the model's image and video processors.")
+    media_io_kwargs: dict[str, Any] | None = option(None, 'As in {"video": {"num_frames": 32, "fps": 2}}.')
+    video_pruning_rate: float | None = option(None, "The share of a video's rows to drop, the least changed first.")
+    max_video_seconds: int = option(7200, "The longest video file that is read.", least=1)
     max_audio_seconds: int = option(600, "The longest clip that is decoded.", least=1)
     max_num_encoder_patches: int | None = option(None, "Encoded per step. Default: 1024 on CPU, else 16384.", least=1)
     encoder_cache_bytes: int | None = option(None, "For encoded rows. Default: room for 16384 rows.", least=1)
@@ -144,17 +147,19 @@ class EngineConfig:
         self._check_hosts()
         if self.lora_modules and not self.enable_lora:
             raise ValueError("lora_modules needs enable_lora.")
+        if not 0 <= (self.video_pruning_rate or 0) < 1:
+            raise ValueError(f"video_pruning_rate must be in [0, 1), got {self.video_pruning_rate}.")
         if not 0 < self.gpu_memory_utilization <= 1:
             raise ValueError(f"gpu_memory_utilization must be in (0, 1], got {self.gpu_memory_utilization}.")
 
     def _check_media_limits(self) -> None:
-        for limit in map(self.media_limit, ("image", "audio")):
+        for limit in map(self.media_limit, ("image", "video", "audio")):
             if not is_integer_from(0, limit):
                 raise ValueError(f"limit_mm_per_prompt must give a count from 0 up, got {limit!r}.")
         unknown = set(self.limit_mm_per_prompt or ()) - {"image", "video", "audio"}
         if unknown:
             raise ValueError(
-                f"limit_mm_per_prompt has the unknown keys {sorted(unknown)}; expected 'image' or 'audio'."
+                f"limit_mm_per_prompt has the unknown keys {sorted(unknown)}; expected 'image', 'video' or 'audio'."
             )
 
     def _check_hosts(self) -> None:
@@ -166,11 +171,14 @@ class EngineConfig:
             raise ValueError(f"master_port must be below 65536, got {self.master_port}.")
 
     def media_limit(self, kind: str) -> int:
-        """Returns how many images or clips a prompt may have.
+        """Returns how many images, videos or clips a prompt may have.
 
-        As in vLLM, both {"image": 4} and {"image": {"count": 4}} set the limit.
+        As in vLLM, both {"image": 4} and {"image": {"count": 4}} set the limit. Videos need the tower of the
+        images, so a limit of 0 on those is also their default.
         """
         limits = self.limit_mm_per_prompt or {}
+        if kind == "video" and kind not in limits and not self.media_limit("image"):
+            return 0
         limit = limits.get(kind, _DEFAULT_MEDIA_LIMIT)
         if isinstance(limit, dict):
             return limit.get("count", _DEFAULT_MEDIA_LIMIT)

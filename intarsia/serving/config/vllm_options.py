@@ -103,7 +103,6 @@ _LACKING_AT_ANY_VALUE = (
     "mamba_cache_dtype",
     "mamba_cache_mode",
     "mamba_ssm_cache_dtype",
-    "media_io_kwargs",
     "model_loader_extra_config",
     "model_weights",
     "moe_backend",
@@ -122,7 +121,6 @@ _LACKING_AT_ANY_VALUE = (
     "structured_outputs_config",
     "tokenizer_revision",
     "ubatch_size",
-    "video_pruning_rate",
     "worker_cls",
     "worker_extension_cls",
 )

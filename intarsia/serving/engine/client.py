@@ -1,5 +1,6 @@
 """The one interface through which the rest of the package reaches an engine."""
 
+import time
 from collections.abc import Sequence
 from typing import Protocol, TypeVar
 
@@ -8,6 +9,7 @@ from intarsia.serving.engine.request.request import Request, Retained
 from intarsia.serving.engine.stats import EngineStats, Load
 
 Result = TypeVar("Result")
+_SLOT_WAIT_SECONDS = 0.01  # A command waits this long between tries, while running requests hold every adapter slot.
 
 
 class EngineClient(Protocol):
@@ -50,3 +52,10 @@ class EngineClient(Protocol):
 
     def close(self) -> None:
         """Stops the engine, and waits until it has let go of the device."""
+
+
+def run_when_possible(engine: EngineClient, command: Command[Result | None]) -> Result:
+    """Repeats a command that gives None while its adapter has no slot."""
+    while (result := engine.control(command)) is None:
+        time.sleep(_SLOT_WAIT_SECONDS)
+    return result

@@ -166,6 +166,7 @@ class Encode:
     encoding: Encoding
     index: int
     adapter: Adapter | None
+    salt: str | None
     wants_scores: bool  # The cache keeps no scores.
 
     def run(self, core: EngineCore) -> list[Encoded] | None:
@@ -173,7 +174,9 @@ class Encode:
         if weight_set is None:
             return None
         encoders = core.features.find(DeviceEncoders)
-        calls = encoders.calls_for_caller(self.encoding, self.index, self.adapter, weight_set, self.wants_scores)
+        calls = encoders.calls_for_caller(
+            self.encoding, self.index, self.adapter, self.salt, weight_set, self.wants_scores
+        )
         return [core.call(call) for call in calls]
 
 

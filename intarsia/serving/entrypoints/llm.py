@@ -10,7 +10,7 @@ from jaxtyping import Float
 from intarsia.serving.config.engine import EngineConfig
 from intarsia.serving.entrypoints.arguments import as_prompts
 from intarsia.serving.entrypoints.calls.beam_search import BeamSearchOutput, search
-from intarsia.serving.entrypoints.calls.encoding import embed_tokens, encode_audio, encode_images
+from intarsia.serving.entrypoints.calls.encoding import embed_tokens, encode_audio, encode_images, encode_videos
 from intarsia.serving.entrypoints.calls.generating import generate, open_stream
 from intarsia.serving.entrypoints.calls.kv_prefixes import encode_prefix
 from intarsia.serving.entrypoints.calls.pooling import Embedder, EmbeddingRequestOutput, embed
@@ -19,6 +19,7 @@ from intarsia.serving.entrypoints.collecting import Keeper
 from intarsia.serving.entrypoints.conversations import conversations_of
 from intarsia.serving.entrypoints.session import Session
 from intarsia.serving.inputs.multimodal.images.rows import ImageRows
+from intarsia.serving.inputs.multimodal.video.rows import VideoRows
 from intarsia.serving.service import ModelConfig, Service
 from intarsia.serving.types.beam_params import BeamSearchParams
 from intarsia.serving.types.display import PromptStrip, as_call
@@ -70,7 +71,7 @@ class LLM:
         """Returns the outputs that had finished in the latest call that was interrupted or raised, in order.
 
         That is a call of `generate`, `chat`, `embed` or `beam_search`, where each output's `index` says which prompt
-        it is for; or of `encode_images` or `encode_audio`, which work in order. The error has them too, as `outputs`.
+        it is for; or of a call that encodes media, which works in order. The error has them too, as `outputs`.
         A call that returns, or whose input is refused before any output, leaves them as they are.
         """
         return self._keeper.outputs
@@ -263,6 +264,7 @@ class LLM:
         mm_processor_kwargs: Mapping[str, Any] | None = None,
         *,
         part_separator: str | None = None,
+        media_io_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Renders each conversation with the chat template, and generates from it.
 
@@ -286,6 +288,7 @@ class LLM:
             mm_processor_kwargs: Options for the image processor.
             part_separator: What goes between a message's parts, in place of a newline or the template's own choice.
                 With "", text and rows follow each other with nothing between.
+            media_io_kwargs: Which frames of a video file to take, as in `{"video": {"num_frames": 16}}`.
 
         Returns:
             One output per conversation, in order.
@@ -303,7 +306,7 @@ class LLM:
             continue_final_message=continue_final_message,
             tools=tools,
             chat_template_kwargs=chat_template_kwargs,
-            extras={"mm_processor_kwargs": mm_processor_kwargs},
+            extras={"mm_processor_kwargs": mm_processor_kwargs, "media_io_kwargs": media_io_kwargs},
             part_separator=part_separator,
         )
         return self.generate(
@@ -393,6 +396,36 @@ class LLM:
         """
         options = mm_processor_kwargs or {}
         return encode_images(self._service, self._keeper, images, options, lora_request, return_scores)
+
+    def encode_videos(
+        self,
+        videos: Any,
+        *,
+        media_io_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+        lora_request: LoRARequest | None = None,
+        return_scores: bool = False,
+    ) -> list[VideoRows]:
+        """Runs the vision tower alone, so that a video's rows can be stored or pruned before they go into a prompt.
+
+        Args:
+            videos: One video or a list of them. Each is a file's `pathlib.Path` or bytes, `(frames, seconds)`, or
+                `(frames, metadata)`. See docs/video.md.
+            media_io_kwargs: Which frames of a file to take, as in `{"video": {"num_frames": 16}}`.
+            mm_processor_kwargs: Options for the video processor.
+            lora_request: An adapter whose changes to the tower and its projector apply.
+            return_scores: Whether to fill in `VideoRows.scores`, by which rows can be ranked for pruning.
+
+        Returns:
+            For each video, all its rows with their places and times, whatever `video_pruning_rate` is. A single video
+            gives a list of one.
+
+        Raises:
+            InputError: If the model takes no videos, or if a video or an option is bad.
+            EngineStoppedError: If the engine has failed or has been closed.
+        """
+        options = media_io_kwargs, mm_processor_kwargs
+        return encode_videos(self._service, self._keeper, videos, *options, lora_request, return_scores)
 
     def encode_audio(
         self, audio: Any, *, lora_request: LoRARequest | None = None

@@ -9,7 +9,9 @@ from PIL import Image
 from intarsia.serving.inputs.multimodal.audio.inputs import EncodedFile
 from intarsia.serving.inputs.multimodal.images.rows import ImageRows
 from intarsia.serving.inputs.multimodal.kinds import MEDIA
+from intarsia.serving.inputs.multimodal.placed_rows import PlacedRows
 from intarsia.serving.inputs.multimodal.urls import Url
+from intarsia.serving.inputs.multimodal.video.rows import VideoRows
 from intarsia.serving.inputs.prompt.parts import DataPart, Part
 from intarsia.serving.inputs.tensors.conversion import to_array
 from intarsia.serving.types.errors import InputError
@@ -36,6 +38,9 @@ _PART_TYPES = {
     "image_url": _PartType("image", "image_url"),
     "image_embeds": _PartType("image", "image_embeds"),
     "image_pil": _PartType("image", "image_pil"),
+    "video_url": _PartType("video", "video_url"),
+    "video_embeds": _PartType("video", "video_embeds"),
+    "input_video": _PartType("video", "input_video"),
     "input_audio": _PartType("audio", "input_audio"),
     "audio_url": _PartType("audio", "audio_url"),
     "audio_embeds": _PartType("audio", "audio_embeds"),
@@ -45,16 +50,18 @@ _COMMON_KEYS = ("type", "name", "uuid", "position_ids")
 # Other libraries put these on a part, and they ask nothing of the model.
 _HARMLESS_KEYS = ("cache_control", "prompt_cache_breakpoint", "annotations", "logprobs", "detail", "id", "index")
 # transformers' types of part map to ours for content that is no URL. Each has its content under its own name or "url".
-_TRANSFORMERS_TYPES = {"image": "image_pil", "audio": "input_audio"}
+_TRANSFORMERS_TYPES = {"image": "image_pil", "video": "input_video", "audio": "input_audio"}
 _URL = re.compile(r"\s*(https?|data|file):", re.IGNORECASE)
 
 
 def read_part(given: Any, field: str) -> Part:
-    """Reads a typed dict, as over HTTP, or bare text, ids, rows or an image."""
+    """Reads a typed dict, as over HTTP, or bare text, ids, rows, an image or a video's rows."""
     if isinstance(given, str):
         return given
     if isinstance(given, Image.Image | ImageRows):
         return DataPart("image", given, field)
+    if isinstance(given, VideoRows):
+        return DataPart("video", given, field)
     if isinstance(given, Mapping):
         return _read_typed_part(_in_our_terms(given, field), field)
     array = to_array(given, field)
@@ -63,7 +70,7 @@ def read_part(given: Any, field: str) -> Part:
 
 
 def _in_our_terms(given: Mapping[str, Any], field: str) -> Mapping[str, Any]:
-    """Rewrites a picture or a clip that is written as in transformers' chats, and leaves any other part as it is."""
+    """Rewrites media that are written as in transformers' chats, and leaves any other part as it is."""
     kind = given.get("type")
     if not isinstance(kind, str) or kind not in _TRANSFORMERS_TYPES:
         return given
@@ -141,7 +148,7 @@ def _media_content(type_name: str, content: Any, field: str) -> Any:
         if not isinstance(url, str | None):
             raise InputError(f"{field}.{type_name} must be a URL, or an object with a url.", field)
         return Url(url) if url else None
-    if type_name.endswith("_embeds") and not isinstance(content, Mapping | ImageRows | None):
+    if type_name.endswith("_embeds") and not isinstance(content, Mapping | PlacedRows | None):
         return {type_name: content}  # A bare array could be taken for pixels or samples.
     if type_name == "input_audio" and isinstance(content, Mapping) and content.keys() <= {"data", "format"}:
         data = content.get("data")  # The file itself says what its format is.

@@ -95,7 +95,7 @@ class InputProcessor:
         far, and may raise. No rows are copied until it has seen them all.
         """
         compiled = self._compile(params)
-        plans = self._plan_prompts(prompts, compiled, tokenization, caller)
+        plans = self._plan_prompts(prompts, compiled, tokenization, caller, adapter)
         requests = []
         for index in with_pauses(range(len(prompts))):
             with _naming_among(prompts, index):
@@ -116,7 +116,7 @@ class InputProcessor:
         stream.check(params)
         compiled = self._compile(params)
         before = stream.so_far()
-        prompt = self._build(self.reader.read(given, tokenization, params, ANONYMOUS, before), compiled)
+        prompt = self._build(self.reader.read(given, tokenization, params, ANONYMOUS, adapter, before), compiled)
         prompt = replace(prompt, steering=self._steering_of_stream(stream, before, prompt, compiled))
         page_keys = self._page_keys(prompt, adapter, stream.known_keys())
         request = self._make_request(prompt, compiled, adapter, page_keys, start=len(before or ()))
@@ -169,13 +169,14 @@ class InputProcessor:
         compiled: _CompiledParams,
         tokenization: Tokenization,
         caller: Caller,
+        adapter: Adapter | None,
     ) -> deque[PromptPlan]:
         plans: deque[PromptPlan] = deque()
         total_bytes = 0
         total_positions = 0
         for index, prompt in enumerate(with_pauses(prompts)):
             with _naming_among(prompts, index):
-                plan = self.reader.read(prompt, tokenization, compiled.params, caller, before=None)
+                plan = self.reader.read(prompt, tokenization, compiled.params, caller, adapter, before=None)
             total_bytes += plan.row_bytes + self._bytes_beside_rows(compiled, plan)
             total_positions += len(plan)
             caller.admit(total_bytes, total_positions)

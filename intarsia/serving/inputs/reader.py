@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from intarsia.serving.engine.batch.limits import Limits
+from intarsia.serving.engine.features.lora import Adapter
 from intarsia.serving.engine.request.prompt import Prompt
 from intarsia.serving.engine.request.spans.latent import LatentRows
 from intarsia.serving.inputs.caller import Caller
@@ -15,6 +16,7 @@ from intarsia.serving.inputs.multimodal.encoder_source import EncoderSource
 from intarsia.serving.inputs.multimodal.kinds import MEDIA, not_taken
 from intarsia.serving.inputs.multimodal.multi_modal_data import fill_placeholders
 from intarsia.serving.inputs.multimodal.reader import MediaReader
+from intarsia.serving.inputs.multimodal.video.options import read_io_kwargs
 from intarsia.serving.inputs.part_types import read_part
 from intarsia.serving.inputs.planner import Planner
 from intarsia.serving.inputs.prompt.context import PromptContext
@@ -79,7 +81,13 @@ class PromptReader:
         self._planner = Planner(limits, tokenizer, sources)
 
     def read(
-        self, given: Any, tokenization: Tokenization, params: SamplingParams, caller: Caller, before: Prompt | None
+        self,
+        given: Any,
+        tokenization: Tokenization,
+        params: SamplingParams,
+        caller: Caller,
+        adapter: Adapter | None,
+        before: Prompt | None,
     ) -> PromptPlan:
         """Plans a prompt that must fit the context. In a stream, it follows `before`, which is all that came so far."""
         room = self._limits.max_model_len
@@ -88,7 +96,7 @@ class PromptReader:
             room -= len(before)
             explanation += f" The stream or session holds {len(before)} so far."
             tokenization = replace(tokenization, add_special_tokens=False)
-        return self._read(given, LengthLimit(room, explanation, tokenization), params, caller, before)
+        return self._read(given, LengthLimit(room, explanation, tokenization), params, caller, adapter, before)
 
     def ids(self, given: Any, add_special_tokens: bool | None, caller: Caller) -> list[int]:
         """Tokenizes even a prompt that is longer than the context, since a client may want to find that out."""
@@ -97,12 +105,18 @@ class PromptReader:
         context_length = max(self._limits.max_model_len, _MAX_TOKENIZED + 1)
         explanation = f"The longest context that is tokenized is {context_length} tokens."
         limit = LengthLimit(context_length, explanation, Tokenization(add_special_tokens))
-        plan = self._read(given, limit, SamplingParams(), caller, before=None)
+        plan = self._read(given, limit, SamplingParams(), caller, adapter=None, before=None)
         plan.check_encoders()
         return plan.ids().tolist()
 
     def _read(
-        self, given: Any, limit: LengthLimit, params: SamplingParams, caller: Caller, before: Prompt | None
+        self,
+        given: Any,
+        limit: LengthLimit,
+        params: SamplingParams,
+        caller: Caller,
+        adapter: Adapter | None,
+        before: Prompt | None,
     ) -> PromptPlan:
         fields = given.extras if isinstance(given, Conversation) else read_fields(given)
         salt = caller.salt_for(read_salt(fields.get("cache_salt")))
@@ -110,7 +124,8 @@ class PromptReader:
             if salt not in (None, before.cache_salt):
                 raise InputError("A stream has one cache_salt, which its first piece sets.", "cache_salt")
             salt = before.cache_salt
-        context = PromptContext(limit, caller, salt, fields.get("mm_processor_kwargs"))
+        io_options = read_io_kwargs(fields.get("media_io_kwargs"))
+        context = PromptContext(limit, caller, salt, fields.get("mm_processor_kwargs"), io_options, adapter)
         requested = limit.tokenization.add_special_tokens
         add_special_tokens = self._adds_special_tokens if requested is None else bool(requested)
 

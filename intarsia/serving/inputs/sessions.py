@@ -14,7 +14,7 @@ from intarsia.serving.engine.request.hooks import HookRecords
 from intarsia.serving.engine.request.prompt import Prompt
 from intarsia.serving.engine.request.request import Request, Retained
 from intarsia.serving.inputs.caller import OWNER
-from intarsia.serving.inputs.multimodal.images.rows import ImageRows
+from intarsia.serving.inputs.multimodal.placed_rows import PlacedRows
 from intarsia.serving.inputs.processor import InputProcessor
 from intarsia.serving.inputs.prompt.plan import PromptPlan, Segment
 from intarsia.serving.inputs.prompt.sources import IdSource, RowSource
@@ -64,9 +64,9 @@ class SessionInputs:
         """Returns the sequence with an item after it, or the sequence itself if the item is empty."""
         if isinstance(item, str) and not item:
             return sequence
-        if isinstance(item, str | Mapping | Image.Image | ImageRows):
+        if isinstance(item, str | Mapping | Image.Image | PlacedRows):
             parts = {"prompt_parts": [item]}
-            plan = self._processor.reader.read(parts, Tokenization(), params, OWNER, sequence.prompt)
+            plan = self._processor.reader.read(parts, Tokenization(), params, OWNER, sequence.adapter, sequence.prompt)
         else:
             plan = self._plan_after(sequence, self._segments_of(item, field))
         if len(plan) == len(sequence.prompt):

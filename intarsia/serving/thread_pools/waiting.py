@@ -35,9 +35,9 @@ class WaitingRoom:
 class PatientLock:
     """This lock may be held for long. A job that waits for it steps aside, and gives up if its caller leaves."""
 
-    def __init__(self, subject: str) -> None:
+    def __init__(self, subject: str, holders: int = 1) -> None:
         self._room = WaitingRoom(subject)
-        self._lock = threading.Lock()
+        self._lock = threading.BoundedSemaphore(holders)
 
     def __enter__(self) -> None:
         if self._lock.acquire(blocking=False):

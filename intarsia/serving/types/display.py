@@ -14,15 +14,29 @@ _MAX_PRINTED_CHARACTERS = 400
 _MAX_CHARACTERS = 2000
 _CELL_STYLE = "text-align:left;vertical-align:top;white-space:pre-wrap"
 # The colours are translucent, so that they suit light and dark themes.
-_COLOURS = {"text": "#8882", "rows": "#e8803055", "image": "#3090e055", "audio": "#40b06055", "kv_prefix": "#a050d055"}
-_UNITS = {"text": "ids", "rows": "rows", "image": "image rows", "audio": "audio rows", "kv_prefix": "keys and values"}
+_COLOURS = {
+    "text": "#8882",
+    "rows": "#e8803055",
+    "image": "#3090e055",
+    "video": "#20b0b055",
+    "audio": "#40b06055",
+    "kv_prefix": "#a050d055",
+}
+_UNITS = {
+    "text": "ids",
+    "rows": "rows",
+    "image": "image rows",
+    "video": "video rows",
+    "audio": "audio rows",
+    "kv_prefix": "keys and values",
+}
 
 
 class Stretch(NamedTuple):
     """Spans a prompt's neighbouring positions of one kind, within one prefill chunk or within the cached prefix.
 
     Attributes:
-        kind: "text", "rows", "image", "audio" or "kv_prefix".
+        kind: "text", "rows", "image", "video", "audio" or "kv_prefix".
         start: The first position.
         end: The position after the last.
         text: The decoded tokens. None for the other kinds, and if no tokenizer is loaded.

@@ -7,6 +7,7 @@ class _Options(TypedDict, total=False):
     multi_modal_data: dict[str, Any]
     multi_modal_uuids: dict[str, Any]
     mm_processor_kwargs: dict[str, Any]
+    media_io_kwargs: dict[str, Any]
     cache_salt: str
 
 
@@ -16,10 +17,12 @@ class TextPrompt(_Options):
     Attributes:
         prompt: The text, with one placeholder for each image or clip.
         multi_modal_data: Optional. `{"image": ...}`, with one image or a list: pictures, embeddings or `ImageRows`.
-            Likewise `{"audio": ...}`, whose clips are `(samples, rate)`, a file's bytes, or embeddings.
+            Likewise `{"audio": ...}`, whose clips are `(samples, rate)`, a file's bytes, or embeddings, and
+            `{"video": ...}`, whose videos are a file's path or bytes, frames with their times, or `VideoRows`.
         multi_modal_uuids: Optional. Under the same keys, a name or None for each image or clip. While the engine holds
             one under its name, a later prompt may give None in its place.
-        mm_processor_kwargs: Optional. Options for the model's image processor, which override the engine's.
+        mm_processor_kwargs: Optional. Options for the model's image and video processors, over the engine's.
+        media_io_kwargs: Optional. `{"video": {"num_frames": 16}}` or `{"video": {"fps": 1}}` picks a file's frames.
         cache_salt: Optional. Only prompts with the same salt share cached prefixes and images.
     """
 
@@ -34,6 +37,7 @@ class TokensPrompt(_Options):
         multi_modal_data: Optional, as in `TextPrompt`.
         multi_modal_uuids: Optional, as in `TextPrompt`.
         mm_processor_kwargs: Optional, as in `TextPrompt`.
+        media_io_kwargs: Optional, as in `TextPrompt`.
         cache_salt: Optional, as in `TextPrompt`.
     """
 

@@ -98,6 +98,7 @@ class ResponseRequest(RequestBody):
             "model": self.model,
             "cache_salt": self.cache_salt,
             "mm_processor_kwargs": self.mm_processor_kwargs,
+            "media_io_kwargs": self.media_io_kwargs,
             "messages": system + messages,
             "stream": True,
             "max_completion_tokens": self.max_output_tokens,

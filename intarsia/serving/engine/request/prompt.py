@@ -28,7 +28,7 @@ class Placement:
     # These give each row's rotary position, counted from the span's own, and how far on the next token is.
     positions: Int[np.ndarray, "rows 3"] | None = None
     extent: int = 0
-    modality: str = "rows"  # It may also be "image", "audio" or "kv_prefix", and is only for showing the span.
+    modality: str = "rows"  # It may also be "image", "video", "audio" or "kv_prefix". It is only for display.
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,21 +1,23 @@
-"""Makes the rows of texts, pictures and clips, for a caller who wants those and not an answer."""
+"""Makes the rows of texts, pictures, videos and clips, for a caller who wants those and not an answer."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from PIL import Image
 
-from intarsia.model.modalities.vision import Layout, Vision
-from intarsia.serving.engine.commands import Encode
+from intarsia.model.modalities.vision import Vision
 from intarsia.serving.engine.features.lora import Adapter
 from intarsia.serving.engine.request.spans.encoding import Encoding
 from intarsia.serving.engine.request.spans.host_rows import HostRows, Rows
 from intarsia.serving.entrypoints.collecting import Keeper, in_order
 from intarsia.serving.inputs.multimodal.audio.inputs import Waveform
 from intarsia.serving.inputs.multimodal.images.rows import ImageRows
-from intarsia.serving.service import Service, run_when_possible
+from intarsia.serving.inputs.multimodal.video.options import read_io_kwargs
+from intarsia.serving.inputs.multimodal.video.rows import VideoRows
+from intarsia.serving.service import Service
 from intarsia.serving.types.display import Outputs
 from intarsia.serving.types.errors import InputError
 from intarsia.serving.types.lora_request import LoRARequest
@@ -39,8 +41,7 @@ def encode_images(
     reader = service.multimodal.images
     if reader is None:
         raise InputError("This model takes no images.", "images")
-    if wants_scores and not reader.vision.has_scores:
-        raise InputError("This model has no attention before its projector, and so no scores.", "return_scores")
+    _check_scores(reader.vision, wants_scores)
     adapter = service.adapters.find(lora)
     with keeper.keeping() as finished:
         for index, image in enumerate(reader.split(images, "images")):
@@ -48,24 +49,61 @@ def encode_images(
             if not isinstance(image, Image.Image):
                 raise InputError(f"{field} must be a PIL image, an array of pixels or a file's bytes.", "images")
             encoding, layout = reader.prepare(image, field, options, wants_scores=wants_scores)
-            finished[index] = _image_rows(service, reader.vision, encoding, layout, adapter, wants_scores)
+            spans = [item for item in reader.vision.expand(layout) if isinstance(item, np.ndarray) and len(item)]
+            rows, scores = _span_by_span(service, reader.vision, encoding, spans, adapter, wants_scores)
+            finished[index] = ImageRows(rows, layout.positions, layout.grid, scores)
         return in_order(finished)
 
 
-def _image_rows(
-    service: Service, vision: Vision, encoding: Encoding, layout: Layout, adapter: Adapter | None, wants_scores: bool
-) -> ImageRows:
-    """Encodes a picture span by span, as a prompt would, since the encoder cache has an entry for each span."""
+def encode_videos(
+    service: Service,
+    keeper: Keeper,
+    videos: Any,
+    io_kwargs: Mapping[str, Any] | None,
+    processor_kwargs: Mapping[str, Any] | None,
+    lora: LoRARequest | None,
+    wants_scores: bool,
+) -> list[VideoRows]:
+    reader = service.multimodal.videos
+    if reader is None:
+        raise InputError("This model takes no videos.", "videos")
+    vision = reader.video.vision
+    _check_scores(vision, wants_scores)
+    io_options = read_io_kwargs(io_kwargs)
+    adapter = service.adapters.find(lora)
+    with keeper.keeping() as finished:
+        for index, video in enumerate(reader.split(videos, "videos")):
+            encoding, layout = reader.prepare(video, f"videos[{index}]", io_options, processor_kwargs, wants_scores)
+            spans = layout.rows_by_frame().values()
+            rows, scores = _span_by_span(service, vision, encoding, spans, adapter, wants_scores)
+            grid, positions, timestamps, duration, second_per_grid = deepcopy(layout)  # The cache has the original.
+            finished[index] = VideoRows(rows, positions, grid, scores, timestamps, duration, second_per_grid)
+        return in_order(finished)
+
+
+def _check_scores(vision: Vision, wants_scores: bool) -> None:
+    if wants_scores and not vision.has_scores:
+        raise InputError("This model has no attention before its projector, and so no scores.", "return_scores")
+
+
+def _span_by_span(
+    service: Service,
+    vision: Vision,
+    encoding: Encoding,
+    spans: Iterable[Int[np.ndarray, " some"]],
+    adapter: Adapter | None,
+    wants_scores: bool,
+) -> tuple[Rows, Float[np.ndarray, " rows"] | None]:
+    """Encodes one span at a time, as a prompt would, since the encoder cache has an entry for each span."""
+    towers = service.multimodal.towers
     rows = np.empty((len(encoding), vision.row_width), np.float32)
     scores = np.empty(len(encoding), np.float32) if wants_scores else None
-    for span in vision.expand(layout):
-        if isinstance(span, str | int) or not len(span):
-            continue
+    for span in spans:
         of_span = encoding if len(span) == len(encoding) else encoding[span]
-        rows[span], span_scores = _encoded(service, of_span, adapter, vision.row_width, wants_scores)
+        rows[span], span_scores = towers.run(of_span, vision.row_width, adapter, wants_scores=wants_scores)
         if scores is not None:
             scores[span] = span_scores
-    return ImageRows(rows, layout.positions, layout.grid, scores)
+    return rows, scores
 
 
 def encode_audio(service: Service, keeper: Keeper, audio: Any, lora: LoRARequest | None) -> list[Rows]:
@@ -78,7 +116,7 @@ def encode_audio(service: Service, keeper: Keeper, audio: Any, lora: LoRARequest
     def made(rows: Encoding | HostRows) -> Rows:
         if isinstance(rows, HostRows):
             return rows[:]
-        return _encoded(service, rows, adapter, service.limits.hidden_size, wants_scores=False)[0]
+        return service.multimodal.towers.run(rows, service.limits.hidden_size, adapter)[0]
 
     with keeper.keeping() as finished:
         for index, clip in enumerate(reader.split(audio, "audio")):
@@ -87,22 +125,3 @@ def encode_audio(service: Service, keeper: Keeper, audio: Any, lora: LoRARequest
                 raise InputError(f"{field} must be samples, (samples, rate) or a file's bytes.", "audio")
             finished[index] = np.concatenate([made(rows) for rows in reader.rows_of(clip, field)], dtype=np.float32)
         return in_order(finished)
-
-
-def _encoded(
-    service: Service, encoding: Encoding, adapter: Adapter | None, width: int, wants_scores: bool
-) -> tuple[Rows, Float[np.ndarray, " rows"] | None]:
-    """Returns the encoded rows, and their scores if those are wanted."""
-    rows = []
-    scores = []
-    # Each input is a call of its own, so that running requests get their steps in between.
-    for index, one in enumerate(encoding.inputs):
-        pieces = run_when_possible(service.engine, Encode(encoding, index, adapter, wants_scores))
-        padded = np.concatenate([np.asarray(piece.rows, np.float32)[0] for piece in pieces])
-        rows.append(padded[: one.rows, :width])
-        if wants_scores:
-            scores.append(np.asarray(pieces[0].scores)[0, : one.rows])
-    ordered_rows = np.concatenate(rows)[encoding.order]
-    if not scores:
-        return ordered_rows, None
-    return ordered_rows, np.concatenate(scores)[encoding.order]

@@ -6,11 +6,12 @@ import numpy as np
 from jaxtyping import Float
 
 from intarsia.serving.engine.batch.step import SAMPLER_ENTRY, Sample
+from intarsia.serving.engine.client import run_when_possible
 from intarsia.serving.engine.commands import ApplyHead
 from intarsia.serving.engine.features.hooks import switch_on_for_logits
 from intarsia.serving.engine.features.sessions import OnlyFed
 from intarsia.serving.inputs.sessions import FedSequence
-from intarsia.serving.service import Service, run_when_possible
+from intarsia.serving.service import Service
 
 
 def logits_after(service: Service, sequences: Sequence[FedSequence]) -> Float[np.ndarray, "sequences vocab"]:

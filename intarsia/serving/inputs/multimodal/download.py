@@ -20,7 +20,7 @@ from intarsia.serving.inputs.multimodal.holding import Hold, check_file_size
 from intarsia.serving.thread_pools.cancellable import stepping_aside
 from intarsia.serving.types.errors import BusyError, InputError
 
-SECONDS = 5.0  # A whole download, with its redirects, may take this long.
+SECONDS = 5.0  # A whole download, with its redirects, may take this long by default.
 MOST_FETCHES = 64
 _fetches = threading.BoundedSemaphore(MOST_FETCHES)
 _BYTES_AT_ONCE = 2**18
@@ -38,7 +38,8 @@ class Download:
     httpx has a timeout only for each step, which bounds neither the resolver nor a server that sends drop by drop.
     """
 
-    def __init__(self, domains: tuple[str, ...], field: str, hold: Hold) -> None:
+    def __init__(self, domains: tuple[str, ...], field: str, hold: Hold, seconds: float | None = None) -> None:
+        self._seconds = seconds or SECONDS
         self._domains = domains
         self._field = field
         self._hold = hold
@@ -52,9 +53,9 @@ class Download:
         threading.Thread(target=self._work, args=(url,), daemon=True, name="intarsia-fetch").start()
         try:
             with stepping_aside():
-                return self._result.result(SECONDS)
+                return self._result.result(self._seconds)
         except (TimeoutError, httpx.TimeoutException):
-            raise InputError(f"{self._field} did not arrive within {SECONDS:g} seconds.", self._field) from None
+            raise InputError(f"{self._field} did not arrive within {self._seconds:g} seconds.", self._field) from None
         except (httpx.TransportError, httpx.InvalidURL) as error:
             raise self._unreadable(_cause_of(error)) from None
         finally:
@@ -109,7 +110,7 @@ class Download:
         extensions = {
             "target": quote(target, _UNQUOTED_CHARACTERS).encode(),
             "sni_hostname": name,
-            "timeout": httpx.Timeout(SECONDS, connect=connect_seconds).as_dict(),
+            "timeout": httpx.Timeout(self._seconds, connect=connect_seconds).as_dict(),
             "trace": self._keep_socket,
         }
         destination = httpx.URL(scheme=url.scheme, host=address, port=port)

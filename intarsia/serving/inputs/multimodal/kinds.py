@@ -11,7 +11,11 @@ class Nouns(NamedTuple):
     several: str
 
 
-MEDIA = {"image": Nouns("an image", "images"), "audio": Nouns("an audio clip", "audio clips")}
+MEDIA = {
+    "image": Nouns("an image", "images"),
+    "video": Nouns("a video", "videos"),
+    "audio": Nouns("an audio clip", "audio clips"),
+}
 
 
 def not_taken(kind: str, taken: Iterable[str], field: str, param: str) -> InputError:

@@ -1,4 +1,4 @@
-"""Puts the images and clips of `multi_modal_data` where a prompt has their placeholders."""
+"""Puts the images, videos and clips of `multi_modal_data` where a prompt has their placeholders."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -20,11 +20,12 @@ def fill_placeholders(
     uuids = fields.get("multi_modal_uuids", {})
     for given in (data, uuids):
         if not isinstance(given, Mapping) or not given.keys() <= MEDIA.keys():
-            raise InputError(f"{_FIELD} and multi_modal_uuids must be dicts of 'image' or 'audio'.", _FIELD)
+            raise InputError(f"{_FIELD} and multi_modal_uuids must be dicts of 'image', 'video' or 'audio'.", _FIELD)
     groups = [[part] for part in parts]
     for kind in MEDIA:
         media = _read_media(kind, data.get(kind), uuids.get(kind), readers)
-        if kind in readers and (media or _FIELD in fields):
+        # A placeholder that has no ids is ordinary text, which a prompt may have for its own reasons.
+        if kind in readers and (media or (_FIELD in fields and readers[kind].placeholder.ids)):
             groups = _fill(groups, media, kind, readers[kind].placeholder)
     return groups
 

@@ -1,4 +1,4 @@
-"""Defines what the sources of spans for images and for audio have in common."""
+"""Defines what the sources of spans for images, videos and audio have in common."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence

@@ -1,13 +1,15 @@
-"""Sets up all that makes rows of a prompt's images, audio and other data: the model's towers and users' encoders."""
+"""Sets up all that makes rows of a prompt's media and other data: the model's towers and users' encoders."""
 
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
+from intarsia.model.loading.checkpoint import has_processor
 from intarsia.model.towers.built_in import AudioTower
 from intarsia.model.towers.encoder import audio_encoder_among
 from intarsia.model.towers.user_tower import UserTower
 from intarsia.serving.config.engine import EngineConfig
+from intarsia.serving.engine.client import EngineClient
 from intarsia.serving.inputs.multimodal.audio.encoders import AudioEncoder, TowerAudioEncoder, UserAudioEncoder
 from intarsia.serving.inputs.multimodal.audio.reader import AudioReader
 from intarsia.serving.inputs.multimodal.encoders.on_device import DeviceEncoder
@@ -15,6 +17,10 @@ from intarsia.serving.inputs.multimodal.encoders.on_host import HostEncoder
 from intarsia.serving.inputs.multimodal.encoders.own_encoder import OwnEncoder
 from intarsia.serving.inputs.multimodal.images.reader import ImageReader
 from intarsia.serving.inputs.multimodal.reader import MediaReader
+from intarsia.serving.inputs.multimodal.tower_runner import TowerRunner
+from intarsia.serving.inputs.multimodal.video.options import read_io_kwargs
+from intarsia.serving.inputs.multimodal.video.processor import VideoProcessor
+from intarsia.serving.inputs.multimodal.video.reader import VideoReader
 from intarsia.serving.tokenizer.tokenizer import Tokenizer
 from intarsia.serving.worker.startup.bootstrap import Setup
 
@@ -22,12 +28,14 @@ from intarsia.serving.worker.startup.bootstrap import Setup
 @dataclass(frozen=True)
 class MultiModalRegistry:
     images: ImageReader | None
+    videos: VideoReader | None
     audio: AudioReader | None
     encoders: dict[str, OwnEncoder]
+    towers: TowerRunner
 
     @property
     def media(self) -> dict[str, MediaReader[Any]]:
-        return {reader.kind: reader for reader in (self.images, self.audio) if reader}
+        return {reader.kind: reader for reader in (self.images, self.videos, self.audio) if reader}
 
     @property
     def host_encoders(self) -> list[HostEncoder]:
@@ -44,7 +52,11 @@ class MultiModalRegistry:
 
 
 def make_registry(
-    options: EngineConfig, setup: Setup, tokenizer: Tokenizer | None, stopped: Future[str]
+    options: EngineConfig,
+    setup: Setup,
+    tokenizer: Tokenizer | None,
+    started: Future[EngineClient],
+    stopped: Future[str],
 ) -> MultiModalRegistry:
     spec = setup.model.spec
     limits = setup.limits
@@ -59,10 +71,18 @@ def make_registry(
     images = None
     if spec.vision:
         images = ImageReader(spec.vision, setup.folder, tokenizer, options, limits)
+    towers = TowerRunner(started)
+    read_io_kwargs(options.media_io_kwargs)  # A bad option fails the start, whatever the model takes.
+    videos = None
+    if spec.video and images:
+        processor = None
+        if limits.vision_buckets and options.media_limit("video") and has_processor(setup.folder):
+            processor = VideoProcessor(spec.video, setup.folder, options, limits, images.known_options)
+        videos = VideoReader(spec.video, processor, towers, tokenizer, options, limits)
     audio = None
     if spec.audio or audio_encoder_among(setup.encoders):
         audio = AudioReader(spec.audio, _audio_encoder(options, setup, encoders), tokenizer, options, limits)
-    return MultiModalRegistry(images, audio, encoders)
+    return MultiModalRegistry(images, videos, audio, encoders, towers)
 
 
 def _audio_encoder(options: EngineConfig, setup: Setup, encoders: dict[str, OwnEncoder]) -> AudioEncoder | None:

@@ -1,7 +1,10 @@
 """Gets the bytes behind a media URL. A client chooses the URL, so it reaches only what the operator allows."""
 
+import io
+import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 from urllib.parse import SplitResult, urlsplit
 from urllib.request import url2pathname
 
@@ -25,28 +28,38 @@ class UrlReader:
 
     def read(self, url: str, field: str, hold: Hold = unlimited) -> bytes:
         """Returns the whole file. `hold` is told of its bytes as they arrive."""
+        with self.open(url, field, hold) as file:
+            if isinstance(file, io.BytesIO):
+                return file.getvalue()
+            size = os.fstat(file.fileno()).st_size
+            check_file_size(size, field)
+            hold(size)
+            return file.read()
+
+    def open(self, url: str, field: str, hold: Hold, seconds: float | None = None) -> BinaryIO:
+        """Opens a local file, which may have any size, and brings any other into memory within some seconds."""
         scheme = url[:16].strip().partition(":")[0].lower()
         if scheme == "data":
-            return _read_data_url(url, field, hold)
+            return io.BytesIO(_read_data_url(url, field, hold))
         if scheme not in ("file", "http", "https"):
             raise InputError(f"{field} must be an http, https, data or file URL.", field)
         try:
             if scheme == "file":
-                return self._read_file(urlsplit(url), field, hold)
-            return self._download(url.strip(), field, hold)
+                return self._open_file(urlsplit(url), field)
+            return io.BytesIO(self._download(url.strip(), field, hold, seconds))
         except (BusyError, InputError):
             raise
         except (OSError, ValueError, RuntimeError) as error:
             cause = getattr(error, "strerror", None) or type(error).__name__
             raise InputError(f"{field} could not be read: {cause}.", field) from None
 
-    def _download(self, url: str, field: str, hold: Hold) -> bytes:
+    def _download(self, url: str, field: str, hold: Hold, seconds: float | None) -> bytes:
         # This is imported here, so that an engine that fetches nothing runs without httpx.
         from intarsia.serving.inputs.multimodal.download import Download
 
-        return Download(self.domains, field, hold).run(url)
+        return Download(self.domains, field, hold, seconds).run(url)
 
-    def _read_file(self, url: SplitResult, field: str, hold: Hold) -> bytes:
+    def _open_file(self, url: SplitResult, field: str) -> BinaryIO:
         if not self.local_folder:
             raise InputError(f"{field} is a file URL, which needs allowed_local_media_path.", field)
         path = Path(url2pathname(url.path)).resolve()
@@ -55,10 +68,7 @@ class UrlReader:
             raise InputError(f"{field} is outside allowed_local_media_path.", field)
         if not path.is_file():
             raise InputError(f"{field} names no file.", field)
-        size = path.stat().st_size
-        check_file_size(size, field)
-        hold(size)
-        return path.read_bytes()
+        return path.open("rb")
 
 
 def _read_data_url(url: str, field: str, hold: Hold) -> bytes:

@@ -1,8 +1,10 @@
 """Holds what the parts of one prompt share while it is read."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from intarsia.serving.engine.features.lora import Adapter
 from intarsia.serving.inputs.caller import Caller, PartName
 from intarsia.serving.inputs.processor_cache import Content, ProcessorCache
 from intarsia.serving.inputs.prompt.parts import DataPart
@@ -21,6 +23,8 @@ class PromptContext:
     caller: Caller
     cache_salt: str | None  # The salt has the caller's tenant in it.
     mm_processor_kwargs: Any
+    video_io_options: Mapping[str, Any]  # These are from media_io_kwargs.
+    adapter: Adapter | None  # It may change the rows by which a video is pruned.
     pixels: int = 0
     encoder_bytes: int = 0
     held_bytes: int = 0

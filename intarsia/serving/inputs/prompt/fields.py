@@ -11,7 +11,8 @@ from intarsia.serving.inputs.tensors.conversion import is_array_of_numbers, is_a
 from intarsia.serving.types.errors import InputError
 
 _CONTENT_KEYS = ("prompt", "prompt_token_ids", "prompt_embeds", "prompt_is_token_ids", "prompt_parts")
-_KEYS = (*_CONTENT_KEYS, "position_ids", "multi_modal_data", "multi_modal_uuids", "mm_processor_kwargs", "cache_salt")
+_MEDIA_KEYS = ("multi_modal_data", "multi_modal_uuids", "mm_processor_kwargs", "media_io_kwargs")
+_KEYS = (*_CONTENT_KEYS, "position_ids", *_MEDIA_KEYS, "cache_salt")
 _MESSAGES_ADVICE = "A prompt cannot be a message, or a list of them. Give messages to chat."
 _IDS_ADVICE = "Give each prompt's ids without padding, as a list or as {'prompt_token_ids': ids}."
 

@@ -13,7 +13,17 @@ from intarsia.serving.inputs.tensors.files import FORMAT_NAMES, read_tensor_file
 from intarsia.serving.types.errors import InputError
 
 # Under these keys of a request, a string is a file in base64.
-TENSOR_FIELDS = ("prompt_embeds", "data", "image_embeds", "image_positions", "audio_embeds", "keys", "values")
+TENSOR_FIELDS = (
+    "prompt_embeds",
+    "data",
+    "image_embeds",
+    "image_positions",
+    "video_embeds",
+    "video_positions",
+    "audio_embeds",
+    "keys",
+    "values",
+)
 STEERING_ROWS = "rows"  # Under this key, a string is such a file only within steering.
 
 _TO_STANDARD_ALPHABET = bytes.maketrans(b"-_", b"+/")

@@ -188,10 +188,11 @@ def set_up(
 
 def _without_tower_if_no_processor(options: EngineConfig, folder: Path) -> EngineConfig:
     """Switches the vision tower off if there is no image processor, as with many models that were tuned on text."""
-    if not options.media_limit("image") or options.load_format == "dummy" or has_processor(folder):
+    is_wanted = options.media_limit("image") or options.media_limit("video")
+    if not is_wanted or options.load_format == "dummy" or has_processor(folder):
         return options
     logger.warning("%s has no preprocessor_config.json, so it takes an image only as embeddings.", options.model)
-    return replace(options, limit_mm_per_prompt=(options.limit_mm_per_prompt or {}) | {"image": 0})
+    return replace(options, limit_mm_per_prompt=(options.limit_mm_per_prompt or {}) | {"image": 0, "video": 0})
 
 
 def load_device(options: EngineConfig, setup: Setup) -> JaxDevice:

@@ -104,7 +104,7 @@ def _choose_towers(options: EngineConfig, model: ServedModel, cache_dtype: np.dt
     kernel = replace(for_towers(model.attention), cache_dtype=cache_dtype)  # FP8 would save a tower nothing.
     towers: list[Tower] = []
     vision = model.spec.vision
-    if vision and options.media_limit("image"):
+    if vision and (options.media_limit("image") or (model.spec.video and options.media_limit("video"))):
         context = options.max_model_len or model.spec.max_positions
         max_rows = most_picture_rows(context, encoder_cache_rows(options, model))
         towers.append(VisionTower(vision, kernel, formats, model.activation_dtype, vision.buckets(max_rows)))

@@ -83,16 +83,16 @@ class EncoderCache:
         return end
 
     def calls_for_caller(
-        self, encoding: Encoding, index: int, adapter: Adapter | None, weight_set: int, must_run: bool
+        self, encoding: Encoding, index: int, adapter: Adapter | None, salt: str | None, weight_set: int, must_run: bool
     ) -> list[Call]:
         """Returns the calls whose results, end to end, begin with the rows of one input. Make them between steps.
 
-        They share the entries of prompts without a salt. `must_run` runs the tower even if the table has the rows.
+        They share the entries of prompts with that salt. `must_run` runs the tower even if the table has the rows.
         """
         one = encoding.inputs[index]
         entry = None
         if encoding.stored_rows <= self._limits.encoder_rows:
-            entry = self._use(_key(None, adapter, encoding), encoding)
+            entry = self._use(_key(salt, adapter, encoding), encoding)
             self._used.clear()
         if entry is None:
             return [encoder_call([(one, np.zeros(0, np.int32))], weight_set, self._limits)]
@@ -177,4 +177,4 @@ def _key(salt: str | None, adapter: Adapter | None, encoding: Encoding) -> _Key:
     tower = b""
     if adapter and any(one.bucket.tower in BUILT_IN_TOWERS for one in encoding.inputs):
         tower = adapter.tower_key
-    return _Key(salt, tower, encoding.key)
+    return _Key(salt, tower, encoding.inputs_key)

@@ -52,9 +52,9 @@ class DeviceEncoders(Feature):
                     forward.inputs[NAME][in_step] = span.rows[in_span, limits.hidden_size :]
 
     def calls_for_caller(
-        self, encoding: Encoding, index: int, adapter: Adapter | None, weight_set: int, must_run: bool
+        self, encoding: Encoding, index: int, adapter: Adapter | None, salt: str | None, weight_set: int, must_run: bool
     ) -> list[Call]:
-        calls = self._cache.calls_for_caller(encoding, index, adapter, weight_set, must_run)
+        calls = self._cache.calls_for_caller(encoding, index, adapter, salt, weight_set, must_run)
         self._call_count += sum(call.program == "encode" for call in calls)
         return calls
 

@@ -58,8 +58,13 @@ class Encoding:
         return sum(array.nbytes for one in self.inputs for array in one.arrays)
 
     @cached_property
+    def inputs_key(self) -> bytes:
+        """Identifies all that the inputs give, whichever of those rows are picked."""
+        return hashlib.sha256(b"".join(one.key for one in self.inputs)).digest()
+
+    @cached_property
     def key(self) -> bytes:
-        return hashlib.sha256(b"".join(one.key for one in self.inputs) + self.order.tobytes()).digest()
+        return hashlib.sha256(self.inputs_key + self.order.tobytes()).digest()
 
 
 def _first_rows(inputs: tuple[EncoderInput, ...]) -> Int[np.ndarray, " inputs+1"]:

@@ -114,14 +114,14 @@ def _from_dict(given: Mapping[str, Any], vision: Vision, field: str) -> list[Emb
         )
     embeds = to_array(given["image_embeds"], field)
     batch = list(_batch_of_rows(embeds, vision, field))
-    grids = _read_triples(given.get("image_grid_thw"), f"{field}.image_grid_thw")
-    positions = _read_triples(given.get("image_positions"), f"{field}.image_positions")
+    grids = read_triples(given.get("image_grid_thw"), f"{field}.image_grid_thw")
+    positions = read_triples(given.get("image_positions"), f"{field}.image_positions")
     if grids is None:
         if positions is not None:
             raise InputError(f"{field} has image_positions, which need image_grid_thw.", field)
         return [Embeddings(rows) for rows in batch]
     if (grids[:, 0] != 1).any() or grids.min() < 0:
-        raise InputError(f"{field}.image_grid_thw must be (1, height, width); video is not supported.", field)
+        raise InputError(f"{field}.image_grid_thw must be (1, height, width); a video has video_grid_thw.", field)
     if len(batch) == 1 and len(grids) > 1 and positions is None:
         batch = _split_by_grids(batch[0], grids, vision, field)
     positions_fit = positions is None or (len(batch) == 1 and len(positions) == len(batch[0]))
@@ -129,24 +129,24 @@ def _from_dict(given: Mapping[str, Any], vision: Vision, field: str) -> list[Emb
         raise InputError(
             f"{field} needs one grid for each image, and image_positions one image and one each row.", field
         )
-    return [Embeddings(rows, _grid(grid), positions) for rows, grid in zip(batch, grids, strict=True)]
+    return [Embeddings(rows, as_grid(grid), positions) for rows, grid in zip(batch, grids, strict=True)]
 
 
 def _split_by_grids(
     rows: Float[np.ndarray, "rows hidden"], grids: Int[np.ndarray, "images 3"], vision: Vision, field: str
 ) -> list[Float[np.ndarray, "_ hidden"]]:
     """Splits the rows of several images that were sent end to end."""
-    counts = [vision.rows_in(_grid(grid)) for grid in grids]
+    counts = [vision.rows_in(as_grid(grid)) for grid in grids]
     if not all(counts) or sum(counts) != len(rows):
         raise InputError(f"{field} has rows that its grids do not divide; send a list of one dict per image.", field)
     return np.split(rows, np.cumsum(counts[:-1]))
 
 
-def _grid(values: np.ndarray) -> Grid:
+def as_grid(values: np.ndarray) -> Grid:
     return int(values[0]), int(values[1]), int(values[2])
 
 
-def _read_triples(given: Any, field: str) -> Int[np.ndarray, "n 3"] | None:
+def read_triples(given: Any, field: str) -> Int[np.ndarray, "n 3"] | None:
     if given is None:
         return None
     array = to_array(given, field)

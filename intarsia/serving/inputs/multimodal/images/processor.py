@@ -36,6 +36,8 @@ _VIDEO_OPTIONS = {
     "num_frames",
     "min_frames",
     "max_frames",
+    "cap_pixels_per_frame",
+    "max_video_tokens",
     "do_sample_frames",
     "video_metadata",
     "return_metadata",
@@ -55,7 +57,7 @@ class ImageProcessor:
         self._vision = vision
         self._buckets = limits.vision_buckets
         self._processor = _load_processor(folder, vision.processor_class)
-        self._known_options = set(self._processor.valid_kwargs.__annotations__) - _RESERVED_OPTIONS
+        self.known_options = set(self._processor.valid_kwargs.__annotations__) - _RESERVED_OPTIONS
         self._defaults = self._read_kwargs(defaults)
 
     def options(self, kwargs: Any, field: str) -> ProcessorOptions:
@@ -83,7 +85,7 @@ class ImageProcessor:
     ) -> tuple[Encoding, Layout]:
         with _refused_by_processor(field):
             # Pixels stay bytes until they are on the device, which takes a quarter of the memory and of the hashing.
-            normalisation = _normalisation(self._with_own(options.values))
+            normalisation = normalisation_of(self._with_own(options.values))
             processed = self._processor(picture, **options.values | {"do_rescale": False, "do_normalize": False})
         with as_input_error(field):
             image = self._vision.to_calls(processed, self._buckets)
@@ -103,17 +105,17 @@ class ImageProcessor:
             raise InputError(f"{_FIELD}, and any images_kwargs in it, must be a dict.", _FIELD)
         flat = {**kwargs, **kwargs.get("images_kwargs", {})}
         options = {name: flat[name] for name in flat.keys() - _VIDEO_OPTIONS - {"images_kwargs"}}
-        if unknown := options.keys() - self._known_options:
-            known = ", ".join(sorted(self._known_options))
+        if unknown := options.keys() - self.known_options:
+            known = ", ".join(sorted(self.known_options))
             raise InputError(f"The {_FIELD} {sorted(unknown)} are unknown; these are known: {known}.", _FIELD)
         return options
 
     def _with_own(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """Adds the processor's own value of each option that is left out."""
-        return {name: getattr(self._processor, name, None) for name in self._known_options} | dict(options)
+        return {name: getattr(self._processor, name, None) for name in self.known_options} | dict(options)
 
 
-def _normalisation(options: Mapping[str, Any]) -> Float[np.ndarray, "2 channels"]:
+def normalisation_of(options: Mapping[str, Any]) -> Float[np.ndarray, "2 channels"]:
     """Returns, for each channel, what a byte is multiplied by and what is then added."""
     factor = options["rescale_factor"] if options["do_rescale"] else 1
     normalises = options["do_normalize"]

@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from intarsia.serving.inputs.multimodal.holding import Hold, temporarily, unlimi
 from intarsia.serving.inputs.multimodal.images import pictures
 from intarsia.serving.inputs.multimodal.images.inputs import Embeddings, SingleImage, split_images
 from intarsia.serving.inputs.multimodal.images.processor import ImageProcessor, ProcessorOptions, as_input_error
+from intarsia.serving.inputs.multimodal.images.segments import to_segments
 from intarsia.serving.inputs.multimodal.placeholders import Placeholder
 from intarsia.serving.inputs.multimodal.reader import MediaReader
 from intarsia.serving.inputs.multimodal.urls import Url
@@ -56,6 +58,11 @@ class ImageReader(MediaReader[PreparedImage]):
             # Bad options should fail the start, and not every request.
             self.prepare(Image.new("RGB", (64, 48)), "A trial image for mm_processor_kwargs", {})
 
+    @property
+    def known_options(self) -> set[str]:
+        """Returns the names in mm_processor_kwargs that concern pictures."""
+        return self._processor.known_options if self._processor else set()
+
     def split(self, given: Any, field: str) -> list[SingleImage]:
         return split_images(given, self.vision, field)
 
@@ -64,15 +71,7 @@ class ImageReader(MediaReader[PreparedImage]):
         prepared = self._prepare_part(part, context)
         with as_input_error(part.field):
             items = self.vision.expand(prepared.layout)
-        planned: list[Segment | str] = []
-        for item in items:
-            if isinstance(item, str):
-                planned.append(item)
-            elif isinstance(item, int):
-                planned.append(Segment(part.field, ids=np.array([item])))
-            elif len(item):
-                planned.append(self._segment_of_rows(prepared, item, part.field))
-        return planned
+        return to_segments(items, prepared.rows, partial(self._placement, prepared.layout), self._limits, part.field)
 
     def prepare(
         self, picture: Image.Image, field: str, kwargs: Mapping[str, Any], wants_scores: bool = False
@@ -162,7 +161,7 @@ class ImageReader(MediaReader[PreparedImage]):
         return self._require_processor(field).options(context.mm_processor_kwargs or {}, field)
 
     def _require_processor(self, field: str) -> ImageProcessor:
-        if self._processor is None:
+        if self._processor is None or not self._options.media_limit(self.kind):
             is_allowed = self._options.media_limit(self.kind)
             cause = "the model has no processor" if is_allowed else "limit_mm_per_prompt is 0"
             raise InputError(f"{field} is a picture, but {cause}: only embeddings are accepted.", field)
@@ -187,31 +186,12 @@ class ImageReader(MediaReader[PreparedImage]):
         self._cache.put(context.cache_salt, digest.digest(), owned, rows.nbytes + layout.positions.nbytes, part.uuid)
         return owned
 
-    def _segment_of_rows(self, prepared: PreparedImage, indices: Int[np.ndarray, " rows"], field: str) -> Segment:
-        rows = prepared.rows
-        if len(indices) != len(rows):
-            rows = rows[indices]
-        self._check_fits_engine(rows, field)
+    def _placement(self, layout: Layout, indices: Int[np.ndarray, " rows"]) -> Placement:
         placement = Placement(self.vision.token_id, self.vision.is_bidirectional, modality=self.kind)
-        if rotary := self.vision.rotary(prepared.layout):
+        if rotary := self.vision.rotary(layout):
             positions, extent = rotary
-            placement = replace(placement, positions=positions[indices], extent=extent)
-        return Segment(field, rows=rows, placement=placement)
-
-    def _check_fits_engine(self, rows: Float[np.ndarray, "rows hidden"] | Encoding, field: str) -> None:
-        limits = self._limits
-        if self.vision.is_bidirectional and len(rows) > limits.token_budget:
-            raise InputError(
-                f"{field} has {len(rows)} rows that attend in both directions, and so must fit one step; "
-                f"max_num_batched_tokens is {limits.token_budget}.",
-                field,
-            )
-        if isinstance(rows, Encoding) and rows.stored_rows > limits.encoder_rows:
-            raise InputError(
-                f"{field} needs {rows.stored_rows} rows of the encoder cache, and encoder_cache_bytes gives it "
-                f"{limits.encoder_rows}.",
-                field,
-            )
+            return replace(placement, positions=positions[indices], extent=extent)
+        return placement
 
 
 def _count_pixels(pixels: int, context: PromptContext, field: str) -> None:

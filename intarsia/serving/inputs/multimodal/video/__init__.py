@@ -1,0 +1,1 @@
+"""Reads videos, and the rows that a vision tower has made of them."""
