@@ -14,7 +14,7 @@ from tests.support.tiny import quick_and_slow
 from tests.support.tiny_vision import PLACEHOLDERS, VisionReference, picture, rename_weights
 
 QUICK = ["llava", "llava-next", "idefics3", "gemma3", "qwen", "qwen3-vl", "gemma4-large"]
-SLOW = ["qwen3-vl-moe", "qwen3.5", "qwen3.5-moe", "gemma4", "gemma4-unified"]
+SLOW = ["qwen2-vl", "qwen3-vl-moe", "qwen3.5", "qwen3.5-moe", "gemma4", "gemma4-unified"]
 FAMILIES = QUICK + SLOW
 SIZES = [(50, 23), (17, 61), (90, 61), (5, 4)]
 

@@ -20,7 +20,7 @@ _TEMPLATE = (
 )
 _TOWER = {"hidden_size": 40, "intermediate_size": 56, "num_hidden_layers": 3, "num_attention_heads": 2, "patch_size": 4}
 _PINPOINTS = [[16, 32], [32, 16], [32, 32], [48, 16], [16, 48]]
-_QWENS = ("qwen", "qwen3-vl", "qwen3-vl-moe", "qwen3.5", "qwen3.5-moe")
+_QWENS = ("qwen", "qwen2-vl", "qwen3-vl", "qwen3-vl-moe", "qwen3.5", "qwen3.5-moe")
 PLACEHOLDERS = {"gemma3": "<start>"} | dict.fromkeys(_QWENS, "<start><image><end>")
 _QWEN_IDS = {"image_token_id": IMAGE, "vision_start_token_id": START, "vision_end_token_id": END}
 _QWEN_TOWER = {"depth": 3, "hidden_size": 32, "intermediate_size": 56, "num_heads": 2, "patch_size": 4}
@@ -44,6 +44,17 @@ def _llava(size):
 
 def _qwen_processor():
     return transformers.Qwen2VLImageProcessorPil(patch_size=4, min_pixels=64, max_pixels=64 * 200)
+
+
+def _qwen2_text():
+    rope = {"rope_theta": 50.0, "mrope_section": [1, 2, 3]}
+    return tiny.SHAPE | {"max_position_embeddings": 8192, "rope_parameters": rope}
+
+
+def _qwen2_vl():
+    tower = {"depth": 3, "embed_dim": 32, "mlp_ratio": 3, "num_heads": 2, "patch_size": 4, "hidden_size": tiny.HIDDEN}
+    tower["rope_parameters"] = {"rope_theta": 30.0}
+    return transformers.Qwen2VLConfig(vision_config=tower, text_config=_qwen2_text(), **_QWEN_IDS), _qwen_processor()
 
 
 def _qwen3(kind, text, **tower):
@@ -111,12 +122,12 @@ FAMILIES = {
     "qwen": lambda: (
         transformers.Qwen2_5_VLConfig(
             vision_config=_QWEN_TOWER | {"window_size": 24, "fullatt_block_indexes": [1]},
-            text_config=tiny.SHAPE
-            | {"max_position_embeddings": 8192, "rope_parameters": {"rope_theta": 50.0, "mrope_section": [1, 2, 3]}},
+            text_config=_qwen2_text(),
             **_QWEN_IDS,
         ),
         _qwen_processor(),
     ),
+    "qwen2-vl": _qwen2_vl,
     # Its deepstack reaches the tower's last layer, and the language model's.
     "qwen3-vl": lambda: _qwen3(transformers.Qwen3VLConfig, _qwen3_vl_text(), deepstack_visual_indexes=[1, 0, 2]),
     "qwen3-vl-moe": lambda: _qwen3(
@@ -158,7 +169,7 @@ def rename_weights(folder, style):
     """As the hub's older checkpoints have them, or as transformers 5's modules do."""
     weights = transformers.AutoModelForImageTextToText.from_pretrained(folder).state_dict()
     renamings = []
-    if style == "hub" and json.loads((folder / "config.json").read_text())["model_type"] == "qwen2_5_vl":
+    if style == "hub" and json.loads((folder / "config.json").read_text())["model_type"] in ("qwen2_vl", "qwen2_5_vl"):
         renamings = [(r"^model\.visual", "visual"), (r"^model\.language_model", "model")]
     elif style == "hub" and any("vision_tower" in name for name in weights):
         renamings = [

@@ -112,6 +112,15 @@ def test_mistral_obeys_layer_types_only_where_transformers_does(tmp_path):
     assert windows(nested) == [9, 9, 9]
 
 
+def test_the_flat_config_that_qwen2_vl_was_published_with(tmp_path):
+    tower = {"depth": 2, "embed_dim": 32, "num_heads": 2, "hidden_size": tiny.HIDDEN, "in_chans": 3}
+    rope = {"rope_theta": 50.0, "rope_scaling": {"type": "mrope", "mrope_section": [1, 2, 3]}}
+    names = {"model_type": "qwen2_vl", "architectures": ["Qwen2VLForConditionalGeneration"]}
+    config = tiny.SHAPE | rope | names | {"vision_config": tower, "tie_word_embeddings": True}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_same_model(read_config(tmp_path, {})[1], tmp_path)
+
+
 def test_idefics_runs_the_language_model_that_its_config_names(tmp_path):
     config, _ = tiny_vision.FAMILIES["idefics3"]()
     folder = saved(tmp_path, config, text_config=tiny.CONFIGS["qwen3"]().to_dict())
