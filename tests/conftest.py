@@ -148,6 +148,26 @@ def vision_of(start, vision_folder_of):
 
 
 @pytest.fixture(scope="session")
+def video_folder_of(tmp_path_factory):
+    from tests.support import tiny_video
+
+    return functools.cache(lambda family: tiny_video.save_model(family, tmp_path_factory.mktemp(family)))
+
+
+@pytest.fixture(scope="session")
+def video_of(start, video_folder_of):
+    """A family's tiny video model, running, and its reference. Its encoder cache is smaller than most videos."""
+    from tests.support.tiny_video import VideoReference
+
+    @functools.cache
+    def running(name):
+        options = VISION | {"max_model_len": 700} | VISION_BY_FAMILY.get(name, {})
+        return start(video_folder_of(name), **options), VideoReference(video_folder_of(name))
+
+    return running
+
+
+@pytest.fixture(scope="session")
 def audio_folder_of(tmp_path_factory):
     from tests.support import tiny_audio
 

@@ -16,6 +16,7 @@ from intarsia.model.blocks.mlp import MLP
 from intarsia.model.blocks.norm import LayerNorm
 from intarsia.model.context import LayerContext
 from intarsia.model.families.qwen import qwen2
+from intarsia.model.families.qwen_video import Qwen2Video
 from intarsia.model.families.qwen_vision import NORM_EPS, QwenVision, tower_attention
 from intarsia.model.modalities.context import TowerContext
 from intarsia.model.modalities.vision import ProcessedImage
@@ -39,7 +40,7 @@ def qwen2_vl(hf: Any) -> ModelSpec:
         merger=MLP(merged_width, merged_width, "gelu", merge_in, merge_out, output_size=hf.text_config.hidden_size),
     )
     hf.text_config.rope_parameters.setdefault("mrope_section", _DEFAULT_MROPE_SECTION)
-    return qwen2(hf.text_config).with_vision(vision, hf.tie_word_embeddings)
+    return qwen2(hf.text_config).with_vision(vision, hf.tie_word_embeddings, Qwen2Video.of(hf, vision))
 
 
 def _tower_layer(hf: Any) -> PreNormLayer:

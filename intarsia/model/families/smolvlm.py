@@ -70,7 +70,7 @@ class SmolVideo(Video):
         """Scales a frame to the longest edge, and then stretches it to the tile's square."""
         height, width = size
         aspect = width / height
-        long = min(options["size"]["longest_edge"], _LONGEST_EDGE)
+        long = min(options["size"].get("longest_edge", max(size)), _LONGEST_EDGE)
         short = int(long / aspect if width >= height else long * aspect)
         short = max(short + short % 2, 1)
         tile = self.vision.vit.side * self.patch

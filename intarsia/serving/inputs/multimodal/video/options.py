@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from intarsia.formats.json_file import read_json
+from intarsia.serving.inputs.multimodal.video.resizing import FILTERS
 from intarsia.serving.types.errors import InputError
 
 IO_FIELD = "media_io_kwargs"
@@ -32,13 +33,18 @@ def _is_list_of(accepts: Callable[[Any], bool], value: Any) -> bool:
     return isinstance(value, list | tuple) and all(map(accepts, value))
 
 
+def _has_edges(value: Any) -> bool:
+    if not isinstance(value, Mapping) or not 0 < len(value) == len(value.keys() & {"shortest_edge", "longest_edge"}):
+        return False
+    return all(_is_whole(edge) and edge > 0 for edge in value.values())
+
+
 _FLAG = _Rule("true or false", lambda value: isinstance(value, bool))
 _COUNT = _Rule("an integer from 1 up", lambda value: _is_whole(value) and value > 0)
 _POSITIVE = _Rule("a number above 0", lambda value: is_number(value) and value > 0)
 _BY_CHANNEL = _Rule(
     "a number, or three", lambda value: is_number(value) or (_is_list_of(is_number, value) and len(value) == 3)
 )
-_EDGES = {"shortest_edge", "longest_edge"}
 _DECODER = _Rule("'opencv' or 'pyav', which both mean PyAV here", lambda value: value in ("opencv", "pyav"))
 
 # These describe frames that the sender has picked already.
@@ -63,18 +69,15 @@ PROCESSOR_RULES = {
     "min_frames": _COUNT,
     "max_frames": _COUNT,
     "do_resize": _FLAG,
-    "size": _Rule(
-        "a dict of shortest_edge and longest_edge",
-        lambda value: (
-            isinstance(value, Mapping) and value.keys() <= _EDGES and all(map(_COUNT.accepts, value.values()))
-        ),
-    ),
+    "size": _Rule("a dict of shortest_edge and longest_edge", _has_edges),
     "min_pixels": _COUNT,
     "max_pixels": _COUNT,
     "cap_pixels_per_frame": _FLAG,
     "max_video_tokens": _COUNT,
     "max_soft_tokens": _COUNT,
-    "resample": _Rule("one of Pillow's filters, from 0 to 5", lambda value: _is_whole(value) and 0 <= value <= 5),
+    "resample": _Rule(
+        "1 for Lanczos, 2 for bilinear or 3 for bicubic", lambda value: _is_whole(value) and value in FILTERS
+    ),
     "do_rescale": _FLAG,
     "rescale_factor": _POSITIVE,
     "do_normalize": _FLAG,

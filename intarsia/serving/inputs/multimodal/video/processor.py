@@ -23,6 +23,7 @@ from intarsia.serving.inputs.multimodal.images.pictures import check_size
 from intarsia.serving.inputs.multimodal.images.processor import as_input_error, normalisation_of
 from intarsia.serving.inputs.multimodal.video import options as kwargs
 from intarsia.serving.inputs.multimodal.video.frames import Picked
+from intarsia.serving.inputs.multimodal.video.resizing import resize
 from intarsia.serving.inputs.multimodal.video.sampling import VideoOptions
 from intarsia.serving.types.errors import InputError
 
@@ -57,6 +58,8 @@ class VideoProcessor:
         of_engine = kwargs.read_processor_kwargs(self._engine_kwargs, self._options_of_pictures)
         of_request = kwargs.read_processor_kwargs(processor_kwargs or {}, self._options_of_pictures)
         values = self.video.with_options(self.video.with_options(self._config, of_engine), of_request)
+        known = {name: values[name] for name in values.keys() & kwargs.PROCESSOR_RULES.keys()}
+        values = kwargs.checked(known, kwargs.PROCESSOR_RULES, "the config of the video processor", "model")
         return VideoOptions(kwargs.io_over_defaults(io, self._engine_io), of_engine | of_request, values)
 
     def process(
@@ -118,6 +121,7 @@ def _check_rows(rows: int, frames: int, job: Job) -> None:
 
 
 def _resized(picture: Image.Image, sizes: list[Size], resample: int) -> UInt8[np.ndarray, "height width 3"]:
-    for height, width in sizes:
-        picture = picture.resize((width, height), resample)
-    return np.asarray(picture)
+    frame = np.asarray(picture)
+    for size in sizes:
+        frame = resize(frame, size, resample)
+    return frame
