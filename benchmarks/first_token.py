@@ -12,11 +12,17 @@ PAUSE_SECONDS = 0.3
 Run = Callable[[Any], None]
 
 
-def compare(first: Run, repeats: Mapping[str, Run], peers: Mapping[str, Run], make_input: Callable[[int], Any]) -> None:
+def compare(
+    first: Run,
+    repeats: Mapping[str, Run],
+    peers: Mapping[str, Run],
+    make_input: Callable[[int], Any],
+    rounds: int = ROUNDS,
+) -> None:
     """Each round has a new input, which the runs get in turn. One more round goes first, to warm up."""
     runs = {"Intarsia": first, **{f"Repeated, {name}": run for name, run in repeats.items()}, **peers}
     seconds: dict[str, list[float]] = {name: [] for name in runs}
-    for turn in range(1 + ROUNDS):
+    for turn in range(1 + rounds):
         given = make_input(turn)
         for name, run in runs.items():
             time.sleep(PAUSE_SECONDS)

@@ -22,6 +22,7 @@ _REAL_WEIGHTS = {
     "llama": "SmolLM2, 135M to 1.7B",
     "phi": "Phi-1.5",
     "smollm3": "SmolLM3-3B",
+    "smolvlm": "SmolVLM2-256M",
 }
 # The default configs of these do not show all that they may have.
 _BY_HAND = {
@@ -49,6 +50,7 @@ def _what_it_has(model_type: str) -> str:
         "a capped context": spec.why_capped,
         "recurrent state": any(isinstance(state, SlotState) for state in spec.states()),
         "images": spec.vision,
+        "video": spec.video,
         "audio": spec.audio,
     }
     return ", ".join(name for name, found in has.items() if found)

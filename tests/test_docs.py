@@ -28,6 +28,7 @@ PRINTS = {
     "docs/sessions.md": [r"^\[6, 6, 7\]"],
     "docs/start.md": [r"^\d\d positions", "10 rows", "[Cc]at", r"\(\d\d, 576\)", "^True$"],
     "docs/structured.md": ["^(yes|no)$"],
+    "docs/video.md": ["[Cc]at"],
     "CONTRIBUTING.md": [None],
 }
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import openai
 import pytest
+import torch
 import transformers
 from PIL import Image
 
@@ -17,13 +18,15 @@ from benchmarks.quantize import write_quantized
 from intarsia import LLM
 from intarsia.ops import host
 from intarsia.ops.cpu.build import load_library
-from tests.support import tiny_audio
+from tests.support import tiny_audio, video_files
 from tests.support.buckets import one_bucket
 from tests.support.docs import snippets
 from tests.support.payloads import encoded
-from tests.support.reference import FEW_BUCKETS, REAL_MODEL, TOLERANCE, Reference, first_logprobs, greedy
+from tests.support.reference import FEW_BUCKETS, REAL_MODEL, TOLERANCE, Reference, assert_greedy, first_logprobs, greedy
 from tests.support.serving import read_metrics, serve_in_process
+from tests.support.tiny_video import VideoReference
 from tests.support.tiny_vision import VisionReference
+from tests.support.video_processors import chat_inputs
 
 pytestmark = [pytest.mark.slow, pytest.mark.long, pytest.mark.usefixtures("fully_optimised")]
 
@@ -155,6 +158,29 @@ def test_smolvlm_from_a_photo_and_from_its_rows():
     assert ask({"type": "image_embeds", "image_embeds": encoded(rows.rows)}).outputs[0].text == whole.outputs[0].text
     strip, two_tiles = photo.crop((0, 50, 451, 250)), {"size": {"longest_edge": 1024}}
     reference.assert_same(ask(strip, **two_tiles), text, [strip], count=6, **two_tiles)
+
+
+def test_smolvlm2_from_a_video_file(tmp_path):
+    name, photo = (
+        "HuggingFaceTB/SmolVLM2-256M-Video-Instruct",
+        Image.open(Path(__file__).parents[1] / "examples/cat.jpg"),
+    )
+    clip = tmp_path / "clip.mp4"
+    clip.write_bytes(video_files.write([np.asarray(photo)[:, left : left + 400] for left in range(0, 48, 2)], fps=12))
+    with one_bucket():
+        llm = LLM(name, dtype="float32", **FEW_BUCKETS)
+
+    def chat_about(video):
+        return [
+            {"role": "user", "content": [{"type": "video", "video": video}, {"type": "text", "text": "What animal?"}]}
+        ]
+
+    [output] = llm.chat(chat_about(clip), greedy(6))
+    inputs = {key: torch.tensor(value) for key, value in chat_inputs(name, chat_about(str(clip))).items()}
+    assert output.prompt_token_ids == inputs["input_ids"][0].tolist() and inputs["pixel_values"].shape[1] == 2
+    [choice] = output.outputs
+    assert_greedy(choice, VideoReference(name).logprobs(inputs, choice.token_ids[:-1])[-6:])
+    assert "cat" in choice.text.lower()
 
 
 def test_whispers_encoder_and_smollm2_as_an_ultravox(tmp_path):

@@ -35,3 +35,12 @@ def test_the_learned_prefix_gives_the_facts(run):
     names = run("learn_a_prefix.py")
     for answers in (names["answers"], names["their_answers"]):
         assert [answer.partition(".")[0].strip() for answer in answers] == list(names["FACTS"].values())
+
+
+def test_a_whole_clip_agrees_with_itself_and_a_fifth_of_it_less(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("FRAMES", "4")
+    monkeypatch.setattr("sys.argv", ["prune_video.py"])
+    agreements = run("prune_video.py")["agreements"]
+    assert agreements[0] == 1 and 0.3 < agreements[-1] < 1
+    assert (tmp_path / "video_pruning.png").stat().st_size

@@ -36,6 +36,17 @@ def chat_inputs(model, messages, **options):
     return _process().submit(_chat_inputs, model, messages, options).result()
 
 
+def resized(frame, size, resample):
+    return _process().submit(_resized, frame, size, resample).result()
+
+
+def _resized(frame, size, resample):
+    import torch
+    from torchvision.transforms.v2 import functional
+
+    return functional.resize(torch.tensor(frame).permute(2, 0, 1), size, int(resample)).permute(1, 2, 0).numpy()
+
+
 @functools.cache
 def _process():
     return ProcessPoolExecutor(1, get_context("spawn"), use_torchvision)

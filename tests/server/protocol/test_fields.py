@@ -134,7 +134,7 @@ def test_a_lacking_field_is_refused_unless_it_asks_for_nothing(post, route, name
     [
         ({"messages": [*HELLO, {"role": "assistant", "function_call": {"name": "f"}}]}, "messages[1].function_call"),
         ({"messages": [{"role": "assistant", "refusal": "No."}]}, "messages[0].refusal"),
-        ({"messages": [{"role": "user", "content": ["a", {"video_url": {}}]}]}, "messages[0].content[1].video_url"),
+        ({"messages": [{"role": "user", "content": ["a", {"file": {}}]}]}, "messages[0].content[1].file"),
         ({"tools": [TOOL | {"defer_loading": True}], "tool_choice": "none"}, "tools[0].defer_loading"),
         ({"response_format": {"type": "json_object", "schema": {}}}, "response_format.schema"),
         ({"response_format": {"type": "text", "json_schema": {"schema": {}}}}, "response_format"),

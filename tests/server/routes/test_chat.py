@@ -88,7 +88,7 @@ def test_echo_repeats_the_message_that_is_continued(chat, content):
         ({"top_logprobs": 2}, "needs logprobs"),
         ({"messages": [{"role": "user", "contnet": "Hello"}]}, r"messages\[0\] has no content"),
         ({"max_completion_tokens": 129}, "at most max_model_len"),
-        ({"messages": [{"role": "user", "content": [{"type": "video_url"}]}]}, r"messages\[0\].content\[0\].type"),
+        ({"messages": [{"role": "user", "content": [{"type": "file"}]}]}, r"messages\[0\].content\[0\].type"),
     ],
 )
 def test_refusals(chat, fields, message):

@@ -85,7 +85,7 @@ def test_truncation_cuts_rows_as_it_cuts_tokens(llm, reference, how, kept):
         ({"prompt_embeds": ROWS.astype(complex)}, "complex128"),
         ({"prompt_embeds": ROWS.astype(np.float64) * 1e300}, "too large for float32"),
         ({"prompt_parts": ["ab", ROWS * np.inf]}, r"prompt_parts\[1\] has NaN, infinity .* position 3"),
-        ({"prompt_parts": [{"type": "video"}]}, r"prompt_parts\[0\] must have one of these as its type"),
+        ({"prompt_parts": [{"type": "smell"}]}, r"prompt_parts\[0\] must have one of these as its type"),
         ({"prompt_parts": "text"}, "must be a list"),
         ({"prompt_parts": []}, "prompt_parts is empty"),
         ({"prompt_parts": ["a"], "prompt": "b"}, "stands alone"),

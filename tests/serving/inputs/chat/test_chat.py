@@ -41,7 +41,7 @@ def test_rows_stand_in_any_message_of_a_text_model(llm, reference):
     [
         ([], {}, "at least one message"),
         ([{"content": "a"}], {}, r"messages\[0\] must be an object with a role"),
-        (user({"type": "video_url"}), {}, r"messages\[0\].content\[0\] must have one of these"),
+        (user({"type": "file"}), {}, r"messages\[0\].content\[0\] must have one of these"),
         (user({"type": "prompt_embeds"}), {}, "needs 'data'"),
         (user({"type": "text", "text": "a", "image_url": "b"}), {}, "its 'image_url' would be lost"),
         ([{"role": "user", "content": np.ones((2, HIDDEN))}], {}, "must be text or a list of parts"),

@@ -49,7 +49,7 @@ def shown(file, indices=None):
     ids=str,
 )
 def test_picked_frames_are_those_of_decoding_the_whole_file(how):
-    file = write(FRAMES, **how)
+    file = write(moving(90, 128, 128), **how)  # On much smaller frames, x265's encoder writes past its buffers.
     fps = float(Fraction(how.get("fps", 10)))
     assert opened(file).timeline == pytest.approx((90, fps, 90 / fps), rel=1e-4)
     np.testing.assert_array_equal(shown(file, SOME), read(file)[SOME])
