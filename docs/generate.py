@@ -69,7 +69,7 @@ def api_page() -> str:
         for subject in subjects:
             blocks += f"### {subject.__name__}", *_entry(subject, subject.__name__)
             for method in methods_of(subject) if inspect.isclass(subject) else ():
-                is_property = isinstance(vars(subject)[method.__name__], property)
+                is_property = isinstance(inspect.getattr_static(subject, method.__name__), property)
                 blocks.append(f"#### `{subject.__name__}.{method.__name__}`")
                 blocks += _entry(method, None if is_property else method.__name__)
     return "\n\n".join(blocks) + "\n"
