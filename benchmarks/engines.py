@@ -108,9 +108,10 @@ class Transformers:
 
 def intarsia_for_avx2(model: str, **options: object) -> Engine:
     """With the kernels that an older x86 processor gets. XLA still compiles for this one."""
-    from intarsia.ops.cpu import build
+    from intarsia.ops import registry
+    from intarsia.ops.cpu.library import load_library
 
-    with mock.patch.object(build, "_native_architecture", lambda: "-march=haswell"):
+    with mock.patch.object(registry, "load_library", lambda: load_library("-march=haswell")):
         return Intarsia(model, **options)
 
 

@@ -2,7 +2,6 @@
 
 import ast
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -17,7 +16,6 @@ from PIL import Image
 from benchmarks.quantize import write_quantized
 from intarsia import LLM
 from intarsia.ops import host
-from intarsia.ops.cpu.build import load_library
 from tests.support import tiny_audio, video_files
 from tests.support.buckets import one_bucket
 from tests.support.docs import snippets
@@ -50,8 +48,6 @@ def test_the_readmes_example_in_a_new_process_with_no_model_and_no_program_cache
     example = snippets("README.md")[0]
     (tmp_path / "example.py").write_text(example)
     hub = tmp_path / "huggingface/hub"
-    (tmp_path / "intarsia").mkdir()
-    shutil.copy(host.cache_dir() / f"kernels-{load_library().key}.so", tmp_path / "intarsia")  # to build them once
     # HF_HUB_CACHE too, since it would win over HF_HOME if the user has set it.
     caches = {"HF_HOME": hub.parent, "HF_HUB_CACHE": hub, "INTARSIA_CACHE_DIR": tmp_path / "intarsia"}
     run = subprocess.run(

@@ -11,7 +11,7 @@ from intarsia.ops.attention.cpu import CpuAttention
 from intarsia.ops.attention.gpu import GpuAttention
 from intarsia.ops.attention.kernel import AttentionKernel
 from intarsia.ops.attention.xla import XlaAttention
-from intarsia.ops.cpu.build import load_library
+from intarsia.ops.cpu.library import load_library
 from intarsia.ops.experts.contract import ExpertKernel
 from intarsia.ops.experts.cpu import CpuExperts
 from intarsia.ops.experts.xla import XlaExperts

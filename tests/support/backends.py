@@ -6,7 +6,7 @@ from jax.experimental.pallas import tpu as pltpu
 from intarsia.model.sharding import make_mesh
 from intarsia.ops import host, registry
 from intarsia.ops.attention.cpu import CpuAttention
-from intarsia.ops.cpu.build import load_library
+from intarsia.ops.cpu.library import load_library
 from intarsia.ops.matmul.cpu import CpuMatmul
 from intarsia.ops.matmul.formats import quantize_int8
 

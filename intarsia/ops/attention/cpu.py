@@ -9,8 +9,8 @@ from jaxtyping import Float
 
 from intarsia.ops.attention.contract import AttentionCall
 from intarsia.ops.attention.kernel import AttentionKernel
-from intarsia.ops.cpu.build import Library
-from intarsia.ops.dtypes import cpu_type_code, raw_bits
+from intarsia.ops.cpu.library import Library
+from intarsia.ops.dtypes import raw_bits
 from intarsia.ops.integers import round_up
 
 
@@ -52,7 +52,9 @@ class CpuAttention(AttentionKernel):
     def attend(self, call: AttentionCall, cache: Array) -> tuple[Float[Array, "tokens heads head_dim"], Array]:
         results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (call.q, cache)]
         cache_in_place = {3: 1}  # The fourth argument is also the second result.
-        kernel = jax.ffi.ffi_call(self.library.target("attention"), results, input_output_aliases=cache_in_place)
+        kernel = jax.ffi.ffi_call(
+            self.library.target("attention", self.cache_dtype), results, input_output_aliases=cache_in_place
+        )
         out, cache = kernel(
             call.q,
             call.k,
@@ -65,7 +67,6 @@ class CpuAttention(AttentionKernel):
             call.layer,
             call.window,
             np.zeros(0, np.float32) if call.sinks is None else call.sinks,
-            type=cpu_type_code(self.cache_dtype),
             page_size=np.int32(self.page_size),
             first_key=np.int32(call.batch.first_key),
             scale=np.float32(call.scale),

@@ -13,7 +13,7 @@ from jax import Array
 from jax import ShapeDtypeStruct as Spec
 from jaxtyping import Float, Int, UInt8
 
-from intarsia.ops.cpu.build import Library
+from intarsia.ops.cpu.library import Library
 from intarsia.ops.dtypes import cpu_type_code
 from intarsia.ops.matmul.formats import Shape, WeightFormat, quantize_int8
 from intarsia.ops.matmul.kernel import MatmulKernel
@@ -29,6 +29,10 @@ class NativeMatrix(CustomMatrix):
     @abstractmethod
     def multiply_groups(self, x: Float[Array, "tokens in"], first: Any, group_sizes: Any) -> Float[Array, "tokens out"]:
         """Multiplies group g by matrix `first + g`. Tokens that are in no group get zeros."""
+
+    @abstractmethod
+    def build_ahead(self) -> None:
+        """Begins to build the matrix's kernel, and does not wait."""
 
     def multiply(self, x: Float[Array, "tokens in"], live: Array | None) -> Float[Array, "tokens out"]:
         layer = np.int32(0) if self.layer is None else self.layer
@@ -77,18 +81,21 @@ class PackedMatrix(NativeMatrix):
     format: PanelFormat = struct.field(pytree_node=False)
 
     def multiply_groups(self, x: Float[Array, "tokens in"], first: Any, group_sizes: Any) -> Float[Array, "tokens out"]:
-        kernel = jax.ffi.ffi_call(self.format.library.target("matmul"), Spec((len(x), self.shape[0]), jnp.float32))
-        type_code = cpu_type_code(self.format.dtype)
-        return kernel(x, self.panels, self.sides, first, group_sizes, type=type_code, may_round=self.format.may_round)
+        target = self.format.library.target("matmul", self.format.dtype)
+        kernel = jax.ffi.ffi_call(target, Spec((len(x), self.shape[0]), jnp.float32))
+        return kernel(x, self.panels, self.sides, first, group_sizes, may_round=self.format.may_round)
+
+    def build_ahead(self) -> None:
+        self.format.library.build_ahead("matmul", self.format.dtype)
 
     def take(self, ids: Int[Array, " tokens"]) -> Float[Array, "tokens in"]:
         rows = self.take_as_float32(ids)
         return rows if self.format.dtype == np.int8 else rows.astype(self.format.dtype)
 
     def take_as_float32(self, ids: Int[Array, " tokens"]) -> Float[Array, "tokens in"]:
-        kernel = jax.ffi.ffi_call(self.format.library.target("take"), Spec((len(ids), self.shape[1]), jnp.float32))
-        type_code = cpu_type_code(self.format.dtype)
-        return kernel(ids.astype(jnp.int32), self.panels, self.sides, type=type_code, outputs=np.int32(self.shape[0]))
+        target = self.format.library.target("take", self.format.dtype)
+        kernel = jax.ffi.ffi_call(target, Spec((len(ids), self.shape[1]), jnp.float32))
+        return kernel(ids.astype(jnp.int32), self.panels, self.sides, outputs=np.int32(self.shape[0]))
 
     def at_layer(self, layer: Int[Array, ""]) -> Self:
         return replace(self, layer=layer)
@@ -127,18 +134,20 @@ class ScaledPanelMatrix(NativeMatrix):
     def multiply_groups(self, x: Float[Array, "tokens in"], first: Any, group_sizes: Any) -> Float[Array, "tokens out"]:
         scheme = self.format.scheme
         result = Spec((len(x), self.shape[0]), jnp.float32)
-        return jax.ffi.ffi_call(self.format.library.target("scaled_matmul"), result)(
+        return jax.ffi.ffi_call(self.format.library.target("scaled_matmul", scheme.element), result)(
             x,
             self.panels,
             first,
             group_sizes,
-            type=cpu_type_code(scheme.element),
             group_size=np.int32(scheme.group_size),
             scale_type=cpu_type_code(scheme.scale_dtype),
             has_zero_points=scheme.has_zero_points,
             has_output_scales=scheme.has_output_scales,
             may_round=self.format.may_round,
         )
+
+    def build_ahead(self) -> None:
+        self.format.library.build_ahead("scaled_matmul", self.format.scheme.element)
 
     def at_layer(self, layer: Int[Array, ""]) -> Self:
         return replace(self, layer=layer)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from intarsia.ops.cpu.build import Library
+from intarsia.ops.cpu.library import Library
 from intarsia.ops.recurrent.contract import RecurrentInputs, StateRoutes
 from intarsia.ops.recurrent.kernel import RecurrentKernel
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from intarsia.ops.cpu.build import Library
+from intarsia.ops.cpu.library import Library
 from intarsia.ops.experts.contract import Pairs
 from intarsia.ops.integers import ceil_div
 from intarsia.ops.tokenwise.lora import ExpertLoraBatch, LoraBatch

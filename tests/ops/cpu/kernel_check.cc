@@ -1,10 +1,14 @@
 // Runs the kernels on five threads and without XLA, so that an emulator can, and prints each one's largest error against plain loops.
 
+#include <array>
 #include <csignal>
 #include <cstdio>
 #include <random>
 
-#include "../../../intarsia/ops/cpu/kernels.cc"
+#include "convolution.h"
+#include "dispatch.h"
+#include "recurrent.h"
+#include "tokenwise.h"
 
 std::mt19937 generator(0);
 
@@ -26,19 +30,19 @@ std::vector<float> random_values(int64_t count) {
 double worse(double error, double difference) { return std::abs(difference) <= error || error != error ? error : std::abs(difference); }
 
 // `spread` is how many powers of two the weights of some outputs are scaled down by, so that 12 bits do not hold them.
-template <class T> double matmul_error(int32_t type, int tokens, int spread = 1) {
+template <TypeCode type> double matmul_error(int tokens, int spread = 1) {
+  using T = ElementOf<type>;
+  using Panel = PanelOf<type>;
   int depth = 39, width = 9 * kPanel + 3;
   std::vector<float> x = random_values(tokens * depth), w = random_values(width * depth), out(tokens * width);
   for (int i = 0; i < width * depth; ++i)
     if (i < kPanel * depth || i % 997 == 0) w[i] = std::ldexp(w[i], -(i % spread));
   std::vector<T> matrix(w.size());
   std::transform(w.begin(), w.end(), matrix.begin(), narrowed<T>);
-  int64_t bytes[2];
-  intarsia_panel_bytes(type, depth, bytes);
-  std::vector<uint8_t> panels(10 * bytes[0]), sides(10 * bytes[1]);
+  std::vector<uint8_t> panels(10 * Panel::bytes(20)), sides(10 * Panel::side_bytes(20));
   if (type == kInt8) std::fill_n(reinterpret_cast<float*>(sides.data()), 10 * kPanel, 1 / 64.f);
-  pack(type, matrix.data(), width, depth, panels.data(), sides.data());
-  Weights weights{type, panels.data(), sides.data(), depth, width};
+  pack<Panel>(matrix.data(), width, depth, panels.data(), sides.data());
+  Stack<Panel> weights{panels.data(), sides.data(), depth, width};
   // With this as its largest input, a token's 16-bit integers are exact too.
   for (int token = 0; token < tokens && type == kInt8; ++token) x[token * depth] = IntegerMath::kLargest / 16384.f;
   multiply(weights, /*may_round=*/true, x.data(), {0, &tokens, 1}, out.data());
@@ -66,7 +70,7 @@ double value_of(int32_t type, uint8_t code) {
 }
 
 // `scales` stand for 2^-9, 2^-8 and 2^-7.
-template <class Scale> double scaled_error(int32_t type, int32_t scale_type, std::array<Scale, 3> scales, int tokens) {
+template <TypeCode type, class Scale> double scaled_error(int32_t scale_type, std::array<Scale, 3> scales, int tokens) {
   int group_size = 10, groups = 3, depth = groups * group_size, width = 2 * kPanel + 3;
   std::vector<float> x = random_values(tokens * depth), out(tokens * width);
   for (int token = 0; token < tokens; ++token) x[token * depth] = IntegerMath::kLargest / 16384.f;
@@ -78,12 +82,10 @@ template <class Scale> double scaled_error(int32_t type, int32_t scale_type, std
   Grouping grouping{group_size, scale_type, type == kInt4, scale_type == kFp8};
   std::vector<float> output_scales(width, 1);
   if (grouping.has_output_scales) output_scales = random_values(width);
-  std::vector<uint8_t> panels(3 * with_codes(type, [&](auto kind) {
-    return ScaledPanel<typename decltype(kind)::Type>::bytes(depth, grouping);
-  }));
-  pack_scaled(type, {codes.data(), width, depth}, grouping, reinterpret_cast<uint8_t*>(stored_scales.data()),
+  std::vector<uint8_t> panels(3 * ScaledPanel<CodesOf<type>>::bytes(depth, grouping));
+  pack_scaled<CodesOf<type>>({codes.data(), width, depth}, grouping, reinterpret_cast<uint8_t*>(stored_scales.data()),
               zero_points.data(), output_scales.data(), panels.data());
-  multiply_scaled(type, {panels.data(), depth, width, grouping}, /*may_round=*/true, x.data(), {0, &tokens, 1},
+  multiply_scaled<CodesOf<type>>({panels.data(), depth, width, grouping}, /*may_round=*/true, x.data(), {0, &tokens, 1},
                   out.data());
 
   double error = 0;
@@ -113,7 +115,8 @@ double fp8_error() {
 }
 
 // One sequence: a prefill, then a decode, over pages in reverse order that start out as NaN.
-template <class T> double attention_error(int32_t type, int page_size, int window, float soft_cap) {
+template <TypeCode type> double attention_error(int page_size, int window, float soft_cap) {
+  using T = ElementOf<type>;
   int tokens = 551, heads = 3, dim = 22, pages = ceil_div(tokens, page_size);
   int slots = ceil_div(page_size, kLanes) * kLanes, padded_dim = ceil_div(dim, kLanes) * kLanes;
   std::vector<float> q = random_values(tokens * heads * dim), out(q.size());
@@ -124,7 +127,7 @@ template <class T> double attention_error(int32_t type, int page_size, int windo
   for (int i = 0; i < tokens; ++i) table.push_back(pages - 1 - i), positions.push_back(i);
   for (auto [first, end] : {std::pair{0, tokens - 1}, {tokens - 1, tokens}}) {
     int32_t starts[] = {first, end}, length = end;
-    attend(type, {q.data(), k.data(), v.data(), table.data(), &length, starts, positions.data(), cache.data(),
+    attend<type>({q.data(), k.data(), v.data(), table.data(), &length, starts, positions.data(), cache.data(),
                   out.data(), 1, pages, heads, 1, dim, padded_dim, page_size, slots, window, .2f, soft_cap});
   }
   double error = 0;
@@ -194,10 +197,10 @@ double tokenwise_error() {
   return error;
 }
 
-template <class T> void print_errors(int32_t type) {
-  for (int tokens : {1, 2, 3, 4, 5, 6, 101}) std::printf("%g ", matmul_error<T>(type, tokens));
-  if constexpr (sizeof(T) > 1)
-    std::printf("%g %g ", attention_error<T>(type, 16, 1000, 0), attention_error<T>(type, 5, 9, 2));
+template <TypeCode type> void print_errors() {
+  for (int tokens : {1, 2, 3, 4, 5, 6, 101}) std::printf("%g ", matmul_error<type>(tokens));
+  if constexpr (type != kInt8)
+    std::printf("%g %g ", attention_error<type>(16, 1000, 0), attention_error<type>(5, 9, 2));
 }
 
 // With any argument, it sets a signal stack so small that Linux refuses AMX.
@@ -207,19 +210,19 @@ int main(int arguments, char**) {
     stack_t stack{memory, 0, sizeof memory};
     if (sigaltstack(&stack, nullptr) || may_use_amx()) return 1;
   }
-  intarsia_start(5);
+  thread_pool = new ThreadPool(5);
   for (bool has_delta_rule : {false, true}) std::printf("%g ", recurrence_error(has_delta_rule));
-  print_errors<float>(kFloat32);
-  print_errors<Half>(kFloat16);
-  print_errors<BFloat>(kBFloat16);
-  print_errors<int8_t>(kInt8);
+  print_errors<kFloat32>();
+  print_errors<kFloat16>();
+  print_errors<kBFloat16>();
+  print_errors<kInt8>();
   for (int tokens : {1, 2, 11}) {
-    std::printf("%g ", scaled_error<float>(kFp8, kFloat32, {0x1p-9f, 0x1p-8f, 0x1p-7f}, tokens));
-    std::printf("%g ", scaled_error<uint16_t>(kInt4, kFloat16, {6 << 10, 7 << 10, 8 << 10}, tokens));
-    std::printf("%g ", scaled_error<uint16_t>(kInt4, kBFloat16, {118 << 7, 119 << 7, 120 << 7}, tokens));
-    std::printf("%g ", scaled_error<uint8_t>(kFp4, kPowerOfTwo, {118, 119, 120}, tokens));
-    std::printf("%g ", scaled_error<uint8_t>(kFp4, kFp8, {1, 2, 4}, tokens));
+    std::printf("%g ", scaled_error<kFp8, float>(kFloat32, {0x1p-9f, 0x1p-8f, 0x1p-7f}, tokens));
+    std::printf("%g ", scaled_error<kInt4, uint16_t>(kFloat16, {6 << 10, 7 << 10, 8 << 10}, tokens));
+    std::printf("%g ", scaled_error<kInt4, uint16_t>(kBFloat16, {118 << 7, 119 << 7, 120 << 7}, tokens));
+    std::printf("%g ", scaled_error<kFp4, uint8_t>(kPowerOfTwo, {118, 119, 120}, tokens));
+    std::printf("%g ", scaled_error<kFp4, uint8_t>(kFp8, {1, 2, 4}, tokens));
   }
   std::printf("%g ", fp8_error());
-  std::printf("%g %g %g", matmul_error<BFloat>(kBFloat16, 1, 50), matmul_error<BFloat>(kBFloat16, 9, 50), tokenwise_error());
+  std::printf("%g %g %g", matmul_error<kBFloat16>(1, 50), matmul_error<kBFloat16>(9, 50), tokenwise_error());
 }

@@ -8,11 +8,11 @@ import sys
 import pytest
 
 from intarsia.ops import host
-from intarsia.ops.cpu.build import load_library
+from intarsia.ops.cpu.library import load_library
 
 LOAD = """
 import logging
-from intarsia.ops.cpu.build import load_library
+from intarsia.ops.cpu.library import load_library
 logging.basicConfig(level="INFO")
 print(load_library() is not None, load_library() is not None)
 """

@@ -4,11 +4,10 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
 
-from intarsia.ops.cpu.build import FLAGS
+from intarsia.ops.cpu.compiler import FLAGS, FOLDER
 
 pytestmark = pytest.mark.install
 TOOLCHAINS = {
@@ -23,7 +22,7 @@ def test_kernels_match_plain_loops(name, tmp_path):
     if missing := [tool for tool in (compiler, *emulator) if not shutil.which(tool)]:
         pytest.skip(f"needs {' and '.join(missing)}")
     source, program = Path(__file__).with_name("kernel_check.cc"), tmp_path / "check"
-    subprocess.run([compiler, *FLAGS, *flags, "-I", jax.ffi.include_dir(), source, "-o", program], check=True)
+    subprocess.run([compiler, *FLAGS, *flags, "-I", FOLDER, source, "-o", program], check=True)
     for arguments in ([], ["without AMX"]) if name == "clang" else ([],):
         errors = np.array(subprocess.check_output([*emulator, program, *arguments]).split(), float)
         assert len(errors) == 55

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from intarsia.ops.cpu.build import load_library
+from intarsia.ops.cpu.library import load_library
 
 RUN = """
 import hashlib, json, time

@@ -40,7 +40,7 @@ from intarsia.serving.worker.jax_device import JaxDevice
 from intarsia.serving.worker.served_model import ServedModel
 from intarsia.serving.worker.sizing import MemoryPlan, choose_limits, plan_memory, with_picture_buckets
 from intarsia.serving.worker.sizing.temporaries import MARGIN_BYTES
-from intarsia.serving.worker.startup import hardware
+from intarsia.serving.worker.startup import cpu_kernels, hardware
 from intarsia.serving.worker.startup.banner import Banner, make_banner
 from intarsia.serving.worker.startup.drafter import with_drafter
 from intarsia.serving.worker.startup.expert_parallel import with_experts_sharded
@@ -110,6 +110,8 @@ def set_up(
     if hosts.has_started:
         raise ValueError("A process can run only one model that spans several hosts.")
     device = devices_by_host[0][0]
+    if with_weights:
+        cpu_kernels.start_with_the_common(options.attention_backend, device.platform)
 
     checkpoint = Checkpoint(
         options.model, options.revision, options.download_dir, options.hf_token, options.hf_overrides
@@ -162,6 +164,8 @@ def set_up(
     alone = model
     expected, read_drafter = speculating(alone, read)
     model, limits = checked_and_sized(expected)
+    if with_weights:
+        cpu_kernels.start_those_of(model)
     if with_weights and options.load_format != "dummy":
         read = stored = open_weights(checkpoint, spec)
         corrected, read_drafter = speculating(replace(alone, spec=as_stored(alone.spec, stored)), stored)
