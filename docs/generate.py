@@ -19,13 +19,14 @@ from docs.model_types import models_page
 from intarsia.commands.flags import SOCKET_FLAGS, SWITCH, Flag, flags_of
 from intarsia.server.settings import Settings
 from intarsia.serving.config.engine import EngineConfig
-from intarsia.serving.entrypoints.calls.pooling import EmbeddingOutput
 from intarsia.serving.service import ModelConfig
 from intarsia.serving.types.display import PromptStrip, Stretch
 from intarsia.serving.types.outputs import RequestMetrics
+from intarsia.serving.types.pooling_outputs import ClassificationOutput, EmbeddingOutput, PoolingOutput, ScoringOutput
 
 # Users get these from public methods, and do not import them.
 RETURNED = [EmbeddingOutput, ModelConfig, PromptStrip, RequestMetrics, Stretch]
+RETURNED += [ClassificationOutput, PoolingOutput, ScoringOutput]
 # Users import these for annotations, but get them from a method.
 NEVER_CALLED = [intarsia.Session]
 _SECTION = re.compile(r"^(Args|Attributes|Returns|Yields|Raises):\n", re.MULTILINE)

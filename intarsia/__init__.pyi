@@ -2,11 +2,11 @@
 
 from .model.towers.encoder import Encoder as Encoder
 from .model.training import load_differentiable as load_differentiable
+from .serving.config.pooler import PoolerConfig as PoolerConfig
 from .serving.entrypoints.async_llm import AsyncEngineArgs as AsyncEngineArgs
 from .serving.entrypoints.async_llm import AsyncLLM as AsyncLLM
 from .serving.entrypoints.calls.beam_search import BeamSearchOutput as BeamSearchOutput
 from .serving.entrypoints.calls.beam_search import BeamSearchSequence as BeamSearchSequence
-from .serving.entrypoints.calls.pooling import EmbeddingRequestOutput as EmbeddingRequestOutput
 from .serving.entrypoints.input_stream import StreamingInput as StreamingInput
 from .serving.entrypoints.llm import LLM as LLM
 from .serving.entrypoints.session import Session as Session
@@ -20,6 +20,11 @@ from .serving.types.lora_request import LoRARequest as LoRARequest
 from .serving.types.outputs import CompletionOutput as CompletionOutput
 from .serving.types.outputs import Logprob as Logprob
 from .serving.types.outputs import RequestOutput as RequestOutput
+from .serving.types.pooling_outputs import ClassificationRequestOutput as ClassificationRequestOutput
+from .serving.types.pooling_outputs import EmbeddingRequestOutput as EmbeddingRequestOutput
+from .serving.types.pooling_outputs import PoolingRequestOutput as PoolingRequestOutput
+from .serving.types.pooling_outputs import ScoringRequestOutput as ScoringRequestOutput
+from .serving.types.pooling_params import PoolingParams as PoolingParams
 from .serving.types.prompt_types import EmbedsPrompt as EmbedsPrompt
 from .serving.types.prompt_types import TextPrompt as TextPrompt
 from .serving.types.prompt_types import TokensPrompt as TokensPrompt

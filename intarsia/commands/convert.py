@@ -14,12 +14,15 @@ from intarsia.model.config.hf_config import read_config, read_config_json, with_
 from intarsia.model.config.schemes import without_schemes
 from intarsia.model.loading import converted, linked
 from intarsia.model.loading.checkpoint import ADAPTER_CONFIG, Checkpoint
-from intarsia.model.params import Role, params_in
+from intarsia.model.loading.tensor_reader import TensorReader
+from intarsia.model.params import CheckpointTensor, Role, params_in
 from intarsia.model.spec import ModelSpec
 from intarsia.ops.matmul.formats import quantize_int8
 from intarsia.serving.tokenizer.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
+
+_SCORE = "score.weight"
 
 
 def run(
@@ -65,6 +68,7 @@ def _tensors(checkpoint: Checkpoint, spec: ModelSpec, int8: bool) -> Iterator[tu
     of_language_model = params_in(without_schemes(with_stored_head(spec, read)).params())
     of_tower = params_in([modality.params() for modality in spec.modalities])
     tensors = {name: tensor for param in of_language_model + of_tower for name, tensor in param.named_tensors()}
+    tensors |= _score_tensors(spec, read)
     matrices = {name for param in of_language_model if param.role is Role.MATRIX for name, _ in param.named_tensors()}
     copied: set[str] = set()  # Several experts may be stored in one tensor.
     for name, tensor in tqdm(tensors.items(), "Converting", unit=" tensors"):
@@ -84,3 +88,12 @@ def _tensors(checkpoint: Checkpoint, spec: ModelSpec, int8: bool) -> Iterator[tu
             integers, scales = quantize_int8(values)
             yield name, integers
             yield name + converted.SCALES, scales
+
+
+def _score_tensors(spec: ModelSpec, read: TensorReader) -> dict[str, CheckpointTensor]:
+    """Lists the score head's tensors. One that the config does not mention is kept too, for `--convert classify`."""
+    declared = spec.score_head.params() if spec.score_head else []
+    tensors = {name: tensor for param in declared for name, tensor in param.named_tensors()}
+    if not tensors and _SCORE in read.names:
+        tensors[_SCORE] = CheckpointTensor(_SCORE, read.as_stored(_SCORE).shape)
+    return tensors

@@ -1,7 +1,7 @@
 """Describes a language model as blocks. A family is a function from a transformers config to a `ModelSpec`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jax import Array
@@ -10,6 +10,7 @@ from jaxtyping import Float, Int
 from intarsia.model.block import Block
 from intarsia.model.blocks.experts import Experts
 from intarsia.model.blocks.rope import LongRope, Rope
+from intarsia.model.blocks.score_head import ScoreHead, TokenHead
 from intarsia.model.blocks.vocabulary import BiasedMatrix, Embedding, Head
 from intarsia.model.context import LayerContext, State
 from intarsia.model.modalities.audio import Audio
@@ -38,6 +39,8 @@ class ModelSpec:
     audio: Audio | None = None
     quantization: Quantization | None = None
     why_capped: str | None = None  # If `max_positions` is below the model's own context, this says why.
+    # The repr keys the programs on disk. It leaves this head out, since that runs on the host.
+    score_head: ScoreHead | TokenHead | None = field(default=None, repr=False)
 
     @classmethod
     def of(cls, hf: Any, embedding: Embedding, layers: Sequence[Block], head: Head) -> "ModelSpec":
@@ -52,6 +55,15 @@ class ModelSpec:
     def with_tied_head(self, is_tied: bool | None) -> "ModelSpec":
         """Sets whether the head is tied. In a model with a tower, the outer config decides that."""
         return replace(self, head=replace(self.head, is_tied=bool(is_tied)))
+
+    def with_score_head(self, score_head: ScoreHead | TokenHead | None) -> "ModelSpec":
+        """Returns the model as a classifier. A head with weights of its own takes the place of the one for tokens."""
+        spec = self.without_head() if isinstance(score_head, ScoreHead) else self
+        return replace(spec, score_head=score_head)
+
+    def without_head(self) -> "ModelSpec":
+        """Returns the model for a checkpoint that has no head for tokens. The embedding stands in for it."""
+        return replace(self, head=replace(self.head, is_tied=True, has_bias=False, scheme=None))
 
     def for_context(self, length: int | None) -> "ModelSpec":
         """Returns the model as it serves this many positions. By default a long rope keeps to its original context."""

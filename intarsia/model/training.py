@@ -13,6 +13,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from intarsia.model.adapters.own_adapter import open_weights
+from intarsia.model.blocks.score_head import ScoreHead
 from intarsia.model.config.hf_config import read_config, with_stored_head
 from intarsia.model.config.schemes import without_schemes
 from intarsia.model.context import LayerContext
@@ -58,6 +59,8 @@ def load_differentiable(
     checkpoint = Checkpoint(os.fspath(model), revision)
     _, spec = read_config(checkpoint.small_files(), {}, checkpoint.links)
     read = open_weights(checkpoint, spec)
+    if isinstance(spec.score_head, ScoreHead):
+        raise ValueError(f"{checkpoint.name} has a head for scores and none for tokens, so it gives no logits.")
     if not spec.head.is_tied and not read.has(spec.head.tensor):
         raise ValueError(f"The weights of {checkpoint.name} lack the tensor {spec.head.tensor}, so it gives no logits.")
     spec = without_schemes(with_stored_head(spec, read))

@@ -28,8 +28,9 @@ from intarsia.server.protocol.transcription_request import FINISH_REASON_HEADER,
 from intarsia.server.routes.admin import add_control_routes
 from intarsia.server.routes.chat import ChatWriter
 from intarsia.server.routes.completions import CompletionWriter
-from intarsia.server.routes.embeddings import EmbeddingRequest, EmbeddingWriter
 from intarsia.server.routes.handler import Handler
+from intarsia.server.routes.pooling.embeddings import EmbeddingRequest, EmbeddingWriter
+from intarsia.server.routes.pooling.routes import SCORING_ROUTES, Route
 from intarsia.server.routes.reply import Reply
 from intarsia.server.routes.responses.routes import add_response_routes
 from intarsia.server.routes.tokenize import DetokenizeRequest, EmbedTokensRequest, TokenizeRequest
@@ -118,6 +119,17 @@ def _add_post_routes(app: FastAPI, document: OpenApiDocument, handler: Handler) 
     async def embeddings(request: Request) -> Response:
         """Pools the final hidden states of text, ids or rows."""
         return await run(request, EmbeddingWriter)
+
+    def add_scoring_route(name: str, route: Route) -> None:
+        async def respond(request: Request) -> Response:
+            return await run(request, route.writer_type)
+
+        described = document.route(route.writer_type.body_type, route.response_type, route.example)
+        for path in route.paths:
+            app.post(path, name=name, description=route.description, **described)(respond)
+
+    for name, route in SCORING_ROUTES.items():
+        add_scoring_route(name, route)
 
     @app.post("/v1/audio/transcriptions", **document.route(TranscriptionRequest, schemas.Transcription, {}))
     async def transcriptions(request: Request) -> Response:

@@ -48,7 +48,8 @@ from intarsia.serving.inputs.reader import PromptReader
 from intarsia.serving.inputs.sessions import FedSequence, SessionInputs
 from intarsia.serving.inputs.streams import StreamContext
 from intarsia.serving.output_processor.generation import Generation
-from intarsia.serving.pooling.sentence_model import SentenceModel, has_modules
+from intarsia.serving.pooling.abilities import Abilities
+from intarsia.serving.pooling.sentence_model import SentenceModel
 from intarsia.serving.reasoning.parsers import load_thinking
 from intarsia.serving.structured_output.thinking_budget import ThinkingBudget, check_thinking_budget
 from intarsia.serving.thread_pools.sized import with_pauses
@@ -121,16 +122,18 @@ class Service:
         self.sentence_model = SentenceModel.read(
             setup.folder, self.limits.hidden_size, self.model.spec.max_positions, setup.checkpoint.is_offline
         )
-        self._lacks_head = _lacks_head(setup)
+        self.abilities = Abilities.read(options, setup, self.tokenizer, self.sentence_model)
         self.soft_prompts = SoftPrompts(options.soft_prompts or {}, setup.checkpoint, self.limits)
         self.hooks = LoadedHooks(setup.model.hooks)
         self.chat_template = self._find_chat_template(options, setup)
         reader = self._make_prompt_reader(options, setup)
-        adapter_reader = AdapterReader(setup)
+        adapter_reader = AdapterReader(setup, self.abilities.head)
         self.adapters = Adapters(options, adapter_reader)
 
         self.engine = self._start_engine(setup, host_features, on_stop=stopped.set_result)
-        self.control = Control(self.engine, setup, self.multimodal, adapter_reader, self.sentence_model)
+        self.control = Control(
+            self.engine, setup, self.multimodal, adapter_reader, self.sentence_model, self.abilities.head
+        )
         token_rows = _token_rows(self.engine, self.limits)
         self._processor = InputProcessor(
             options, self.limits, reader, self.tokenizer, self.defaults, self.thinking, token_rows, self.hooks
@@ -204,7 +207,8 @@ class Service:
         """
         self.engine.check()
         self.multimodal.expect_training()
-        self._check_head(tokenization)
+        if not tokenization.for_pooling:
+            self.check_generates()
         adapter = self.adapters.find(lora)
         check_thinking_budget(params, self.thinking)
         self._check_priority(priority)
@@ -223,7 +227,8 @@ class Service:
         """Prepares a prompt that goes on from what a stream holds, as `prepare` does any other."""
         self.engine.check()
         self.multimodal.expect_training()
-        self._check_head(tokenization)
+        if not tokenization.for_pooling:
+            self.check_generates()
         # One stream has one adapter, even if another has since been loaded in its place.
         adapter = stream.request.get(Adapter) if stream.request else self.adapters.find(lora)
         check_thinking_budget(params, self.thinking)
@@ -234,6 +239,7 @@ class Service:
     def prepare_after(self, sequence: FedSequence, params: SamplingParams, lora: LoRARequest | None) -> Generation:
         """Prepares to sample from where a session's sequence stands."""
         self.engine.check()
+        self.check_generates()
         check_thinking_budget(params, self.thinking)
         return self._generation_of(self.sessions.samples_after(sequence, params), lora, priority=0)
 
@@ -247,9 +253,10 @@ class Service:
         else:
             raise InputError("An update is for an encoder or for a hook, and not for both.", "hook")
 
-    def _check_head(self, tokenization: Tokenization) -> None:
-        if self._lacks_head and not tokenization.for_pooling:
-            raise InputError(f"{self.model_name} was saved without a head, so it gives only embeddings.", "model")
+    def check_generates(self) -> None:
+        """Raises InputError if the model has no logits for tokens."""
+        if self.abilities.why_no_tokens:
+            raise InputError(self.abilities.why_no_tokens, "model")
 
     def _check_priority(self, priority: Any) -> None:
         if not isinstance(priority, Integral):
@@ -374,12 +381,3 @@ def _load_tokenizer(options: EngineConfig, checkpoint: Checkpoint, folder: Path)
         logger.info("%s has no tokenizer, so prompts must be ids or rows.", folder)
         return None
     raise ValueError(f"{folder} has no tokenizer. Name one with tokenizer, or set skip_tokenizer_init.")
-
-
-def _lacks_head(setup: Setup) -> bool:
-    """Returns True if the embedding stands in for a missing head. Only an embedding model may be without one."""
-    head = setup.facts.spec.head
-    is_missing = setup.model.spec.head.is_tied and not head.is_tied
-    if is_missing and not has_modules(setup.folder):
-        raise ValueError(f"The weights of {setup.checkpoint.name} lack the tensor {head.tensor}.")
-    return is_missing

@@ -71,6 +71,7 @@ def base_of(checkpoint: Checkpoint) -> Checkpoint:
 def _merged_tensors(adapter: StoredAdapter, spec: ModelSpec, read: TensorReader) -> dict[str, OpenTensor]:
     """Returns the tensors that the adapter changes. All but the embedding and the head are merged as they are read."""
     params = params_in([spec.params(), *(modality.params() for modality in spec.modalities)])
+    params += spec.score_head.params() if spec.score_head else []
     declared = {name: tensor for param in params for name, tensor in param.named_tensors()}
     experts = {name: param.experts for param in params for name, _ in param.named_tensors()}
 

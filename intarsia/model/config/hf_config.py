@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from intarsia.formats.json_file import read_json
+from intarsia.model.blocks.score_head import ScoreHead
 from intarsia.model.config.overrides import override_rope, with_overridden_fields
 from intarsia.model.config.schemes import with_expected_schemes, with_stored_schemes
+from intarsia.model.config.score_heads import HEAD_ENDINGS, read_score_head
 from intarsia.model.families import FAMILIES, WITH_PER_LAYER_CONFIG, ultravox
 from intarsia.model.families.lacking import LACKING
 from intarsia.model.loading.checkpoint import Checkpoint
@@ -23,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 # Some libraries keep their quantization_config in a file of its own, which does not name its method.
 _METHOD_OF_FILE = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
-_ARCHITECTURE_ENDINGS = ("forcausallm", "forconditionalgeneration", "lmheadmodel", "model", "textmodel")
+_ARCHITECTURE_ENDINGS = ("forcausallm", "forconditionalgeneration", "lmheadmodel", "model", "textmodel", *HEAD_ENDINGS)
 
 
 def read_config(
@@ -96,7 +98,7 @@ def parse_config(folder: Path, as_written: Mapping[str, Any], overrides: Mapping
     if getattr(text_config, "rope_parameters", None):
         text_config.standardize_rope_params()  # transformers' models do this once more, and it can change the rope.
     _check_supported(text_config)
-    spec = FAMILIES[hf_config.model_type](hf_config)
+    spec = FAMILIES[hf_config.model_type](hf_config).with_score_head(read_score_head(hf_config))
     return hf_config, with_expected_schemes(replace(spec, quantization=quantization))
 
 
@@ -142,9 +144,11 @@ def as_stored(spec: ModelSpec, tensors: TensorReader) -> ModelSpec:
 
 def with_stored_head(spec: ModelSpec, tensors: TensorReader) -> ModelSpec:
     """Ties or unties the head, as the weight files demand."""
+    if isinstance(spec.score_head, ScoreHead):
+        return spec
     if not spec.head.is_tied and not tensors.has(spec.head.tensor):
         # Embedding models are saved without a head. The embedding stands in, and nothing may be generated.
-        return spec.with_tied_head(True)
+        return spec.without_head()
     if not spec.head.is_tied or tensors.tie(spec.embedding.tensor, spec.head.tensor):
         return spec
     logger.warning("The config sets tie_word_embeddings, but the weights hold a head of their own, which is used.")

@@ -59,6 +59,7 @@ _OTHER_SPELLINGS = (
         ".up_proj.": ".c_fc_1.",
         ".down_proj.": ".c_proj.",
     },
+    {"score.": "classifier."},  # GPT-2 and its peers have this name for the head that classifies tokens.
     {".mlp.router.": ".mlp.gate."},
     {".shared_experts.": ".shared_expert."},
     {".shared_experts.": ".shared_mlp."},

@@ -15,6 +15,7 @@ from typing import Any
 
 from intarsia.model.adapters.own_adapter import unless_served_apart
 from intarsia.model.loading.checkpoint import Checkpoint
+from intarsia.server.http.json_parser import PAIR_FIELDS
 from intarsia.server.settings import Settings
 from intarsia.serving.config.engine import EngineConfig
 from intarsia.serving.digests import file_digest, weight_digests
@@ -32,6 +33,7 @@ _CHANGES = {
     "model": "another model (its weights, config or tokenizer, --revision or --hf-overrides)",
     "dtype": "another --dtype, --quantization or --kv-cache-dtype",
     "sampling": "other sampling defaults (the generation config, --seed, or the flags for logprobs)",
+    "pooling": "another --runner, --convert or --pooler-config",
     "chat": "another chat template or --reasoning-parser",
     "tools": "another --tool-call-parser",
     "images": "other --mm-processor-kwargs",
@@ -65,6 +67,7 @@ class RunIdentity:
             "model": self._model(self._checkpoint),
             "dtype": [*types, options.quantization == "int8"],
             "sampling": self._sampling(),
+            "pooling": [options.runner, options.convert, options.pooler_config or {}],
             "chat": [self._chat_template(), settings.chat_template_content_format, options.reasoning_parser],
             "tools": settings.tool_call_parser,
             "images": options.mm_processor_kwargs or {},
@@ -129,11 +132,11 @@ def fingerprint_of(body: Mapping[str, Any], generates_tokens: bool, digests: Map
     It has only what that request uses. So a flag that mends other lines, such as a new adapter, outdates nothing.
     """
     names = ["model", "dtype"]
-    if generates_tokens:
-        names.append("sampling")
+    names.append("sampling" if generates_tokens else "pooling")
     if body.get("model"):
         names.append(f"adapter:{body['model']}")
-    if body.get("messages"):
+    is_scored_pair = any(body.get(name) for name in PAIR_FIELDS) and "label_token_ids" not in body
+    if body.get("messages") or is_scored_pair:
         names.append("chat")
     if body.get("tools") and body.get("tool_choice") != "none":
         names.append("tools")
@@ -157,6 +160,10 @@ def describe_change(name: str) -> str:
 
 def _parts_in(body: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     contents = [message.get("content") for message in body.get("messages") or ()]
+    for name in PAIR_FIELDS:
+        sides = body.get(name)
+        listed = sides if isinstance(sides, list) else [sides]
+        contents += [side.get("content") for side in listed if isinstance(side, dict)]
     for content in (body.get("prompt_parts"), *contents):
         if isinstance(content, list):
             yield from (part for part in content if isinstance(part, dict))

@@ -15,7 +15,8 @@ from intarsia.server.http.errors import ApiError
 from intarsia.server.protocol import field_tables
 from intarsia.server.routes.chat import ChatWriter
 from intarsia.server.routes.completions import CompletionWriter
-from intarsia.server.routes.embeddings import EmbeddingWriter
+from intarsia.server.routes.pooling.embeddings import EmbeddingWriter
+from intarsia.server.routes.pooling.routes import SCORING_ROUTES
 from intarsia.server.routes.reply import Reply
 from intarsia.server.routes.writers import Writer
 from intarsia.server.settings import Settings
@@ -30,6 +31,7 @@ _WRITERS: dict[str, type[Writer[Any]]] = {
     "/v1/completions": CompletionWriter,
     "/v1/chat/completions": ChatWriter,
     "/v1/embeddings": EmbeddingWriter,
+    **{route.paths[0]: route.writer_type for route in SCORING_ROUTES.values()},
 }
 _LINE_KEYS = ("custom_id", "method", "url", "body")
 

@@ -29,7 +29,10 @@ GZIP_MAGIC = b"\x1f\x8b"
 _WINDOW = 2**20
 _MIN_BASE64_LENGTH = 4096
 _BASE64_START = re.compile(rb'"[A-Za-z0-9+/]{%d}' % _MIN_BASE64_LENGTH)
+# These fields hold the queries and the documents of a request for scores.
+PAIR_FIELDS = ("query", "queries", "documents", "items", "text_1", "text_2", "data_1", "data_2")
 _KEYS_ABOVE_TENSORS = (
+    *PAIR_FIELDS,
     "body",
     "prompt_embeds",
     "prompt_parts",

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any
 
+from intarsia.server.http.json_parser import PAIR_FIELDS
 from intarsia.serving.inputs.params import generate_options
 from intarsia.serving.types.sampling_params import CONNECTOR_ARGS
 
@@ -64,6 +65,8 @@ UNSUPPORTED: Refused = {
     "embed_dtype": ("float32",),
     "endianness": ("native", "little"),
     "task": ("embed",),
+    "activation": (True,),
+    "softmax": (True,),
     # These arguments of the Python API cannot be sent over HTTP.
     "detokenize": (True,),
     "output_kind": (),
@@ -111,6 +114,7 @@ ROUTE_SPECIFIC: Refused = {
     "use_activation": (False,),
     "dimensions": (),
     "encoding_format": ("float",),
+    "step_tag_id": (),
 }
 
 # These are refused by the route for transcriptions, which alone has them.
@@ -186,6 +190,7 @@ GENERATION_ONLY = {
 
 # This says what to send in place of a refused field.
 ALTERNATIVES = {
+    **dict.fromkeys(("activation", "softmax"), "use_activation"),
     "max_length": "max_tokens",
     "min_length": "min_tokens",
     "eos_token_id": "stop_token_ids",
@@ -263,6 +268,7 @@ _TOOL = FieldRules(
 NESTED = {
     "messages": _MESSAGE,
     "prompt_parts": _PART,
+    **dict.fromkeys(PAIR_FIELDS, FieldRules(set(), nested={"content": _PART})),
     "tools": _TOOL,
     "tool_choice": _TOOL,
     "stream_options": FieldRules({"include_usage", "continuous_usage_stats", "include_obfuscation"}),

@@ -91,6 +91,53 @@ class Embeddings(BaseModel):
     usage: Usage
 
 
+class Classification(BaseModel):
+    index: int
+    label: str
+    probs: list[float]
+    num_classes: int
+
+
+class Classifications(BaseModel):
+    model: str
+    data: list[Classification]
+    usage: Usage
+
+
+class Score(BaseModel):
+    index: int
+    score: float
+
+
+class Scores(BaseModel):
+    model: str
+    data: list[Score]
+    usage: Usage
+
+
+class RankedDocument(BaseModel):
+    index: int
+    relevance_score: float
+    document: dict[Literal["text", "multi_modal"], Any] | None = None
+
+
+class Ranking(BaseModel):
+    model: str
+    results: list[RankedDocument] = Field(description="The best comes first.")
+    usage: Usage
+
+
+class PooledArray(BaseModel):
+    index: int
+    data: list[float] | list[list[float]] | str
+
+
+class PooledArrays(BaseModel):
+    model: str
+    data: list[PooledArray]
+    usage: Usage
+
+
 class Transcription(BaseModel):
     """A transcript. The response_format text gives the text alone, and only verbose_json has the last two fields."""
 

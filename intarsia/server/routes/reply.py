@@ -143,6 +143,7 @@ class Reply:
         # Each of these responses has one choice. The other fields are taken from the first.
         items = [response[self._items_key][0] for response in responses]
         items.sort(key=lambda item: item["index"])
+        items = self._writers[0].arrange(items)
         return self._envelope | responses[0] | {self._items_key: items, "usage": self._total_usage()}
 
     async def stream_response(self) -> AsyncGenerator[bytes, None]:

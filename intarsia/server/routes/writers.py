@@ -78,6 +78,10 @@ class Writer(ABC, Generic[Body]):
     def write(self, output: RequestOutput, completion: CompletionOutput) -> dict[str, Any]:
         """Returns the fields of a response, or of a chunk, that has only this choice."""
 
+    def arrange(self, items: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Makes a full response's list of what all of its writers wrote, which is in the order of the indices."""
+        return items
+
 
 class ChoiceWriter(Writer[GenerationBody]):
     """Writes the parts of a choice that completions and chat share."""

@@ -4,10 +4,11 @@ import copy
 import difflib
 import logging
 import os
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 from intarsia.serving.config.option_fields import check_options, is_integer_from, option
+from intarsia.serving.config.pooler import PoolerConfig, read_pooler_config
 from intarsia.serving.config.vllm_options import IGNORED, LACKING, check_lacking
 from intarsia.serving.reasoning.parsers import REASONING_FORMATS
 
@@ -30,6 +31,15 @@ class EngineConfig:
     hf_token: str | bool | None = option(None, "A token for the hub.")
     hf_overrides: dict[str, Any] | None = option(None, "Fields that replace those of the model's config.json.")
     load_format: str = option("auto", "dummy makes up the weights.", ("auto", "safetensors", "dummy"))
+    runner: str = option(
+        "auto", "pooling lets a model without a head load, and score by cosine.", ("auto", "generate", "pooling")
+    )
+    convert: str = option(
+        "auto",
+        "classify reads a score head that the architecture lacks; embed scores by cosine.",
+        ("auto", "none", "embed", "classify"),
+    )
+    pooler_config: dict[str, Any] | None = option(None, 'For embeddings and scores, as in {"pooling_type": "MEAN"}.')
     dtype: str = option(
         "auto",
         "auto is 16-bit and fastest; mixed computes in float32 on a CPU; float32 is exact throughout.",
@@ -142,6 +152,7 @@ class EngineConfig:
         check_options(self)
         self._check_media_limits()
         self._check_hosts()
+        read_pooler_config(self.pooler_config)
         if self.lora_modules and not self.enable_lora:
             raise ValueError("lora_modules needs enable_lora.")
         if not 0 < self.gpu_memory_utilization <= 1:
@@ -192,6 +203,8 @@ class EngineConfig:
                 check_lacking(name, value)
             elif isinstance(value, os.PathLike):
                 values[name] = os.fspath(value)
+            elif isinstance(value, PoolerConfig):
+                values[name] = asdict(value)
             elif name in _READ_WHILE_SERVING:
                 values[name] = copy.deepcopy(value)
             else:

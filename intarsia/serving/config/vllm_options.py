@@ -113,7 +113,6 @@ _LACKING_AT_ANY_VALUE = (
     "offload_params",
     "offload_prefetch_step",
     "otlp_traces_endpoint",
-    "pooler_config",
     "profiler_config",
     "reasoning_config",
     "reasoning_parser_plugin",
@@ -141,7 +140,6 @@ _REMOVED = {
 # These options are refused by name. Each has the values that are accepted because they leave its feature off.
 LACKING: dict[str, tuple[Any, ...]] = {
     "config_format": ("auto", "hf"),
-    "convert": ("auto", "none"),
     "cpu_offload_gb": (0,),
     "data_parallel_size": (1,),
     "decode_context_parallel_size": (1,),
@@ -149,7 +147,6 @@ LACKING: dict[str, tuple[Any, ...]] = {
     "model_impl": ("auto", "vllm"),
     "pipeline_parallel_size": (1,),
     "prefill_context_parallel_size": (1,),
-    "runner": ("auto", "generate"),
     "stream_interval": (1,),
     "tokenizer_mode": ("auto", "hf"),
     **dict.fromkeys(_LACKING_SWITCHES, (False,)),

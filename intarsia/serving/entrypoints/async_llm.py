@@ -2,7 +2,7 @@
 
 import asyncio
 import uuid
-from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
@@ -11,17 +11,23 @@ from typing import Any, Self
 
 from intarsia.serving.config.engine import EngineConfig
 from intarsia.serving.entrypoints.async_output_stream import AsyncOutputStream
+from intarsia.serving.entrypoints.calls.pooling import as_pooling_output
 from intarsia.serving.entrypoints.conversations import conversation_of
 from intarsia.serving.entrypoints.input_stream import InputStream
+from intarsia.serving.entrypoints.pooling.pooler import as_pooling_prompt, checked_options
+from intarsia.serving.entrypoints.pooling.tasks import pooler_for
 from intarsia.serving.entrypoints.snapshot import snapshot
 from intarsia.serving.inputs.caller import ANONYMOUS
 from intarsia.serving.inputs.prompt.tokenization import Tokenization
+from intarsia.serving.output_processor.generation import Generation
 from intarsia.serving.service import ModelConfig, Service
 from intarsia.serving.thread_pools.off_loop import control_off_loop, load_off_loop, prepare_off_loop
 from intarsia.serving.types.display import as_call
 from intarsia.serving.types.errors import InputError
 from intarsia.serving.types.lora_request import LoRARequest
 from intarsia.serving.types.outputs import RequestOutput, output_of_unread_prompt
+from intarsia.serving.types.pooling_outputs import PoolingRequestOutput
+from intarsia.serving.types.pooling_params import PoolingParams
 from intarsia.serving.types.sampling_params import SamplingParams
 from intarsia.serving.updates.control import check_pause_options
 
@@ -118,8 +124,9 @@ class AsyncLLM:
         params: SamplingParams,
         request_id: str | None,
         lora_request: LoRARequest | None,
-        tokenization_kwargs: Mapping[str, Any] | None,
+        tokenization_kwargs: Mapping[str, Any] | Tokenization | None,
         priority: int,
+        watch: Callable[[Generation], None] | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         params = replace(params)  # Copying runs the checks again, for fields that were set after construction.
         tokenization = Tokenization.of(tokenization_kwargs)
@@ -129,7 +136,7 @@ class AsyncLLM:
             raise InputError(f"The request_id {request_id!r} is already running.", "request_id")
 
         pending_stream = asyncio.ensure_future(
-            self._open_stream(request_id, prompt, params, tokenization, lora_request, priority)
+            self._open_stream(request_id, prompt, params, tokenization, lora_request, priority, watch)
         )
         self._streams[request_id] = pending_stream
         del prompt  # The engine has its own copy of the rows, once it has read them.
@@ -173,6 +180,59 @@ class AsyncLLM:
         """
         conversation = conversation_of(self._service, messages, **template_options)
         return self.generate(conversation, sampling_params, request_id, lora_request=lora_request)
+
+    def encode(
+        self,
+        prompt: Any,
+        pooling_params: PoolingParams | None = None,
+        request_id: str | None = None,
+        lora_request: LoRARequest | None = None,
+        *,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        priority: int = 0,
+    ) -> AsyncGenerator[PoolingRequestOutput, None]:
+        """Runs a pooling task on one prompt, as `LLM.encode` does. Cancelling the task aborts the request.
+
+        Args:
+            prompt: Text, a list of ids, a dict or a list of messages. Its arrays are copied by this call.
+            pooling_params: Its `task` says what to compute. Default: the model's own task.
+            request_id: The name by which `abort` finds the request. Default: a random one.
+            lora_request: The adapter to use. Needs `enable_lora`.
+            tokenization_kwargs: Any of `add_special_tokens`, `truncate_prompt_tokens` and `truncation_side`.
+            priority: As for `generate`.
+
+        Returns:
+            An async generator of one output. The errors below are raised as it is read.
+
+        Raises:
+            InputError: If the model cannot do the task, if an argument is bad, or if the request fails or is aborted.
+            EngineStoppedError: If the engine has failed or has been shut down.
+        """
+        return self._encode(
+            snapshot(prompt), snapshot(pooling_params), request_id, lora_request, tokenization_kwargs, priority
+        )
+
+    async def _encode(
+        self,
+        prompt: Any,
+        pooling_params: PoolingParams | None,
+        request_id: str | None,
+        lora_request: LoRARequest | None,
+        tokenization_kwargs: Mapping[str, Any] | None,
+        priority: int,
+    ) -> AsyncGenerator[PoolingRequestOutput, None]:
+        if isinstance(prompt, AsyncIterable):
+            raise InputError("encode takes a whole prompt, and no stream of inputs.", "prompt")
+        pooler = pooler_for(self._service, getattr(pooling_params, "task", None))
+        options = checked_options(pooler, pooling_params)
+        prompt = pooler.prepare(as_pooling_prompt(prompt, {}), index=0)
+        tokenization = pooler.tokenization(Tokenization.of(tokenization_kwargs))
+        watch = partial(pooler.watch, index=0, options=options)
+        outputs = self._generate(prompt, pooler.params, request_id, lora_request, tokenization, priority, watch)
+        async with aclosing(outputs):
+            async for output in outputs:
+                # A head on every position of a long prompt would block the event loop.
+                yield as_pooling_output(output, await asyncio.to_thread(pooler.result, output, 0, options))
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Ends requests early, without waiting for them. Their last outputs have the `finish_reason` "abort".
@@ -307,6 +367,7 @@ class AsyncLLM:
         tokenization: Tokenization,
         lora: LoRARequest | None,
         priority: int,
+        watch: Callable[[Generation], None] | None,
     ) -> _Stream:
         if isinstance(prompt, AsyncIterable):
             return InputStream(self._service, prompt, request_id, params, tokenization, lora, priority)
@@ -314,6 +375,8 @@ class AsyncLLM:
         prepare = partial(self._service.prepare, [prompt], params, tokenization, ANONYMOUS, lora, priority)
         [generation] = await prepare_off_loop(prepare)
         generation.request_id = request_id
+        if watch:
+            watch(generation)
         return AsyncOutputStream(self._service, [generation])
 
 

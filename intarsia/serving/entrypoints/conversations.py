@@ -41,10 +41,10 @@ def _message_lists(given: Any) -> Iterator[Any]:
 
 
 def _with_template_read(service: Service, options: dict[str, Any]) -> dict[str, Any]:
-    return options | {"chat_template": _read_if_file(service, options.get("chat_template"))}
+    return options | {"chat_template": read_if_file(service, options.get("chat_template"))}
 
 
-def _read_if_file(service: Service, given: Any) -> Templates | None:
+def read_if_file(service: Service, given: Any) -> Templates | None:
     """Reads the file that `chat_template` names, unless it is Jinja or the name of one of the model's templates."""
     if not given or service.tokenizer is None:
         return None

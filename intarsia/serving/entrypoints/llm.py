@@ -13,10 +13,11 @@ from intarsia.serving.entrypoints.calls.beam_search import BeamSearchOutput, sea
 from intarsia.serving.entrypoints.calls.encoding import embed_tokens, encode_audio, encode_images
 from intarsia.serving.entrypoints.calls.generating import generate, open_stream
 from intarsia.serving.entrypoints.calls.kv_prefixes import encode_prefix
-from intarsia.serving.entrypoints.calls.pooling import Embedder, EmbeddingRequestOutput, embed
+from intarsia.serving.entrypoints.calls.pooling import classify, embed, encode, score
 from intarsia.serving.entrypoints.calls.prompt_view import draw
 from intarsia.serving.entrypoints.collecting import Keeper
 from intarsia.serving.entrypoints.conversations import conversations_of
+from intarsia.serving.entrypoints.pooling.embedder import Embedder
 from intarsia.serving.entrypoints.session import Session
 from intarsia.serving.inputs.multimodal.images.rows import ImageRows
 from intarsia.serving.service import ModelConfig, Service
@@ -25,6 +26,13 @@ from intarsia.serving.types.display import PromptStrip, as_call
 from intarsia.serving.types.errors import InputError
 from intarsia.serving.types.lora_request import LoRARequest
 from intarsia.serving.types.outputs import RequestOutput
+from intarsia.serving.types.pooling_outputs import (
+    ClassificationRequestOutput,
+    EmbeddingRequestOutput,
+    PoolingRequestOutput,
+    ScoringRequestOutput,
+)
+from intarsia.serving.types.pooling_params import PoolingParams
 from intarsia.serving.types.reaching_in import HiddenStatesLayer
 from intarsia.serving.types.sampling_params import SamplingParams
 
@@ -69,8 +77,9 @@ class LLM:
     def partial_outputs(self) -> list[Any]:
         """Returns the outputs that had finished in the latest call that was interrupted or raised, in order.
 
-        That is a call of `generate`, `chat`, `embed` or `beam_search`, where each output's `index` says which prompt
-        it is for; or of `encode_images` or `encode_audio`, which work in order. The error has them too, as `outputs`.
+        That is a call of `generate`, `chat`, `embed`, `classify`, `encode` or `beam_search`, where each output's
+        `index` says which prompt it is for; or of `encode_images` or `encode_audio`, which work in order. The error has
+        them too, as `outputs`.
         A call that returns, or whose input is refused before any output, leaves them as they are.
         """
         return self._keeper.outputs
@@ -335,8 +344,8 @@ class LLM:
                 Default: as the folder's modules say, or "last".
             normalize: Whether to scale each vector to length 1. Default: as the folder's modules say, or True.
             prompt_name: Which of the folder's prompts goes before each text, such as "query".
-            **options: The keyword-only arguments of `generate`. Here, truncation keeps a prompt's beginning unless
-                `truncation_side` says otherwise. vLLM's `pooling_params` may only be None.
+            **options: `pooling_params`, and the keyword-only arguments of `generate`. Here, truncation keeps a prompt's
+                beginning unless `truncation_side` says otherwise.
 
         Returns:
             One output per prompt, in order, with its vector in `outputs.embedding`.
@@ -347,6 +356,66 @@ class LLM:
         """
         embedder = Embedder(self._service, pooling, normalize, prompt_name)
         return embed(self._service, self._keeper, embedder, prompts, **options)
+
+    def classify(self, prompts: Any, **options: Any) -> list[ClassificationRequestOutput]:
+        """Gives each prompt the probabilities of the head's labels, or a reward. See docs/scoring.md.
+
+        Args:
+            prompts: One prompt, or an iterable of them, as for `generate`. A list of messages is a prompt too.
+            **options: As for `embed`.
+
+        Returns:
+            One output per prompt, in order, with its labels' values in `outputs.probs`.
+
+        Raises:
+            InputError: If the model has no such head, if a prompt or an argument is bad, or if a prompt fails.
+            EngineStoppedError: If the engine has failed or has been closed.
+        """
+        return classify(self._service, self._keeper, prompts, **options)
+
+    def score(self, data_1: Any, data_2: Any, /, **options: Any) -> list[ScoringRequestOutput]:
+        """Scores documents against queries, by a head with one label or by the cosine of their embeddings.
+
+        Args:
+            data_1: One query for all documents, or a list with one for each. A query is text, ids, rows, a picture or
+                `{"content": parts}`.
+            data_2: One document or a list of them, in the same forms.
+            **options: As for `embed`. `chat_template`, `instruction` and `chat_template_kwargs` are for the score
+                template, which docs/scoring.md describes.
+
+        Returns:
+            One output per document, in order, with its score in `outputs.score`.
+
+        Raises:
+            InputError: If the model gives no scores, if a pair or an argument is bad, or if a pair fails.
+            EngineStoppedError: If the engine has failed or has been closed.
+        """
+        return score(self._service, data_1, data_2, **options)
+
+    def encode(
+        self,
+        prompts: Any,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        *,
+        pooling_task: str | None = None,
+        **options: Any,
+    ) -> list[PoolingRequestOutput]:
+        """Runs any pooling task, such as a reward for each position or each step.
+
+        Args:
+            prompts: One prompt, or an iterable of them, as for `classify`.
+            pooling_params: One for all prompts, or one for each.
+            pooling_task: "embed", "classify", "token_embed" or "token_classify". Default: the model's own.
+            **options: The keyword-only arguments of `generate`.
+
+        Returns:
+            One output per prompt, in order, with an array in `outputs.data`.
+
+        Raises:
+            InputError: If the model cannot do the task, if a prompt or an argument is bad, or if a prompt fails.
+            EngineStoppedError: If the engine has failed or has been closed.
+        """
+        return encode(self._service, self._keeper, prompts, pooling_params, pooling_task, **options)
 
     def embed_tokens(
         self, text_or_ids: Any, *, add_special_tokens: bool = True, lora_request: LoRARequest | None = None

@@ -123,6 +123,7 @@ class PromptReader:
         elif "prompt_parts" in fields:
             field = "prompt_parts"
             segments = self._plan_prompt_parts(fields, context, add_special_tokens)
+            trailing = limit.tokenization.parts_ending
         elif "prompt_embeds" in fields:
             field = "prompt_embeds"
             segments = self._plan([DataPart("embeds_prompt", fields, field)], field, context)

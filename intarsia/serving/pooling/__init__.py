@@ -1,1 +1,1 @@
-"""Turns a prompt's hidden states into its embedding, as a sentence-transformers folder says."""
+"""Holds what turns a prompt's hidden states into its embedding or its scores, as the model's folder says."""

@@ -15,6 +15,7 @@ from intarsia.serving.pooling.sentence_modules import AFTER_POOLING, Module, Poo
 logger = logging.getLogger(__name__)
 
 _MODULES = "modules.json"
+_TRANSFORMER = "sentence_bert_config.json"
 _TEXT_OUTPUT = {"method": "forward", "method_output_name": "last_hidden_state"}
 # These hold the arguments for loading the model and its tokenizer, under their older and their newer names.
 _LOADING = ("model_args", "model_kwargs", "config_args", "config_kwargs", "tokenizer_args", "processor_kwargs")
@@ -57,13 +58,14 @@ class SentenceModel:
     modules: tuple[Module, ...] = ()  # These follow the pooling. A last Normalize is left out.
     normalizes: bool = True
     text: TextRules = TextRules()
+    is_from_modules: bool = False
 
     @classmethod
     def read(cls, folder: Path, hidden_size: int, max_positions: int, is_offline: bool = False) -> "SentenceModel":
         """Reads a folder's modules. `is_offline` says that it is the hub's cache, and that the hub gave no files."""
         if not has_modules(folder):
             return cls(hidden_size)
-        config = _read_if_there(folder / "config_sentence_transformers.json")
+        config = read_if_there(folder / "config_sentence_transformers.json")
         if config.get("model_type", "SentenceTransformer") != "SentenceTransformer":
             return cls(hidden_size)  # The modules of a reranker, for example, make no embedding.
         try:
@@ -85,7 +87,7 @@ class SentenceModel:
 
     @classmethod
     def _of_modules(cls, folder: Path, config: dict[str, Any], hidden_size: int, max_positions: int) -> "SentenceModel":
-        listed = _list_modules(folder)
+        listed = list_modules(folder)
         kinds = [kind for kind, _ in listed]
         if kinds[:2] != ["Transformer", "Pooling"] or not set(kinds[2:]) <= AFTER_POOLING.keys():
             raise ValueError(
@@ -105,7 +107,9 @@ class SentenceModel:
         if normalizes:
             modules.pop()
         size = min(size, config.get("truncate_dim") or size)
-        return cls(size, pooling, tuple(modules), normalizes, _read_text_rules(folder, config, max_positions))
+        _check_output(read_if_there(folder / _TRANSFORMER))
+        text = read_text_rules(folder, config, max_positions)
+        return cls(size, pooling, tuple(modules), normalizes, text, is_from_modules=True)
 
 
 def has_modules(folder: Path) -> bool:
@@ -113,7 +117,7 @@ def has_modules(folder: Path) -> bool:
     return (folder / _MODULES).exists()
 
 
-def _list_modules(folder: Path) -> list[tuple[str, Path]]:
+def list_modules(folder: Path) -> list[tuple[str, Path]]:
     """Lists each module's class and folder. A class of the library has its bare name, and any other its full one."""
     try:
         listed = [(entry["type"], folder / entry["path"]) for entry in json.loads((folder / _MODULES).read_bytes())]
@@ -130,7 +134,7 @@ def _list_modules(folder: Path) -> list[tuple[str, Path]]:
 
 def _lacks_module_folders(folder: Path) -> bool:
     """Returns True if modules.json names subfolders and none is there, as in older conversions and caches."""
-    subfolders = {own_folder for _, own_folder in _list_modules(folder)} - {folder}
+    subfolders = {own_folder for _, own_folder in list_modules(folder)} - {folder}
     return bool(subfolders) and not any(subfolder.exists() for subfolder in subfolders)
 
 
@@ -145,9 +149,8 @@ def _warn_of_missing_modules(folder: Path, is_offline: bool) -> None:
     )
 
 
-def _read_text_rules(folder: Path, config: dict[str, Any], max_positions: int) -> TextRules:
-    transformer = _read_if_there(folder / "sentence_bert_config.json")
-    _check_output(transformer)
+def read_text_rules(folder: Path, config: dict[str, Any], max_positions: int) -> TextRules:
+    transformer = read_if_there(folder / _TRANSFORMER)
     processing = transformer.get("processing_kwargs") or {}
     chat_options = dict(processing.get("chat_template") or {})
     arguments = {name: chat_options.pop(name) for name in _OF_THE_TOKENIZER if name in chat_options}
@@ -157,7 +160,7 @@ def _read_text_rules(folder: Path, config: dict[str, Any], max_positions: int) -
         if name not in _KNOWN_ARGUMENTS and value not in _DEFAULT_ARGUMENTS.get(name, ()):
             raise ValueError(f"sentence_bert_config.json sets {name}, which is not supported.")
 
-    tokenizer = _read_if_there(folder / "tokenizer_config.json")
+    tokenizer = read_if_there(folder / "tokenizer_config.json")
     stated_length = (
         arguments.get("max_length") or arguments.get("model_max_length") or transformer.get("max_seq_length")
     )
@@ -186,5 +189,5 @@ def _check_output(transformer: dict[str, Any]) -> None:
         raise ValueError("sentence_bert_config.json sets tokenizer_name_or_path, which is not supported.")
 
 
-def _read_if_there(file: Path) -> dict[str, Any]:
+def read_if_there(file: Path) -> dict[str, Any]:
     return read_json(file) if file.exists() else {}

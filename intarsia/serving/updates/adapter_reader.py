@@ -12,6 +12,7 @@ from intarsia.model.adapters.stored import StoredAdapter
 from intarsia.model.loading.tensor_reader import ReadTensor, watched
 from intarsia.serving.engine.features.lora import Adapter
 from intarsia.serving.inputs.tensors.in_memory import AdapterInMemory
+from intarsia.serving.pooling.served_head import ServedHead
 from intarsia.serving.worker.adapter_weights import naming_adapter, read_adapter
 from intarsia.serving.worker.startup.bootstrap import Setup
 
@@ -24,8 +25,9 @@ class _Base(NamedTuple):
 
 
 class AdapterReader:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, head: ServedHead | None = None) -> None:
         self._setup = setup
+        self._head = head
         self._base = _Base(setup.read_tensor)
         self._adapters: weakref.WeakSet[Adapter] = weakref.WeakSet()
         self._lock = threading.Lock()  # The engine's thread takes this lock, so it is never held while files are read.
@@ -66,6 +68,9 @@ class AdapterReader:
                 )
             used.add(tensor)
 
-        adapter = read_adapter(stored, self._setup.model, self._setup.limits, watched(base.read, on_read))
+        read = watched(base.read, on_read)
+        score_head = self._head.of_adapter(stored, read) if self._head else {}
+        adapter = read_adapter(stored, self._setup.model, self._setup.limits, read)
+        adapter.score_head = score_head
         adapter.base_tensors = frozenset(used)
         return adapter

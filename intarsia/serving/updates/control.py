@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 from intarsia.model.towers.user_tower import UserTower
@@ -12,6 +11,7 @@ from intarsia.serving.engine.client import EngineClient
 from intarsia.serving.inputs.multimodal.encoders.on_host import HostEncoder
 from intarsia.serving.inputs.multimodal.registry import MultiModalRegistry
 from intarsia.serving.pooling.sentence_model import SentenceModel
+from intarsia.serving.pooling.served_head import ServedHead
 from intarsia.serving.thread_pools.cancellable import check_cancelled, committing, stepping_aside
 from intarsia.serving.thread_pools.waiting import PatientLock
 from intarsia.serving.types.errors import InputError
@@ -39,6 +39,7 @@ class Control:
         multimodal: MultiModalRegistry,
         adapters: AdapterReader,
         sentence_model: SentenceModel,
+        head: ServedHead | None,
     ) -> None:
         self.is_paused = False
         self._engine = engine
@@ -46,6 +47,7 @@ class Control:
         self._multimodal = multimodal
         self._adapters = adapters
         self._sentence_model = sentence_model
+        self._head = head
         self._rounding = RoundingCheck(setup.model, setup.read_tensor)
         self._one_update = PatientLock("an update")
         self._one_pause = PatientLock("a pause")
@@ -89,9 +91,14 @@ class Control:
 
     def _update_model(self, source: Any) -> None:
         with _refusing():
-            update = ModelUpdate(source, self._setup, self._sentence_model)
-        tell_adapters = partial(self._adapters.model_updated, update.changed, update.files)
-        self._write(update.writes(), check=update.check_unchanged, then=tell_adapters)
+            update = ModelUpdate(source, self._setup, self._sentence_model, self._head)
+
+        def update_host() -> None:
+            if self._head:
+                self._head.update(update.head_weights)
+            self._adapters.model_updated({*update.changed, *update.head_weights}, update.files)
+
+        self._write(update.writes(), check=update.check_unchanged, then=update_host)
         update.check_rounding(self._rounding)
 
     def _update_encoder(self, name: str, source: Any) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 
 from intarsia.model.adapters.own_adapter import open_weights
 from intarsia.model.adapters.stored import without_wrappers
+from intarsia.model.blocks.score_head import ScoreHead
 from intarsia.model.differentiable_tree import is_differentiable_tree, tensors_of_tree
 from intarsia.model.loading.tensor_names import find_name, our_name
 from intarsia.model.loading.tensor_reader import TensorReader
@@ -20,6 +21,7 @@ from intarsia.serving.inputs.tensors.in_memory import index_arrays, named_arrays
 from intarsia.serving.inputs.tensors.torch_types import is_torch_module
 from intarsia.serving.inputs.tensors.weight_watch import WeightWatch
 from intarsia.serving.pooling.sentence_model import SentenceModel, has_modules
+from intarsia.serving.pooling.served_head import ServedHead
 from intarsia.serving.updates.rounding import RoundingCheck
 from intarsia.serving.worker.startup.bootstrap import Setup
 from intarsia.serving.worker.startup.model_facts import read_facts
@@ -29,7 +31,7 @@ _OF_ADAPTER = re.compile(r"\.(lora_\w+|modules_to_save|trainable_tokens_\w+)\.")
 
 
 class ModelUpdate:
-    def __init__(self, source: Any, setup: Setup, sentence_model: SentenceModel) -> None:
+    def __init__(self, source: Any, setup: Setup, sentence_model: SentenceModel, head: ServedHead | None) -> None:
         """Reads and checks the whole source. Raises ValueError if anything is wrong with it."""
         self._model = setup.model
         self._folder: Path | None = None
@@ -47,9 +49,11 @@ class ModelUpdate:
         self._stamps = self._file_stamps()
 
         spec = setup.model.spec
-        if spec.head.is_tied and not self._reader.tie(spec.embedding.tensor, spec.head.tensor):
+        has_tied_head = spec.head.is_tied and not isinstance(spec.score_head, ScoreHead)
+        if has_tied_head and not self._reader.tie(spec.embedding.tensor, spec.head.tensor):
             raise ValueError(f"The model ties {spec.head.tensor} to {spec.embedding.tensor}, but the two differ.")
         self.changed = check_writes(self._model, read_writes(self._model, self._reader, self._is_given))
+        self.head_weights = head.read(self._reader, self._is_given) if head else {}
         self._check_all_read(setup)
 
     @property
@@ -92,7 +96,7 @@ class ModelUpdate:
                 self._folder, facts.spec.hidden_size, facts.spec.max_positions, checkpoint.is_offline
             )
             sentence_model.check_same_weights(newer)
-        return open_weights(checkpoint, facts.spec)
+        return open_weights(checkpoint, facts.spec.with_score_head(setup.model.spec.score_head))
 
     def _file_stamps(self) -> dict[Path, tuple[int, int]]:
         if self._folder is None:
@@ -122,7 +126,7 @@ class ModelUpdate:
         original = setup.read_tensor
         for name in sorted(self._unread):
             is_idle = isinstance(original, TensorReader) and find_name(our_name(name), original.names)
-            if not is_idle or not self.changed:
+            if not is_idle or not (self.changed or self.head_weights):
                 raise ValueError(f"The model that is served has no tensor {name}.")
 
 

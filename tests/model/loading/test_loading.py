@@ -95,7 +95,8 @@ def test_an_override_reaches_a_nested_config_and_changes_nothing_else(vision_fol
     [
         ({"architectures": ["BloomForCausalLM"]}, "BloomForCausalLM"),
         ({"architectures": None, "model_type": "mamba"}, "model_type 'mamba'"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"architectures": ["LlamaForQuestionAnswering"]}, "LlamaForQuestionAnswering"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "lack the tensor score.weight"),
         ({"quantization_config": {"quant_method": "hqq"}}, "quantization_config names hqq"),
         ({"rope_parameters": {"rope_type": "spiral", "rope_theta": 1e4}}, "spiral"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

@@ -16,7 +16,7 @@ from intarsia import InputError, SamplingParams
 from intarsia.server.protocol import field_tables as tables
 from intarsia.server.protocol.chat_request import ChatRequest
 from intarsia.server.protocol.completion_request import CompletionRequest
-from intarsia.server.routes.embeddings import EmbeddingRequest
+from intarsia.server.routes.pooling.embeddings import EmbeddingRequest
 from intarsia.server.routes.tokenize import DetokenizeRequest, EmbedTokensRequest, TokenizeRequest
 from intarsia.server.settings import Settings
 from tests.support.docs import ROOT

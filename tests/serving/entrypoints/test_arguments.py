@@ -128,7 +128,7 @@ def test_a_list_of_texts_gives_the_rows_of_each(llm, reference):
         np.testing.assert_array_equal(rows, reference.embed(llm.get_tokenizer().encode(text)))
 
 
-def test_embed_takes_vllms_pooling_params_only_as_none(llm):
+def test_embed_takes_no_dict_as_its_pooling_params(llm):
     assert len(llm.embed("hi", pooling_params=None)[0].outputs.embedding) == HIDDEN
-    with pytest.raises(InputError, match="embed takes no pooling_params"):
+    with pytest.raises(InputError, match="pooling_params must be a PoolingParams"):
         llm.embed("hi", pooling_params={"normalize": False})

@@ -1,8 +1,8 @@
 """LoRA: which adapter each of the device's adapter slots holds, and which slot each token uses."""
 
 from collections import Counter
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,7 @@ class Adapter:
     files_key: bytes = b""  # This is a hash of what was stored, whatever it was merged with.
     nbytes: int = 0
     base_tensors: frozenset[str] = frozenset()  # It was merged with these tensors of the model, as a DoRA is.
+    score_head: Mapping[str, np.ndarray] = field(default_factory=dict)  # These weights replace the score head's.
     name: str = ""
     is_outdated: bool = False  # This is set once an update has changed one of those.
 

@@ -14,6 +14,7 @@ from intarsia.serving.service import Service, run_when_possible
 
 
 def logits_after(service: Service, sequences: Sequence[FedSequence]) -> Float[np.ndarray, "sequences vocab"]:
+    service.check_generates()
     limits = service.limits
     adapter = sequences[0].adapter if sequences else None
     vocab_size = adapter.vocab_size if adapter else limits.base_vocab_size

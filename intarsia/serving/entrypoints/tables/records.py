@@ -88,7 +88,7 @@ def with_salt(prompt: Any, record: Record) -> Any:
     if salt is None:
         return prompt
     if isinstance(prompt, Conversation):
-        return replace(prompt, extras={"cache_salt": salt})
+        return replace(prompt, extras={**prompt.extras, "cache_salt": salt})
     return {"cache_salt": salt} | read_fields(prompt)
 
 

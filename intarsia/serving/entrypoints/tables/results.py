@@ -38,9 +38,8 @@ def result_schema(params: SamplingParams) -> pa.Schema:
     return pa.schema(columns)
 
 
-def earlier_result_columns(names: list[str]) -> set[str]:
+def earlier_result_columns(names: list[str], always_added: list[str]) -> set[str]:
     """Returns the columns that a stage has added to a table. They are known by being there together."""
-    always_added = result_schema(SamplingParams()).names
     if not set(always_added) <= set(names):
         return set()
     among_them = names[names.index(always_added[0]) : names.index(always_added[-1])]

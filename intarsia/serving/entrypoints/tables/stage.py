@@ -1,9 +1,10 @@
 """Defines `TableStage`, which adds a model's outputs to a table as columns."""
 
+import copy
 import secrets
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, TypeVar
@@ -15,6 +16,13 @@ from intarsia.serving.config.engine import EngineConfig
 from intarsia.serving.entrypoints.collecting import collect, in_order, progress_bar
 from intarsia.serving.entrypoints.output_stream import OutputStream
 from intarsia.serving.entrypoints.preparing import Preparation, prepare_all
+from intarsia.serving.entrypoints.tables.pooling import (
+    COLUMNS_OF_TASK,
+    PAIR_COLUMNS,
+    PooledRecords,
+    pair_from_columns,
+    pooling_schema,
+)
 from intarsia.serving.entrypoints.tables.records import (
     PROMPT_COLUMNS,
     Record,
@@ -30,6 +38,7 @@ from intarsia.serving.output_processor.generation import Generation
 from intarsia.serving.service import Service
 from intarsia.serving.types.errors import BusyError, InputError
 from intarsia.serving.types.lora_request import LoRARequest
+from intarsia.serving.types.pooling_params import PoolingParams
 from intarsia.serving.types.sampling_params import RequestOutputKind, SamplingParams
 
 Table = TypeVar("Table")
@@ -51,12 +60,15 @@ class TableStage:
             `messages` make the prompt. The column `cache_salt` applies either way.
         keep: The input columns to pass on. Default: all.
         lora_request: One adapter for all records. Needs `enable_lora`.
+        pooling_task: "embed", "classify", "token_embed", "token_classify" or "score", to do that and not generate. For
+            "score", the columns `query` and `document` make the prompt, or `prompt` returns the two.
+        pooling_params: For all records, with a `pooling_task`.
         **engine_args: The same keyword arguments as for `LLM`, for one host. Without a `seed`, each process's engine
             draws its own.
 
     Raises:
         ValueError: If an engine option is unknown, out of range or not supported.
-        InputError: If `sampling_params` is not one valid `SamplingParams`.
+        InputError: If `sampling_params` is not one valid `SamplingParams`, or if it does not go with `pooling_task`.
     """
 
     _start_lock = threading.Lock()
@@ -72,12 +84,17 @@ class TableStage:
         prompt: Callable[[Mapping[str, Any]], Any] | None = None,
         keep: Sequence[str] | None = None,
         lora_request: LoRARequest | None = None,
+        pooling_task: str | None = None,
+        pooling_params: PoolingParams | None = None,
         **engine_args: Any,
     ) -> None:
         self._options = EngineConfig.of_workers(model=model, **engine_args)
         if not isinstance(sampling_params, SamplingParams | None):
             raise InputError("sampling_params must be one SamplingParams.", "sampling_params")
         self._params = sampling_params.clone() if sampling_params else None
+        _check_task(pooling_task, pooling_params, sampling_params)
+        self._task = pooling_task
+        self._pooling_params = copy.copy(pooling_params)
         self._prompt_function = prompt
         self._keep = [keep] if isinstance(keep, str) else keep
         self._lora = lora_request
@@ -106,7 +123,8 @@ class TableStage:
         Returns:
             A table of the same type and order. It has the kept columns, then `generated_text`, `generated_tokens`,
             `cumulative_logprob`, `finish_reason`, any of `hidden_states`, `attention` and `hooks` that were asked for,
-            `num_input_tokens` and `error`. These replace the columns of an earlier run.
+            `num_input_tokens` and `error`. These replace the columns of an earlier run. A pooling task has columns of
+            its own before the last two.
 
         Raises:
             ValueError: If a column in `keep` is missing, if a result would replace a kept column of the table's own, if
@@ -116,7 +134,7 @@ class TableStage:
         source = pa.Table.from_batches([table]) if isinstance(table, pa.RecordBatch) else table
         input_columns = column_names(source)
         self._check_columns(input_columns)
-        schema = result_schema(self._params or SamplingParams())
+        schema = self._schema(self._params)
         kept = self._kept_columns(input_columns, schema.names)
         join = _join_arrow if isinstance(source, pa.Table) else _join_pandas
         results: dict[int, dict[str, Any]] = {}
@@ -128,17 +146,26 @@ class TableStage:
             raise
         return join(table, kept, pa.Table.from_pylist(in_order(results), schema))
 
+    def _schema(self, params: SamplingParams | None) -> pa.Schema:
+        if self._task:
+            return pooling_schema(self._task)
+        return result_schema(params or SamplingParams())
+
     def _check_columns(self, present: list[str]) -> None:
         missing = [name for name in self._keep or () if name not in present]
         if missing:
             raise ValueError(f"keep names {missing}, but the table has these columns: {present}.")
-        has_prompt_column = any(name in present for name in PROMPT_COLUMNS)
-        if not self._prompt_function and not has_prompt_column:
+        if self._prompt_function:
+            return
+        if self._task == "score":
+            if not all(name in present for name in PAIR_COLUMNS):
+                raise ValueError(f"The table needs the columns {' and '.join(PAIR_COLUMNS)}, or a prompt function.")
+        elif not any(name in present for name in PROMPT_COLUMNS):
             raise ValueError(f"The table has none of the columns {', '.join(PROMPT_COLUMNS)}; give a prompt function.")
 
     def _kept_columns(self, present: list[str], added: list[str]) -> list[str]:
         wanted = present if self._keep is None else self._keep
-        replaceable = earlier_result_columns(present)
+        replaceable = earlier_result_columns(present, self._schema(None).names)
         if clashing := [name for name in wanted if name in added and name not in replaceable]:
             raise ValueError(
                 f"The table has its own columns {clashing}, which the results would replace. "
@@ -148,25 +175,40 @@ class TableStage:
 
     def _generate(self, table: Any, results: dict[int, dict[str, Any]]) -> None:
         """Puts each record's new cells into `results`, by its index."""
-        if len(table):
-            service = self._started()
-            stream = OutputStream(service, self._generations(service, table, results))
-            collect(stream, result_cells, results, progress_bar(False, "Generating", len(table)))
+        if not len(table):
+            return
+        service = self._started()
+        if self._task:
+            self._pool(service, PooledRecords(service, self._task, self._pooling_params, self._lora), table, results)
+            return
+        stream = OutputStream(service, self._generations(service, table, results))
+        collect(stream, result_cells, results, progress_bar(False, "Generating", len(table)))
+
+    def _pool(self, service: Service, records: PooledRecords, table: Any, results: dict[int, dict[str, Any]]) -> None:
+        def prepare(index: int, prompt_index: int, prompt: Any) -> Generation | None:
+            with _noting_errors(results, index):
+                return records.prepare(prompt_index, prompt)
+            return None
+
+        def preparations() -> Iterator[Preparation]:
+            for index in range(len(table)):
+                record = Record(table, index)
+                with _noting_errors(results, index):
+                    for prompt_index, prompt in records.prompts_of(index, self._prompt_of(record), record).items():
+                        yield partial(prepare, index, prompt_index, prompt)
+
+        with closing(OutputStream(service, prepare_all(service, preparations())).outputs()) as outputs:
+            for output in outputs:
+                records.finish(output, results)
 
     def _generations(self, service: Service, table: Any, results: dict[int, dict[str, Any]]) -> Iterator[Generation]:
         """Yields a generation for each good record. For a bad one, it writes the error into `results`."""
+        service.check_generates()
         stage_params = self._params or service.default_params()
         stage_params = replace(stage_params, output_kind=RequestOutputKind.FINAL_ONLY)
 
-        @contextmanager
-        def noting_errors(index: int) -> Iterator[None]:
-            try:
-                yield
-            except (InputError, BusyError) as error:
-                results[index] = {"error": str(error)}
-
         def prepare(index: int, prompt: Any, tokenization: Tokenization, params: SamplingParams) -> Generation | None:
-            with noting_errors(index):
+            with _noting_errors(results, index):
                 [generation] = service.prepare([prompt], params, tokenization, lora=self._lora)
                 generation.index = index
                 return generation
@@ -175,7 +217,7 @@ class TableStage:
         def preparations() -> Iterator[Preparation]:
             for index in range(len(table)):
                 record = Record(table, index)
-                with noting_errors(index):
+                with _noting_errors(results, index):
                     prompt, tokenization = as_prompt(self._prompt_of(record))
                     params = params_from_columns(record, stage_params)
                     yield partial(prepare, index, with_salt(prompt, record), tokenization, params)
@@ -184,7 +226,7 @@ class TableStage:
 
     def _prompt_of(self, record: Record) -> Any:
         if self._prompt_function is None:
-            return prompt_from_columns(record)
+            return pair_from_columns(record) if self._task == "score" else prompt_from_columns(record)
         try:
             return self._prompt_function(record)
         except InputError:
@@ -204,6 +246,23 @@ class TableStage:
             # A bad adapter should fail the whole call, and not become an error in every record.
             self._service.adapters.find(self._lora)
             return self._service
+
+
+def _check_task(task: str | None, pooling_params: Any, sampling_params: SamplingParams | None) -> None:
+    if task not in (None, *COLUMNS_OF_TASK):
+        raise InputError(f"pooling_task must be one of {', '.join(COLUMNS_OF_TASK)}, got {task!r}.", "pooling_task")
+    if task and sampling_params:
+        raise InputError("A stage with a pooling_task generates nothing, and takes no sampling_params.", "pooling_task")
+    if pooling_params is not None and not (task and isinstance(pooling_params, PoolingParams)):
+        raise InputError("pooling_params must be one PoolingParams, and needs a pooling_task.", "pooling_params")
+
+
+@contextmanager
+def _noting_errors(results: dict[int, dict[str, Any]], index: int) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, BusyError) as error:
+        results[index] = {"error": str(error)}
 
 
 def _take(table: Any, indices: list[int]) -> Any:

@@ -25,6 +25,7 @@ class Tokenization:
     # Users cannot set this either. This many of a chat's last tokens survive truncation, since an embedding model may
     # pool there.
     chat_ending: int = 0
+    parts_ending: int = 0  # This is the same for `prompt_parts`, which a pair's special tokens may end.
 
     def __post_init__(self) -> None:
         keep = self.truncate_prompt_tokens

@@ -121,6 +121,8 @@ def set_up(
         options = replace(options, quantization=manifest["quantization"] or options.quantization)
     facts, make_hf_config = read_facts(folder, options.hf_overrides or {}, checkpoint.links)
     spec = with_experts_sharded(options, facts.spec, device.platform)
+    if options.convert == "classify" and spec.score_head is None:
+        spec = spec.with_score_head(facts.as_classifier)
     encoders = load_encoders(options.encoders or ())
     options = replace(options, encoders=list(encoders))
     if spec.vision and with_weights:

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from intarsia.compile_cache.metadata_cache import remembered
+from intarsia.model.blocks.score_head import ScoreHead
 from intarsia.model.config.hf_config import parse_config, read_config_json
+from intarsia.model.config.score_heads import sequence_head
 from intarsia.model.loading.checkpoint import Checkpoint
 from intarsia.model.spec import ModelSpec
 
@@ -19,6 +21,8 @@ class ModelFacts:
     model_type: str
     stored_dtype: str
     eos_token_id: int | list[int] | None
+    as_classifier: ScoreHead  # This is the head that the option convert="classify" gives it.
+    matryoshka_dimensions: tuple[int, ...] | None  # An embedding may be cut to these lengths, or to any if it is empty.
 
 
 def read_facts(
@@ -43,4 +47,12 @@ def _facts_of(hf_config: Any, spec: ModelSpec) -> ModelFacts:
     if eos_token_id is None:
         eos_token_id = getattr(hf_config.get_text_config(), "eos_token_id", None)
     dtype = hf_config.dtype or hf_config.get_text_config().dtype
-    return ModelFacts(spec, hf_config.model_type, str(dtype).removeprefix("torch."), eos_token_id)
+    dtype_name = str(dtype).removeprefix("torch.")
+    head = sequence_head(hf_config)
+    return ModelFacts(spec, hf_config.model_type, dtype_name, eos_token_id, head, _matryoshka_dimensions(hf_config))
+
+
+def _matryoshka_dimensions(hf_config: Any) -> tuple[int, ...] | None:
+    if listed := getattr(hf_config, "matryoshka_dimensions", None):
+        return tuple(listed)
+    return () if getattr(hf_config, "is_matryoshka", False) else None

@@ -1,0 +1,1 @@
+"""The routes that answer with embeddings or scores, and generate nothing."""

@@ -1,0 +1,1 @@
+"""Turns prompts into embeddings and scores, for Python, the server and tables alike."""
