@@ -11,7 +11,7 @@ import torch
 import transformers
 from tokenizers import processors
 
-from intarsia import InputError
+from intarsia import InputError, PoolingParams
 from intarsia.model.loading.checkpoint import Checkpoint
 from intarsia.server.settings import Settings
 from intarsia.serving.pooling.sentence_model import SentenceModel
@@ -149,6 +149,19 @@ def test_the_route_obeys_the_folder(with_modules, states_of):
         data = httpx.post(f"{url}/v1/embeddings", json=body).json()["data"]
     for text, entry in zip(body["input"], data, strict=True):
         assert_close(entry["embedding"], linear(states_of(f"Q: {text}").mean(0)).tanh())
+
+
+def test_dimensions_cut_a_vector_after_the_folders_own_normalize(with_modules, states_of):
+    llm = with_modules(MEAN, NORMALIZE)
+    mean = states_of(TEXT).mean(0)
+    eight = PoolingParams(dimensions=8)
+    assert_close(vector_of(llm, pooling_params=eight), mean[:8] / mean.norm())
+    with serve_in_thread(llm._service, Settings(["tiny"])) as url:
+        body = {"input": TEXT, "dimensions": 8, "normalize": True}
+        [entry] = httpx.post(f"{url}/v1/embeddings", json=body).json()["data"]
+    assert_close(entry["embedding"], mean[:8] / mean[:8].norm())
+    with pytest.raises(InputError, match=f"the model gives {HIDDEN} numbers"):
+        llm.embed(TEXT, pooling_params=PoolingParams(dimensions=HIDDEN + 1))
 
 
 def test_a_model_without_a_head_cuts_a_text_and_keeps_the_token_that_is_pooled(start, reference, tmp_path):

@@ -42,6 +42,7 @@ IDS = list(range(20, 41))
 QUERY = "Which of these animals purrs?"
 DOCUMENTS = ["A cat.", "Dogs bark.", "No.", "Cows and hens"]
 LOGITS = PoolingParams(use_activation=False)
+WITHOUT_SYSTEM = SCORE_TEMPLATE.partition("\n")[2]
 SETTINGS = Settings(["tiny"], trust_request_chat_template=True, enable_prompt_tokens_details=True)
 
 
@@ -187,8 +188,18 @@ def test_pairs_are_joined_as_the_tokenizer_joins_them(reranker, model, tokenizer
     of_rows, of_parts = reranker.score([rows, IDS], [[5, 6], {"content": [rows, [7]]}], pooling_params=LOGITS)
     assert_close([of_rows.outputs.score], logits_of(model, [BOS], rows, [EOS, BOS, 5, 6, EOS]))
     assert_close([of_parts.outputs.score], logits_of(model, [BOS, *IDS, EOS, BOS], rows, [7, EOS]))
-    [cut] = reranker.score("a", QUERY, tokenization_kwargs={"truncate_prompt_tokens": 12})
-    assert cut.prompt_token_ids == tokenizer.encode("a", QUERY, truncation="only_second", max_length=12)
+    [cut] = reranker.score([5], rows, tokenization_kwargs={"truncate_prompt_tokens": 7})
+    assert cut.prompt_token_ids == [BOS, 5, EOS, BOS, 0, 0, EOS]
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_two_texts_are_cut_as_the_tokenizer_cuts_them(reranker, tokenizer, monkeypatch, side):
+    monkeypatch.setattr(tokenizer, "truncation_side", side)
+    pairs = [("a", QUERY), (QUERY, "ab"), (QUERY, QUERY[::-1]), (QUERY, QUERY[2:]), ("a", "b")]
+    options = {"truncate_prompt_tokens": 13, "truncation_side": side}
+    outputs = reranker.score(*zip(*pairs, strict=True), tokenization_kwargs=options)
+    expected = [tokenizer.encode(*pair, truncation=True, max_length=13) for pair in pairs]
+    assert [output.prompt_token_ids for output in outputs] == expected
 
 
 def test_a_score_template_takes_rows_and_an_instruction_and_keeps_its_ending(reranker, model, tokenizer):
@@ -227,6 +238,10 @@ def test_many_documents_compute_their_query_once(reranker, model, is_rows):
         (lambda llm: llm.score("a", "b", instruction="c"), "the model has no score template"),
         (lambda llm: llm.score("a", [5], chat_template=SCORE_TEMPLATE), "data_2 has token ids"),
         (lambda llm: llm.score("a", "b", chat_template="{{ messages[0].content }}"), "leaves out"),
+        (
+            lambda llm: llm.score("a", "b", chat_template=WITHOUT_SYSTEM, instruction="c"),
+            "leaves out",
+        ),
         (lambda llm: llm.classify("a", pooling_params=PoolingParams(dimensions=1)), "dimensions goes with"),
         (lambda llm: llm.classify("a", pooling_params=PoolingParams(task="embed")), "task of pooling_params"),
         (lambda llm: llm.classify(["a", "b"], pooling_params=[LOGITS]), "one for each"),
@@ -351,6 +366,7 @@ def test_a_route_cuts_each_side_and_takes_a_template(post, model, tokenizer):
         ("/score", {"queries": "a", "text_1": "a", "documents": "b"}, "queries"),
         ("/score", {"queries": "a", "documents": ["b"] * 1025}, "documents"),
         ("/rerank", {"query": ["a", "b"], "documents": ["c"]}, "query"),
+        ("/rerank", {"query": "a" * 2**17, "documents": ["c"] * 1000}, "query"),
         ("/rerank", {"query": [], "documents": ["c"]}, "query"),
         ("/rerank", {"query": "a", "documents": [{"text": "b"}]}, "documents"),
         ("/rerank", {"query": "a", "documents": [[5]], "max_tokens_per_doc": 1}, "max_tokens_per_doc"),

@@ -1,15 +1,17 @@
 """Reads the body of POST /generative_scoring, and writes how likely the first label is to follow each item."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Self
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, PrivateAttr
 
 from intarsia.server.protocol.base import EngineRequest, Ids
-from intarsia.server.protocol.pair_fields import OneSide, Sides, read_limited
+from intarsia.server.protocol.pair_fields import OneSide, Sides, check_repeats, read_limited
 from intarsia.server.routes.writers import Writer
 from intarsia.server.settings import Settings
 from intarsia.serving.entrypoints.pooling.pairs import read_side
+from intarsia.serving.inputs.multimodal.reader import MediaReader
 from intarsia.serving.service import Service
 from intarsia.serving.types.errors import InputError
 from intarsia.serving.types.outputs import CompletionOutput, RequestOutput
@@ -22,15 +24,24 @@ class GenerativeScoringRequest(EngineRequest):
     label_token_ids: Ids = Field(description="The score is the probability of the first.")
     apply_softmax: bool = Field(True, description="True takes it among the labels, and false among all tokens.")
     item_first: bool = False
+    _media: Mapping[str, MediaReader[Any]] = PrivateAttr()
+
+    @classmethod
+    def parse(cls, content: Any, service: Service, settings: Settings) -> Self:
+        body = super().parse(content, service, settings)
+        body._media = service.multimodal.media
+        return body
 
     def take_prompts(self, settings: Settings) -> list[Any]:
         query = read_side(self.query, "query")
         items = read_limited(self.items, "items")
+        check_repeats(query, len(items))
         self.query = self.items = ""
         prompts = []
         for item in items:
-            first, second = (item, query) if self.item_first else (query, item)
-            prompts.append({"prompt_parts": first.parts + second.parts} | self.prompt_extras(settings))
+            sides = (item, query) if self.item_first else (query, item)
+            parts = [part for side in sides for part in side.framed_parts(self._media)]
+            prompts.append({"prompt_parts": parts} | self.prompt_extras(settings))
         return prompts
 
     def sampling_params(self, service: Service, settings: Settings) -> SamplingParams:

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from pydantic import Field, PrivateAttr
 
-from intarsia.server.protocol.pair_fields import OneSide, Sides, read_limited
+from intarsia.server.protocol.pair_fields import OneSide, Sides, check_repeats, read_limited
 from intarsia.server.protocol.pooling_request import PooledRequest
 from intarsia.server.routes.pooling.writer import PooledWriter
 from intarsia.server.settings import Settings
@@ -53,6 +53,8 @@ class PairRequest(PooledRequest):
         queries, documents = self.take_sides()
         queries = [one.cut_to(self.max_tokens_per_query, self._tokenizer, "max_tokens_per_query") for one in queries]
         documents = [one.cut_to(self.max_tokens_per_doc, self._tokenizer, "max_tokens_per_doc") for one in documents]
+        if len(queries) == 1:
+            check_repeats(queries[0], len(documents))
         prompts, self._by_pair = self._scorer.plan(queries, documents, self.prompt_extras(settings))
         return prompts
 

@@ -1,10 +1,12 @@
 """Reads the queries and the documents that are to be scored, each of which is a list of parts."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 from numbers import Integral
 from typing import Any
 
+from intarsia.serving.inputs.multimodal.reader import MediaReader
 from intarsia.serving.inputs.part_types import read_part
 from intarsia.serving.inputs.prompt.fields import read_fields
 from intarsia.serving.inputs.prompt.parts import DataPart, kind_of
@@ -12,6 +14,7 @@ from intarsia.serving.inputs.tensors.conversion import is_array_of_numbers, is_a
 from intarsia.serving.tokenizer.tokenizer import Tokenizer
 from intarsia.serving.types.errors import InputError
 
+_MAX_CHARACTERS = 2**22  # A longer text is not tokenized, even to be cut.
 # A dict prompt that has only one of these keys is a part of that type, with its content under that key.
 _PART_OF_PROMPT = {
     "prompt": ("text", "text"),
@@ -20,18 +23,42 @@ _PART_OF_PROMPT = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Side:
     """Holds a query or a document."""
 
     parts: list[Any]  # They are as the user wrote them, but that any text is a plain string.
+    kinds: list[str]  # Each part has one.
     field: str  # Errors call it by this.
-    has_ids: bool = False
 
-    @property
+    @classmethod
+    def of_text(cls, text: str, field: str) -> "Side":
+        return cls([text], ["text"], field)
+
+    @cached_property
     def text(self) -> str | None:
         """Returns the text, if there is nothing else."""
-        return "".join(self.parts) if all(isinstance(part, str) for part in self.parts) else None
+        return "".join(self.parts) if set(self.kinds) <= {"text"} else None
+
+    def framed_parts(self, media: Mapping[str, MediaReader[Any]]) -> list[Any]:
+        """Returns the parts for a prompt without a template. Media get the tokens that a chat puts around them."""
+        framed = []
+        for part, kind in zip(self.parts, self.kinds, strict=True):
+            placeholder = media[kind].placeholder if kind in media else None
+            if placeholder and placeholder.token and placeholder.text != placeholder.token:
+                before, _, after = placeholder.text.partition(placeholder.token)
+                framed += [before, part, after]
+            else:
+                framed.append(part)
+        return framed
+
+    def ids(self, tokenizer: Tokenizer) -> list[int]:
+        """Tokenizes a side that is only text."""
+        assert self.text is not None
+        if len(self.text) > _MAX_CHARACTERS:
+            message = f"{self.field} has {len(self.text)} characters; expected at most {_MAX_CHARACTERS}."
+            raise InputError(message, self.field)
+        return tokenizer.encode(self.text, add_special_tokens=False, field=self.field)
 
     def cut_to(self, most: int, tokenizer: Tokenizer | None, option: str) -> "Side":
         """Keeps a text's first tokens. As in vLLM, 0 keeps all."""
@@ -39,10 +66,10 @@ class Side:
             return self
         if self.text is None or tokenizer is None:
             raise InputError(f"{option} cuts only text, and {self.field} is none; use truncate_prompt_tokens.", option)
-        ids = tokenizer.encode(self.text, add_special_tokens=False, field=self.field)
+        ids = self.ids(tokenizer)
         if len(ids) <= most:
             return self
-        return replace(self, parts=[tokenizer.backend.decode(ids[:most], skip_special_tokens=False)])
+        return self.of_text(tokenizer.backend.decode(ids[:most], skip_special_tokens=False), self.field)
 
 
 def read_sides(given: Any, field: str) -> list[Side]:
@@ -60,13 +87,13 @@ def read_sides(given: Any, field: str) -> list[Side]:
 def read_side(given: Any, field: str) -> Side:
     """Reads `{"content": parts}`, a dict prompt, or a single part such as a text, ids, rows or a picture."""
     parts = []
-    has_ids = False
+    kinds = []
+    is_listed = isinstance(given, Mapping) and "content" in given
     for index, written in enumerate(_parts_of(given, field)):
-        is_listed = isinstance(given, Mapping) and "type" not in given
         part = read_part(written, f"{field}.content[{index}]" if is_listed else field)
         parts.append(written if isinstance(part, DataPart) else part)
-        has_ids |= kind_of(part) == "ids"
-    return Side(parts, field, has_ids)
+        kinds.append(kind_of(part))
+    return Side(parts, kinds, field)
 
 
 def paired(queries: list[Side], documents: list[Side]) -> list[tuple[int, int]]:

@@ -44,14 +44,14 @@ class HeadScorer(Scorer):
         if len(classifier.labels) != 1:
             count = len(classifier.labels)
             raise InputError(f"A score needs a head with one label, and this has {count}. Use it to classify.", "model")
-        self._format = pair_format(service, options, requested.add_special_tokens)
         rules = service.abilities.pair_rules
         requested = replace(
             requested,
             truncate_prompt_tokens=requested.truncate_prompt_tokens or rules.max_length,
             truncation_side=requested.truncation_side or rules.truncation_side,
         )
-        self.tokenization = self._format.tokenization(classifier.tokenization(requested))
+        self._format = pair_format(service, options, classifier.tokenization(requested))
+        self.tokenization = self._format.tokenization
 
     def plan(self, queries: list[Side], documents: list[Side], extras: Mapping[str, Any]) -> ScorePlan:
         places = paired(queries, documents)
@@ -66,6 +66,7 @@ class HeadScorer(Scorer):
 class CosineScorer(Scorer):
     def __init__(self, service: Service, options: TemplateOptions, requested: Tokenization) -> None:
         options.refuse_any("this model is scored by the cosine of two embeddings")
+        self._media = service.multimodal.media
         self.pooler = Embedder(service)
         self.tokenization = self.pooler.tokenization(requested)
 
@@ -73,11 +74,16 @@ class CosineScorer(Scorer):
         by_pair: list[tuple[int, ...]] = []
         for query, document in paired(queries, documents):
             by_pair.append((query, len(queries) + document))
-        return ScorePlan([{**_as_prompt(side), **extras} for side in (*queries, *documents)], by_pair)
+        return ScorePlan([{**self._as_prompt(side), **extras} for side in (*queries, *documents)], by_pair)
 
     def score(self, results: Sequence[Pooled]) -> float:
         query, document = results
         return float(normalized(query) @ normalized(document))
+
+    def _as_prompt(self, side: Side) -> dict[str, Any]:
+        if side.text is None:
+            return {"prompt_parts": side.framed_parts(self._media)}
+        return {"prompt": side.text}
 
 
 def scorer_for(service: Service, options: TemplateOptions, requested: Tokenization) -> Scorer:
@@ -87,9 +93,3 @@ def scorer_for(service: Service, options: TemplateOptions, requested: Tokenizati
     if abilities.head is None:
         raise InputError(f"{abilities.why_no_scores} For the cosine of two embeddings, set convert to embed.", "model")
     return HeadScorer(service, options, requested)
-
-
-def _as_prompt(side: Side) -> dict[str, Any]:
-    if side.text is None:
-        return {"prompt_parts": side.parts}
-    return {"prompt": side.text}
