@@ -25,6 +25,7 @@ PRINTS = {
     "docs/reaching-in.md": ["terrible|bad|awful|waste"],
     "docs/responses.md": ["Paris"],
     "docs/rows.md": [r"\(576,\)"],
+    "docs/scoring.md": [r"(?s)loved.*\[0\.[6-9].*hated.*\[0\.[0-4]"],
     "docs/sessions.md": [r"^\[6, 6, 7\]"],
     "docs/start.md": [r"^\d\d positions", "10 rows", "[Cc]at", r"\(\d\d, 576\)", "^True$"],
     "docs/structured.md": ["^(yes|no)$"],

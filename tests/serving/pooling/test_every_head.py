@@ -18,6 +18,7 @@ from intarsia.serving.pooling.sentence_model import SentenceModel
 from intarsia.serving.worker.startup.bootstrap import set_up
 from tests.conftest import SMALL, VISION
 from tests.support import tiny, tiny_audio, tiny_types, tiny_vision
+from tests.support.docs import ROOT
 from tests.support.reference import Reference, greedy
 from tests.support.tiny import HIDDEN, PAD
 from tests.support.tiny_heads import (
@@ -172,6 +173,25 @@ def test_a_reranker_made_of_two_tokens(start, folder_of, reference_of, family):
             expected = reference.logits(reference.rows(before, part, after))[-1, [no, yes]].softmax(0)[1]
             assert_close(llm.score("q", document)[0].outputs.score, expected)
         reference.assert_same(llm.generate(IDS, greedy())[0], reference.embed(IDS))
+
+
+def test_qwen3_reranker_with_its_published_options_and_prompt(start, reference_of):
+    overrides = {"architectures": ["Qwen3ForSequenceClassification"], "is_original_qwen3_reranker": True}
+    overrides |= {"classifier_from_token": ["n", "y"], "max_position_embeddings": 512}
+    prompt = (
+        "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
+        'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n<Instruct>: Given a '
+        "web search query, retrieve relevant passages that answer the query\n<Query>: q\n<Document>: d<|im_end|>\n"
+        "<|im_start|>assistant\n<think>\n\n</think>\n\n"
+    )
+    template = ROOT / "configs/qwen3-reranker.jinja"
+    with start("qwen3", runner="pooling", hf_overrides=overrides, chat_template=template) as llm:
+        ids = llm.get_tokenizer().encode(prompt, add_special_tokens=False)
+        labels = llm.get_tokenizer().convert_tokens_to_ids(["n", "y"])
+        [output] = llm.score("q", "d")
+    reference = reference_of("qwen3")
+    assert output.prompt_token_ids == ids
+    assert_close(output.outputs.score, reference.logits(reference.embed(ids))[-1, labels].softmax(0)[1])
 
 
 def test_a_label_for_each_token_follows_an_update_and_an_adapter(start, folder_of, tmp_path):
