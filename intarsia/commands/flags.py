@@ -86,6 +86,8 @@ def flags_of(command: str) -> dict[str, Flag]:
         flags[name] = flag if command == "serve" else flag | {"help": argparse.SUPPRESS}
     for option in (*fields(Settings), *fields(EngineConfig)):
         flags[option.name] = _flag_for(option)
+    # A bare --convert has always parsed, and is then refused with the values that it takes.
+    flags["convert"] |= {"nargs": "?", "const": True}
     for name in (*IGNORED, *LACKING):
         flags.setdefault(name, _hidden_vllm_flag(name))
     return flags

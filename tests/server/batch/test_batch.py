@@ -53,7 +53,7 @@ def test_good_lines_are_answered_and_bad_ones_explained(batch, llm, reference, e
         "  ",
         '{"custom_id": "cut',
         line("chat", "/v1/chat/completions", messages=[{"role": "user", "content": text}]),
-        line("route", "/v1/score"),
+        line("route", "/v1/moderations"),
         line("narrow", prompt_embeds=encoded(rows[:, 1:])),
     ]
     batch.source.write_text("\n".join(lines), encoding, newline=newline)

@@ -161,10 +161,11 @@ def test_a_failing_engine_raises_and_does_not_hang(start, monkeypatch):
 
 def test_the_public_names():
     names = """AsyncEngineArgs AsyncLLM BeamSearchOutput BeamSearchParams BeamSearchSequence
-        CompletionOutput EmbeddingRequestOutput EmbedsPrompt Encoder
-        EngineStoppedError Hook ImageRows InputError LLM LoRARequest Logprob RequestOutput
-        RequestOutputKind SamplingParams Session StreamingInput StructuredOutputsParams TextPrompt TokensPrompt
-        load_differentiable""".split()  # noqa: SIM905
+        ClassificationRequestOutput CompletionOutput EmbeddingRequestOutput EmbedsPrompt Encoder
+        EngineStoppedError Hook ImageRows InputError LLM LoRARequest Logprob
+        PoolerConfig PoolingParams PoolingRequestOutput RequestOutput
+        RequestOutputKind SamplingParams ScoringRequestOutput Session StreamingInput StructuredOutputsParams
+        TextPrompt TokensPrompt load_differentiable""".split()  # noqa: SIM905
     assert sorted(getattr(intarsia, name).__name__ for name in intarsia.__all__) == names
 
 

@@ -236,6 +236,8 @@ def test_many_documents_compute_their_query_once(reranker, model, is_rows):
         (lambda llm: llm.score("a", ["b", None]), r"data_2\[1\] is missing"),
         (lambda llm: llm.score("a", {"prompt": "b", "cache_salt": "c"}), "data_2 has several keys"),
         (lambda llm: llm.score("a", "b", instruction="c"), "the model has no score template"),
+        (lambda llm: llm.score("a", "b", instruction=["c"]), "instruction must be text"),
+        (lambda llm: llm.score("a", "b", chat_template_kwargs="c"), "must be a dict"),
         (lambda llm: llm.score("a", [5], chat_template=SCORE_TEMPLATE), "data_2 has token ids"),
         (lambda llm: llm.score("a", "b", chat_template="{{ messages[0].content }}"), "leaves out"),
         (

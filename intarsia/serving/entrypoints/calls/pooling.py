@@ -61,7 +61,9 @@ def encode(
     first = pooling_params
     if isinstance(pooling_params, list | tuple) and pooling_params:
         first = pooling_params[0]
-    pooler = pooler_for(service, task or getattr(first, "task", None))
+    if task is None:
+        task = getattr(first, "task", None)
+    pooler = pooler_for(service, task)
     return _pool(service, keeper, pooler, given, as_pooling_output, pooling_params=pooling_params, **options)
 
 

@@ -27,6 +27,12 @@ class TemplateOptions:
     instruction: str | None = None
     variables: Mapping[str, Any] | None = None
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.instruction, str | None):
+            raise InputError(f"instruction must be text, got {type(self.instruction).__name__}.", "instruction")
+        if not isinstance(self.variables, Mapping | None):
+            raise InputError("chat_template_kwargs must be a dict.", "chat_template_kwargs")
+
     def refuse_any(self, reason: str) -> None:
         given = {
             "chat_template": self.chat_template,
@@ -153,10 +159,12 @@ def _score_template(service: Service, of_call: Templates | None) -> str | None:
     """
     templates = of_call or service.chat_template or {}
     sources = dict(templates) if isinstance(templates, dict) else {"default": templates}
+    of_folder = service.abilities.pair_rules.chat_options
+    if not of_call and not service.options.chat_template and of_folder and "chat_template" in of_folder:
+        return sources.get(of_folder["chat_template"], of_folder["chat_template"])  # It is a name, or else Jinja.
     for source in sources.values():
         if _names_role(source, "query") and _names_role(source, "document"):
             return source
-    of_folder = service.abilities.pair_rules.chat_options
     if of_call or service.options.chat_template or of_folder is not None:
         return sources.get("default")
     return None
