@@ -10,7 +10,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from intarsia.model.adapters.own_adapter import open_weights
-from intarsia.model.config.hf_config import read_config, read_config_json, with_stored_head
+from intarsia.model.config.hf_config import is_stored, read_config, read_config_json, with_stored_head
 from intarsia.model.config.schemes import without_schemes
 from intarsia.model.loading import converted, linked
 from intarsia.model.loading.checkpoint import ADAPTER_CONFIG, Checkpoint
@@ -63,7 +63,7 @@ def _tensors(checkpoint: Checkpoint, spec: ModelSpec, int8: bool) -> Iterator[tu
     """
     read = open_weights(checkpoint, spec)
     of_language_model = params_in(without_schemes(with_stored_head(spec, read)).params())
-    of_tower = params_in([modality.params() for modality in spec.modalities])
+    of_tower = params_in([modality.params() for modality in spec.modalities if is_stored(modality, read)])
     tensors = {name: tensor for param in of_language_model + of_tower for name, tensor in param.named_tensors()}
     matrices = {name for param in of_language_model if param.role is Role.MATRIX for name, _ in param.named_tensors()}
     copied: set[str] = set()  # Several experts may be stored in one tensor.

@@ -16,6 +16,8 @@ from intarsia.model.families.lacking import LACKING
 from intarsia.model.loading.checkpoint import Checkpoint
 from intarsia.model.loading.linked import LINK_KEYS
 from intarsia.model.loading.tensor_reader import TensorReader
+from intarsia.model.modalities.modality import Modality
+from intarsia.model.params import params_in
 from intarsia.model.quantization import find_quantization_config, read_quantization
 from intarsia.model.spec import ModelSpec
 
@@ -138,6 +140,12 @@ def _as_json(value: Any) -> Any:
 def as_stored(spec: ModelSpec, tensors: TensorReader) -> ModelSpec:
     """Returns the model, corrected by what its weight files hold."""
     return with_stored_schemes(with_stored_head(spec, tensors), tensors)
+
+
+def is_stored(modality: Modality, tensors: TensorReader) -> bool:
+    """Returns False if the weight files hold nothing of a tower. One that lacks only some tensors is damaged."""
+    names = (name for param in params_in(modality.params()) for name, _ in param.named_tensors())
+    return any(map(tensors.has, names))
 
 
 def with_stored_head(spec: ModelSpec, tensors: TensorReader) -> ModelSpec:

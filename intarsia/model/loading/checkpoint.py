@@ -181,7 +181,11 @@ class Checkpoint:
 
 
 def has_processor(folder: Path) -> bool:
-    return any(folder.glob("*processor_config.json"))
+    """Returns True if an image processor's config is there, in a file of its own or inside the processor's."""
+    if (folder / "preprocessor_config.json").exists():
+        return True
+    joined = folder / "processor_config.json"
+    return joined.exists() and "image_processor" in read_json(joined)
 
 
 def _module_folders(modules: Path) -> set[PurePosixPath]:

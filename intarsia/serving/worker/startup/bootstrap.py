@@ -16,18 +16,20 @@ from intarsia.compile_cache.programs import ProgramLoader, working_bytes
 from intarsia.compile_cache.source import source_digest
 from intarsia.compile_cache.targets import GIB, Target
 from intarsia.model.adapters.own_adapter import open_weights, unless_served_apart
-from intarsia.model.config.hf_config import as_stored, read_config_json
+from intarsia.model.config.hf_config import as_stored, is_stored, read_config_json
 from intarsia.model.config.overrides import with_overridden_fields
 from intarsia.model.drafters.loading import TargetModel
 from intarsia.model.loading.checkpoint import Checkpoint, has_processor
 from intarsia.model.loading.converted import read_manifest
 from intarsia.model.loading.dummy import DummyReader
 from intarsia.model.loading.loader import load_weights
-from intarsia.model.loading.tensor_reader import ReadTensor
+from intarsia.model.loading.tensor_reader import ReadTensor, TensorReader
 from intarsia.model.params import Param, Role, Tree
 from intarsia.model.sharding import make_mesh
 from intarsia.model.spec import ModelSpec
+from intarsia.model.towers.built_in import BuiltInTower, VisionTower
 from intarsia.model.towers.encoder import Encoder, load_encoders
+from intarsia.model.towers.tower import Tower
 from intarsia.ops import host
 from intarsia.serving.config.engine import EngineConfig
 from intarsia.serving.engine.batch.limits import AdapterRoom, Limits
@@ -164,8 +166,9 @@ def set_up(
     model, limits = checked_and_sized(expected)
     if with_weights and options.load_format != "dummy":
         read = stored = open_weights(checkpoint, spec)
-        corrected, read_drafter = speculating(replace(alone, spec=as_stored(alone.spec, stored)), stored)
-        if (corrected.spec, corrected.drafter) != (expected.spec, expected.drafter):
+        towers = _stored_towers(alone.towers, stored, options.model)
+        corrected, read_drafter = speculating(replace(alone, spec=as_stored(alone.spec, stored), towers=towers), stored)
+        if (corrected.spec, corrected.drafter, towers) != (expected.spec, expected.drafter, alone.towers):
             model, limits = checked_and_sized(corrected)
     hosts.check_same(vars(limits) | {field.name: getattr(model, field.name) for field in fields(model)})
     banner = make_banner(options, model, limits, device, memory)
@@ -192,6 +195,18 @@ def _without_tower_if_no_processor(options: EngineConfig, folder: Path) -> Engin
         return options
     logger.warning("%s has no preprocessor_config.json, so it takes an image only as embeddings.", options.model)
     return replace(options, limit_mm_per_prompt=(options.limit_mm_per_prompt or {}) | {"image": 0})
+
+
+def _stored_towers(towers: tuple[Tower, ...], tensors: TensorReader, model_name: str) -> tuple[Tower, ...]:
+    """Leaves out a tower of which the checkpoint holds nothing, such as one that an older `convert` did not know."""
+    kept = []
+    for tower in towers:
+        if isinstance(tower, BuiltInTower) and not is_stored(tower.modality, tensors):
+            kind = "images" if isinstance(tower, VisionTower) else "audio"
+            logger.warning("%s has no weights of its tower, so it takes %s only as embeddings.", model_name, kind)
+        else:
+            kept.append(tower)
+    return tuple(kept)
 
 
 def load_device(options: EngineConfig, setup: Setup) -> JaxDevice:

@@ -164,7 +164,7 @@ class ImageReader(MediaReader[PreparedImage]):
     def _require_processor(self, field: str) -> ImageProcessor:
         if self._processor is None:
             is_allowed = self._options.media_limit(self.kind)
-            cause = "the model has no processor" if is_allowed else "limit_mm_per_prompt is 0"
+            cause = "the model has no processor or no tower" if is_allowed else "limit_mm_per_prompt is 0"
             raise InputError(f"{field} is a picture, but {cause}: only embeddings are accepted.", field)
         return self._processor
 
