@@ -15,8 +15,9 @@ from intarsia.model.loading.checkpoint import Checkpoint
 from intarsia.model.params import params_in
 from tests.support.reference import TOLERANCE, first_logprobs, greedy
 from tests.support.tiny import quick_and_slow
-from tests.support.tiny_audio import PLACEHOLDERS, RATE, assert_same, clip
+from tests.support.tiny_audio import GEMMAS, PLACEHOLDERS, RATE, assert_same, clip
 
+QUICK = ["ultravox", "qwen2-audio", "qwen3-asr"]
 # Odd counts of frames, a bucket's edge, a window's edge, and clips of several windows.
 SECONDS = [0.051, 0.7305, 2.55, 2.99, 3.0, 4.321, 9.027]
 
@@ -41,9 +42,7 @@ def assert_same_model(folder, other):
     np.testing.assert_equal(other_tensors, tensors)
 
 
-@pytest.mark.parametrize(
-    "family", quick_and_slow(["ultravox", "qwen2-audio", "qwen3-asr"], ["ultravox-post-norm", "ultravox-transformer"])
-)
+@pytest.mark.parametrize("family", quick_and_slow(QUICK, ["ultravox-post-norm", "ultravox-transformer", *GEMMAS]))
 def test_clips_of_any_length_match_transformers_and_compile_nothing(audio_of, family):
     llm, reference = audio_of(family)
     clips = [clip(seconds, seed) for seed, seconds in enumerate(SECONDS)]
@@ -58,7 +57,7 @@ def test_clips_of_any_length_match_transformers_and_compile_nothing(audio_of, fa
     assert np.abs(first_logprobs(outputs[0]) - first_logprobs(outputs[len(clips)])).max() > 2 * TOLERANCE
 
 
-@pytest.mark.parametrize("family", ["ultravox", "qwen2-audio", "qwen3-asr"])
+@pytest.mark.parametrize("family", quick_and_slow(QUICK, GEMMAS))
 def test_encoded_rows_stand_for_their_clip(audio_of, family):
     llm, reference = audio_of(family)
     clips = [clip(1.2), clip(8.5)]

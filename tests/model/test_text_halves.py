@@ -1,4 +1,4 @@
-"""The language model of a checkpoint whose tower we lack, and the ways in which experts are stored."""
+"""The language model of a checkpoint that has a tower, and the ways in which experts are stored."""
 
 import jax
 import numpy as np

@@ -13,7 +13,7 @@ from tests.support.reference import TOLERANCE, first_logprobs, greedy
 from tests.support.tiny import quick_and_slow
 from tests.support.tiny_vision import PLACEHOLDERS, VisionReference, picture, rename_weights
 
-QUICK = ["llava", "llava-next", "idefics3", "gemma3", "qwen", "qwen3-vl", "gemma4-large"]
+QUICK = ["llava", "llava-next", "idefics3", "gemma3", "qwen", "qwen3-vl", "gemma4-large", "mistral3"]
 SLOW = ["qwen2-vl", "qwen3-vl-moe", "qwen3.5", "qwen3.5-moe", "gemma4", "gemma4-unified"]
 FAMILIES = QUICK + SLOW
 SIZES = [(50, 23), (17, 61), (90, 61), (5, 4)]
@@ -28,6 +28,8 @@ def prompt_of(family, images):
 def test_pictures_match_transformers_and_compile_nothing(vision_of, family):
     (llm, reference), pictures = vision_of(family), [picture(*size, seed) for seed, size in enumerate(SIZES)]
     groups = [[one] for one in pictures] + [[picture(*SIZES[0], 9)], pictures[:2]]
+    if family == "mistral3":  # transformers fails on a prompt that has only one row.
+        groups[3] *= 2
     before, prompts = events.compilations(), [prompt_of(family, group) for group in groups]
     outputs = llm.generate(prompts + prompts, greedy(6))
     assert events.compilations() == before and outputs[-1].num_cached_tokens > 0
@@ -53,6 +55,7 @@ def test_encoded_rows_stand_for_their_picture_in_every_form(vision_of, family, t
         ("idefics3", {"do_image_splitting": False}),
         ("gemma3", {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 20}),
         ("llava", {"image_mean": [0.1, 0.2, 0.9]}),
+        ("mistral3", {"size": {"longest_edge": 30}}),
     ],
 )
 def test_processor_options(vision_of, family, options):

@@ -20,11 +20,8 @@ _PAST_THE_FEATURE_LAYER = r"vision\.(encoder\.layers\.{last}|post_layernorm|head
 _UNUSED = {
     **dict.fromkeys(["axk2", "deepseek_v32", "glm_moe_dsa"], r".*\.indexer\."),
     "gemma3": r"vision\.head\.",
-    "gemma4": r"audio_tower\.|model\.embed_audio\.",
-    "gemma4_unified": r"model\.embed_audio\.",
     "llava": _PAST_THE_FEATURE_LAYER,
     "llava_next": _PAST_THE_FEATURE_LAYER,
-    "mistral3": r"vision\.|multi_modal_projector\.",
 }
 # One token, whose angles show the frequencies and the axis that each follows.
 _POSITIONS = np.array([[1, 2, 3]])

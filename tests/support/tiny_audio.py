@@ -2,6 +2,7 @@
 
 import io
 import json
+from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 import transformers
 from transformers.models.whisper.modeling_whisper import WhisperEncoderLayer
 
-from tests.support import tiny
+from tests.support import tiny, tiny_vision
 from tests.support.reference import assert_complete, assert_greedy
 
 RATE = 16000
@@ -26,6 +27,24 @@ _SPECIALS = {
     "qwen3-asr": ["<|audio_pad|>", "<|audio_start|>", "<|audio_end|>", "<asr_text>", "<|im_start|>", "<|im_end|>"],
 }
 PLACEHOLDERS = {family: f"{start}{token}{end}" for family, (token, start, end, *_) in _SPECIALS.items()}
+GEMMAS = ("gemma4", "gemma4-unified")
+_GEMMA_TOKENS = {"audio_token": "<|audio|>", "boa_token": "<|audio>", "eoa_token": "<audio|>"}
+_GEMMA_IDS = {"audio_token_id": AUDIO, "boa_token_id": AUDIO + 1, "eoa_token_index": AUDIO + 2}
+_CONFORMER = {
+    "hidden_size": 24,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "hidden_act": "gelu",
+    "subsampling_conv_channels": [MEL_BINS, 6],
+    "conv_kernel_size": 4,
+    "residual_weight": 0.7,
+    "attention_chunk_size": 5,
+    "attention_context_left": 6,
+    "attention_logit_cap": 3.0,
+    "rms_norm_eps": 0.05,
+    "gradient_clipping": 2.0,
+    "output_proj_dims": 40,
+}
 _TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {% for p in m.content %}{{ 'AUDIO' if p.type == 'audio' else p.text }}"
     "{% endfor %}{{ '\\n' }}{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
@@ -68,6 +87,8 @@ def save_model(family, folder):
     torch.manual_seed(0)
     if family in PROJECTORS:
         return _save_ultravox(folder, PROJECTORS[family])
+    if family in GEMMAS:
+        return _save_gemma(family, folder)
     if family == "qwen2-audio":
         tower = _WHISPER | {"max_source_positions": 150}
         config = transformers.Qwen2AudioConfig(audio_config=tower, text_config=_text("qwen2"), audio_token_index=AUDIO)
@@ -79,6 +100,27 @@ def save_model(family, folder):
         model = transformers.Qwen3ASRForConditionalGeneration(config)
     tiny.randomised(model).save_pretrained(folder)
     return tiny.save_tokenizer(folder, _SPECIALS[family], _TEMPLATE.replace("AUDIO", PLACEHOLDERS[family]))
+
+
+def _save_gemma(family, folder):
+    if family == "gemma4":
+        config = transformers.Gemma4Config(audio_config=_CONFORMER, text_config=_text("gemma4-shared"), **_GEMMA_IDS)
+        sizes = {"min_frequency": 50.0, "max_frequency": 7000.0, "mel_floor": 0.01}
+        extractor = transformers.Gemma4AudioFeatureExtractor(MEL_BINS, **sizes)
+    else:
+        text = tiny_vision.unified_text()
+        embedder = {"audio_embed_dim": 600, "rms_norm_eps": 0.01}
+        config = transformers.Gemma4UnifiedConfig(audio_config=embedder, text_config=text, **_GEMMA_IDS)
+        extractor = transformers.Gemma4UnifiedAudioFeatureExtractor(600, audio_samples_per_token=600)
+    model = tiny.randomised(transformers.AutoModelForMultimodalLM.from_config(config))
+    tiny_vision.order_bounds(model)
+    for name, scale in model.named_parameters():
+        if ".norm_" in name:  # `randomised` does not know these for norms, and would let them fade a layer out.
+            scale.data += 1
+    model.lm_head.weight.data[AUDIO] = 0  # transformers could not be fed an answer that has this token.
+    model.save_pretrained(folder)
+    extractor.save_pretrained(folder)
+    return tiny.save_tokenizer(folder, _GEMMA_TOKENS.values(), _TEMPLATE.replace("AUDIO", "<|audio|>"))
 
 
 def _save_ultravox(folder, options):
@@ -234,12 +276,35 @@ class Qwen:
         return ids, self.model(all_ids, attention_mask=torch.ones_like(all_ids), **features).logits[0]
 
 
+class Gemma:
+    """The model, its feature extractor, and the text of its processor, which cannot be made without torchvision."""
+
+    def __init__(self, family, folder):
+        self.model = transformers.AutoModelForMultimodalLM.from_pretrained(folder).requires_grad_(False)
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        self.extractor = transformers.AutoFeatureExtractor.from_pretrained(folder)
+        self.processor = transformers.Gemma4Processor if family == "gemma4" else transformers.Gemma4UnifiedProcessor
+
+    def features(self, clips):
+        return self.extractor(clips, truncation=False, return_tensors="pt")
+
+    def ids_and_logits(self, text, clips, more):
+        features = self.features(clips)
+        first, *rest = text.split("<|audio|>")
+        for index, after in enumerate(rest):
+            first += self.processor.replace_audio_token(SimpleNamespace(**_GEMMA_TOKENS), features, index) + after
+        ids = self.tokenizer.encode(first)
+        return ids, self.model(torch.tensor([ids + more]), **features).logits[0]
+
+
 def _joined(tensors):
     longest = max(tensor.shape[-1] for tensor in tensors)
     return torch.cat([torch.nn.functional.pad(tensor, (0, longest - tensor.shape[-1])) for tensor in tensors])
 
 
 def reference_for(family, folder):
+    if family in GEMMAS:
+        return Gemma(family, folder)
     return Ultravox(folder) if family in PROJECTORS else Qwen(family, folder)
 
 

@@ -13,6 +13,7 @@ from tests.support import tiny
 from tests.support.reference import assert_complete, assert_greedy
 
 _SPECIALS = ["<image>", "<fake_token_around_image>", "<global-img>", "<start>", "<end>", "<end_of_utterance>"]
+_MISTRAL_SPECIALS = ["[IMG]", "[IMG_BREAK]", "[IMG_END]"]
 IMAGE, START, END = 258, 261, 262
 _TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {% for p in m.content %}{{ 'IMAGE' if p.type == 'image' else p.text }}"
@@ -21,7 +22,7 @@ _TEMPLATE = (
 _TOWER = {"hidden_size": 40, "intermediate_size": 56, "num_hidden_layers": 3, "num_attention_heads": 2, "patch_size": 4}
 _PINPOINTS = [[16, 32], [32, 16], [32, 32], [48, 16], [16, 48]]
 _QWENS = ("qwen", "qwen2-vl", "qwen3-vl", "qwen3-vl-moe", "qwen3.5", "qwen3.5-moe")
-PLACEHOLDERS = {"gemma3": "<start>"} | dict.fromkeys(_QWENS, "<start><image><end>")
+PLACEHOLDERS = {"gemma3": "<start>", "mistral3": "[IMG]"} | dict.fromkeys(_QWENS, "<start><image><end>")
 _QWEN_IDS = {"image_token_id": IMAGE, "vision_start_token_id": START, "vision_end_token_id": END}
 _QWEN_TOWER = {"depth": 3, "hidden_size": 32, "intermediate_size": 56, "num_heads": 2, "patch_size": 4}
 _QWEN_TOWER |= {"out_hidden_size": tiny.HIDDEN}
@@ -77,12 +78,31 @@ def _gemma4(text, **tower):
     return transformers.Gemma4Config(vision_config=tower, text_config=text, **_GEMMA4_IDS), _gemma4_processor()
 
 
-def _gemma4_unified():
+def unified_text():
     heads = {"head_dim": 16, "global_head_dim": 32, "num_global_key_value_heads": 1, "attention_k_eq_v": True}
     text = tiny.SHAPE | heads | {"pad_token_id": 0, "max_position_embeddings": 8192, "sliding_window": 7}
     text["layer_types"] = ["sliding_attention", "full_attention", "full_attention"]
+    return text
+
+
+def _gemma4_unified():
+    text = unified_text()
     sizes = {"patch_size": 4, "pooling_kernel_size": 2, "mm_embed_dim": 40, "output_proj_dims": 40}
     return transformers.Gemma4UnifiedConfig(text_config=text, vision_config=sizes, **_GEMMA4_IDS), _gemma4_processor()
+
+
+def _mistral3():
+    tower = _TOWER | {"image_size": 80, "hidden_act": "silu", "rope_parameters": {"rope_theta": 30.0}}
+    config = transformers.Mistral3Config(
+        vision_config=tower,
+        text_config=_text("ministral3", rms_norm_eps=0.1),
+        image_token_index=IMAGE,
+        vision_feature_layer=-2,
+        projector_hidden_act="relu",
+        multimodal_projector_bias=True,
+        tie_word_embeddings=False,
+    )
+    return config, transformers.PixtralImageProcessorPil(size={"longest_edge": 76}, patch_size=4)
 
 
 # The config and the image processor.
@@ -144,6 +164,7 @@ FAMILIES = {
         _text("gemma4-moe", use_bidirectional_attention="vision", pad_token_id=0), standardize=True
     ),
     "gemma4-unified": _gemma4_unified,
+    "mistral3": _mistral3,
 }
 
 
@@ -151,17 +172,23 @@ def picture(width, height, seed=0):
     return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8))
 
 
+def order_bounds(model):
+    """Puts the random bounds of Gemma 4's clipped layers on either side of zero."""
+    for name, bound in model.named_buffers():
+        if name.endswith(("_min", "_max")):
+            bound.data = (bound.abs() + 1) * (1 if name.endswith("_max") else -1)
+
+
 def save_model(family, folder):
     config, processor = FAMILIES[family]()
     torch.manual_seed(0)
     model = tiny.randomised(transformers.AutoModelForImageTextToText.from_config(config))
-    for name, bound in model.named_buffers():  # of Gemma 4's clipped layers
-        if name.endswith(("_min", "_max")):
-            bound.data = (bound.abs() + 1) * (1 if name.endswith("_max") else -1)
+    order_bounds(model)
     model.lm_head.weight.data[IMAGE] = 0  # transformers could not be fed an answer that has this token
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
-    tiny.save_tokenizer(folder, _SPECIALS, _TEMPLATE.replace("IMAGE", PLACEHOLDERS.get(family, "<image>")))
+    specials = _MISTRAL_SPECIALS if family == "mistral3" else _SPECIALS
+    tiny.save_tokenizer(folder, specials, _TEMPLATE.replace("IMAGE", PLACEHOLDERS.get(family, "<image>")))
     return folder
 
 
@@ -205,6 +232,8 @@ class VisionReference:
         # These processors cannot be made without torchvision.
         if self.kind.startswith("gemma4"):
             return self._gemma4_inputs(text, images, **options)
+        if self.kind == "mistral3":
+            return self._mistral3_inputs(text, images, **options)
         if self.kind.startswith("qwen"):
             pixels = self.images(images, return_tensors="pt")
             counts = iter(pixels["image_grid_thw"].prod(1) // 4)
@@ -246,6 +275,13 @@ class VisionReference:
             pairs = [_joined_patches(*pair) for pair in zip(*inputs.values(), strict=True)]
             inputs = dict(zip(inputs, map(torch.stack, zip(*pairs, strict=True)), strict=True))
         return {"input_ids": self.tokenizer(text, return_tensors="pt")["input_ids"], **inputs}
+
+    def _mistral3_inputs(self, text, images, **options):
+        pixels = self.images(images, return_tensors="pt", patch_size=8, **options)
+        sizes = (pixels["image_sizes"] // 8).tolist()
+        expanded = iter("[IMG_BREAK]".join(["[IMG]" * width] * height) + "[IMG_END]" for height, width in sizes)
+        text = re.sub(r"\[IMG\]", lambda _: next(expanded), text)
+        return {"input_ids": self.tokenizer(text, return_tensors="pt")["input_ids"], **pixels}
 
     def _processor(self):
         config = self.model.config

@@ -7,6 +7,7 @@ from intarsia.model.families import (
     axk2,
     gemma,
     gemma4,
+    gemma4_audio,
     gemma4_vision,
     gemma_vision,
     glm,
@@ -18,6 +19,7 @@ from intarsia.model.families import (
     longcat,
     mamba2,
     mistral,
+    mistral3,
     nemotron_h,
     qwen,
     qwen2_5_vl,
@@ -32,21 +34,19 @@ from intarsia.model.families.rows import dense, early, granite, hybrid, latent, 
 from intarsia.model.spec import ModelSpec
 
 
-def on_language_model(add_tower: Callable[[Any, ModelSpec], ModelSpec]) -> Callable[[Any], ModelSpec]:
-    """Returns a family that puts a tower before whichever language model its `text_config` names."""
+def on_language_model(*add_towers: Callable[[Any, ModelSpec], ModelSpec]) -> Callable[[Any], ModelSpec]:
+    """Returns a family that puts towers before whichever language model its `text_config` names."""
 
     def family(hf: Any) -> ModelSpec:
         model_type = hf.text_config.model_type
         if model_type not in FAMILIES:
             raise ValueError(f"The model_type {model_type!r} in text_config is not supported.")
-        return add_tower(hf, FAMILIES[model_type](hf.text_config))
+        spec = FAMILIES[model_type](hf.text_config)
+        for add_tower in add_towers:
+            spec = add_tower(hf, spec)
+        return spec
 
     return family
-
-
-def _no_tower(hf: Any, language_model: ModelSpec) -> ModelSpec:
-    """Returns the language model alone, for a checkpoint whose tower we lack."""
-    return language_model.with_tied_head(hf.tie_word_embeddings)
 
 
 # The key is the config's model_type.
@@ -61,9 +61,9 @@ FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
     "gemma2": gemma.gemma2,
     "gemma3": gemma_vision.gemma3_vision,
     "gemma3_text": gemma.gemma3,
-    "gemma4": on_language_model(gemma4_vision.gemma4_vision),
+    "gemma4": on_language_model(gemma4_vision.gemma4_vision, gemma4_audio.gemma4_audio),
     "gemma4_text": gemma4.gemma4,
-    "gemma4_unified": on_language_model(gemma4_vision.gemma4_unified_vision),
+    "gemma4_unified": on_language_model(gemma4_vision.gemma4_unified_vision, gemma4_audio.gemma4_unified_audio),
     "gemma4_unified_text": gemma4.gemma4,
     "glm4_moe": glm.glm4_moe,
     "gpt-sw3": gpt2.gpt2,
@@ -78,7 +78,7 @@ FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
     "ministral": mistral.ministral,
     "ministral3": mistral.ministral3,
     "mistral": mistral.mistral,
-    "mistral3": on_language_model(_no_tower),
+    "mistral3": on_language_model(mistral3.mistral3),
     "mixtral": mistral.mixtral,
     "nemotron_h": nemotron_h.nemotron_h,
     "qwen2": qwen.qwen2,

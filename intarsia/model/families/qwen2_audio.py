@@ -10,6 +10,7 @@ from jaxtyping import Float
 from intarsia.model.blocks.linear import Linear
 from intarsia.model.context import LayerContext
 from intarsia.model.modalities.audio import Audio, AudioContext, Window
+from intarsia.model.modalities.extractor import FeatureExtractor
 from intarsia.model.modalities.log_mel import LogMel
 from intarsia.model.modalities.whisper import WhisperEncoder, halved
 from intarsia.model.params import Tree
@@ -45,8 +46,9 @@ class Qwen2Audio(Audio):
     def tokens_in(self, frames: int) -> int:
         return halved(frames)
 
-    def cut(self, samples: Float[np.ndarray, " samples"], log_mel: LogMel) -> list[Window]:
+    def cut(self, samples: Float[np.ndarray, " samples"], log_mel: FeatureExtractor) -> list[Window]:
         """Treats each window as the processor treats a clip. The processor itself drops all but the first."""
+        assert isinstance(log_mel, LogMel)
         most = self.window_frames * log_mel.hop_length
         first, *later = np.split(samples, range(most, len(samples), most))
         fewest = _FEWEST_FRAMES * log_mel.hop_length

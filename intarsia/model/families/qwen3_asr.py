@@ -15,7 +15,7 @@ from intarsia.model.blocks.norm import LayerNorm
 from intarsia.model.context import LayerContext
 from intarsia.model.modalities.audio import Audio, AudioContext, Window
 from intarsia.model.modalities.context import Groups
-from intarsia.model.modalities.log_mel import LogMel
+from intarsia.model.modalities.extractor import FeatureExtractor
 from intarsia.model.modalities.whisper import NORM_EPS, Convolution, halved, whisper_layers
 from intarsia.model.params import Tree
 from intarsia.model.spec import ModelSpec
@@ -45,7 +45,7 @@ def qwen3_asr(hf: Any, language_model: ModelSpec) -> ModelSpec:
     audio = Qwen3Asr(
         hidden_size=language_model.hidden_size,
         token_id=hf.audio_token_id,
-        mel_bins=tower.num_mel_bins,
+        feature_size=tower.num_mel_bins,
         chunk_frames=chunk_frames,
         group_chunks=tower.n_window_infer // chunk_frames,
         stem=stem,
@@ -116,7 +116,7 @@ class Qwen3Asr(Audio):
         forced = f"language {language}{self.transcript_tag}" if language else ""
         return f"{system}<|im_start|>user\n<|audio_start|>", f"<|audio_end|><|im_end|>\n<|im_start|>assistant\n{forced}"
 
-    def cut(self, samples: Float[np.ndarray, " samples"], log_mel: LogMel) -> list[Window]:
+    def cut(self, samples: Float[np.ndarray, " samples"], log_mel: FeatureExtractor) -> list[Window]:
         return self.in_windows(log_mel(np.pad(samples, (0, max(_FEWEST_SAMPLES - len(samples), 0)))))
 
     def __call__(self, weights: Tree, x: Float[Array, "frames mel_bins"], context: LayerContext) -> Array:
@@ -133,7 +133,7 @@ class Qwen3Asr(Audio):
         self, weights: Tree, x: Float[Array, "frames mel_bins"], context: AudioContext
     ) -> Float[Array, "tokens width"]:
         """Runs the stem a chunk at a time, since its convolutions' inputs take a thousand times its frames' memory."""
-        chunks = x.reshape(-1, self.chunk_frames, self.mel_bins)
+        chunks = x.reshape(-1, self.chunk_frames, self.feature_size)
 
         def add_chunk(index: Array, tokens: Array) -> Array:
             return tokens.at[index].set(self.stem(weights, chunks[index], context))

@@ -18,7 +18,7 @@ from intarsia.model.blocks.norm import RMSNorm
 from intarsia.model.blocks.positions import LearnedPositions
 from intarsia.model.context import LayerContext
 from intarsia.model.modalities.audio import Audio, AudioContext, Window
-from intarsia.model.modalities.log_mel import LogMel
+from intarsia.model.modalities.extractor import FeatureExtractor
 from intarsia.model.modalities.whisper import WhisperEncoder, halved, whisper_layers, zero_from
 from intarsia.model.params import Tree
 from intarsia.model.spec import ModelSpec
@@ -51,7 +51,7 @@ def ultravox(hf: Any, language_model: ModelSpec) -> ModelSpec:
     audio = UltravoxAudio(
         hidden_size=language_model.hidden_size,
         token_id=hf.audio_token_index if hf.audio_token_index < language_model.vocab_size else 0,
-        mel_bins=tower.num_mel_bins,
+        feature_size=tower.num_mel_bins,
         whisper=WhisperEncoder.of(tower),
         stack_factor=hf.stack_factor,
         norm=_norm("ln_pre", joined_width),
@@ -85,7 +85,7 @@ class UltravoxAudio(Audio):
     def tokens_in(self, frames: int) -> int:
         return halved(frames)
 
-    def cut(self, samples: Float[np.ndarray, " samples"], log_mel: LogMel) -> list[Window]:
+    def cut(self, samples: Float[np.ndarray, " samples"], log_mel: FeatureExtractor) -> list[Window]:
         hops = max(ceil_div(len(samples), log_mel.hop_length), _FEWEST_HOPS)
         return self.in_windows(log_mel(np.pad(samples, (0, hops * log_mel.hop_length - len(samples)))))
 

@@ -18,7 +18,8 @@ _RENAMINGS = (
     (r"^(model\.)?language_model\.lm_head\.", "lm_head."),
     (r"^(model\.)?(language_model|text_model)\.(model\.|language_model\.)*", "model."),
     (r"^(model\.)?(vision_tower\.vision_model|vision_tower|vision_model|visual)\.", "vision."),
-    (r"^model\.(multi_modal_projector|connector|image_newline|audio_tower|embed_vision|vision_embedder)", r"\1"),
+    (r"^model\.(multi_modal_projector|connector|image_newline|embed_vision|vision_embedder)", r"\1"),
+    (r"^model\.(audio_tower|embed_audio)", r"\1"),
     (r"^embed_vision\.(patch_|pos_)", r"vision_embedder.\1"),
     (r"^embed_vision\.multimodal_embedder\.", "embed_vision."),
     # Mixtral has these names on the hub.

@@ -1,8 +1,9 @@
 """Defines what a family says about its audio: how a clip is cut, and how each window of it becomes rows."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from intarsia.model.modalities.context import TowerContext
+from intarsia.model.modalities.extractor import FeatureExtractor
 from intarsia.model.modalities.log_mel import LogMel
 from intarsia.model.modalities.modality import Modality
 
@@ -19,7 +21,7 @@ _FEWEST_FRAMES = 256  # The smallest bucket holds this many.
 class Window(NamedTuple):
     """A stretch of a clip that the tower encodes without the rest."""
 
-    features: Float[np.ndarray, "frames mel_bins"]
+    features: Float[np.ndarray, "frames feature_size"]
     heard: int  # This many of the frames are the clip's. Any more are only there for a convolution to read.
 
 
@@ -34,7 +36,10 @@ class AudioContext(TowerContext):
 class Audio(Modality):
     """A family's audio. As a block, it takes a window's features to its rows, in an `AudioContext`."""
 
-    mel_bins: int
+    feature_size: int  # A frame has this many features, such as mel bins.
+    # The model's processor writes these tokens around a clip's rows, so a user types neither.
+    ids_before: tuple[int, ...] = field(default=(), kw_only=True)
+    ids_after: tuple[int, ...] = field(default=(), kw_only=True)
 
     placeholder: ClassVar[str]  # This text grows into a clip's rows.
     placeholder_text: ClassVar[str]  # This is all that a user types for one clip.
@@ -56,8 +61,12 @@ class Audio(Modality):
         """Counts the tokens that pass through the tower's layers, which is what a call costs."""
 
     @abstractmethod
-    def cut(self, samples: Float[np.ndarray, " samples"], log_mel: LogMel) -> list[Window]:
+    def cut(self, samples: Float[np.ndarray, " samples"], extractor: FeatureExtractor, /) -> list[Window]:
         """Cuts a clip into windows, as the model's processor does."""
+
+    def extractor(self, written: Mapping[str, Any]) -> FeatureExtractor:
+        """Returns what makes the tower's features. `written` is the config of the model's feature extractor."""
+        return LogMel.of(written, self.feature_size)
 
     @property
     def fewest_frames(self) -> int:
@@ -75,7 +84,7 @@ class Audio(Modality):
 
     def input_specs(self, bucket: int) -> tuple[jax.ShapeDtypeStruct, ...]:
         """Returns the shapes of the features, and of the two lengths of an `AudioContext`."""
-        features = jax.ShapeDtypeStruct((self.frames_by_bucket()[bucket], self.mel_bins), np.float32)
+        features = jax.ShapeDtypeStruct((self.frames_by_bucket()[bucket], self.feature_size), np.float32)
         return features, jax.ShapeDtypeStruct((2,), np.int32)
 
     def to_call(self, window: Window) -> tuple[int, tuple[np.ndarray, ...]]:
@@ -85,6 +94,6 @@ class Audio(Modality):
         features = np.pad(window.features, [(0, frames - given), (0, 0)])
         return bucket, (features, np.array([given, window.heard], np.int32))
 
-    def in_windows(self, features: Float[np.ndarray, "frames mel_bins"]) -> list[Window]:
+    def in_windows(self, features: Float[np.ndarray, "frames feature_size"]) -> list[Window]:
         stretches = np.split(features, range(self.window_frames, len(features), self.window_frames))
         return [Window(stretch, len(stretch)) for stretch in stretches]

@@ -1,11 +1,14 @@
 """Computes Whisper's log-mel spectrogram. transformers' own needs torch, or else a Python loop over the frames."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
+
+from intarsia.model.modalities.extractor import FeatureExtractor
 
 _HIGHEST_FREQUENCY = 8000.0
 _DECADES_KEPT = 8.0  # This many are kept below the clip's loudest value.
@@ -13,13 +16,14 @@ _FRAMES_AT_ONCE = 2048  # A frame's spectrum takes many times the memory of its 
 
 
 @dataclass(frozen=True)
-class LogMel:
-    """Takes samples to log-mel features. The fields are named as in transformers' feature extractors."""
-
-    feature_size: int
-    sampling_rate: int = 16000
-    hop_length: int = 160
+class LogMel(FeatureExtractor):
     n_fft: int = 400
+
+    @classmethod
+    def of(cls, written: Mapping[str, Any], feature_size: int) -> "LogMel":
+        """Reads the sizes in the config of the model's feature extractor. Those that it leaves out are Whisper's."""
+        sizes = {size.name: written[size.name] for size in fields(cls) if size.name in written}
+        return cls(**sizes | {"feature_size": feature_size})
 
     def __call__(self, samples: Float[np.ndarray, " samples"]) -> Float[np.ndarray, "frames feature_size"]:
         """Returns one frame for each whole hop."""

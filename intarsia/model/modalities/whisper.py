@@ -46,6 +46,16 @@ def zero_from(length: Int[Array, ""], x: Float[Array, "tokens width"]) -> Float[
     return jnp.where(jnp.arange(len(x))[:, None] < length, x, 0)
 
 
+def neighbourhoods(x: Float[Array, "*places channels"], stride: int) -> Float[Array, "*strided_places inputs"]:
+    """Returns what a convolution reads at each of its places, in the order of its kernel. The edges get zeros."""
+    axes = x.ndim - 1
+    for axis, length in enumerate(x.shape[:axes]):
+        x = jnp.pad(jnp.moveaxis(x, axis, 0), [(1, 1)] + [(0, 0)] * (x.ndim - 1))
+        x = jnp.stack([x[tap : tap + length : stride] for tap in range(TAPS)], -1)
+        x = jnp.moveaxis(x, 0, axis)
+    return x.reshape(*x.shape[:axes], -1)
+
+
 @dataclass(frozen=True)
 class AttentionWithoutKeyBias(Attention):
     def params(self) -> Tree:
@@ -79,10 +89,7 @@ class Convolution(Block):
         return Linear.of(self.module, bias=True).replicated(self.outputs, self.inputs, *[TAPS] * self.axes)
 
     def __call__(self, weights: Tree, x: Float[Array, "*places inputs"], context: LayerContext) -> Array:
-        for axis, length in enumerate(x.shape[:-1]):
-            x = jnp.pad(jnp.moveaxis(x, axis, 0), [(1, 1)] + [(0, 0)] * (x.ndim - 1))
-            x = jnp.stack([x[tap : tap + length : self.stride] for tap in range(TAPS)], -1)
-            x = jnp.moveaxis(x, 0, axis)
+        x = neighbourhoods(x, self.stride)
         y = context.linear(weights, x.reshape(-1, self.inputs * TAPS**self.axes))
         return context.tokenwise.activate(ACTIVATIONS["gelu"], y).reshape(*x.shape[: self.axes], self.outputs)
 

@@ -15,7 +15,7 @@ CONFIGS = {
     **{family: tiny.CONFIGS[family] for family in ("llama", "gpt2", "mixtral", "nemotron-h", "qwen3.5")},
     **{
         f"{family} with images": lambda family=family: tiny_vision.FAMILIES[family]()[0]
-        for family in ("llava-next", "idefics3", "gemma3", "qwen", "qwen3.5", "gemma4", "gemma4-unified")
+        for family in ("llava-next", "idefics3", "gemma3", "qwen", "qwen3.5", "gemma4", "gemma4-unified", "mistral3")
     },
     "qwen2-audio": transformers.Qwen2AudioConfig,
 }

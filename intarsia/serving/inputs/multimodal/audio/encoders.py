@@ -1,7 +1,6 @@
 """Makes rows of a clip's samples, with the model's own tower or with a user's encoder."""
 
 from collections.abc import Sequence
-from dataclasses import fields
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -9,7 +8,6 @@ import numpy as np
 
 from intarsia.formats.json_file import read_json
 from intarsia.model.modalities.audio import Audio, Window
-from intarsia.model.modalities.log_mel import LogMel
 from intarsia.model.towers.bucket import AUDIO_TOWER, Bucket
 from intarsia.serving.engine.request.spans.encoding import EncoderInput, Encoding
 from intarsia.serving.engine.request.spans.host_rows import HostRows
@@ -32,16 +30,16 @@ class AudioEncoder(Protocol):
 class TowerAudioEncoder:
     def __init__(self, audio: Audio, folder: Path) -> None:
         self._audio = audio
-        self._log_mel = _read_log_mel(folder, audio.mel_bins)
-        self.sampling_rate = self._log_mel.sampling_rate
+        self._extractor = audio.extractor(_read_extractor_config(folder))
+        self.sampling_rate = self._extractor.sampling_rate
         # A trial clip is prepared now, so that no request waits for imports.
         self.prepare(np.zeros(self.sampling_rate, np.float32), "A trial clip", unlimited)
 
     def prepare(self, samples: Samples, field: str, hold: Hold) -> Encoding:
-        feature_bytes = samples.nbytes // self._log_mel.hop_length * self._log_mel.feature_size
+        feature_bytes = samples.nbytes // self._extractor.hop_length * self._extractor.feature_size
         with turn_to_decode:
             hold(2 * (samples.nbytes + feature_bytes))  # Both are copied on the way, to pad them.
-            inputs = tuple(map(self._input, self._audio.cut(samples, self._log_mel)))
+            inputs = tuple(map(self._input, self._audio.cut(samples, self._extractor)))
         rows = sum(one.rows for one in inputs)
         if not rows:
             raise InputError(f"{field} has {len(samples)} samples, too few to make one row.", field)
@@ -69,11 +67,10 @@ class UserAudioEncoder:
         return [self._own.rows_of(prepared.copy(), salt, field, hold)]  # The user's code may change what it gets.
 
 
-def _read_log_mel(folder: Path, mel_bins: int) -> LogMel:
-    """Returns Whisper's log-mel features, with any other sizes that the model's feature extractor has."""
+def _read_extractor_config(folder: Path) -> dict[str, Any]:
+    """Reads the config of the model's feature extractor, which has a file of its own or lies in the processor's."""
     written: dict[str, Any] = {}
     for path in sorted(folder.glob("*processor_config.json")):
         config = read_json(path)
         written |= config.get("feature_extractor") or config
-    sizes = {size.name: written[size.name] for size in fields(LogMel) if size.name in written}
-    return LogMel(**sizes | {"feature_size": mel_bins})
+    return written

@@ -4,6 +4,8 @@ import hashlib
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from intarsia.model.modalities.audio import Audio
 from intarsia.serving.config.engine import EngineConfig
 from intarsia.serving.engine.batch.limits import Limits
@@ -49,6 +51,15 @@ class AudioReader(MediaReader[Any]):
         return split_clips(given, self._limits.hidden_size, field)
 
     def plan(self, part: DataPart, context: PromptContext) -> list[Segment]:
+        """Returns the clip's rows, with any tokens that the model puts around them."""
+        rows = self._segments_of_rows(part, context)
+        if self.audio is None:
+            return rows
+        before = Segment(part.field, ids=np.array(self.audio.ids_before, np.int32))
+        after = Segment(part.field, ids=np.array(self.audio.ids_after, np.int32))
+        return list(filter(len, [before, *rows, after]))
+
+    def _segments_of_rows(self, part: DataPart, context: PromptContext) -> list[Segment]:
         field = part.field
         salt = context.cache_salt
         clip = self._single(part)
@@ -123,7 +134,9 @@ class AudioReader(MediaReader[Any]):
 
     def _require_encoder(self, field: str) -> AudioEncoder:
         if self._encoder is None:
-            raise InputError(f"{field} is sound, but limit_mm_per_prompt is 0: only embeddings are accepted.", field)
+            is_allowed = self._options.media_limit(self.kind)
+            cause = "the model's weights lack its audio tower" if is_allowed else "limit_mm_per_prompt is 0"
+            raise InputError(f"{field} is sound, but {cause}: only embeddings are accepted.", field)
         return self._encoder
 
 

@@ -20,7 +20,7 @@ class ImageRows:
     Attributes:
         rows: `(N, hidden)` floats, from after the projector. On Qwen3-VL each is followed by its deepstack features.
         positions: `(N, 3)` integers: the tile, y and x of each row.
-        grid_thw: The grid of the whole image. It counts patches on the Qwens and Gemma 4, and tiles elsewhere.
+        grid_thw: The grid of the whole image. It counts patches on the Qwens, Mistral 3 and Gemma 4, and else tiles.
         scores: `(N,)` floats: the attention that each row's patches get in the tower's last layer. None unless
             `encode_images` was asked for them.
     """

@@ -23,7 +23,9 @@ def attention_weights(reference, layer):
 
     def spy(q, k, v, attn_mask=None, scale=None, **options):
         scores = q @ k.repeat_interleave(q.shape[1] // k.shape[1], 1).mT * (scale or q.shape[-1] ** -0.5)
-        seen.append((scores if attn_mask is None else scores.masked_fill(~attn_mask, -torch.inf)).softmax(-1))
+        if attn_mask is not None:
+            scores = scores + attn_mask if attn_mask.is_floating_point() else scores.masked_fill(~attn_mask, -torch.inf)
+        seen.append(scores.softmax(-1))
         return original(q, k, v, attn_mask=attn_mask, scale=scale, **options)
 
     def use(function):
@@ -47,8 +49,8 @@ def pooled(by_patch, height, width, merge):
 
 def expected_scores(reference, rows):
     family = reference.family
-    # LLaVA takes its features from the last layer but one.
-    seen, inputs = attention_weights(reference, -2 if family.startswith("llava") else -1)
+    # These take their features from the last layer but one.
+    seen, inputs = attention_weights(reference, -2 if family.startswith(("llava", "mistral3")) else -1)
     if family == "llava":
         return seen[0][0, :, 0, 1:].mean(0)
     if family == "llava-next":
@@ -58,7 +60,7 @@ def expected_scores(reference, rows):
         side = int(seen[0].shape[-1] ** 0.5)
         return pooled(seen[0].mean((1, 2)), side, side, 2)
     _, height, width = rows.grid_thw
-    if family.startswith("gemma4"):
+    if family.startswith(("gemma4", "mistral3")):
         return pooled(seen[0][0, :, : height * width, : height * width].mean((0, 1)), height, width, 2)
     by_row = torch.cat([window[0].mean(0).sum(0) for window in seen]).reshape(-1, 4).sum(1) / (height * width)
     if family == "qwen":  # Its last layer has windows here.
@@ -67,7 +69,7 @@ def expected_scores(reference, rows):
 
 
 @pytest.mark.parametrize(
-    "family", quick_and_slow(["llava", "llava-next", "idefics3", "qwen", "qwen3-vl"], ["gemma3", "gemma4"])
+    "family", quick_and_slow(["llava", "llava-next", "idefics3", "qwen", "qwen3-vl", "mistral3"], ["gemma3", "gemma4"])
 )
 def test_scores_are_the_attention_that_each_row_gets(vision_of, family):
     llm, reference = vision_of(family)
