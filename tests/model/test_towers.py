@@ -53,6 +53,15 @@ def test_a_long_clip_is_heard_to_its_end(audio_of, family, seconds):
     np.testing.assert_allclose(rows, rows_of_windows(reference.model, reference.features([sound]), 3000), 0, 1e-3)
 
 
+@pytest.mark.parametrize("seconds", [5, 10, 30])
+def test_each_bucket_of_the_conformer_at_its_published_width(audio_of, seconds):
+    """XLA fuses large reductions in another way than small ones, and has got one of those wrong."""
+    llm, reference = audio_of("gemma4-wide")
+    sound = clip(seconds)
+    [rows] = llm.encode_audio(sound)
+    np.testing.assert_allclose(rows, rows_of_windows(reference.model, reference.features([sound]), 3000), 0, 1e-3)
+
+
 def test_a_clip_without_a_whole_frame_is_refused(audio_of):
     with pytest.raises(InputError, match="160 samples, too few to make one row"):
         audio_of("gemma4")[0].generate(hearing(clip(0.01)))

@@ -87,7 +87,7 @@ def save_model(family, folder):
     torch.manual_seed(0)
     if family in PROJECTORS:
         return _save_ultravox(folder, PROJECTORS[family])
-    if family in GEMMAS:
+    if family.startswith("gemma4"):
         return _save_gemma(family, folder)
     if family == "qwen2-audio":
         tower = _WHISPER | {"max_source_positions": 150}
@@ -107,6 +107,10 @@ def _save_gemma(family, folder):
         config = transformers.Gemma4Config(audio_config=_CONFORMER, text_config=_text("gemma4-shared"), **_GEMMA_IDS)
         sizes = {"min_frequency": 50.0, "max_frequency": 7000.0, "mel_floor": 0.01}
         extractor = transformers.Gemma4AudioFeatureExtractor(MEL_BINS, **sizes)
+    elif family == "gemma4-wide":  # This has one layer of the published tower.
+        tower = {"num_hidden_layers": 1}
+        config = transformers.Gemma4Config(audio_config=tower, text_config=_text("gemma4-shared"), **_GEMMA_IDS)
+        extractor = transformers.Gemma4AudioFeatureExtractor()
     else:
         text = tiny_vision.unified_text()
         embedder = {"audio_embed_dim": 600, "rms_norm_eps": 0.01}
@@ -283,7 +287,8 @@ class Gemma:
         self.model = transformers.AutoModelForMultimodalLM.from_pretrained(folder).requires_grad_(False)
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         self.extractor = transformers.AutoFeatureExtractor.from_pretrained(folder)
-        self.processor = transformers.Gemma4Processor if family == "gemma4" else transformers.Gemma4UnifiedProcessor
+        is_unified = family == "gemma4-unified"
+        self.processor = transformers.Gemma4UnifiedProcessor if is_unified else transformers.Gemma4Processor
 
     def features(self, clips):
         return self.extractor(clips, truncation=False, return_tensors="pt")
@@ -303,7 +308,7 @@ def _joined(tensors):
 
 
 def reference_for(family, folder):
-    if family in GEMMAS:
+    if family.startswith("gemma4"):
         return Gemma(family, folder)
     return Ultravox(folder) if family in PROJECTORS else Qwen(family, folder)
 

@@ -21,6 +21,7 @@ from intarsia.model.modalities.whisper import TAPS, halved, neighbourhoods, zero
 from intarsia.model.params import Param, Role, Tree
 from intarsia.model.stack import Stack
 from intarsia.ops.attention.contract import LOWEST_SCORE
+from intarsia.ops.dtypes import precision_for
 
 _NORM_EPS = 1e-6  # Only the norms beside a convolution have the config's.
 _LONGEST_TIMESCALE = 1e4
@@ -143,11 +144,14 @@ class LocalAttention(Block):
         sinusoids = jnp.asarray(self._sinusoids(), x.dtype)
         by_distance = self._by_head(replace(context, live=None).linear(weights["distances"], sinusoids))
 
-        scores = (q * (_delayed(k, self.window) + by_distance[:, None])).sum(3)
+        keys = jnp.stack(_delayed(k, self.window), axis=1) + by_distance
+        values = jnp.stack(_delayed(v, self.window), axis=1)
+        # Written as a product and a sum, the scores of a long clip come out wrong on the CPU in jax 0.10.2.
+        scores = jnp.einsum("thd,twhd->thw", q, keys, precision=precision_for(q.dtype))
         scores = self.soft_cap * jnp.tanh(scores / self.soft_cap)
-        is_in_clip = np.arange(self.window)[:, None] <= np.arange(len(x))
-        shares = jax.nn.softmax(jnp.where(is_in_clip[..., None], scores, LOWEST_SCORE), axis=0)
-        y = (shares[..., None] * _delayed(v, self.window)).sum(0)
+        is_in_clip = np.arange(self.window) <= np.arange(len(x))[:, None, None]
+        shares = jax.nn.softmax(jnp.where(is_in_clip, scores, LOWEST_SCORE))
+        y = jnp.einsum("thw,twhd->thd", shares, values, precision=precision_for(v.dtype))
 
         y = self.out(weights["out"], y.reshape(x.shape).astype(x.dtype), context)
         return self.post_norm(weights["post_norm"], y, context)
@@ -192,9 +196,9 @@ class LightConvolution(Block):
     def __call__(self, weights: Tree, x: Float[Array, "tokens width"], context: LayerContext) -> Array:
         x = self.norm(weights["norm"], x, context)
         gated = jax.nn.glu(self.start(weights["start"], x, context).astype(jnp.float32))
-        by_distance = weights["filters"][::-1, None]  # The last tap is for the token itself.
-        x = (_delayed(gated, self.taps) * by_distance).sum(0).astype(x.dtype)
-        x = self.inner_norm(weights["inner_norm"], x, context)
+        taps = weights["filters"][::-1]  # The last one is for the token itself.
+        convolved = sum(tap * earlier for tap, earlier in zip(taps, _delayed(gated, self.taps), strict=True))
+        x = self.inner_norm(weights["inner_norm"], jnp.asarray(convolved, x.dtype), context)
         return self.end(weights["end"], context.tokenwise.activate(ACTIVATIONS[self.activation], x), context)
 
 
@@ -272,10 +276,10 @@ def _clamped_norm(hf: Any, module: str) -> ClampedNorm:
     return ClampedNorm(module, hf.hidden_size, _NORM_EPS, bound=hf.gradient_clipping)
 
 
-def _delayed(x: Float[Array, "tokens *width"], distances: int) -> Float[Array, "distances tokens *width"]:
+def _delayed(x: Float[Array, "tokens *width"], distances: int) -> list[Float[Array, "tokens *width"]]:
     """Returns, for each distance, what lies that far before each token. Before the first, there are zeros."""
     padded = jnp.pad(x, [(distances - 1, 0)] + [(0, 0)] * (x.ndim - 1))
-    return jnp.stack([padded[start : start + len(x)] for start in reversed(range(distances))])
+    return [padded[start : start + len(x)] for start in reversed(range(distances))]
 
 
 def _check_supported(hf: Any) -> None:
