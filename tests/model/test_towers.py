@@ -81,7 +81,7 @@ def test_pictures_on_pallas_and_two_devices(start, vision_folder_of, vision_of, 
 
 
 def test_the_conformer_on_pallas_and_two_devices(start, audio_folder_of, audio_of):
-    prompt = hearing(sound := clip(1.3))
+    prompt = hearing(sound := clip(1.31))  # With 130 frames, the second convolution reads past the clip's end.
     [output] = start(audio_folder_of("gemma4"), **ON_PALLAS).generate(prompt, greedy(4))
     tiny_audio.assert_same(audio_of("gemma4")[1], output, prompt["prompt"], [sound])
 
