@@ -67,6 +67,7 @@ def test_a_tower_that_we_lack_leaves_the_language_model(vision_folder_of, caplog
     assert spec.vision is None and "vision_feature_layer [-1] is not supported" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lacks", ["tower", "image processor"])
 def test_a_checkpoint_for_text_alone_still_loads(start, vision_folder_of, vision_of, tmp_path, lacks):
     folder = shutil.copytree(vision_folder_of("mistral3"), tmp_path / "model")
