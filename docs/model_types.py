@@ -26,7 +26,7 @@ _REAL_WEIGHTS = {
 }
 # The default configs of these do not show all that they may have.
 _BY_HAND = {
-    **dict.fromkeys(["gemma4", "gemma4_unified"], "images; by size, audio and experts"),
+    **dict.fromkeys(["gemma4", "gemma4_unified"], "images, video; by size, audio and experts"),
     **dict.fromkeys(["gemma4_text", "gemma4_unified_text"], "by size, experts"),
     "glm4_moe": "experts",
     "kimi_k2": "experts, latent attention",

@@ -42,6 +42,10 @@ _SERIAL_OPTIONS: dict[str, Any] = {
     # The schedule is for memory, and not for running operations side by side.
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
 }
+# Older versions give a CPU's sums to YNNPACK, which gets some of them wrong, such as a scaled sum of products with a
+# broadcast. This leaves it only the matrix products.
+_ONLY_PRODUCTS: dict[str, Any] = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+_CPU_OPTIONS = _ONLY_PRODUCTS if jax.__version_info__ < (0, 12, 1) else {}
 # JAX and pickle raise these for a program that they cannot store. The AttributeError is for a program that calls back
 # into Python, since it holds a local function.
 _UNSERIALIZABLE = (pickle.PicklingError, AttributeError, NotImplementedError, ValueError, jax.errors.JaxRuntimeError)
@@ -93,9 +97,9 @@ class Program:
             return jitted.trace(*arguments).lower(lowering_platforms=platforms)
 
     def compile(self, mesh: Mesh) -> Compiled:
-        if mesh.devices.flat[0].platform == "gpu":
-            return self.lower(mesh).compile(self.gpu_options)
-        return self.lower(mesh).compile(_SERIAL_OPTIONS if self.is_serial else None)
+        cpu_options = _CPU_OPTIONS | _SERIAL_OPTIONS if self.is_serial else _CPU_OPTIONS
+        by_platform = {"cpu": cpu_options, "gpu": self.gpu_options}
+        return self.lower(mesh).compile(by_platform.get(mesh.devices.flat[0].platform) or None)
 
 
 class _Prepared(NamedTuple):

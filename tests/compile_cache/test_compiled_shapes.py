@@ -10,6 +10,7 @@ import pytest
 
 from intarsia import SamplingParams
 from intarsia.compile_cache import events
+from intarsia.compile_cache.programs import Program
 from intarsia.model.config.hf_config import read_config
 from intarsia.serving.config.engine import EngineConfig
 from intarsia.serving.worker import sizing
@@ -172,3 +173,16 @@ def test_mixed_traffic_with_every_option_compiles_nothing(llm, reference):
     assert events.compilations() == before
     jax.numpy.ones(12345).sum()  # the counter does see an eager operation
     assert events.compilations() > before
+
+
+def test_a_scaled_sum_of_broadcast_products_is_right(fully_optimised):
+    """jax 0.10 gets it wrong on a CPU by default, and a user's hook or encoder may well have one."""
+    random = np.random.default_rng(0)
+    arrays = random.standard_normal((6000, 128), np.float32), random.standard_normal((12, 6000, 128), np.float32)
+
+    def scores(queries, keys):
+        return (queries * keys).sum(-1) / 50
+
+    specs = tuple(jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays)
+    compiled = Program("scores", scores, (), specs).compile(cpu_mesh())
+    np.testing.assert_allclose(compiled(*arrays), scores(*arrays), atol=1e-5)

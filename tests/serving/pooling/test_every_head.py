@@ -17,7 +17,7 @@ from intarsia.serving.pooling.abilities import Abilities
 from intarsia.serving.pooling.sentence_model import SentenceModel
 from intarsia.serving.worker.startup.bootstrap import set_up
 from tests.conftest import SMALL, VISION
-from tests.support import tiny, tiny_audio, tiny_types, tiny_vision
+from tests.support import tiny, tiny_audio, tiny_types, tiny_vision, video_files
 from tests.support.docs import ROOT
 from tests.support.reference import Reference, greedy
 from tests.support.tiny import HIDDEN, PAD
@@ -32,6 +32,7 @@ from tests.support.tiny_heads import (
     save_classifier,
     templated,
 )
+from tests.support.tiny_video import VideoReference
 
 pytestmark = pytest.mark.slow
 
@@ -336,3 +337,17 @@ def test_a_clip_is_ranked(start, audio_folder_of):
         [output] = llm.score("q", document, pooling_params=LOGITS)
     assert output.prompt_token_ids == list(ids)
     assert_close(output.outputs.score, logits[-1, 70] - logits[-1, 3])
+
+
+def test_a_video_is_ranked(start, video_folder_of, tmp_path):
+    folder = video_folder_of("qwen3-vl")
+    clip = tmp_path / "clip.mp4"
+    clip.write_bytes(video_files.write(video_files.moving(12), fps=4))
+    reference = VideoReference(folder)
+    inputs = reference.inputs("q<start><|video|><end>", [clip])
+    logprobs = reference.logprobs(inputs)[-1]
+    with start(folder, max_model_len=400, hf_overrides={"classifier_from_token": [3, 70]}) as llm:
+        for video in ({"type": "video", "video": clip}, *llm.encode_videos(clip)):
+            [output] = llm.score("q", {"content": [video]}, pooling_params=LOGITS)
+            assert output.prompt_token_ids == inputs["input_ids"][0].tolist()
+            assert_close(output.outputs.score, logprobs[70] - logprobs[3])
