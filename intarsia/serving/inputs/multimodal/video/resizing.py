@@ -13,6 +13,7 @@ from jaxtyping import UInt8
 from PIL import Image
 
 from intarsia.model.modalities.video import Size
+from intarsia.serving.thread_pools.shares import in_shares
 
 _WEIGHT_BITS = 15
 _MOST_FRACTION_BITS = 22
@@ -48,12 +49,17 @@ def _resize_lines(lines: UInt8[np.ndarray, "before n"], after: int, resample: in
         return lines
     weights, fraction_bits = _weights(len(lines), after, resample)
     resized = np.empty((after, lines.shape[1]), np.uint8)
-    for start in range(0, lines.shape[1], _STRIP):
-        strip = slice(start, start + _STRIP)
-        sums = weights @ lines[:, strip].astype(np.int32, order="C")
-        sums += 1 << (fraction_bits - 1)
-        sums >>= fraction_bits
-        resized[:, strip] = sums.clip(0, 255, out=sums)
+
+    def filter_strips(starts: range) -> list[None]:
+        for start in starts:
+            strip = slice(start, start + _STRIP)
+            sums = weights @ lines[:, strip].astype(np.int32, order="C")
+            sums += 1 << (fraction_bits - 1)
+            sums >>= fraction_bits
+            resized[:, strip] = sums.clip(0, 255, out=sums)
+        return []
+
+    in_shares(filter_strips, range(0, lines.shape[1], _STRIP), total_bytes=weights.nnz * lines.shape[1])
     return resized
 
 
