@@ -17,11 +17,11 @@ class Ladder:
     sizes: tuple[int, ...]
 
     @classmethod
-    def up_to(cls, limit: int, small: tuple[int, ...]) -> "Ladder":
-        """Returns a ladder of the `small` sizes, then doublings, and last the limit itself."""
+    def up_to(cls, limit: int, small: tuple[int, ...], growth: int = 2) -> "Ladder":
+        """Returns a ladder of the `small` sizes, then each `growth` times the last, and then the limit itself."""
         sizes = list(small)
         while sizes[-1] < limit:
-            sizes.append(2 * sizes[-1])
+            sizes.append(growth * sizes[-1])
         below_limit = [size for size in sizes if size < limit]
         return cls((*below_limit, limit))
 
@@ -40,6 +40,14 @@ class Ladder:
             if _FIRST_HALFWAY_BUCKET <= halfway < budget:
                 sizes.add(halfway)
         return cls(tuple(sorted(sizes)))
+
+    @classmethod
+    def for_entries(cls, limit: int, platform: str) -> "Ladder":
+        """Returns the ladder for the sampler's entries.
+
+        A CPU's sampler skips padding, and so needs few sizes. An accelerator takes as long over 16 entries as over one.
+        """
+        return cls.up_to(limit, (1, 16), growth=4) if platform == "cpu" else cls.up_to(limit, (16,))
 
     @property
     def top(self) -> int:

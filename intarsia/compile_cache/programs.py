@@ -45,7 +45,12 @@ _SERIAL_OPTIONS: dict[str, Any] = {
 # Older versions give a CPU's sums to YNNPACK, which gets some of them wrong, such as a scaled sum of products with a
 # broadcast. This leaves it only the matrix products.
 _ONLY_PRODUCTS: dict[str, Any] = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
-_CPU_OPTIONS = _ONLY_PRODUCTS if jax.__version_info__ < (0, 12, 1) else {}
+# Where XLA still has its older emitters, they compile in two thirds of the time, and their code is as fast.
+_OLDER_EMITTERS: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 1}
+_CPU_OPTIONS = {
+    **(_ONLY_PRODUCTS if jax.__version_info__ < (0, 12, 1) else {}),
+    **(_OLDER_EMITTERS if jax.__version_info__ < (0, 11) else {}),
+}
 # JAX and pickle raise these for a program that they cannot store. The AttributeError is for a program that calls back
 # into Python, since it holds a local function.
 _UNSERIALIZABLE = (pickle.PicklingError, AttributeError, NotImplementedError, ValueError, jax.errors.JaxRuntimeError)

@@ -86,8 +86,6 @@ def limits_for_one_page(options: EngineConfig, model: ServedModel, room: Adapter
     spec = model.spec
     # With fewer than 16 entries, prompt logprobs would read the head once for every few positions.
     most_entries = min(max(sizes.slots, 16), sizes.token_budget)
-    # An accelerator takes as long over 16 entries as over one.
-    small_buckets = (1, 4, 16) if model.on_cpu else (16,)
     limits = Limits(
         vocab_size=spec.vocab_size,
         hidden_size=spec.hidden_size,
@@ -98,7 +96,7 @@ def limits_for_one_page(options: EngineConfig, model: ServedModel, room: Adapter
         page_size=model.attention.page_size,
         pages=1,
         token_buckets=Ladder.for_tokens(sizes.token_budget, model.platform),
-        sampler_buckets=Ladder.up_to(most_entries, small_buckets),
+        sampler_buckets=Ladder.for_entries(most_entries, model.platform),
         kv_windows=model.cache_layout.windows,
         has_state=bool(model.cache_layout.recurrent_depths),
         state_snapshots=sizes.snapshots,
