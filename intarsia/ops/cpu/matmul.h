@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <array>
 #include <numeric>
 
 #include "arithmetic.h"
@@ -49,6 +50,24 @@ constexpr int64_t kMinTasksPerThread = 4;
 constexpr int64_t kChunkRows = 768;  // which stay in L2 while the tiles pass
 constexpr int kKeepAheadBytes = 4096;
 
+// A core reads several runs of addresses at once up to half again as fast as it reads one. So a task that waits for
+// memory has several panels, and takes a short stretch of each in turn.
+constexpr int kStreams = 4;
+constexpr int64_t kStretchSlices = 128 / kLanes;  // about a kilobyte
+
+struct Streams {
+  int64_t first, stride;
+  int count;
+
+  int64_t panel(int stream) const { return first + std::min(stream, count - 1) * stride; }
+
+  // Returns a reader for each stream. Those past the count are not to be used.
+  template <class Open> INLINE auto open_all(Open open) const {
+    static_assert(kStreams == 4);
+    return std::array{open(panel(0)), open(panel(1)), open(panel(2)), open(panel(3))};
+  }
+};
+
 // Group g is the next `group_sizes[g]` tokens, and belongs to matrix `first_matrix + g`. A dense layer is one group.
 struct Batch {
   int64_t first_matrix;
@@ -62,6 +81,23 @@ struct Batch {
     int64_t even_share = tokens() * panels / (kMinTasksPerThread * thread_pool->threads());
     std::vector<Block> blocks = cut_into_blocks(std::clamp(even_share, kMinBlock, kMaxBlock));
     parallel_for(blocks.size() * panels, [&](int64_t task) { f(blocks[task / panels], task % panels); });
+  }
+
+  bool is_all_streamed() const {
+    return std::all_of(group_sizes, group_sizes + groups, [](int32_t size) { return size <= kMaxStreamed; });
+  }
+
+  // Calls f(block, streams). Each thread's share of a matrix is cut into runs, which its tasks walk side by side.
+  template <class F> void for_each_streamed_task(int64_t panels, F f) const {
+    std::vector<Block> blocks = cut_into_blocks(kMaxStreamed);
+    int64_t shares = std::min<int64_t>(thread_pool->threads(), panels);
+    int64_t stride = ceil_div(ceil_div(panels, shares), kStreams);
+    parallel_for(blocks.size() * shares * stride, [&](int64_t task) {
+      int64_t share = task / stride % shares;
+      int64_t first = panels * share / shares + task % stride;
+      int count = ceil_div(panels * (share + 1) / shares - first, stride);
+      if (count) f(blocks[task / stride / shares], Streams{first, stride, count});
+    });
   }
 
   std::vector<Block> cut_into_blocks(int64_t block_tokens) const {
@@ -169,12 +205,16 @@ template <class Panel, class Math> class Matmul {
       : stack_(stack), inputs_(x, tokens, stack.depth), out_(out) {}
 
   void run(const Batch& batch) const {
+    if (batch.is_all_streamed())
+      return batch.for_each_streamed_task(stack_.panels_per_matrix(), [&](const Block& block, Streams streams) {
+        with_constant<kMaxStreamed>(block.tokens, [&](auto lines) { stream<lines.value>(block, streams); });
+      });
     batch.for_each_task(stack_.panels_per_matrix(), [&](const Block& block, int64_t index) {
       constexpr int kMost = std::max(kMaxStreamed, kMaxStreamedInParts);
       if (block.tokens > kMost) return multiply_unpacked(block, index);
       with_constant<kMost>(block.tokens, [&](auto lines) {
         if constexpr (lines.value > kMaxStreamed) stream_in_parts<lines.value>(block, index);
-        else stream<lines.value>(block, index);
+        else stream<lines.value>(block, {index, 0, 1});
       });
     });
   }
@@ -184,16 +224,22 @@ template <class Panel, class Math> class Matmul {
   static constexpr int kRowsPerSlice = 2 / Math::kDepths;
 
   // A few tokens wait for memory, so each slice is used as it arrives.
-  template <int Lines> NOINLINE void stream(const Block& block, int64_t index) const {
-    Panel panel = stack_.open(block.matrix, index);
-    const uint32_t* words = inputs_.line(block.start);
-    Sum tile[Lines][kPanelVecs] = {};
-    for (int64_t left = stack_.slices(); left; --left)
-      read_slice<Math>(panel, [&](auto row) INLINED { add_row<Math>(tile, words++, inputs_.stride, row); });
-
-    Sum sums[Lines * kPanelVecs];
-    store_tile(tile, sums);
-    write(panel, index, block.start, Lines, sums);
+  template <int Lines> NOINLINE void stream(const Block& block, Streams streams) const {
+    auto panels = streams.open_all([&](int64_t index) INLINED { return stack_.open(block.matrix, index); });
+    Sum sums[kStreams][Lines * kPanelVecs] = {};
+    int64_t stride = inputs_.stride;
+    for (int64_t first = 0; first < stack_.slices(); first += kStretchSlices)
+      for (int i = 0; i < streams.count; ++i) {
+        Panel panel = panels[i];  // in registers
+        const uint32_t* words = inputs_.line(block.start) + first * kRowsPerSlice;
+        Sum tile[Lines][kPanelVecs];
+        load_tile(tile, sums[i], /*as_zeros=*/false);
+        for (int64_t left = std::min(kStretchSlices, stack_.slices() - first); left; --left)
+          read_slice<Math>(panel, [&](auto row) INLINED { add_row<Math>(tile, words++, stride, row); });
+        store_tile(tile, sums[i]);
+        panels[i] = panel;
+      }
+    for (int i = 0; i < streams.count; ++i) write(panels[i], streams.panel(i), block.start, Lines, sums[i]);
   }
 
   // A draft's tokens wait for memory too. Each part of a short stretch is unpacked as it is used, and never stored.

@@ -26,15 +26,23 @@ template <class Codes, class Math> class ScaledMatmul {
   }
 
   void run(const Batch& batch) const {
+    auto stream_any = [&](const Block& block, Streams streams) {
+      with_constant<kMaxStreamed>(block.tokens, [&](auto lines) { stream<lines.value>(block, streams); });
+    };
+    if (batch.is_all_streamed()) return batch.for_each_streamed_task(panels_per_matrix(), stream_any);
     batch.for_each_task(panels_per_matrix(), [&](const Block& block, int64_t index) {
-      if (block.tokens > kMaxStreamed) return multiply_unpacked(block, index);
-      with_constant<kMaxStreamed>(block.tokens, [&](auto lines) { stream<lines.value>(block, index); });
+      if (block.tokens > kFewTokens) return multiply_unpacked(block, index);
+      for (int64_t done = 0; done < block.tokens; done += kMaxStreamed)
+        stream_any({block.matrix, block.start + done, block.tokens - done}, {index, 0, 1});
     });
   }
 
  private:
   using Sum = typename Math::Sum;
   static constexpr bool kHasZeroPoints = Codes::kZeroPoint != 0;
+  // Integer sums are exact, so a zero point may be subtracted from a group's sum or from each of its codes.
+  static constexpr bool kIsExact = std::is_same_v<Math, IntegerMath>;
+  static constexpr int kFewTokens = 4;  // for which reading a panel again is quicker than unpacking it
   // Intel's processors are slow with subnormal numbers, and every tile would meet them again. This makes FP8's normal.
   static constexpr float kLift = std::is_same_v<Codes, Fp8Codes> ? 8 : 1;
   static constexpr int kStreamAheadBytes = std::max(2048, kAheadBytes);
@@ -60,20 +68,25 @@ template <class Codes, class Math> class ScaledMatmul {
       Sum sum = {};
       for (int64_t row = 0; row < group_rows_; row += kLanes)
         sum = Math::add(sum, (Words)load_up_to(words + row, group_rows_ - row), Words{} + Math::kOnes);
-      input_totals_[token * groups_ + group] = sum_of(Math::finish(sum));
+      input_totals_[token * groups_ + group] = sum_of(Math::finish(sum));  // exact for integers, which stay below 2^24
     }
   }
 
   // Adds one group's sums to the totals, from their vector `first_vec` on. A line of totals is as wide as a panel.
-  template <int Lines, int Vecs>
+  template <bool HasZeroPoints, int Lines, int Vecs>
   INLINE void add_group(const Sum (&tile)[Lines][Vecs], const Factors& factors, int first_vec, int64_t first_token,
                         int64_t group, Vec* totals) const {
     UNROLL for (int line = 0; line < Lines; ++line)
       UNROLL for (int v = 0; v < Vecs; ++v) {
         Vec sum = Math::finish(tile[line][v]);
-        if constexpr (kHasZeroPoints) {
+        if constexpr (HasZeroPoints) {
           Vec input_total = splat(input_totals_[(first_token + line) * groups_ + group]);
-          sum = multiply_add(-factors.zero_points[first_vec + v], input_total, sum);
+          Vec zero_points = factors.zero_points[first_vec + v];
+          if constexpr (kIsExact) {
+            sum = Math::finish(tile[line][v] - (Words)to_nearest(zero_points) * (Words)to_nearest(input_total));
+          } else {
+            sum = multiply_add(-zero_points, input_total, sum);
+          }
         }
         Vec& total = totals[line * kPanelVecs + first_vec + v];
         total = multiply_add(sum, factors.scales[first_vec + v], total);
@@ -81,21 +94,30 @@ template <class Codes, class Math> class ScaledMatmul {
   }
 
   // A few tokens wait for memory, so each slice is used as it arrives.
-  template <int Lines> NOINLINE void stream(const Block& block, int64_t index) const {
-    ScaledPanel<Codes> panel = open(block.matrix, index);
+  template <int Lines> NOINLINE void stream(const Block& block, Streams streams) const {
+    auto panels = streams.open_all([&](int64_t index) INLINED { return open(block.matrix, index); });
+    Vec totals[kStreams][Lines * kPanelVecs] = {};
+    int64_t stretch = ceil_div(2 * kStretchSlices, stack_.grouping.size / 2);  // in groups
+    for (int64_t first = 0; first < groups_; first += stretch)
+      for (int i = 0; i < streams.count; ++i)
+        stream_groups<Lines>(panels[i], block.start, first, std::min(first + stretch, groups_), totals[i]);
+    for (int i = 0; i < streams.count; ++i) write(panels[i], streams.panel(i), block.start, Lines, totals[i]);
+  }
+
+  template <int Lines>
+  INLINE void stream_groups(ScaledPanel<Codes>& from, int64_t token, int64_t first, int64_t end, Vec* totals) const {
+    ScaledPanel<Codes> panel = from;  // in registers
     panel.ahead_bytes = kStreamAheadBytes;
-    const uint32_t* words = inputs_.line(block.start);
+    const uint32_t* words = inputs_.line(token) + first * group_rows_;
     int64_t stride = inputs_.stride;
-    int64_t slices = stack_.grouping.size / 2;
-    Vec totals[Lines * kPanelVecs] = {};
-    for (int64_t group = 0; group < groups_; ++group) {
+    for (int64_t group = first; group < end; ++group) {
       Sum tile[Lines][kPanelVecs] = {};
-      int64_t left = slices;
+      int64_t left = stack_.grouping.size / 2;
       do read_slice<Math>(panel, [&](auto row) INLINED { add_row<Math>(tile, words++, stride, row); });
       while (--left);
-      add_group(tile, panel.next_factors(), 0, block.start, group, totals);
+      add_group<kHasZeroPoints>(tile, panel.next_factors(), 0, token, group, totals);
     }
-    write(panel, index, block.start, Lines, totals);
+    from.position = panel.position;
   }
 
   // More tokens wait for arithmetic, so each chunk of the panel is unpacked once for all their tiles.
@@ -136,8 +158,18 @@ template <class Codes, class Math> class ScaledMatmul {
         });
       chunk.factors[group] = panel.next_factors();
       for (Vec& scales : chunk.factors[group].scales) scales /= kLift;
+      if constexpr (kIsExact) subtract_zero_points(chunk.factors[group], chunk.rows - group_rows_ * kPanelVecs);
     }
     from = panel;
+  }
+
+  INLINE void subtract_zero_points(const Factors& factors, Words* rows) const {
+    UNROLL for (int v = 0; v < kPanelVecs; ++v) {
+      Words zero_points = (Words)to_nearest(factors.zero_points[v]);
+      Pairs twice = (Pairs)(zero_points | zero_points << 16);
+      for (int64_t row = 0; row < group_rows_; ++row)
+        rows[row * kPanelVecs + v] = (Words)((Pairs)rows[row * kPanelVecs + v] - twice);
+    }
   }
 
   static INLINE Words lifted(Words row) { return kLift == 1 ? row : (Words)((Vec)row * kLift); }
@@ -154,7 +186,7 @@ template <class Codes, class Math> class ScaledMatmul {
         add_row<Math>(tile, words++, stride, [&](int v) INLINED { return rows[v]; });
         rows += kPanelVecs;
       } while (--left);
-      add_group(tile, chunk.factors[group], first_vec, token, chunk.first_group + group, totals);
+      add_group<kHasZeroPoints && !kIsExact>(tile, chunk.factors[group], first_vec, token, chunk.first_group + group, totals);
     }
   }
 

@@ -66,9 +66,7 @@ class TwelveBitPanel : public Cursor<3 * kVecBytes> {
   INLINE TwelveBitPanel(const uint8_t* panel, const uint8_t* side, int64_t slices)
       : Cursor{panel + header_bytes(slices)} {
     const Header& header = *reinterpret_cast<const Header*>(panel);
-    uint8_t tables[kVecBytes];
-    UNROLL for (int at = 0; at < kVecBytes; at += kCodes) std::memcpy(tables + at, header.table, kCodes);
-    table_ = load<Bytes>(tables);
+    table_ = in_every_run(header.table);
     outlier_ = reinterpret_cast<const Outlier*>(&header + 1);
     side_ = header.is_coded ? nullptr : side;
   }

@@ -133,7 +133,7 @@ INLINE uint64_t float_mode() {
 // A table of 16 bytes, as `look_up` takes it.
 INLINE Bytes in_every_run(const uint8_t* table) {
   uint8_t runs[kVecBytes];
-  UNROLL for (int at = 0; at < kVecBytes; ++at) runs[at] = table[at % 16];
+  UNROLL for (int at = 0; at < kVecBytes; at += 16) std::memcpy(runs + at, table, 16);
   return load<Bytes>(runs);
 }
 
