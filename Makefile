@@ -24,6 +24,9 @@ GPU_PACKAGES := build/gpu-packages
 BROUGHT_ALONG = $(wildcard $(GPU_PACKAGES)/$(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_python_version())'))
 # transformers' video processors need this. It lies apart, since its compiled half does not load beside a CPU's torch.
 TORCHVISION := $(VENV)/torchvision
+# A wheel's kernels are built on the headers of the oldest jaxlib that pyproject.toml allows.
+OLDEST_JAXLIB := build/jaxlib-0.10.2
+DIST ?= dist
 PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 # Tiny models spend their time compiling. The real ones' tests switch LLVM's optimiser back on.
 QUICK := JAX_DISABLE_MOST_OPTIMIZATIONS=1
@@ -43,7 +46,7 @@ FOR_TARGETS := .ci/offline $(TARGETS)/bin/pytest -m every_target
 
 .PHONY: serve test test-slow test-sweeps test-sample test-hub test-install test-isolated test-newest
 .PHONY: test-tpu test-tokamax test-gpu-targets test-targets test-limits soak fuzz docs lint bench accuracy
-.PHONY: bench-speculation gpu-report gpu-packages
+.PHONY: bench-speculation gpu-report gpu-packages wheel
 .PRECIOUS: $(VENV)/.has-% $(NEWEST)/.has-% $(TARGETS)/.has-%
 
 serve: $(VENV)/.has-$(EXTRAS)
@@ -113,6 +116,12 @@ fuzz: $(VENV)/.has-fuzz
 docs: $(VENV)/.has-test
 	$(BIN)/python -m docs.generate
 
+# ARGS may name some of the instruction sets, such as avx2.
+wheel: $(VENV)/.has-cpu $(OLDEST_JAXLIB)
+	units="$$(mktemp -d)" && trap 'rm -r "$$units"' EXIT && \
+		$(BIN)/python -m intarsia.ops.cpu.prebuilt "$$units" $(OLDEST_JAXLIB) $(ARGS) && \
+		PREBUILT_UNITS="$$units" HATCH_BUILD_HOOK_ENABLE_CUSTOM=true $(BIN)/pip wheel --quiet --no-deps --wheel-dir $(DIST) .
+
 # What mypy infers for some NumPy expressions depends on the hash seed.
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
@@ -174,6 +183,9 @@ $(OPENVINO)/.has-openvino:
 
 $(TORCHVISION): | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-compile --no-deps --target $@ torchvision==0.28.0
+
+$(OLDEST_JAXLIB): | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-compile --no-deps --target $@ $(subst -,==,$(notdir $@))
 
 $(OLDER_JAX): | $(TARGETS)/.has-cuda
 	$(TARGETS)/bin/pip install --quiet --no-deps --target $@ $(addsuffix ==0.11.2,jax jaxlib jax-cuda13-plugin jax-cuda13-pjrt)

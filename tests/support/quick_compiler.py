@@ -17,13 +17,6 @@ def switch_on():
 
 
 def switch_off(monkeypatch):
-    """Has the programs of one test, and of the processes that it starts, compiled with XLA's usual emitters."""
-    if not _IS_QUICK:
-        return
-    monkeypatch.setenv("XLA_FLAGS", os.environ["XLA_FLAGS"].replace(_FLAGS, ""))
-    usual = jax.stages.Lowered.compile
-
-    def compile_as_users_do(lowered, options=None, **more):
-        return usual(lowered, {**(options or {}), _OPTION: True}, **more)  # this process has read its flags already
-
-    monkeypatch.setattr(jax.stages.Lowered, "compile", compile_as_users_do)
+    """Gives the processes that one test starts XLA's usual flags. An engine picks its own programs' emitters."""
+    if _IS_QUICK:
+        monkeypatch.setenv("XLA_FLAGS", os.environ["XLA_FLAGS"].replace(_FLAGS, ""))

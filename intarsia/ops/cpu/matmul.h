@@ -185,9 +185,9 @@ template <class Sum, int Lines, int Vecs> INLINE void store_tile(const Sum (&til
 }
 
 // Adds the unpacked chunk to `Lines` lines of sums, from their vector `first_vec` on.
-template <class Math, int Lines> NOINLINE
+template <class Math, int Lines, int Vecs> NOINLINE
 void multiply_tile(const Pass& pass, int first_vec, const uint32_t* words, int64_t stride, typename Math::Sum* sums) {
-  typename Math::Sum tile[Lines][kTileVecs];
+  typename Math::Sum tile[Lines][Vecs];
   load_tile(tile, sums + first_vec, pass.is_first);
   const Words* unpacked = pass.unpacked + first_vec;
   int64_t row = 0;
@@ -280,6 +280,9 @@ template <class Panel, class Math> class Matmul {
     Panel panel = stack_.open(block.matrix, index);
     int64_t stride = inputs_.stride;
     int64_t tiled = block.tokens - kMaxStreamed;
+    // Where whole tiles would leave only a few tokens, those get one tile that is as wide as the panel.
+    int64_t left_over = kParts > 1 && tiled % kTileLines <= kMaxStreamed ? tiled % kTileLines : 0;
+    tiled -= left_over;
     int64_t tiles = ceil_div(tiled, kTileLines);
     // Between them, the passes over one chunk prefetch the next.
     int64_t passes = 1 + tiles * (kPanelVecs / kTileVecs);
@@ -301,11 +304,18 @@ template <class Panel, class Math> class Matmul {
         for (int v = 0; v < kPanelVecs; v += kTileVecs) {
           pass.prefetch_from += pass.rows * step;
           with_constant<kTileLines>(lines, [&](auto lines) {
-            multiply_tile<Math, lines.value>(pass, v, words + start * stride, stride, sums + start * kPanelVecs);
+            multiply_tile<Math, lines.value, kTileVecs>(pass, v, words + start * stride, stride,
+                                                        sums + start * kPanelVecs);
           });
         }
         if (is_last) write(panel, index, block.start + start, lines, sums + start * kPanelVecs);
       }
+      if (!left_over) continue;
+      int64_t start = block.tokens - left_over;
+      with_constant<kMaxStreamed>(left_over, [&](auto lines) {
+        multiply_tile<Math, lines.value, kPanelVecs>(pass, 0, words + start * stride, stride, sums + start * kPanelVecs);
+      });
+      if (is_last) write(panel, index, block.start + start, left_over, sums + start * kPanelVecs);
     }
   }
 

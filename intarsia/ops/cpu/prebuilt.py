@@ -47,7 +47,9 @@ def find() -> Path | None:
 
 
 def build(into: Path, headers: Path, names: list[str]) -> None:
-    instruction_sets = INSTRUCTION_SETS[platform.machine()]
+    instruction_sets = INSTRUCTION_SETS.get(platform.machine(), {})
+    if not instruction_sets or set(names) - set(instruction_sets):
+        raise SystemExit(f"The instruction sets for {platform.machine()} are: {', '.join(instruction_sets) or 'none'}.")
     with ThreadPoolExecutor(host_limits.thread_count()) as pool:
         builds = []
         for name in names or instruction_sets:

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from intarsia.ops import host
+from intarsia.ops.cpu import prebuilt
 from intarsia.ops.cpu.library import load_library
 
 LOAD = """
@@ -25,9 +26,13 @@ def load(cache, **environment):
     return run.stdout.split(), run.stderr
 
 
+def units_in(cache):
+    return sorted(path.name.split("-")[1] for path in cache.glob("kernels-*.so"))
+
+
 @pytest.fixture
 def cached_library(tmp_path):
-    name = f"kernels-{load_library().key}.so"
+    name = f"kernels-tokenwise-{load_library().key}.so"
     return tmp_path / os.path.basename(shutil.copy(host.cache_dir() / name, tmp_path))
 
 
@@ -60,3 +65,34 @@ def test_without_a_working_compiler_it_says_so_once(tmp_path, environment, cause
     assert loaded == ["False", "False"]
     assert log.count(cause) == 1
     assert "XLA" in log
+
+
+def test_a_kernel_that_can_no_longer_be_built_says_so(cached_library):
+    environment = os.environ | {"INTARSIA_CACHE_DIR": str(cached_library.parent), "CXX": "false"}
+    script = LOAD + "load_library().target('recurrence')"
+    run = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    assert "OSError: The CPU kernel recurrent cannot be built: false failed" in run.stderr
+
+
+@pytest.mark.install
+def test_a_model_builds_only_its_own_kernels_and_a_lost_one_is_built_again(folder_of, tmp_path):
+    options = "dtype='float32', max_num_batched_tokens=1, max_model_len=32"
+    script = f"from intarsia import LLM; print(LLM({str(folder_of('llama'))!r}, {options}).generate('a')[0].finished)"
+    environment = os.environ | {"INTARSIA_CACHE_DIR": str(tmp_path), "CXX": QUICK_COMPILER}
+    for _ in range(2):
+        assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) == "True\n"
+        assert units_in(tmp_path) == ["attention_float32", "matmul_float32", "tokenwise"]
+        next(tmp_path.glob("kernels-attention*")).unlink()  # as eviction may, while the programs that call it stay
+
+
+@pytest.mark.parametrize(
+    ("features", "expected"),
+    [
+        ("avx2 fma f16c", None),
+        ("avx2 fma f16c bmi2 avx512f", "avx2"),
+        ("avx2 fma f16c bmi2 avx512f avx512bw avx512dq avx512vl avx512_bf16", "avx512"),
+        ("avx2 fma f16c bmi2 avx512f avx512bw avx512dq avx512vl avx512_vnni avx512_bf16 amx_tile", "avx512-bf16"),
+    ],
+)
+def test_a_wheels_kernels_need_no_feature_that_the_processor_lacks(features, expected):
+    assert prebuilt.best_for(f"Linux x86_64 ['flags\\t\\t: {features}']", "x86_64") == expected
