@@ -62,7 +62,7 @@ def test_state_is_updated_in_place_and_weights_are_not_copied(folder_of, backend
     programs, specs = programs_of(folder_of("llama"), overrides=larger, attention_backend=backend, **options)
     by_name = {program.name: program for program in programs}
     states = {"backbone_4": specs.backbone, "set_pages": specs.backbone, "set_options": specs.sampler}
-    states |= {"sampler_1": specs.sampler, "sampler_4": specs.sampler}
+    states |= {"sampler_1": specs.sampler, "sampler_16": specs.sampler}
     memory = {name: by_name[name].compile(cpu_mesh()).memory_analysis() for name in states}
     for name, state in states.items():
         assert memory[name].alias_size_in_bytes == sizing.size_in_bytes(state), name

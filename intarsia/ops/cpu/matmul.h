@@ -313,7 +313,8 @@ template <class Panel, class Math> class Matmul {
       if (!left_over) continue;
       int64_t start = block.tokens - left_over;
       with_constant<kMaxStreamed>(left_over, [&](auto lines) {
-        multiply_tile<Math, lines.value, kPanelVecs>(pass, 0, words + start * stride, stride, sums + start * kPanelVecs);
+        multiply_tile<Math, lines.value, kPanelVecs>(pass, 0, words + start * stride, stride,
+                                                     sums + start * kPanelVecs);
       });
       if (is_last) write(panel, index, block.start + start, left_over, sums + start * kPanelVecs);
     }
