@@ -35,7 +35,7 @@ TORCH_FREE := tests/ops/attention tests/ops/test_recurrent.py \
 	$(addprefix tests/ops/matmul/test_,linear.py scaled_matmul.py) \
 	$(addprefix tests/compile_cache/test_,lowering.py targets.py) tests/serving/test_without_torch.py
 # The slow tests of these files try more cases of what their quick ones check. With them, CI would take too long.
-SWEEPS := $(addprefix tests/model/test_,every_feature.py towers.py training.py types.py) \
+SWEEPS := $(addprefix tests/model/test_,every_feature.py video_families.py towers.py training.py types.py) \
 	$(addprefix tests/model/loading/test_,int8.py quantized.py) tests/model/adapters/test_on_experts.py \
 	tests/ops/attention/test_attention.py tests/compile_cache/test_lowering.py \
 	tests/serving/test_same_bits.py tests/serving/engine/test_random_traffic.py \

@@ -120,17 +120,26 @@ struct Batch {
 template <class Math> struct Inputs {
   Inputs(const float* x, int64_t tokens, int64_t depth) {
     thread_local Scratch for_words, for_scales;
-    // An odd number of cache lines, so that a tile's lines do not compete for the same sets.
+    scales = for_scales.take<float>(tokens);
+    // Floats are used where they lie, unless a tile's lines would all compete for the same sets of the cache.
+    constexpr int64_t kWordsPerWay = 1024;
+    if (std::is_same_v<Math, FloatMath> && depth % 2 == 0 && depth % kWordsPerWay) {
+      words = reinterpret_cast<const uint32_t*>(x);
+      stride = depth;
+      std::fill_n(scales, tokens, 1.f);
+      return;
+    }
+    // With an odd number of cache lines, they do not.
     constexpr int64_t kLineWords = kCacheLineBytes / sizeof(uint32_t);
     stride = (ceil_div(round_up(depth, 2) / Math::kDepths, kLineWords) | 1) * kLineWords;
-    words = for_words.take<uint32_t>(tokens * stride);
-    scales = for_scales.take<float>(tokens);
-    for_each_line(tokens, depth, [&](int64_t i) { scales[i] = Math::prepare(x + i * depth, depth, line(i)); });
+    uint32_t* room = for_words.take<uint32_t>(tokens * stride);
+    for_each_line(tokens, depth, [&](int64_t i) { scales[i] = Math::prepare(x + i * depth, depth, room + i * stride); });
+    words = room;
   }
 
-  INLINE uint32_t* line(int64_t token) const { return words + token * stride; }
+  INLINE const uint32_t* line(int64_t token) const { return words + token * stride; }
 
-  uint32_t* words;
+  const uint32_t* words;
   int64_t stride;
   float* scales;
 };

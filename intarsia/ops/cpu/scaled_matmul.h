@@ -186,7 +186,8 @@ template <class Codes, class Math> class ScaledMatmul {
         add_row<Math>(tile, words++, stride, [&](int v) INLINED { return rows[v]; });
         rows += kPanelVecs;
       } while (--left);
-      add_group<kHasZeroPoints && !kIsExact>(tile, chunk.factors[group], first_vec, token, chunk.first_group + group, totals);
+      constexpr bool kAreLeftIn = kHasZeroPoints && !kIsExact;
+      add_group<kAreLeftIn>(tile, chunk.factors[group], first_vec, token, chunk.first_group + group, totals);
     }
   }
 

@@ -28,6 +28,15 @@ def test_matches_float64_for_every_count_of_live_tokens(name, dtype):
         np.testing.assert_allclose(project(x, matrix, np.int32(live))[:live], x[:live] @ values[1].T, 0, 3e-5)
 
 
+@pytest.mark.parametrize("outputs", [33, 1100])
+@pytest.mark.parametrize("name", NATIVE)
+def test_panels_that_are_read_side_by_side_land_in_their_own_columns(name, outputs):
+    x = normal(16, 130, seed=1)  # Lines of an even length are read where they lie.
+    matrix, values = stacked(make_matmul(name), normal(2, outputs, 130), "bfloat16")
+    for live in (1, 2, 4, 16):
+        np.testing.assert_allclose(project(x, matrix, np.int32(live))[:live], x[:live] @ values[1].T, 0, 3e-5)
+
+
 def test_without_a_fused_matmul_one_token_meets_int8_in_a_reduction():
     x = normal(1, 77, seed=1)
     matrix, values = stacked(XlaMatmul(on_cpu=False), normal(2, 203, 77), "int8")
