@@ -133,7 +133,8 @@ template <class Math> struct Inputs {
     constexpr int64_t kLineWords = kCacheLineBytes / sizeof(uint32_t);
     stride = (ceil_div(round_up(depth, 2) / Math::kDepths, kLineWords) | 1) * kLineWords;
     uint32_t* room = for_words.take<uint32_t>(tokens * stride);
-    for_each_line(tokens, depth, [&](int64_t i) { scales[i] = Math::prepare(x + i * depth, depth, room + i * stride); });
+    for_each_line(tokens, depth,
+                  [&](int64_t i) { scales[i] = Math::prepare(x + i * depth, depth, room + i * stride); });
     words = room;
   }
 

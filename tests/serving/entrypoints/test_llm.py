@@ -165,7 +165,7 @@ def test_the_public_names():
         EngineStoppedError Hook ImageRows InputError LLM LoRARequest Logprob
         PoolerConfig PoolingParams PoolingRequestOutput RequestOutput
         RequestOutputKind SamplingParams ScoringRequestOutput Session StreamingInput StructuredOutputsParams
-        TextPrompt TokensPrompt load_differentiable""".split()  # noqa: SIM905
+        TextPrompt TokensPrompt VideoRows load_differentiable""".split()  # noqa: SIM905
     assert sorted(getattr(intarsia, name).__name__ for name in intarsia.__all__) == names
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from intarsia.serving.inputs.multimodal.audio.chunks import with_true_length
 from intarsia.serving.inputs.multimodal.audio.inputs import RATES
 from intarsia.serving.inputs.multimodal.audio.joined import split_files
+from intarsia.serving.inputs.multimodal.mp4_tables import check_sample_count
 from intarsia.serving.types.errors import InputError
 
 _FORMAT_NAMES = "WAV, FLAC, MP3, Ogg, M4A, WebM, AAC, AIFF or CAF"
@@ -75,6 +76,7 @@ class AudioFile:
 
         field = self._field
         file = with_true_length(file)
+        check_sample_count(io.BytesIO(file), field)
         try:
             container = av.open(io.BytesIO(file), options=_OPTIONS, metadata_errors="ignore")
         except (av.FFmpegError, OSError, ValueError):

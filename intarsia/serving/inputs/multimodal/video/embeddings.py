@@ -47,6 +47,8 @@ def read_embeddings(given: Mapping[str, Any], video: Video, field: str) -> list[
     timestamps = _read_timestamps(given.get("timestamps"), grids, field)
     durations = _one_for_each(given, "video_duration", count, field)
     steps = _one_for_each(given, "second_per_grid_ts", count, field)
+    for grid, step in zip(grids, steps, strict=True):
+        check_times(np.arange(grid[0]) * (step or 0), grid[0], f"The times from {field}.second_per_grid_ts", field)
     layouts = map(VideoLayout, grids, positions, timestamps, durations, steps)
     ends = np.cumsum([len(own) for own in positions])
     return list(map(Embeddings, np.split(rows, ends[:-1]), layouts))

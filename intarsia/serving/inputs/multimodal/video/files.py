@@ -10,6 +10,7 @@ from PIL import Image
 
 from intarsia.model.modalities.video import Indices
 from intarsia.ops import host_limits
+from intarsia.serving.inputs.multimodal.mp4_tables import check_sample_count
 from intarsia.serving.inputs.multimodal.video.packets import Packets, with_content
 from intarsia.serving.types.errors import InputError
 
@@ -42,6 +43,7 @@ class VideoFile:
     def __init__(self, file: BinaryIO, max_seconds: int, field: str) -> None:
         self._file = file
         self._field = field
+        check_sample_count(file, field)
         with self._open() as track:
             self.pixels = track.codec_context.width * track.codec_context.height
             if not 0 < self.pixels <= MAX_FRAME_PIXELS:

@@ -91,7 +91,8 @@ class Frames:
             raise InputError(f"{field} has {count} of {timeline.frames} frames, and so needs frames_indices.", field)
         steps = np.array(self.metadata.get("frames_indices", indices))
         check_times(steps / fps, count, f"{field}'s frames_indices", field)
-        check_times(np.array([timeline.duration]), 1, f"{field}'s duration", field)
+        for duration in (timeline.duration, timeline.frames / fps):
+            check_times(np.array([duration]), 1, f"{field}'s duration", field)
         return Picked.on(timeline, steps, indices)
 
     def _opened(self, index: int, field: str) -> Image.Image:

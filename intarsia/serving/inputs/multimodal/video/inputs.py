@@ -6,6 +6,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from intarsia.model.modalities.video import Video
@@ -14,7 +15,7 @@ from intarsia.serving.inputs.multimodal.video.embeddings import Embeddings, read
 from intarsia.serving.inputs.multimodal.video.frames import Frames, check_count
 from intarsia.serving.inputs.multimodal.video.options import METADATA_RULES, checked
 from intarsia.serving.inputs.multimodal.video.rows import VideoRows
-from intarsia.serving.inputs.tensors.conversion import to_array
+from intarsia.serving.inputs.tensors.conversion import is_array_of_rows, to_array
 from intarsia.serving.types.errors import InputError
 
 # transformers' and vLLM's metadata have these too, which say nothing that the frames do not.
@@ -80,7 +81,18 @@ def _read_frames(given: Any, field: str) -> Any:
                 field,
             )
     check_count(given, field)
-    return given
+    return _on_one_scale(given, field)
+
+
+def _on_one_scale(frames: Any, field: str) -> Any:
+    """Makes bytes of floats that go up to 255. By itself, a dark frame among them would pass for one from 0 to 1."""
+    if not is_array_of_rows(frames[0]):
+        return frames
+    arrays = [to_array(frame, field) for frame in frames]
+    is_in_range = all(array.size and 0 <= array.min() <= array.max() <= 255 for array in arrays)
+    if is_in_range and max(array.max() for array in arrays) > 1:
+        return [np.round(array).astype(np.uint8) for array in arrays]
+    return arrays
 
 
 def _read_metadata(given: Any, field: str) -> dict[str, Any]:

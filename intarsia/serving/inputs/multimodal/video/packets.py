@@ -1,5 +1,6 @@
 """Lists a video track's packets without decoding them, and works out from those which frame shows at which time."""
 
+from array import array
 from dataclasses import dataclass
 from typing import Any
 
@@ -85,16 +86,18 @@ def with_content(track: Any) -> Any:
 def _read(track: Any, max_seconds: int, field: str) -> tuple[np.ndarray, ...]:
     """Returns each packet's time stamp or NaN, whether it is a key frame, whether it is shown, and its length."""
     has_true_times = _container_of(track) in _WITH_TRUE_TIMES
-    entries: list[tuple[int | None, bool, bool, int]] = []
+    entries = array("d")
     start = None
-    for packet in with_content(track):
+    for count, packet in enumerate(with_content(track)):
         stamp = packet.pts if has_true_times else packet.dts
-        entries.append((stamp, packet.is_keyframe, not packet.is_discard, packet.duration or 0))
-        _check_length(len(entries) / _HIGHEST_FPS, max_seconds, field)
+        entries.extend(
+            (np.nan if stamp is None else stamp, packet.is_keyframe, not packet.is_discard, packet.duration or 0)
+        )
+        _check_length(count / _HIGHEST_FPS, max_seconds, field)
         if stamp is not None and not packet.is_discard:
             start = stamp if start is None else start
             _check_length((stamp - start) * float(track.time_base), max_seconds, field)
-    stamps, is_key, is_shown, lengths = np.array(entries, np.float64).reshape(-1, 4).T
+    stamps, is_key, is_shown, lengths = np.asarray(entries).reshape(-1, 4).T
     return stamps, is_key.astype(bool), is_shown.astype(bool), lengths
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from intarsia import InputError
+from intarsia.serving.inputs.multimodal.audio.files import AudioFile
 from intarsia.serving.inputs.multimodal.video import files
 from intarsia.serving.inputs.multimodal.video.files import VideoFile
 from tests.support.video_files import moving, read, write
@@ -143,6 +144,16 @@ def cut_off(tmp_path):
 def test_a_bad_file_is_refused_with_its_cause(make, message, tmp_path):
     with pytest.raises(InputError, match=message):
         shown(make(tmp_path))
+
+
+@pytest.mark.parametrize("reader", [opened, lambda file: AudioFile(file, 100, "clip").measure()])
+def test_a_header_that_lists_millions_of_samples_is_refused_before_ffmpeg_indexes_them(reader, monkeypatch):
+    file = bytearray(write(FRAMES[:4]))
+    table = file.find(b"stsz") + 8
+    file[table : table + 8] = (1).to_bytes(4) + (80_000_000).to_bytes(4)
+    monkeypatch.delattr(av, "open")
+    with pytest.raises(InputError, match="lists 80000000 samples"):
+        reader(bytes(file))
 
 
 def test_enormous_frames_are_refused_before_any_is_decoded():

@@ -77,6 +77,11 @@ def test_frames_with_their_times_stand_for_the_file(llm, video):
     assert_alike(ask(llm, video), ask(llm, FILE))
 
 
+def test_a_dark_frame_among_floats_stays_dark(llm):
+    fading_in = np.stack([FRAMES[0] // 255, FRAMES[1]])
+    assert_alike(ask(llm, (fading_in.astype(np.float32), [0, 1])), ask(llm, (fading_in, [0, 1])))
+
+
 def test_every_kind_of_url_gives_the_same(llm, tmp_path):
     (tmp_path / "a b.mp4").write_bytes(FILE)
     expected = ask_part(llm, {"type": "video", "video": tmp_path / "a b.mp4"})
@@ -205,6 +210,7 @@ GRID = {"video_embeds": ROWS, "video_grid_thw": [2, 6, 8]}
         (FILE, {"mm_processor_kwargs": {"frames": 2}}, "unknown key 'frames'"),
         (FILE, {"mm_processor_kwargs": {"num_frames": 5000}}, "2500 rows of 5000 frames.*Ask for fewer frames"),
         (GRID, {}, "has no timestamps"),
+        (GRID | {"video_grid_thw": [6, 2, 8], "second_per_grid_ts": 1e7}, {}, "from 0 to 10000000 seconds"),
         (GRID | {"timestamps": [1]}, {}, "one entry for each of 2 frames"),
         (GRID | {"video_grid_thw": [3, 6, 8]}, {}, "a selection needs video_positions"),
         (GRID | {"video_positions": np.full((24, 3), 2)}, {}, "outside its grid"),
