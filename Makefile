@@ -39,7 +39,9 @@ SWEEPS := $(addprefix tests/model/test_,every_feature.py video_families.py tower
 	$(addprefix tests/model/loading/test_,int8.py quantized.py) tests/model/adapters/test_on_experts.py \
 	tests/ops/attention/test_attention.py tests/compile_cache/test_lowering.py \
 	tests/serving/test_same_bits.py tests/serving/engine/test_random_traffic.py \
-	tests/serving/pooling/test_every_head.py \
+	tests/serving/pooling/test_every_head.py tests/model/test_expert_parallel.py \
+	tests/serving/engine/features/test_drafters.py tests/compile_cache/test_tpu_operands.py \
+	$(addprefix tests/serving/worker/,startup/test_stand_ins.py sizing/test_sizing.py) \
 	tests/test_gpu_report.py tests/test_gpu_report_plan.py tests/test_timed_examples.py
 FOR_GPUS := $(addprefix tests/compile_cache/test_gpu_,programs.py recurrence.py start.py)
 FOR_TARGETS := .ci/offline $(TARGETS)/bin/pytest -m every_target

@@ -16,6 +16,7 @@ from tests.support.serving import serve_in_process
 
 pytestmark = pytest.mark.install
 ROOT = Path(__file__).parents[1]
+UNOPTIMISED = """sh -c 'c++ "$@" -O0' sh"""
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +36,9 @@ def test_it_serves_rows(scripts, source, folder_of, reference, tmp_path):
     if source == "wheel":  # This one has neither a compiler nor a cache.
         instruction_set = prebuilt.best_for(host.processor(), platform.machine())
         make = ["make", "wheel", f"VENV={sys.prefix}", f"DIST={tmp_path}", f"ARGS={instruction_set}"]
-        subprocess.run([*make, f"--old-file={sys.prefix}/.has-cpu"], cwd=ROOT, check=True)
+        subprocess.run(
+            [*make, f"--old-file={sys.prefix}/.has-cpu"], cwd=ROOT, check=True, env=os.environ | {"CXX": UNOPTIMISED}
+        )
         assert pip("install", "--no-compile", *tmp_path.glob(f"intarsia-*-py3-none-*_{platform.machine()}.whl")) == 0
         environment |= {"CXX": "false", "INTARSIA_CACHE_DIR": str(tmp_path / "cache")}
     else:

@@ -10,7 +10,7 @@ from jaxtyping import Float
 
 from intarsia.ops.recurrent.contract import RecurrentInputs, StateRoutes
 from intarsia.ops.recurrent.kernel import RecurrentKernel
-from intarsia.ops.recurrent.tile import advance_tile, advance_token
+from intarsia.ops.recurrent.tile import advance_tile
 
 TILE_TOKENS = 64
 
@@ -36,11 +36,16 @@ class XlaRecurrent(RecurrentKernel):
             token = routes.query_starts[seq]
             own = _by_head(jax.tree.map(lambda x: x[token][None], inputs))
             state = _read(pool, layer, routes.reads[seq])
-            q = own.q[0, :, :, None]
-            k = own.k[0, :, :, None]
+            q, k = own.q[0], own.k[0]
             beta = None if own.beta is None else own.beta[0]
-            y, state = jax.vmap(advance_token)(state, q, k, own.v[0, :, None], own.log_decay[0], beta)
-            return out.at[token].set(y[:, 0]), _write(pool, layer, routes.writes[token], state)
+            # Each sum is a contraction. XLA would fuse a plain one with the read of the state, and then copy the pool
+            # so that the write could not come before it.
+            state *= jnp.exp(own.log_decay[0])[:, None, None]
+            v = own.v[0]
+            if beta is not None:
+                v = beta[:, None] * (v - _contract(k, state))
+            state += k[:, :, None] * v[:, None]
+            return out.at[token].set(_contract(q, state)), _write(pool, layer, routes.writes[token], state)
 
         return lax.fori_loop(0, is_decode.sum(), run_one, (jnp.zeros_like(inputs.v), pool))
 
@@ -97,6 +102,10 @@ def _advance_heads(state: Array, tile: RecurrentInputs) -> tuple[Array, Float[Ar
 def _by_head(inputs: RecurrentInputs) -> RecurrentInputs:
     """Repeats the queries and the keys, so that every head has its own."""
     return replace(inputs, q=inputs.q.repeat(inputs.group_size, 1), k=inputs.k.repeat(inputs.group_size, 1))
+
+
+def _contract(x: Float[Array, "heads key_dim"], state: Array) -> Float[Array, "heads value_dim"]:
+    return jnp.einsum("hk,hkv->hv", x, state, precision=lax.Precision.HIGHEST)
 
 
 def _read(pool: Array, layer: Array, entry: Array) -> Array:
