@@ -43,3 +43,17 @@ def test_it_follows_a_change_of_the_batch_and_of_the_acceptance():
     for batch_size, acceptance, cost in [(1, 0.8, 0.1), (8, 0.8, 0.9), (1, 0, 0.1), (1, 0.8, 0.1)]:
         tokens_per_second(counts, batch_size, acceptance, cost)
         assert tokens_per_second(counts, batch_size, acceptance, cost) > 0.9 * best_rate(acceptance, cost)
+
+
+def test_a_drafter_with_an_unlucky_start_goes_on_drafting():
+    counts = DraftCounts(8)
+    seconds = {0: 0.067, 1: 0.110, 2: 0.119}
+    for count, accepted in [(2, 1), (2, 0), (1, 0), (1, 1)]:
+        counts.note_acceptance(0, count, accepted)
+        counts.note_time(1, count, seconds[count])
+
+    chosen = []
+    for _ in range(40):
+        chosen.append(counts.choose([0], 1, 2))
+        counts.note_time(1, chosen[-1], seconds[chosen[-1]])
+    assert chosen.count(2) > 30

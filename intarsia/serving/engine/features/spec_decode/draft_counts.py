@@ -8,10 +8,11 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Float
 
-# Until it is measured, a draft token is taken to be right this often. The guess weighs as much as a few trials.
+# Until it is measured, a draft token is taken to be right this often. The guess weighs enough to outlast an unlucky
+# start, since a drafter that sits out gets few chances to show that it is better.
 _FIRST_GUESS = 0.7
-_WEIGHT_OF_GUESS = 2
-_WEIGHT_OF_OTHERS = 8  # For one request, the rate of all requests weighs as much as this many trials of its own.
+_WEIGHT_OF_GUESS = 8
+_WEIGHT_OF_OTHERS = 16  # For one request, the rate of all requests weighs as much as this many trials of its own.
 _OWN_MEMORY = 0.95  # A request's earlier trials keep this share of their weight at each draft.
 _COMMON_MEMORY = 0.995  # All trials keep this share at each step, so that drafting is tried again in time.
 _TIMES_KEPT = 5
@@ -43,6 +44,8 @@ class DraftCounts:
         self._seconds[_class_of(batch_size)].setdefault(count, deque(maxlen=_TIMES_KEPT)).append(seconds / batch_size)
         self._seconds_for_trials = min(self._seconds_for_trials + _SHARE_FOR_TRIALS * seconds, 2 * seconds)
         self._of_all *= _COMMON_MEMORY
+        if count == 0:  # A request's own misses fade too, since it may have left the passage that was hard to guess.
+            self._by_slot *= _OWN_MEMORY
 
     def choose(self, slots: Sequence[int], batch_size: int, most: int) -> int:
         """Returns the count, up to `most`, that promises the most tokens a second. Now and then it tries another."""
