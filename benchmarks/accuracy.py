@@ -20,6 +20,11 @@ def logprobs(name: str, model: str, ids: list[int]) -> np.ndarray:
     return log_softmax(start(model, **options).logits(ids).astype(np.float64), axis=1)
 
 
+def mean_divergence(exact: np.ndarray, found: np.ndarray) -> float:
+    """Returns the KL of logprobs, in a form whose terms are all positive, so that rounding cannot make it negative."""
+    return (np.exp(exact) * (np.expm1(found - exact) - (found - exact))).sum(1).mean()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -37,8 +42,7 @@ def main() -> None:
     print(f"| against {REFERENCE} | mean KL | top-1 agreement | largest logprob error |\n|---|---|---|---|")
     for name in filter(partial(re.search, args.engines), ["Intarsia float32", *ENGINES]):
         found = logprobs(name, args.model, ids)
-        # The form of KL whose every term is positive, so that rounding cannot push it below zero.
-        divergence = (np.exp(exact) * (np.expm1(found - exact) - (found - exact))).sum(1).mean()
+        divergence = mean_divergence(exact, found)
         agreement = (found.argmax(1) == exact.argmax(1)).mean()
         print(f"| {name} | {divergence:.1e} | {agreement:.1%} | {np.abs(found - exact).max():.1e} |", flush=True)
 

@@ -52,12 +52,15 @@ class Intarsia:
         outputs = self._llm.generate([{key: prompt} for prompt in prompts.given], params, use_tqdm=False)
         return [output.outputs[0].token_ids for output in outputs], outputs[0].metrics.first_token_ts
 
-    def logits(self, ids: list[int]) -> np.ndarray:
-        """It must have been started with `max_logprobs=-1`."""
+    def logits(self, ids: list[int], after_rows: np.ndarray | None = None) -> np.ndarray:
+        """Returns those that follow each id but the last. It must have been started with `max_logprobs=-1`."""
         from intarsia import SamplingParams
         from intarsia.serving.engine.batch.results import SamplerResult
 
-        logprobs = np.zeros((len(ids) + 1, self._llm.model_config.get_vocab_size()))
+        start = 0 if after_rows is None else len(after_rows)
+        prompt = {"prompt_parts": [after_rows, ids] if start else [ids]}
+        params = SamplingParams(max_tokens=1, prompt_logprobs=-1, detokenize=False)
+        logprobs = np.zeros((start + len(ids) + 1, self._llm.model_config.get_vocab_size()))
 
         def keep_arrays(result: SamplerResult) -> None:
             _, best, values = result._sampled.logprobs()
@@ -66,8 +69,8 @@ class Intarsia:
 
         # In place of making 25 million `Logprob` objects.
         with mock.patch.object(SamplerResult, "record_logprobs", keep_arrays):
-            self._llm.generate(ids, SamplingParams(max_tokens=1, prompt_logprobs=-1, detokenize=False), use_tqdm=False)
-        return logprobs[1:-1]
+            self._llm.generate(prompt, params, use_tqdm=False)
+        return logprobs[start + 1 : -1]
 
 
 class Transformers:

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
@@ -11,6 +13,8 @@ from intarsia.ops.matmul.cpu import CpuMatmul
 from intarsia.ops.matmul.formats import quantize_int8
 
 AVX2 = "cpu built for AVX2"
+EMULATED = "cpu built for AVX2, with emulated dot products"
+WITH_EMULATED_DOTS = pytest.param(EMULATED, marks=pytest.mark.slow)
 BACKENDS = ["xla", "cpu", AVX2]
 GPU_BACKENDS = ["pallas-triton", "pallas-mosaic"]
 HAS_TRITON = jax.__version_info__ < (0, 12, 2)
@@ -45,6 +49,8 @@ def checking_interpreter(dma="on_wait"):
 def make_matmul(name):
     if name == AVX2:
         return CpuMatmul(avx2_library())
+    if name == EMULATED:
+        return CpuMatmul(avx2_library(f" -include {Path(__file__).parents[1] / 'ops/cpu/emulated_dots.h'}"))
     kernel = registry.choose_matmul(name, "cpu")
     assert kernel.name == name
     return kernel
@@ -64,10 +70,10 @@ def stacked(kernel, weights, dtype, may_round=False, of_experts=False):
     return weight_format.leaf(arrays, weights.shape[1:]), values.astype(np.float64)
 
 
-def avx2_library():
+def avx2_library(flags=""):
     if "avx2" not in host.processor():
         pytest.skip("this processor has no AVX2")
-    return load_library("-march=haswell")
+    return load_library("-march=haswell" + flags)
 
 
 def cpu_mesh(size=1):

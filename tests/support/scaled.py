@@ -8,7 +8,7 @@ from intarsia.ops import registry
 from intarsia.ops.checks import scaled_check
 from intarsia.ops.dtypes import FP4, FP8, INT4, POWER_OF_TWO
 from intarsia.ops.quantization import Scheme
-from tests.support.backends import AVX2, make_attention, make_matmul
+from tests.support.backends import AVX2, EMULATED, make_attention, make_matmul
 
 SCHEMES = {
     "FP8": Scheme(FP8, 64, np.dtype("float32")),
@@ -25,6 +25,8 @@ VALUES = {
 
 
 def format_of(name, scheme, may_round=False):
+    if name == EMULATED:
+        return make_matmul(name).scaled_format(scheme, may_round)
     experts = registry.choose_experts(make_attention(name))
     matmul = registry.with_scaled_kernel(make_matmul(name if name in ("cpu", AVX2) else "xla"), experts)
     return matmul.scaled_format(scheme, may_round)

@@ -119,9 +119,7 @@ struct AmxIntegerMath {
     float scale = IntegerMath::scale_of(x, depth);
     for (int64_t k = 0; k < round_up(depth, kVecBytes); k += kLanes) {
       Ints rounded = to_nearest(load_up_to(x + std::min(k, depth), depth - k) * (1 / scale));
-      store(low_words + k / 4, __builtin_convertvector(rounded, FewBytes));
-      // The low byte is signed, so a negative one borrows from the high byte.
-      store(high_words + k / 4, __builtin_convertvector((rounded + 128) >> 8, FewBytes));
+      split_into_bytes(rounded, low_words + k / 4, high_words + k / 4);
     }
     return scale;
   }

@@ -55,7 +55,6 @@ struct BFloatMath {
 };
 
 // For integer weights. Inputs are rounded to 16-bit integers, with a scale for each token, and sums are exact.
-// Inputs of 8 bits would be faster still, but even a scale for every 16 of them adds 40% to int8's KL divergence.
 struct IntegerMath {
   static constexpr int kDepths = 2;
   static constexpr uint32_t kOnes = 0x00010001;
@@ -65,7 +64,8 @@ struct IntegerMath {
   static INLINE Sum add(Sum sum, Words a, Words b) { return add_integer_dots(sum, a, b); }
   static INLINE Vec finish(Sum sum) { return __builtin_convertvector((Ints)sum, Vec); }
 
-  static float scale_of(const float* x, int64_t depth) {
+  // With this scale, the inputs' magnitudes add up to at most `max_total`.
+  static float scale_of(const float* x, int64_t depth, float max_total = FLT_MAX) {
     Vec largest = {};
     Vec total = {};
     for (int64_t k = 0; k < depth; k += kLanes) {
@@ -74,7 +74,7 @@ struct IntegerMath {
       total += magnitude;
     }
     // The scale keeps each input within 16 bits, and any sum of products within 32. Rounding adds a half to each input.
-    float max_total = .99f * INT32_MAX / INT8_MAX - .5f * depth;
+    max_total = std::min(max_total, .99f * INT32_MAX / INT8_MAX - .5f * depth);
     // A total that is not finite comes first, so that it reaches the scale and with it the results.
     return std::max({sum_of(total) / max_total, largest_of(largest) / kLargest, FLT_MIN});
   }
@@ -88,6 +88,12 @@ struct IntegerMath {
     return scale;
   }
 };
+
+// Stores each 16-bit integer as two signed bytes. A negative low byte borrows from the high one.
+INLINE void split_into_bytes(Ints integers, void* low_bytes, void* high_bytes) {
+  store(low_bytes, low_bytes_of(integers));
+  store(high_bytes, low_bytes_of((Ints)((Words)integers + 128) >> 8));
+}
 
 // Adds one word of each line, times a row of `Vecs` vectors, to a tile. The lines' words are `stride` apart.
 template <class Math, int Lines, int Vecs, class Row>

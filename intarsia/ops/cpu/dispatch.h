@@ -6,16 +6,22 @@
 
 #include "amx_matmul.h"
 #include "attention.h"
+#include "byte_dots.h"
+#include "fp8_pairs.h"
 #include "matmul.h"
 #include "scaled_matmul.h"
 #include "twelve_bits.h"
 
 namespace {
 
+// AMX has byte products of its own, and the processors that have it are slow at the vector unit's bfloat16 products.
+using ForInt8 = std::conditional_t<kHasByteDots && !kIsBuiltForAmx, BytePanel, Int8Panel>;
+using ForFp8 = std::conditional_t<kHasBFloatDots && !kIsBuiltForAmx, Fp8Pairs, Fp8Codes>;
+
 // These lists are in the order of `TypeCode`.
 template <TypeCode Type>
-using PanelOf = std::tuple_element_t<Type, std::tuple<FloatPanel<float>, FloatPanel<Half>, TwelveBitPanel, Int8Panel>>;
-template <TypeCode Type> using CodesOf = std::tuple_element_t<Type - kFp8, std::tuple<Fp8Codes, Int4Codes, Fp4Codes>>;
+using PanelOf = std::tuple_element_t<Type, std::tuple<FloatPanel<float>, FloatPanel<Half>, TwelveBitPanel, ForInt8>>;
+template <TypeCode Type> using CodesOf = std::tuple_element_t<Type - kFp8, std::tuple<ForFp8, Int4Codes, Fp4Codes>>;
 template <TypeCode Type> using ElementOf = std::tuple_element_t<Type, std::tuple<float, Half, BFloat, int8_t, Fp8>>;
 
 // The arithmetic for a type when inputs may be rounded. Without dot products for it, rounding would gain nothing.
@@ -24,10 +30,14 @@ using FastestForIntegers = std::conditional_t<kHasIntegerDots, IntegerMath, Floa
 template <class Panel> struct Fastest { using Math = FloatMath; };
 template <> struct Fastest<TwelveBitPanel> { using Math = FastestForBFloats; };
 template <> struct Fastest<Int8Panel> { using Math = FastestForIntegers; };
+template <> struct Fastest<BytePanel> { using Math = ByteMath; };
+template <> struct Fastest<Fp8Pairs> { using Math = BFloatMath; };
+template <> struct Fastest<Int4Codes> { using Math = FastestForIntegers; };
+template <> struct Fastest<Fp4Codes> { using Math = FastestForIntegers; };
 
 template <class Panel> void pack(const void* matrix, int64_t width, int64_t depth, uint8_t* panels, uint8_t* sides) {
   auto* weights = static_cast<const typename Panel::Element*>(matrix);
-  int64_t slices = ceil_div(depth, 2);
+  int64_t slices = ceil_div(depth, Panel::kDepths);
   parallel_for(ceil_div(width, kPanel), [&](int64_t i) {
     Panel::pack({weights + i * kPanel * depth, width - i * kPanel, depth}, panels + i * Panel::bytes(slices),
                 sides + i * Panel::side_bytes(slices));
@@ -76,7 +86,7 @@ void multiply_scaled(ScaledStack stack, bool may_round, const float* x, const Ba
     ScaledMatmul<Codes, EnlargedFloatMath>(stack, x, batch.tokens(), out).run(batch);
     set_float_mode(callers_mode);
   } else if (may_round) {
-    ScaledMatmul<Codes, FastestForIntegers>(stack, x, batch.tokens(), out).run(batch);
+    ScaledMatmul<Codes, typename Fastest<Codes>::Math>(stack, x, batch.tokens(), out).run(batch);
   } else {
     ScaledMatmul<Codes, FloatMath>(stack, x, batch.tokens(), out).run(batch);
   }

@@ -16,7 +16,7 @@ template <class Panel> struct Stack {
   const uint8_t *panels, *sides;
   int64_t depth, width;
 
-  int64_t slices() const { return ceil_div(depth, 2); }
+  int64_t slices() const { return ceil_div(depth, Panel::kDepths); }
   int64_t panels_per_matrix() const { return ceil_div(width, kPanel); }
 
   INLINE Panel open(int64_t matrix, int64_t panel) const {
@@ -28,9 +28,9 @@ template <class Panel> struct Stack {
   void take(int64_t output, float* row) const {
     Panel panel = open(0, output / kPanel);
     int v = output % kPanel / kLanes;
-    for (int64_t k = 0; k < depth; k += 2) {
+    for (int64_t k = 0; k < depth; k += Panel::kDepths) {
       auto slice = panel.next();
-      for (int64_t i = 0; i < std::min<int64_t>(2, depth - k); ++i)
+      for (int64_t i = 0; i < std::min<int64_t>(Panel::kDepths, depth - k); ++i)
         row[k + i] = panel.scaled(slice.floats(i, v), v)[output % kLanes];
     }
   }
@@ -116,22 +116,30 @@ struct Batch {
   }
 };
 
+// With an odd number of cache lines between them, a tile's lines do not compete for the same sets of the cache.
+INLINE int64_t line_stride(int64_t words) {
+  constexpr int64_t kLineWords = kCacheLineBytes / sizeof(uint32_t);
+  return (ceil_div(words, kLineWords) | 1) * kLineWords;
+}
+
+using Products = std::array<Vec, kPanelVecs>;  // of one token with one panel
+
 // A line of words and a scale for each token, in memory that the thread's next call takes over.
-template <class Math> struct Inputs {
+template <class Math> class Inputs {
+ public:
   Inputs(const float* x, int64_t tokens, int64_t depth) {
     thread_local Scratch for_words, for_scales;
     scales = for_scales.take<float>(tokens);
     // Floats are used where they lie, unless a tile's lines would all compete for the same sets of the cache.
     constexpr int64_t kWordsPerWay = 1024;
-    if (std::is_same_v<Math, FloatMath> && depth % 2 == 0 && depth % kWordsPerWay) {
+    constexpr int64_t kMaxSliceDepths = 4;
+    if (std::is_same_v<Math, FloatMath> && depth % kMaxSliceDepths == 0 && depth % kWordsPerWay) {
       words = reinterpret_cast<const uint32_t*>(x);
       stride = depth;
       std::fill_n(scales, tokens, 1.f);
       return;
     }
-    // With an odd number of cache lines, they do not.
-    constexpr int64_t kLineWords = kCacheLineBytes / sizeof(uint32_t);
-    stride = (ceil_div(round_up(depth, 2) / Math::kDepths, kLineWords) | 1) * kLineWords;
+    stride = line_stride(ceil_div(depth, Math::kDepths));
     uint32_t* room = for_words.take<uint32_t>(tokens * stride);
     for_each_line(tokens, depth,
                   [&](int64_t i) { scales[i] = Math::prepare(x + i * depth, depth, room + i * stride); });
@@ -139,6 +147,12 @@ template <class Math> struct Inputs {
   }
 
   INLINE const uint32_t* line(int64_t token) const { return words + token * stride; }
+
+  template <class Panel> INLINE Products finish(const Panel&, int64_t token, const typename Math::Sum* sums) const {
+    Products products;
+    UNROLL for (int v = 0; v < kPanelVecs; ++v) products[v] = Math::finish(sums[v]) * scales[token];
+    return products;
+  }
 
   const uint32_t* words;
   int64_t stride;
@@ -148,11 +162,13 @@ template <class Math> struct Inputs {
 // Calls `use` with each row of the panel's next slice.
 template <class Math, class Panel, class Use> INLINE void read_slice(Panel& panel, Use use) {
   auto slice = panel.next();
-  if constexpr (Math::kDepths == 2) {
+  if constexpr (Math::kDepths == 4) {
+    use([&](int v) INLINED { return slice.quads(v); });
+  } else if constexpr (Math::kDepths == 2) {
     use([&](int v) INLINED { return slice.pairs(v); });
   } else {
-    use([&](int v) INLINED { return (Words)slice.floats(0, v); });
-    use([&](int v) INLINED { return (Words)slice.floats(1, v); });
+    UNROLL for (int depth = 0; depth < Panel::kDepths; ++depth)
+      use([&](int v) INLINED { return (Words)slice.floats(depth, v); });
   }
 }
 
@@ -231,7 +247,7 @@ template <class Panel, class Math> class Matmul {
 
  private:
   using Sum = typename Math::Sum;
-  static constexpr int kRowsPerSlice = 2 / Math::kDepths;
+  static constexpr int kRowsPerSlice = Panel::kDepths / Math::kDepths;
 
   // A few tokens wait for memory, so each slice is used as it arrives.
   template <int Lines> NOINLINE void stream(const Block& block, Streams streams) const {
@@ -349,9 +365,9 @@ template <class Panel, class Math> class Matmul {
 
   INLINE void write(const Panel& panel, int64_t index, int64_t first_token, int64_t tokens, const Sum* sums) const {
     for (int64_t token = first_token; token < first_token + tokens; ++token, sums += kPanelVecs) {
-      float scale = inputs_.scales[token];
+      Products products = inputs_.finish(panel, token, sums);
       store_line(out_ + token * stack_.width, stack_.width, index,
-                 [&](int v) INLINED { return panel.scaled(Math::finish(sums[v]) * scale, v); });
+                 [&](int v) INLINED { return panel.scaled(products[v], v); });
     }
   }
 

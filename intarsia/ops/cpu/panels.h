@@ -1,7 +1,7 @@
 // How weights lie in memory. A matrix is cut into panels of kPanel outputs, each of which is read from start to end.
 //
-// A panel is a list of slices. A slice has its outputs' weights at two neighbouring depths. Each weight type has a
-// class that packs a panel, and whose objects read one a slice at a time.
+// A panel is a list of slices. A slice has its outputs' weights at `kDepths` neighbouring depths. Each weight type has
+// a class that packs a panel, and whose objects read one a slice at a time.
 
 #pragma once
 
@@ -48,6 +48,7 @@ INLINE void prefetch_weights(const void* p) { prefetch_to_l2(p); }
 // Where a reader is in its panel. It prefetches ahead of itself, on into the next panel.
 template <int SliceBytes> struct Cursor {
   static constexpr int kSliceBytes = SliceBytes;
+  static constexpr int kDepths = 2;
   const uint8_t* position;
   int ahead_bytes = kAheadBytes;
 

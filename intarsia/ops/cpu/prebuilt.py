@@ -27,10 +27,12 @@ INSTRUCTION_SETS: dict[str, dict[str, tuple[str, ...]]] = {
         "avx512-bf16": _BFLOAT16,
         "avx512-vnni": _VNNI,
         "avx512": _AVX512,
+        "avx2-vnni": (*_AVX2, "avx_vnni"),
         "avx2": _AVX2,
     },
-    "aarch64": {"neon": ()},
+    "aarch64": {"neon-dotprod": ("asimddp",), "neon": ()},
 }
+_IRREGULAR_FLAGS = {"avx_vnni": "-mavxvnni", "asimddp": "-march=armv8.2-a+dotprod"}
 
 
 def best_for(processor: str, machine: str) -> str | None:
@@ -62,7 +64,7 @@ def build(into: Path, headers: Path, names: list[str]) -> None:
 
 
 def _flag_for(feature: str) -> str:
-    return "-m" + feature.replace("avx512_", "avx512").replace("_", "-")
+    return _IRREGULAR_FLAGS.get(feature) or "-m" + feature.replace("avx512_", "avx512").replace("_", "-")
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ template <class Codes, class Math> class ScaledMatmul {
         group_rows_(stack.grouping.size / Math::kDepths) {
     thread_local Scratch scratch;
     input_totals_ = scratch.take<float>(tokens * groups_);
-    if (kHasZeroPoints) for_each_line(tokens, stack.depth, [&](int64_t token) { total_inputs(token); });
+    if constexpr (kHasZeroPoints) for_each_line(tokens, stack.depth, [&](int64_t token) { total_inputs(token); });
   }
 
   void run(const Batch& batch) const {

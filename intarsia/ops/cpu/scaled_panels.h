@@ -6,8 +6,6 @@
 
 #pragma once
 
-#include <array>
-
 #include "panels.h"
 
 namespace {
@@ -96,13 +94,7 @@ struct Fp4Codes {
   static constexpr float kZeroPoint = 12;
   static constexpr float kUnit = .5f;
 
-  // The table is repeated at compile time, since GCC would otherwise build it anew for each slice.
-  static constexpr auto kTables = [] {
-    constexpr uint8_t kTable[] = {0, 4, 6, 8, 9, 10, 11, 12, 24, 20, 18, 16, 15, 14, 13, 12};
-    std::array<uint8_t, kVecBytes> tables = {};
-    for (int at = 0; at < kVecBytes; ++at) tables[at] = kTable[at % 16];
-    return tables;
-  }();
+  static constexpr Table kTable = repeated_in_runs({0, 4, 6, 8, 9, 10, 11, 12, 24, 20, 18, 16, 15, 14, 13, 12});
 
   // With its bits inverted, -6 is nibble 0. Its entry is 0, so the look-up leaves each pair's high bytes empty.
   static void pack(PanelSource<uint8_t> source, int64_t k, uint8_t* slice) {
@@ -111,9 +103,7 @@ struct Fp4Codes {
 
   const uint8_t* codes;
 
-  INLINE Words pairs(int v) const {
-    return (Words)look_up(load<Bytes>(kTables.data()), (Bytes)Int4Codes{codes}.pairs(v));
-  }
+  INLINE Words pairs(int v) const { return (Words)look_up(kTable, (Bytes)Int4Codes{codes}.pairs(v)); }
   INLINE Vec floats(int depth, int v) const { return Int4Codes::float_of(pairs(v), depth); }
 };
 

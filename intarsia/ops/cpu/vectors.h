@@ -6,6 +6,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
@@ -137,6 +138,16 @@ INLINE Bytes in_every_run(const uint8_t* table) {
   return load<Bytes>(runs);
 }
 
+// A constant table is repeated at compile time, since GCC would otherwise build it anew for each use.
+using Table = std::array<uint8_t, kVecBytes>;
+constexpr Table repeated_in_runs(std::array<uint8_t, 16> entries) {
+  Table table = {};
+  for (int at = 0; at < kVecBytes; ++at) table[at] = entries[at % 16];
+  return table;
+}
+
+INLINE Bytes look_up(const Table& table, Bytes index) { return look_up(load<Bytes>(table.data()), index); }
+
 // Dot products of the two halves of each word. On AMD they do twice the work of a float multiply-add in the same time.
 #ifdef __AVX512BF16__
 constexpr bool kHasBFloatDots = true;
@@ -162,6 +173,25 @@ constexpr bool kHasIntegerDots = false;
 Words add_integer_dots(Words, Words, Words);  // never called
 #endif
 
+// Dot products of the four bytes of each word. x86 takes the weights as unsigned, so they are stored with an offset.
+#if defined(__AVX512VNNI__) || (defined(__AVXVNNI__) && !defined(__AVX512BW__))
+constexpr bool kHasByteDots = true;
+constexpr uint32_t kByteOffset = 128;
+INLINE Words add_byte_dots(Words sum, Words weights, Words inputs) {
+  return (Words)X86(dpbusd_epi32, (Register)sum, (Register)weights, (Register)inputs);
+}
+#elif defined(__ARM_FEATURE_DOTPROD)
+constexpr bool kHasByteDots = true;
+constexpr uint32_t kByteOffset = 0;
+INLINE Words add_byte_dots(Words sum, Words weights, Words inputs) {
+  return (Words)vdotq_s32((int32x4_t)sum, (int8x16_t)weights, (int8x16_t)inputs);
+}
+#else
+constexpr bool kHasByteDots = false;
+constexpr uint32_t kByteOffset = 0;
+Words add_byte_dots(Words, Words, Words);  // never called
+#endif
+
 // Loads kLanes elements as floats.
 INLINE Vec widen(const float* p) { return load<Vec>(p); }
 INLINE Vec widen(const Half* p) { return (Vec)WIDEN_HALVES(p); }
@@ -173,6 +203,17 @@ INLINE Vec widen(const Fp8* p) {
   // With its sign at the top and the rest of it in these bits, an FP8 number is a half, 256 times too small.
   Shorts halves = (Shorts)WIDEN_FEW_BYTES(p) << 7 & 0xbf80;
   return (Vec)WIDEN_HALVES(&halves) * 256.f;
+}
+
+INLINE FewBytes low_bytes_of(Ints integers) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // GCC would move the lanes one by one.
+  __m256i bytes = (__m256i)(integers & 0xff);
+  __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(bytes), _mm256_extracti128_si256(bytes, 1));
+  return cast<FewBytes>(_mm_packus_epi16(shorts, shorts));
+#else
+  return __builtin_convertvector(integers, FewBytes);
+#endif
 }
 
 // Stores kLanes floats, each rounded to the nearest value of the element type. Ties go to the even one.

@@ -29,6 +29,16 @@ std::vector<float> random_values(int64_t count) {
 
 double worse(double error, double difference) { return std::abs(difference) <= error || error != error ? error : std::abs(difference); }
 
+// Gives the inputs the mean magnitude at which their scale is 1/64. One or two of them do not fit a byte.
+void make_exact_in_bytes(float* x, int depth) {
+  float left = ByteMath::kMeanMagnitude * depth / 64;
+  for (int k = 0; k < depth; ++k) x[k] = std::trunc(x[k] * 16) / 64, left -= std::abs(x[k]);
+  for (float share : {left - 2, 2.f}) {
+    float& outlier = x[generator() % depth];
+    outlier += std::copysign(share, outlier);
+  }
+}
+
 // `spread` is how many powers of two the weights of some outputs are scaled down by, so that 12 bits do not hold them.
 template <TypeCode type> double matmul_error(int tokens, int spread = 1) {
   using T = ElementOf<type>;
@@ -39,12 +49,15 @@ template <TypeCode type> double matmul_error(int tokens, int spread = 1) {
     if (i < kPanel * depth || i % 997 == 0) w[i] = std::ldexp(w[i], -(i % spread));
   std::vector<T> matrix(w.size());
   std::transform(w.begin(), w.end(), matrix.begin(), narrowed<T>);
-  std::vector<uint8_t> panels(10 * Panel::bytes(20)), sides(10 * Panel::side_bytes(20));
+  int slices = ceil_div(depth, Panel::kDepths);
+  std::vector<uint8_t> panels(10 * Panel::bytes(slices)), sides(10 * Panel::side_bytes(slices));
   if (type == kInt8) std::fill_n(reinterpret_cast<float*>(sides.data()), 10 * kPanel, 1 / 64.f);
   pack<Panel>(matrix.data(), width, depth, panels.data(), sides.data());
   Stack<Panel> weights{panels.data(), sides.data(), depth, width};
-  // With this as its largest input, a token's 16-bit integers are exact too.
-  for (int token = 0; token < tokens && type == kInt8; ++token) x[token * depth] = IntegerMath::kLargest / 16384.f;
+  for (int token = 0; token < tokens && type == kInt8; ++token) {
+    if (std::is_same_v<Panel, BytePanel>) make_exact_in_bytes(&x[token * depth], depth);
+    else x[token * depth] = IntegerMath::kLargest / 16384.f;  // With this as the largest, 16-bit integers are exact.
+  }
   multiply(weights, /*may_round=*/true, x.data(), {0, &tokens, 1}, out.data());
 
   double error = 0;
@@ -73,7 +86,7 @@ double value_of(int32_t type, uint8_t code) {
 template <TypeCode type, class Scale> double scaled_error(int32_t scale_type, std::array<Scale, 3> scales, int tokens) {
   int group_size = 10, groups = 3, depth = groups * group_size, width = 2 * kPanel + 3;
   std::vector<float> x = random_values(tokens * depth), out(tokens * width);
-  for (int token = 0; token < tokens; ++token) x[token * depth] = IntegerMath::kLargest / 16384.f;
+  for (int token = 0; token < tokens && type != kFp8; ++token) x[token * depth] = IntegerMath::kLargest / 16384.f;
   std::vector<uint8_t> codes(width * depth), zero_points(width * groups);
   std::vector<Scale> stored_scales(width * groups);
   for (uint8_t& code : codes) code = type == kFp8 ? generator() % 127 + generator() % 2 * 128 : generator() % 16;

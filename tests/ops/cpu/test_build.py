@@ -90,6 +90,7 @@ def test_a_model_builds_only_its_own_kernels_and_a_lost_one_is_built_again(folde
     [
         ("avx2 fma f16c", None),
         ("avx2 fma f16c bmi2 avx512f", "avx2"),
+        ("avx2 fma f16c bmi2 avx_vnni", "avx2-vnni"),
         ("avx2 fma f16c bmi2 avx512f avx512bw avx512dq avx512vl avx512_bf16", "avx512"),
         ("avx2 fma f16c bmi2 avx512f avx512bw avx512dq avx512vl avx512_vnni avx512_bf16 amx_tile", "avx512-bf16"),
     ],

@@ -11,7 +11,8 @@ from intarsia.ops.cpu.compiler import FLAGS, FOLDER
 
 pytestmark = pytest.mark.install
 TOOLCHAINS = {
-    "NEON": (["aarch64-linux-gnu-g++", "-static"], ["qemu-aarch64"]),
+    # The build with dot products has all of plain NEON's code too, except its int8 panels, which x86 shares.
+    "NEON": (["aarch64-linux-gnu-g++", "-static", "-march=armv8.2-a+dotprod"], ["qemu-aarch64"]),
     "clang": (["clang++", "-march=native", "-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"], []),
 }
 

@@ -13,7 +13,7 @@ from intarsia.ops.experts.contract import Pairs, Routing, grouped_linear
 from intarsia.ops.experts.xla import XlaExperts
 from intarsia.ops.matmul.linear import at_layer, linear
 from intarsia.ops.quantization import QuantizedBlock
-from tests.support.backends import AVX2, GPU_BACKENDS, make_attention, make_matmul
+from tests.support.backends import AVX2, GPU_BACKENDS, WITH_EMULATED_DOTS, make_attention, make_matmul
 from tests.support.scaled import SCHEMES, VALUES, assert_close, format_of, normal, stack_of
 
 
@@ -67,6 +67,19 @@ def test_four_bits_round_their_input_to_16_bits(scheme):
     for live in (2, 20):
         error = np.abs(project(x, matrix, np.int32(live)) - x @ values[1].T)
         assert (error <= half_step * np.abs(values[1]).sum(1))[:live].all()
+
+
+@pytest.mark.parametrize("may_round", [False, True])
+@pytest.mark.parametrize("name", ["cpu", WITH_EMULATED_DOTS])
+def test_every_fp8_code_has_its_exact_value_in_every_place(name, may_round):
+    scheme = SCHEMES["FP8"]
+    codes = np.resize(np.flatnonzero(np.isfinite(VALUES[FP8])), (254, 64)).astype(np.uint8)
+    weight_format = format_of(name, scheme, may_round)
+    arrays = weight_format.pack(QuantizedBlock(scheme, codes, np.ones((254, 1), np.float32), None))
+    matrix = weight_format.leaf([np.stack([one, one]) for one in arrays], codes.shape)
+    for live in (1, 64):
+        out = project(np.eye(64, dtype=np.float32), matrix, np.int32(live))
+        np.testing.assert_array_equal(out[:live], VALUES[FP8][codes].T[:live])
 
 
 @pytest.mark.parametrize("may_round", [False, True])

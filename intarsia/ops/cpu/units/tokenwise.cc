@@ -97,8 +97,8 @@ int intarsia_has_bfloat16_dots() { return kHasBFloatDots; }
 void intarsia_panel_bytes(int32_t type, int64_t depth, int64_t* bytes) {
   with_constant<kInt8 + 1>(type + 1, [=](auto number) {
     using Panel = PanelOf<TypeCode{number - 1}>;
-    bytes[0] = Panel::bytes(ceil_div(depth, 2));
-    bytes[1] = Panel::side_bytes(ceil_div(depth, 2));
+    bytes[0] = Panel::bytes(ceil_div(depth, Panel::kDepths));
+    bytes[1] = Panel::side_bytes(ceil_div(depth, Panel::kDepths));
   });
 }
 
