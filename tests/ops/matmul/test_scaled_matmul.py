@@ -151,5 +151,5 @@ def test_fp8s_subnormal_codes_count(name, tokens):
     codes = np.random.default_rng(0).choice(np.r_[0:8, 128:136].astype(np.uint8), (1024, 64))
     weight_format = make_matmul(name).scaled_format(scheme, may_round=True)
     arrays = weight_format.pack(QuantizedBlock(scheme, codes, np.ones((1024, 1), np.float32), None))
-    x = normal(tokens, 64)
+    x = normal(tokens, 64).astype("bfloat16").astype(np.float32)  # No processor rounds these any further.
     assert_close(jax.jit(linear)(x, weight_format.leaf(arrays, codes.shape)), x @ VALUES[FP8][codes].T)
