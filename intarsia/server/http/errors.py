@@ -1,4 +1,4 @@
-"""Turns exceptions into error responses, in vLLM's format."""
+"""Turns exceptions into error responses, in vLLM's format or in Anthropic's."""
 
 import json
 from typing import Any
@@ -7,7 +7,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from intarsia.serving.types.errors import BusyError, EngineStoppedError, InputError, NotLoadedError
+from intarsia.serving.types.errors import AsleepError, BusyError, EngineStoppedError, InputError, NotLoadedError
 
 _ERROR_TYPES = {
     400: "BadRequestError",
@@ -18,6 +18,19 @@ _ERROR_TYPES = {
     500: "InternalServerError",
     503: "ServiceUnavailableError",
 }
+_ANTHROPIC_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
+
+
+def speaks_anthropic(path: str) -> bool:
+    """Says whether a path, which may begin with the server's root path, belongs to the Messages API."""
+    return "/v1/messages/" in f"{path}/"
 
 
 class ApiError(Exception):
@@ -41,7 +54,7 @@ class ApiError(Exception):
                 return cls(400, str(error), error.param)
             case BusyError():
                 return cls(429, str(error))
-            case EngineStoppedError():
+            case EngineStoppedError() | AsleepError():
                 return cls(503, str(error))
             case RequestValidationError():  # FastAPI raises this for a query's parameter.
                 problem = error.errors()[0]
@@ -53,9 +66,16 @@ class ApiError(Exception):
     def body(self) -> dict[str, Any]:
         return {"error": {"message": str(self), "type": self.error_type, "param": self.param, "code": self.status}}
 
-    def response(self) -> Response:
+    def anthropic_body(self) -> dict[str, Any]:
+        other_type = "api_error" if self.status >= 500 else "invalid_request_error"
+        error_type = _ANTHROPIC_ERROR_TYPES.get(self.status, other_type)
+        return {"type": "error", "error": {"type": error_type, "message": str(self)}}
+
+    def response(self, path: str = "") -> Response:
+        """Returns the response in the format that the clients of the request's path read."""
+        body = self.anthropic_body() if speaks_anthropic(path) else self.body()
         headers = {408: {"Connection": "close"}, 429: {"Retry-After": "1"}}.get(self.status)
-        return Response(json.dumps(self.body()), self.status, headers, media_type="application/json")
+        return Response(json.dumps(body), self.status, headers, media_type="application/json")
 
 
 def malformed_body(message: str, param: str | None = None) -> ApiError:
