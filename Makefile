@@ -27,6 +27,8 @@ TORCHVISION := $(VENV)/torchvision
 # A wheel's kernels are built on the headers of the oldest jaxlib that pyproject.toml allows.
 OLDEST_JAXLIB := build/jaxlib-0.10.2
 DIST ?= dist
+# A broken link or anchor fails this.
+BUILD_SITE := $(BIN)/mkdocs build
 PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 # Tiny models spend their time compiling. The real ones' tests switch LLVM's optimiser back on.
 QUICK := JAX_DISABLE_MOST_OPTIMIZATIONS=1
@@ -115,8 +117,9 @@ fuzz: $(VENV)/.has-fuzz
 	done
 	BODIES=20000 $(QUICK) $(BIN)/pytest -m slow tests/reliability/test_changed_bodies.py
 
-docs: $(VENV)/.has-test
+docs: $(VENV)/.has-test $(VENV)/.has-docs
 	$(BIN)/python -m docs.generate
+	$(BUILD_SITE)
 
 # ARGS may name some of the instruction sets, such as avx2.
 wheel: $(VENV)/.has-cpu $(OLDEST_JAXLIB)
@@ -130,6 +133,7 @@ lint: $(VENV)/.has-lint
 	$(BIN)/ruff format --check .
 	PYTHONHASHSEED=0 $(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BUILD_SITE)
 
 bench: $(VENV)/.has-bench $(OPENVINO)/.has-openvino
 	OPENVINO_VENV=$(OPENVINO) $(BIN)/python -m benchmarks.peers --model $(MODEL) $(ARGS)

@@ -15,6 +15,7 @@ from unittest.mock import MagicMock, patch
 
 import intarsia
 import intarsia.client
+from docs.flag_notes import NOTES
 from docs.model_types import models_page
 from intarsia.commands.flags import SOCKET_FLAGS, SWITCH, Flag, flags_of
 from intarsia.server.settings import Settings
@@ -60,7 +61,7 @@ def methods_of(cls: type) -> Iterator[Callable[..., Any]]:
 
 
 def api_page() -> str:
-    blocks = ["# Python reference", "`make docs` writes this page from the docstrings."]
+    blocks = ["# Python reference", "<!-- `make docs` writes this page from the docstrings. -->"]
     groups = public_objects()
     for heading, subjects in groups.items():
         links = (f"[{subject.__name__}](#{subject.__name__.lower()})" for subject in subjects)
@@ -73,7 +74,7 @@ def api_page() -> str:
                 is_property = isinstance(inspect.getattr_static(subject, method.__name__), property)
                 blocks.append(f"#### `{subject.__name__}.{method.__name__}`")
                 blocks += _entry(method, None if is_property else method.__name__)
-    return "\n\n".join(blocks) + "\n"
+    return re.sub(r"\bdocs/([\w-]+\.md)", r"[\g<0>](\1)", "\n\n".join(blocks) + "\n")
 
 
 def _entry(subject: Any, called_as: str | None) -> Iterator[str]:
@@ -112,9 +113,11 @@ def flags_page() -> str:
         groups[f"`{command}`"] = {name: flag for name, flag in flags_of(command).items() if name not in serve}
     blocks = [
         "# Flags",
-        "`make docs` writes this page from the flags. The engine's are also keywords of `LLM`, with underscores.\n"
-        "[Options](options.md) and [The server](server.md) say more about some.",
+        "<!-- `make docs` writes this page from the flags, and from flag_notes.py beside it. -->",
+        "The engine's flags are also keywords of `LLM`, with underscores. [Configuration](options.md) explains how to\n"
+        "write values and config files.",
     ]
+    assert NOTES.keys() <= serve.keys(), "A note is for a flag that does not exist."
     for heading, flags in groups.items():
         rows = [_row(name, flag) for name, flag in flags.items() if flag["help"] != argparse.SUPPRESS]
         blocks += f"## {heading}", "\n".join(["| Flag | Meaning |", "|---|---|", *rows])
@@ -126,6 +129,8 @@ def _row(name: str, flag: Flag) -> str:
     choices = flag.get("choices") or (flag.get("metavar") or "").split("|")
     if len(choices) > 1:
         meaning += f" One of {', '.join(f'`{choice}`' for choice in choices)}."
+    if name in NOTES:
+        meaning += f" {NOTES[name]}"
     prefix = "--[no-]" if flag.get("action") is SWITCH else "--"
     return f"| `{prefix}{name.replace('_', '-')}` | {meaning} |"
 

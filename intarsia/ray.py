@@ -32,7 +32,7 @@ _DEPLOYMENT_OPTIONS = (*_DEPLOYMENT_DEFAULTS, "num_replicas", "ray_actor_options
 def generate(
     dataset: ray.data.Dataset, stage: TableStage, *, actors: int = 1, batch_size: int = 256, **remote_args: Any
 ) -> ray.data.Dataset:
-    """Runs a stage over a Ray data set, with one engine in each actor. See docs/datasets.md.
+    """Runs a stage over a Ray data set, with one engine in each actor. See docs/batch.md.
 
     Args:
         dataset: The records to generate from.

@@ -16,19 +16,19 @@ from tests.support.reference import Reference, greedy
 # What each must print. The README's first is in test_real_model.py, Ray's in tests/cluster, and the family's below.
 PRINTS = {
     "README.md": [None, r"^\d+ positions"],
-    "docs/datasets.md": [None, "generated_text"],
+    "docs/adapters.md": [r"\(30, 3, \d+, 64\) +walrus"],
+    "docs/batch.md": [None, "generated_text"],
     "docs/encoders.md": [r"\(3, 576\)", "17 positions", r"\[5, 5, 5, 5, 5, 5, 5, 5\]"],
     "docs/hooks.md": [r"\(8,\)$"],
     "docs/images.md": ["[Cc]at"],
-    "docs/kv-prefixes.md": [r"\(30, 3, \d+, 64\) +walrus"],
+    "docs/prompts.md": [r"\(576,\)"],
     "docs/python.md": [r"(\w+\W+){8}"],
     "docs/reaching-in.md": ["terrible|bad|awful|waste"],
     "docs/responses.md": ["Paris"],
-    "docs/rows.md": [r"\(576,\)"],
+    "docs/sampling.md": ["^(yes|no)$"],
     "docs/scoring.md": [r"(?s)loved.*\[0\.[6-9].*hated.*\[0\.[0-4]"],
     "docs/sessions.md": [r"^\[6, 6, 7\]"],
     "docs/start.md": [r"^\d\d positions", "10 rows", "[Cc]at", r"\(\d\d, 576\)", "^True$"],
-    "docs/structured.md": ["^(yes|no)$"],
     "docs/video.md": ["[Cc]at"],
     "CONTRIBUTING.md": [None],
 }

@@ -1,1 +1,1 @@
-"""Checks and times Intarsia on this machine's GPU or TPU: `make gpu-report`. See docs/gpu-report.md."""
+"""Checks and times Intarsia on this machine's GPU or TPU: `make gpu-report`. See docs/accelerators.md."""

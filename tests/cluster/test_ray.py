@@ -81,7 +81,7 @@ def test_every_row_comes_out_once_though_an_actor_is_killed(ray, folder_of, refe
 
 
 def test_the_manuals_snippet(ray, workers_folder, monkeypatch):
-    run_snippet("docs/datasets.md", 0, workers_folder, monkeypatch)
+    run_snippet("docs/batch.md", 0, workers_folder, monkeypatch)
     results = pq.read_table(workers_folder / "diagnoses").sort_by("id")
     assert results["id"].to_pylist() == list(range(5)) and all(results["generated_text"].to_pylist())
 

@@ -1,4 +1,4 @@
-"""`make soak`: mixed traffic against a real server with a small KV cache. docs/reliability.md says what must hold."""
+"""`make soak`: mixed traffic against a real server with a small KV cache. CONTRIBUTING.md says what must hold."""
 
 import argparse
 import sys

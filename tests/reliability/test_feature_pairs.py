@@ -29,7 +29,7 @@ from tests.support.tiny_encoder import SIGNAL, signal_part
 from tests.support.tiny_hooks import BEND, CLAMP, THINK, assert_same_records
 from tests.support.tiny_vision import picture
 
-DOCS = Path(__file__).parents[2] / "docs/reliability.md"
+DOCS = Path(__file__).parents[2] / "CONTRIBUTING.md"
 OF_REQUESTS = "rows", "images", "audio", "own encoders", "soft prompts", "latent parts", "positions", "LoRA", "steering"
 OF_REQUESTS += "latent steps", "soft steps", "hidden states", "attention", "prompt logprobs", "structured output"
 OF_REQUESTS += "`n`", "priority", "hooks", "KV prefixes", "sessions"

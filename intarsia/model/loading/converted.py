@@ -1,6 +1,6 @@
 """Reads and writes Intarsia's own checkpoints, which are a model's small files beside its tensors in Orbax.
 
-docs/checkpoints.md has the format.
+docs/models.md has the format.
 """
 
 import json

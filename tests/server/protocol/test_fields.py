@@ -89,7 +89,8 @@ def test_every_option_of_transformers_and_of_the_other_routes_is_classified(rout
 
 
 def test_the_manual_lists_what_is_refused_everywhere_and_what_is_renamed():
-    listed = set(re.findall(r"`(\w+)`", (ROOT / "docs/fields.md").read_text()))
+    section = (ROOT / "docs/server.md").read_text().split("\n## Request fields\n")[1].split("\n## ")[0]
+    listed = set(re.findall(r"`(\w+)`", section))
     assert {*tables.UNSUPPORTED, *tables.RENAMED} - listed == set()
 
 

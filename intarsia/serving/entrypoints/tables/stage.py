@@ -46,7 +46,7 @@ _MAX_ERROR_CHARACTERS = 500
 
 
 class TableStage:
-    """Maps a table of prompts to the same table with outputs. See docs/datasets.md.
+    """Maps a table of prompts to the same table with outputs. See docs/batch.md.
 
     A stage can be pickled, and called from several threads. Each process starts an engine on its first call, and
     keeps it until another stage starts one.
