@@ -36,7 +36,7 @@ _SECTION = re.compile(r"^(Args|Attributes|Returns|Yields|Raises):\n", re.MULTILI
 
 def public_objects() -> dict[str, list[Any]]:
     """Returns the public classes and functions, by the heading that they stand under."""
-    with patch.dict(sys.modules, dict.fromkeys(["ray", "ray.data", "ray.serve"], MagicMock())):
+    with patch.dict(sys.modules, dict.fromkeys(["ray", "ray.data", "ray.exceptions", "ray.serve"], MagicMock())):
         ray = importlib.import_module("intarsia.ray")
     by_heading = {
         f"`{module.__name__}`": [getattr(module, name) for name in module.__all__]
