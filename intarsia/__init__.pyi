@@ -14,6 +14,7 @@ from .serving.entrypoints.tables.stage import TableStage as TableStage
 from .serving.inputs.multimodal.images.rows import ImageRows as ImageRows
 from .serving.inputs.multimodal.video.rows import VideoRows as VideoRows
 from .serving.types.beam_params import BeamSearchParams as BeamSearchParams
+from .serving.types.errors import AsleepError as AsleepError
 from .serving.types.errors import EngineStoppedError as EngineStoppedError
 from .serving.types.errors import InputError as InputError
 from .serving.types.hook import Hook as Hook

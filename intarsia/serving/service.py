@@ -58,6 +58,7 @@ from intarsia.serving.types.lora_request import LoRARequest
 from intarsia.serving.types.sampling_params import SamplingParams, StructuredOutputsParams
 from intarsia.serving.updates.adapter_reader import AdapterReader
 from intarsia.serving.updates.control import Control
+from intarsia.serving.updates.sleep import Sleep
 from intarsia.serving.worker.feature import DeviceFeature
 from intarsia.serving.worker.hosts.relay import Relay
 from intarsia.serving.worker.startup.bootstrap import Setup, load_device, run_worker_unless_first, set_up
@@ -132,6 +133,7 @@ class Service:
         self.control = Control(
             self.engine, setup, self.multimodal, adapter_reader, self.sentence_model, self.abilities.head
         )
+        self.sleep = Sleep(self.engine, self.control.one_update)
         token_rows = _token_rows(self.engine, self.limits)
         self._processor = InputProcessor(
             options, self.limits, reader, self.tokenizer, self.defaults, self.thinking, token_rows, self.hooks
@@ -326,6 +328,11 @@ class Service:
             raise InputError(f"input has the token id {ids.max()}, which only {owner} has.", "input")
         caller.admit_reading(len(ids) * self.limits.hidden_size * np.float32().itemsize)
         return _look_up(self.engine, self.limits, ids, adapter)
+
+    def bytes_from_clients(self) -> int:
+        """Counts the rows of unfinished requests, and the adapters and soft prompts loaded since the start."""
+        _, row_bytes = self.engine.load()
+        return row_bytes + self.adapters.added_bytes + self.soft_prompts.added_bytes
 
     def statistics(self) -> dict[str, Any]:
         of_process = {"relayed_bytes": self._hosts.sent_bytes, "compilations": events.compilations()}

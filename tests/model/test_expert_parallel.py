@@ -17,7 +17,7 @@ from intarsia.model.config.hf_config import read_config
 from intarsia.model.params import params_in
 from intarsia.model.sharding import AXIS
 from intarsia.serving.config.engine import EngineConfig
-from intarsia.serving.worker import sizing, weight_writer
+from intarsia.serving.worker import offload, sizing
 from intarsia.serving.worker.catalog import describe
 from intarsia.serving.worker.startup.expert_parallel import with_experts_sharded
 from intarsia.serving.worker.startup.selection import check_shards, choose_model
@@ -111,7 +111,7 @@ def test_experts_with_biases_before_and_after_updates(start_whole, saved, tmp_pa
     tiny.randomised(new.model).save_pretrained(tmp_path)
     llm.update_weights(new.model.state_dict())
     assert_matches(llm, new)
-    monkeypatch.setattr(weight_writer, "_is_in_host_memory", lambda device: False)
+    monkeypatch.setattr(offload, "is_in_host_memory", lambda device: False)
     for source, reference in [(saved("gpt-oss"), old), (load_differentiable(tmp_path)[1], new)]:
         llm.update_weights(source)
         assert_matches(llm, reference)

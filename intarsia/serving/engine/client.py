@@ -23,6 +23,10 @@ class EngineClient(Protocol):
     def weight_updates(self) -> int:
         """Counts the times that the weights have been replaced."""
 
+    @property
+    def sleeping(self) -> frozenset[str]:
+        """Returns what the device has given up. Until it has all back, new requests raise AsleepError."""
+
     def check(self) -> None:
         """Raises EngineStoppedError if the engine no longer runs."""
 

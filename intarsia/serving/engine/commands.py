@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 
-from intarsia.serving.engine.batch.step import BASE_WEIGHTS, LOOK_UP_IDS, Call, Sample
+from intarsia.serving.engine.batch.step import BASE_WEIGHTS, LOOK_UP_IDS, SLEEP_TAGS, Call, Sample
 from intarsia.serving.engine.core import EngineCore
 from intarsia.serving.engine.features.encoders.cache import Encoded
 from intarsia.serving.engine.features.encoders.on_device import DeviceEncoders
@@ -19,6 +19,7 @@ from intarsia.serving.engine.request.hooks import UsedHooks
 from intarsia.serving.engine.request.request import Request
 from intarsia.serving.engine.request.spans.encoding import Encoding
 from intarsia.serving.engine.request.status import RequestStatus
+from intarsia.serving.types.errors import AsleepError
 
 Result = TypeVar("Result", covariant=True)
 
@@ -43,9 +44,7 @@ class Pause:
             core.settle()
             core.is_frozen = True
         elif self.mode == "abort":
-            for request in core.manager.unfinished:
-                if request.status is not RequestStatus.PAUSED:
-                    core.abort(request)
+            _abort_started(core)
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,7 @@ class IsDrained:
     """Asks whether a pause has nothing left to wait for."""
 
     def run(self, core: EngineCore) -> bool:
-        if core.is_frozen or _PAUSE not in core.reasons_to_hold:
+        if core.is_frozen or core.sleeping or _PAUSE not in core.reasons_to_hold:
             return True
         return all(request.status is RequestStatus.PAUSED for request in core.manager.unfinished)
 
@@ -116,13 +115,43 @@ class EndUpdate:
 
 
 @dataclass(frozen=True)
+class Sleep:
+    """Frees the device's memory. Requests that it does not abort are recomputed once the engine is awake."""
+
+    aborts: bool
+
+    def run(self, core: EngineCore) -> None:
+        if self.aborts:
+            _abort_started(core)
+        core.start_over()
+        for tag in SLEEP_TAGS:
+            if tag not in core.sleeping:
+                core.call(Call("sleep", (tag,)))
+                core.sleeping |= {tag}
+        for feature in core.features:
+            feature.weights_changed()  # The device has dropped what it had made from them.
+
+
+@dataclass(frozen=True)
+class WakeUp:
+    """Takes back the weights or the cache. Returns False if the device lacks the memory."""
+
+    tag: str
+
+    def run(self, core: EngineCore) -> bool:
+        if self.tag in core.sleeping and core.call(Call("wake_up", (self.tag,))):
+            core.sleeping -= {self.tag}
+        return self.tag not in core.sleeping
+
+
+@dataclass(frozen=True)
 class FindAwaitingEncoders:
     """Lists the requests that need an encoder on the host and have yet to run, of these or else of all."""
 
     among: Sequence[Request] | None = None
 
     def run(self, core: EngineCore) -> list[Request]:
-        if core.is_frozen:
+        if core.is_frozen or core.sleeping:
             return []
         requests = core.manager.unfinished if self.among is None else self.among
         started = (request for request in requests if request.status is not RequestStatus.PAUSED)
@@ -200,8 +229,16 @@ class ApplyHead:
         return logits
 
 
+def _abort_started(core: EngineCore) -> None:
+    for request in core.manager.unfinished:
+        if request.status is not RequestStatus.PAUSED:
+            core.abort(request)
+
+
 def _weight_set_of(core: EngineCore, adapter: Adapter | None) -> int | None:
     """Loads the adapter if need be. Returns None while running requests hold every adapter slot."""
+    if core.sleeping:
+        raise AsleepError
     if adapter is None:
         return BASE_WEIGHTS
     lora = core.features.find(Lora)

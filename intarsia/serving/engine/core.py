@@ -61,6 +61,7 @@ class EngineCore:
             self.features.add(make_feature(self.manager))
         self.handoff = GilHandoff()
         self.is_frozen = False  # If this is True, no step runs.
+        self.sleeping: frozenset[str] = frozenset()  # The device has given these up, and nothing runs on it.
         self.reasons_to_hold: set[str] = set()  # While there is any, new requests are PAUSED.
 
         self._limits = limits
@@ -73,7 +74,8 @@ class EngineCore:
 
     @property
     def has_work(self) -> bool:
-        return bool(self.manager.running or self.manager.policy.queued or self._in_flight) and not self.is_frozen
+        may_run = not (self.is_frozen or self.sleeping)
+        return bool(self.manager.running or self.manager.policy.queued or self._in_flight) and may_run
 
     @property
     def weight_updates(self) -> int:
@@ -194,6 +196,8 @@ class EngineCore:
         return launched
 
     def _run_calls(self) -> None:
+        if self.sleeping:
+            return
         for call in self.manager.calls:
             self.device.call(call)
         self.manager.calls.clear()

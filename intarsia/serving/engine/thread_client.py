@@ -5,6 +5,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from typing import TypeVar
@@ -13,7 +14,7 @@ from intarsia.serving.engine.commands import Command
 from intarsia.serving.engine.core import EngineCore
 from intarsia.serving.engine.request.request import Request, Retained, notify_all
 from intarsia.serving.engine.stats import EngineStats, Load
-from intarsia.serving.types.errors import EngineStoppedError
+from intarsia.serving.types.errors import AsleepError, EngineStoppedError
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
@@ -38,6 +39,10 @@ class ThreadClient:
     def weight_updates(self) -> int:
         return self.core.weight_updates
 
+    @property
+    def sleeping(self) -> frozenset[str]:
+        return self.core.sleeping
+
     def check(self) -> None:
         if self.stopped:
             raise EngineStoppedError(self.stopped)
@@ -45,6 +50,8 @@ class ThreadClient:
     def add_requests(self, requests: Sequence[Request]) -> None:
         with self._lock:
             self.check()
+            if self.sleeping:
+                raise AsleepError
             self._unreceived.update(requests)
             self._inbox.put(partial(self._receive, requests))
 
@@ -56,11 +63,18 @@ class ThreadClient:
 
     def control(self, command: Command[Result]) -> Result:
         self.check()
-        results: queue.SimpleQueue[Result] = queue.SimpleQueue()
-        self._inbox.put(lambda: results.put(command.run(self.core)))
+        result: Future[Result] = Future()
+
+        def run() -> None:
+            try:
+                result.set_result(command.run(self.core))
+            except AsleepError as error:  # Any other exception ends the engine.
+                result.set_exception(error)
+
+        self._inbox.put(run)
         while True:
-            with suppress(queue.Empty):
-                return results.get(timeout=0.5)
+            with suppress(TimeoutError):
+                return result.result(timeout=0.5)
             self.check()
 
     def stats(self) -> EngineStats:

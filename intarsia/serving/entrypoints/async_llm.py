@@ -272,6 +272,27 @@ class AsyncLLM:
         """Returns True between `pause_generation` and `resume_generation`."""
         return self._service.control.is_paused
 
+    async def sleep(self, level: int = 1, mode: str = "abort") -> None:
+        """Frees the device's memory, as `LLM.sleep` does.
+
+        Args:
+            level: 1 or 2, which are the same here.
+            mode: What becomes of the requests that have been submitted, as in `pause_generation`.
+        """
+        await load_off_loop(partial(self._service.sleep.sleep, level, mode))
+
+    async def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """Takes that memory back, as `LLM.wake_up` does.
+
+        Args:
+            tags: "weights", "kv_cache", or by default both.
+        """
+        await load_off_loop(partial(self._service.sleep.wake_up, tags))
+
+    async def is_sleeping(self) -> bool:
+        """Returns True from `sleep` until both the weights and the cache are awake."""
+        return self._service.sleep.is_sleeping
+
     async def reset_prefix_cache(self) -> bool:
         """Makes sure that no later prompt reuses pages or rows, as `LLM.reset_prefix_cache` does. Returns True."""
         await control_off_loop(self._service.control.reset_caches)

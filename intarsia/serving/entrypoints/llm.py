@@ -586,6 +586,36 @@ class LLM:
         """
         self._service.update_weights(source, encoder, hook)
 
+    def sleep(self, level: int = 1, mode: str = "abort") -> None:
+        """Frees the KV cache and moves the weights to the host, so that a trainer can use the device.
+
+        Until `wake_up`, whatever needs the device raises `AsleepError`. Adapters, soft prompts and sessions are kept.
+
+        Args:
+            level: 1 or 2. Both keep a copy of the weights on the host, where vLLM's level 2 discards them.
+            mode: What becomes of the requests that have been submitted. "abort" ends them, "wait" lets them finish,
+                and with "keep" they go on after `wake_up`.
+
+        Raises:
+            InputError: If the level or the mode is none of those.
+        """
+        self._service.sleep.sleep(level, mode)
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """Takes back the memory that `sleep` gave up. Nothing is compiled.
+
+        Args:
+            tags: "weights", "kv_cache", or by default both. With the weights alone, `update_weights` works.
+
+        Raises:
+            AsleepError: If the device has too little free memory. The call may be repeated.
+        """
+        self._service.sleep.wake_up(tags)
+
+    def is_sleeping(self) -> bool:
+        """Returns True from `sleep` until both the weights and the cache are awake."""
+        return self._service.sleep.is_sleeping
+
     def load_lora_adapter(self, lora_name: str, source: Any, *, config: Any = None, load_inplace: bool = False) -> None:
         """Loads an adapter, which requests then name with `LoRARequest(lora_name)`. Needs `enable_lora`.
 

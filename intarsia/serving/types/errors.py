@@ -31,6 +31,13 @@ class EngineStoppedError(RuntimeError):
     """The engine has failed or has been closed. It never runs again, so start a new one."""
 
 
+class AsleepError(RuntimeError):
+    """The engine has been put to sleep, and runs nothing until `wake_up`. Over HTTP it is a 503."""
+
+    def __init__(self, message: str = "The engine is asleep. Call wake_up first.") -> None:
+        super().__init__(message)
+
+
 class BusyError(RuntimeError):
     """The request was refused for lack of capacity. The same request may succeed later."""
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from intarsia.model.towers.user_tower import UserTower
 from intarsia.serving.engine import commands
+from intarsia.serving.engine.batch.step import WEIGHTS_TAG
 from intarsia.serving.engine.client import EngineClient
 from intarsia.serving.inputs.multimodal.encoders.on_host import HostEncoder
 from intarsia.serving.inputs.multimodal.registry import MultiModalRegistry
@@ -14,7 +15,7 @@ from intarsia.serving.pooling.sentence_model import SentenceModel
 from intarsia.serving.pooling.served_head import ServedHead
 from intarsia.serving.thread_pools.cancellable import check_cancelled, committing, stepping_aside
 from intarsia.serving.thread_pools.waiting import PatientLock
-from intarsia.serving.types.errors import InputError
+from intarsia.serving.types.errors import AsleepError, InputError
 from intarsia.serving.updates.adapter_reader import AdapterReader
 from intarsia.serving.updates.model_update import ModelUpdate
 from intarsia.serving.updates.rounding import RoundingCheck
@@ -49,15 +50,14 @@ class Control:
         self._sentence_model = sentence_model
         self._head = head
         self._rounding = RoundingCheck(setup.model, setup.read_tensor)
-        self._one_update = PatientLock("an update")
+        self.one_update = PatientLock("an update")
         self._one_pause = PatientLock("a pause")
 
     def pause(self, mode: str, clear_cache: bool) -> None:
-        if mode not in PAUSE_MODES:
-            raise InputError(f"mode must be one of {', '.join(PAUSE_MODES)}.", "mode")
+        check_mode(mode)
         self._set_paused(True, commands.Pause(mode))
         with stepping_aside():
-            self._wait_for(commands.IsDrained())
+            wait_for(self._engine, commands.IsDrained())
         if clear_cache:
             self._reset(restarts_running=True)
 
@@ -69,8 +69,10 @@ class Control:
         self._reset(restarts_running=False)
 
     def update_weights(self, source: Any, encoder: str | None) -> None:
-        with self._one_update:
+        with self.one_update:
             check_cancelled()
+            if WEIGHTS_TAG in self._engine.sleeping:
+                raise AsleepError('The weights are asleep. Call wake_up with the tag "weights" first.')
             if encoder is None:
                 self._update_model(source)
             else:
@@ -128,7 +130,7 @@ class Control:
             self._engine.control(commands.BeginUpdate())
             is_written = False
             while not is_written:  # An encoder on the host may let a request go on at the last moment.
-                self._wait_for(commands.IsIdle())
+                wait_for(self._engine, commands.IsIdle())
                 with _refusing():
                     check()
                 with committing():
@@ -149,14 +151,20 @@ class Control:
             _sleep_unless_cancelled()
             earlier = self._engine.control(commands.FindAwaitingEncoders(among=earlier))
 
-    def _wait_for(self, condition: commands.Command[bool]) -> None:
-        while not self._engine.control(condition):
-            _sleep_unless_cancelled()
+
+def wait_for(engine: EngineClient, condition: commands.Command[bool]) -> None:
+    while not engine.control(condition):
+        _sleep_unless_cancelled()
 
 
 def _sleep_unless_cancelled() -> None:
     time.sleep(_POLL_SECONDS)
     check_cancelled()
+
+
+def check_mode(mode: str) -> None:
+    if mode not in PAUSE_MODES:
+        raise InputError(f"mode must be one of {', '.join(PAUSE_MODES)}.", "mode")
 
 
 def check_pause_options(unknown: Iterable[str]) -> None:

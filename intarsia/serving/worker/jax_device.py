@@ -1,7 +1,7 @@
 """Runs steps on a JAX device, by calling compiled executables and nothing else."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -12,10 +12,12 @@ from jaxtyping import Bool, Float, Int
 
 from intarsia.model.params import Tree
 from intarsia.serving.engine.batch.limits import Limits
-from intarsia.serving.engine.batch.step import BASE_WEIGHTS, Call, Forward, Sample, as_words
+from intarsia.serving.engine.batch.step import BASE_WEIGHTS, WEIGHTS_TAG, Call, Forward, Sample, as_words
+from intarsia.serving.worker.buffers import Zeros
 from intarsia.serving.worker.feature import Handler
 from intarsia.serving.worker.features import device_features
 from intarsia.serving.worker.features.drafts import DRAFTER_WEIGHTS
+from intarsia.serving.worker.offload import offloaded, restored
 from intarsia.serving.worker.programs.sampler import Records
 from intarsia.serving.worker.served_model import ServedModel
 from intarsia.serving.worker.state import Resident, WeightSet, placed_like
@@ -78,11 +80,13 @@ class JaxDevice:
         backbone, sampler, self._zeros = programs["allocate"]()
         self.resident = Resident(programs, backbone, sampler, backbone_weights={}, weight_sets={})
         self._writer = WeightWriter(model, weights, tower_weights)
+        self._sleeping: set[str] = set()
         self._use_weights()
 
     def call(self, call: Call) -> Any:
-        if call.program == "logits":
-            return self._logits(*call.arguments)
+        own: dict[str, Handler] = {"logits": self._logits, "sleep": self._sleep, "wake_up": self._wake_up}
+        if call.program in own:
+            return own[call.program](*call.arguments)
         return self._handlers[call.program](self.resident, *call.arguments)
 
     def forward(self, step: Forward) -> _Computed:
@@ -121,8 +125,56 @@ class JaxDevice:
         """Writes one block of new weights. After the last, only the base model's weight set is left."""
         self.wait()
         self._writer.write(write)
-        if isinstance(write, Finish):
+        if isinstance(write, Finish) and not self._sleeping:
             self._use_weights()
+
+    def _sleep(self, tag: str) -> None:
+        """Moves the weights to the host, or else drops the caches and moves the rest of the state there."""
+        self.wait()
+        self._sleeping.add(tag)
+        self.resident.weight_sets, self.resident.backbone_weights = {}, {}
+        if tag == WEIGHTS_TAG:
+            self._move_weights(offloaded)
+        else:
+            self._zeros = Zeros({}, {}, {})
+            self.resident.backbone = replace(self.resident.backbone, caches={}, recurrent={})
+            self._move_state(offloaded)
+
+    def _wake_up(self, tag: str) -> bool:
+        """Returns False, with nothing changed, if the device lacks the memory."""
+        try:
+            if tag == WEIGHTS_TAG:
+                self._move_weights(restored)
+            else:
+                self._allocate_again()
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            return False
+        self._sleeping.remove(tag)
+        if not self._sleeping:
+            self._use_weights()
+        return True
+
+    def _allocate_again(self) -> None:
+        backbone, sampler, zeros = jax.block_until_ready(self.resident.programs["allocate"]())
+        caches, recurrent = backbone.caches, backbone.recurrent
+        del backbone, sampler  # The state that was kept takes their room.
+        self._move_state(restored)
+        self.resident.backbone = replace(self.resident.backbone, caches=caches, recurrent=recurrent)
+        self._zeros = zeros
+
+    def _move_weights(self, move: Callable[[Tree], Tree]) -> None:
+        writer = self._writer
+        writer.weights, writer.towers, self._drafter_weights = move(
+            (writer.weights, writer.towers, self._drafter_weights)
+        )
+
+    def _move_state(self, move: Callable[[Tree], Tree]) -> None:
+        resident = self.resident
+        resident.backbone, resident.sampler, resident.latest_drafts = move(
+            (resident.backbone, resident.sampler, resident.latest_drafts)
+        )
 
     def _logits(self, step: Sample, hidden: Float[np.ndarray, "entries hidden"]) -> Float[Array, "entries vocab"]:
         head = self.resident.weight_sets[step.weight_set].head

@@ -15,7 +15,7 @@ import transformers
 
 from intarsia import Encoder, InputError, LoRARequest, load_differentiable
 from intarsia.compile_cache import events
-from intarsia.serving.worker import weight_writer
+from intarsia.serving.worker import offload
 from tests.conftest import VISION
 from tests.support import quantized, tiny
 from tests.support.adapted import save_adapter, trained
@@ -94,7 +94,7 @@ def test_one_tensor_of_a_fused_weight_gives_the_bits_of_a_fresh_start(start, fol
 
 
 def test_as_on_an_accelerator_the_old_arrays_are_freed(engine, folder_of, monkeypatch):
-    monkeypatch.setattr(weight_writer, "_is_in_host_memory", lambda device: False)
+    monkeypatch.setattr(offload, "is_in_host_memory", lambda device: False)
     old = jax.tree.leaves(engine._service.engine.core.device.resident.backbone_weights)
     new = retrained(folder_of("llama"))
     before = events.compilations()

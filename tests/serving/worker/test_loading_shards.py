@@ -16,7 +16,7 @@ from intarsia.model.loading.weight_formats import Formats
 from intarsia.model.params import CheckpointTensor, Param, Role, Split
 from intarsia.model.sharding import REPLICATED, SHARDED, replicated
 from intarsia.ops.matmul.kernel import XlaMatmul
-from intarsia.serving.worker import weight_writer
+from intarsia.serving.worker import offload, weight_writer
 from intarsia.serving.worker.weight_writes import ReplaceTower
 from tests.support.backends import cpu_mesh
 
@@ -124,7 +124,7 @@ def test_one_threads_error_ends_the_load(failing_shard):
 
 def test_an_update_leaves_no_copy_on_the_host(monkeypatch):
     """A CPU copies int4 to fetch it, as an accelerator does every type."""
-    monkeypatch.setattr(weight_writer, "_is_in_host_memory", lambda device: False)
+    monkeypatch.setattr(offload, "is_in_host_memory", lambda device: False)
     weight = replicated(np.ones(2**26, jnp.int4), cpu_mesh(1)).block_until_ready()
     gc.collect()
     before = psutil.Process().memory_info().rss
@@ -134,7 +134,7 @@ def test_an_update_leaves_no_copy_on_the_host(monkeypatch):
 
 
 def test_an_encoders_old_weights_are_freed_before_its_new_ones_arrive(monkeypatch):
-    monkeypatch.setattr(weight_writer, "_is_in_host_memory", lambda device: False)
+    monkeypatch.setattr(offload, "is_in_host_memory", lambda device: False)
     mesh = cpu_mesh(2)
     old = replicated({"kernel": STACK, "key": jax.random.key(0)}, mesh)
     writer = weight_writer.WeightWriter(None, replicated(STACK[0], mesh), {"own": old})

@@ -147,6 +147,11 @@ class Sampled(Protocol):
         """Returns the arrays by entry that a device feature has made of the logits."""
 
 
+# A device that sleeps has given up one or both of these. The calls "sleep" and "wake_up" each take one.
+WEIGHTS_TAG = "weights"
+SLEEP_TAGS = (WEIGHTS_TAG, "kv_cache")
+
+
 class Device(Protocol):
     """Calls return at once and run in order. The caller never touches a value again after passing it."""
 
