@@ -103,6 +103,10 @@ class Checkpoint:
             raise ValueError(f"{self.name} holds LoRA weights that have not been merged into its models. Merge them.")
         return TensorReader(self.name, tensors | own, quantization)
 
+    def bare_tensor_reader(self, quantization: Quantization | None) -> TensorReader:
+        """Opens a folder that has only weights, as trainers write them."""
+        return TensorReader(self.name, self._index(self._small_folder), quantization)
+
     @cached_property
     def links(self) -> dict[str, "Checkpoint"]:
         """Returns the other checkpoints that hold parts of this model, by the name of that part's config."""
@@ -137,7 +141,8 @@ class Checkpoint:
         return tensors
 
     def _weight_file_names(self, folder: Path) -> list[str]:
-        named_in_config = read_json(folder / "config.json").get("transformers_weights")
+        config = folder / "config.json"
+        named_in_config = config.exists() and read_json(config).get("transformers_weights")
         name = named_in_config or self._first_of(_MODEL_WEIGHTS)
         if name.endswith(_INDEX_SUFFIX):
             return _shards_in(self._fetch_file(name))

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar
 
-from pydantic import Field
+from pydantic import BaseModel, Field
 
+from intarsia.server.protocol import schemas
 from intarsia.server.protocol.base import RequestBody, Tensor
 from intarsia.server.settings import Settings
 from intarsia.serving.inputs.tensors.conversion import to_array
@@ -15,12 +16,17 @@ from intarsia.serving.types.errors import InputError
 
 _Admit = Callable[[int], None]
 _NAME: Any = Field(min_length=1, max_length=256)
+NO_NCCL = (
+    "Whole weights cannot be sent over NCCL. Train an adapter, or save the weights to a folder and name that to "
+    "/update_weights_from_disk."
+)
 
 
 class ChangeRequest(RequestBody):
     """A request that changes the server for all its clients."""
 
     needs: ClassVar[str] = "allow_runtime_lora_updating"  # This names the setting that allows the request.
+    response_type: ClassVar[type[BaseModel] | None] = None  # None stands for text.
 
     @abstractmethod
     def apply(self, service: Service, settings: Settings, admit: _Admit) -> str | dict[str, Any]:
@@ -38,6 +44,17 @@ class LoadAdapterRequest(ChangeRequest):
         service.adapters.load(self.lora_name, self.lora_path, None, self.load_inplace, admit)
         # These are vLLM's words, which clients look for.
         return f"Success: LoRA adapter '{self.lora_name}' added successfully."
+
+
+class PrimeLoadAdapterRequest(LoadAdapterRequest):
+    """prime-rl gives one name to the adapters of all its steps."""
+
+    response_type = schemas.Status
+    load_inplace: bool = True
+
+    def apply(self, service: Service, settings: Settings, admit: _Admit) -> Any:
+        super().apply(service, settings, admit)
+        return {"status": "ok"}
 
 
 class UnloadAdapterRequest(ChangeRequest):
@@ -74,6 +91,7 @@ class UnloadSoftPromptRequest(ChangeRequest):
 
 class UpdateWeightsRequest(ChangeRequest):
     needs: ClassVar[str] = "server_dev_mode"
+    response_type = schemas.Updated
 
     model_path: str = Field(min_length=1, description="A folder on the server's disk.")
     encoder: str | None = Field(None, description="The name of an encoder, to update that and not the model.")
@@ -84,3 +102,19 @@ class UpdateWeightsRequest(ChangeRequest):
         # An absolute path is never taken for a name on the hub.
         service.update_weights(Path(self.model_path).expanduser().absolute(), self.encoder, self.hook)
         return {"success": True, "message": "The weights have been updated."}
+
+
+class PrimeUpdateWeightsRequest(ChangeRequest):
+    needs: ClassVar[str] = "server_dev_mode"
+    response_type = schemas.Status
+
+    weight_dir: str | None = Field(None, description="A folder on the server's disk.")
+    update_info: Any = Field(None, description="Is refused, since it announces weights that come over NCCL.")
+
+    def apply(self, service: Service, settings: Settings, admit: _Admit) -> dict[str, Any]:
+        if self.update_info is not None:
+            raise InputError(NO_NCCL, "update_info")
+        if not self.weight_dir:
+            raise InputError(f"weight_dir must name a folder. {NO_NCCL}", "weight_dir")
+        UpdateWeightsRequest.model_construct(model_path=self.weight_dir).apply(service, settings, admit)
+        return {"status": "ok"}

@@ -1,0 +1,1 @@
+"""Serves the routes that trainers call."""
