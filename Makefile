@@ -50,7 +50,7 @@ FOR_TARGETS := .ci/offline $(TARGETS)/bin/pytest -m every_target
 
 .PHONY: serve test test-slow test-sweeps test-sample test-hub test-install test-isolated test-newest
 .PHONY: test-tpu test-tokamax test-gpu-targets test-targets test-limits soak fuzz docs lint bench accuracy
-.PHONY: bench-speculation gpu-report gpu-packages wheel
+.PHONY: test-clients bench-speculation gpu-report gpu-packages wheel
 .PRECIOUS: $(VENV)/.has-% $(NEWEST)/.has-% $(TARGETS)/.has-%
 
 serve: $(VENV)/.has-$(EXTRAS)
@@ -77,6 +77,10 @@ test-hub: $(VENV)/.has-test
 
 test-install: $(VENV)/.has-test
 	$(BIN)/pytest $(PARALLEL) -m install $(ARGS)
+
+# Each folder of tests/clients has a Makefile, which installs its clients apart from the project, and runs its tests.
+test-clients: $(VENV)/.has-test
+	for file in tests/clients/*/Makefile; do $(MAKE) -f $$file BIN=$(BIN) || exit; done
 
 test-isolated: $(VENV)/.has-test
 	$(BIN)/python -m tests.support.fetch

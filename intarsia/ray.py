@@ -1,17 +1,24 @@
 """Runs Intarsia on Ray, as a stage of Ray Data or as replicas behind Ray Serve. It needs the `ray` extra."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import aclosing
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 try:
     import ray.data
     from ray import serve
+    from ray.exceptions import RayError
 except ImportError as error:
     raise ImportError("intarsia.ray needs Ray: install Intarsia with the `ray` extra.") from error
 
 from intarsia.cli import serving_options
 from intarsia.server.app import create_app
+from intarsia.server.http.errors import ApiError
+from intarsia.server.replicas.replica import Forwarded, Head, Response, call_app
+from intarsia.server.replicas.router import create_router
 from intarsia.server.settings import Settings
 from intarsia.serving.config.engine import EngineConfig
 from intarsia.serving.entrypoints.tables.stage import TableStage
@@ -76,7 +83,8 @@ def build_app(args: Mapping[str, Any]) -> Any:
         args: The options of `intarsia serve`, for one host, with `model` among them. Names may have dashes or
             underscores, and values may be strings, as `serve run` gives them. These go to the Serve deployment:
             `num_replicas`, `ray_actor_options`, `autoscaling_config`, `max_ongoing_requests` (default 1024) and
-            `graceful_shutdown_timeout_s` (default 600).
+            `graceful_shutdown_timeout_s` (default 600). `data_parallel_size`, in place of `num_replicas`, puts a router
+            before the replicas, which sends a conversation or a uuid back to the one that holds it.
 
     Returns:
         The application, for `serve run` or `serve.run`.
@@ -87,8 +95,11 @@ def build_app(args: Mapping[str, Any]) -> Any:
     given = {name.replace("-", "_"): value for name, value in args.items()}
     deployment = _take_deployment_options(given)
     arguments = serving_options(given)
+    data_parallel_size = arguments.pop("data_parallel_size", 1)
     settings = Settings.take_from(arguments)
     options = EngineConfig.of_workers(**arguments)
+    if data_parallel_size != 1:
+        return _build_routed_app(data_parallel_size, options, settings, deployment)
 
     autoscaling_config = deployment.get("autoscaling_config") or {}
     autoscales = deployment.get("num_replicas") == "auto" or bool(autoscaling_config)
@@ -105,6 +116,24 @@ def build_app(args: Mapping[str, Any]) -> Any:
     actor_options = deployment.get("ray_actor_options") or {}
     may_contend = may_be_several and not _reserves_accelerator(actor_options, options)
     return replica.bind(options, settings, may_contend)
+
+
+def _build_routed_app(count: int, options: EngineConfig, settings: Settings, deployment: dict[str, Any]) -> Any:
+    """Makes each replica a deployment of its own, since Serve lets a caller choose a deployment but not a replica."""
+    if not isinstance(count, int) or count < 1:
+        raise ValueError(f"data_parallel_size must be a whole number of at least 1, got {count!r}.")
+    if scaling := deployment.keys() & {"num_replicas", "autoscaling_config"}:
+        raise ValueError(f"data_parallel_size fixes the number of replicas, so leave {scaling.pop()} out.")
+    may_contend = not _reserves_accelerator(deployment.get("ray_actor_options") or {}, options)
+    replicas = []
+    for rank in range(count):
+        own = options if options.seed is None else replace(options, seed=options.seed + rank)
+        replica = serve.deployment(name=f"intarsia-{rank}", **deployment)(_RoutedReplica)
+        replicas.append(replica.bind(own, settings, may_contend))
+    of_router = {"max_ongoing_requests": count * deployment["max_ongoing_requests"], "ray_actor_options": {}}
+    return serve.deployment(name="intarsia", **deployment | of_router)(serve.ingress()(_Router)).bind(
+        replicas, settings
+    )
 
 
 def _take_deployment_options(given: dict[str, Any]) -> dict[str, Any]:
@@ -178,3 +207,39 @@ class _Replica:
 
     def check_health(self) -> None:
         self._service.engine.check()
+
+
+class _RoutedReplica:
+    """A replica that gets its requests from `_Router`."""
+
+    def __init__(self, options: EngineConfig, settings: Settings, may_contend: bool) -> None:
+        self._replica = _Replica(options, settings, may_contend)
+        self._app = self._replica.__serve_build_asgi_app__()
+
+    async def __call__(self, request: Forwarded) -> AsyncIterator[Head | bytes]:
+        async with aclosing(call_app(self._app, request)) as response:
+            async for part in response:
+                yield part
+
+    def check_health(self) -> None:
+        self._replica.check_health()
+
+
+class _Router:
+    def __init__(self, handles: Sequence[Any], settings: Settings) -> None:
+        self._replicas = [partial(_call_handle, handle.options(stream=True)) for handle in handles]
+        self._settings = settings
+
+    def __serve_build_asgi_app__(self) -> Any:
+        return create_router(self._replicas, self._settings)
+
+
+async def _call_handle(handle: Any, request: Forwarded) -> Response:
+    response = handle.remote(request)
+    try:
+        async for part in response:
+            yield part
+    except RayError:
+        raise ApiError(503, "The replica that was to serve this request has stopped.") from None
+    finally:
+        response.cancel()

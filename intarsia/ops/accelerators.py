@@ -11,9 +11,14 @@ def attached_platform() -> str | None:
     """Returns "gpu" or "tpu", as JAX names them, or None if the machine has neither."""
     if _has_gpu():
         return "gpu"
-    if _has_tpu():
+    if _count_tpus():
         return "tpu"
     return None
+
+
+def attached_count() -> int:
+    """Counts the GPUs, or else the TPU chips. WSL 2 shows one file, however many GPUs it has."""
+    return len(list(_ROOT.glob("dev/nvidia[0-9]*"))) or int(_has_gpu()) or _count_tpus()
 
 
 def gpu_driver() -> str | None:
@@ -31,12 +36,10 @@ def _has_gpu() -> bool:
     return has_wsl_gpu or any(_ROOT.glob("dev/nvidia[0-9]*"))
 
 
-def _has_tpu() -> bool:
-    if any(_ROOT.glob("dev/accel[0-9]*")):  # TPUs up to v4 have these files.
-        return True
+def _count_tpus() -> int:
+    count = len(list(_ROOT.glob("dev/accel[0-9]*")))  # TPUs up to v4 have these files.
     # Later chips are VFIO groups. So is any device that is passed through to a virtual machine, so check the vendor.
     for group in _ROOT.glob("dev/vfio/[0-9]*"):
         vendors = _ROOT.glob(f"sys/kernel/iommu_groups/{group.name}/devices/*/vendor")
-        if any(vendor.read_text().strip() == _GOOGLE_PCI_VENDOR for vendor in vendors):
-            return True
-    return False
+        count += any(vendor.read_text().strip() == _GOOGLE_PCI_VENDOR for vendor in vendors)
+    return count

@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any
 
 import uvicorn
+from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from intarsia.server.app import create_app
@@ -28,7 +29,24 @@ _OBJECTS_PER_COLLECTION = 20_000
 _ACCEPTS_PER_ROUND = 32
 
 
-class Server(uvicorn.Server):
+class TimedServer(uvicorn.Server):
+    """A uvicorn server that waits for no client for longer than `client_timeout` seconds."""
+
+    def __init__(self, app: ASGIApp, client_timeout: int, **options: Any) -> None:
+        protocol = type("Protocol", (_Protocol,), {"client_timeout": client_timeout})
+        super().__init__(uvicorn.Config(app, http=protocol, **options))
+        self._client_timeout = client_timeout
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        # With this, Linux ends a connection whose client has stopped reading. Accepted sockets inherit it.
+        for listener in sockets or ():
+            if hasattr(socket, "TCP_USER_TIMEOUT") and listener.family != socket.AF_UNIX:
+                listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * self._client_timeout)
+        # In each round, uvloop accepts one connection on each socket. /health must not wait that long.
+        await super().startup(sockets and [one.dup() for one in sockets for _ in range(_ACCEPTS_PER_ROUND)])
+
+
+class Server(TimedServer):
     """A uvicorn server that ends requests with a 503 if they may not finish.
 
     uvicorn itself would cancel them, which gives a 500 and a traceback.
@@ -38,22 +56,15 @@ class Server(uvicorn.Server):
         self, service: Service, settings: Settings, shutdown_timeout: int | None = None, **options: Any
     ) -> None:
         """Builds the app, and passes `options` on to uvicorn."""
-        protocol = type("Protocol", (_Protocol,), {"client_timeout": settings.client_timeout})
-        super().__init__(uvicorn.Config(create_app(service, settings), http=protocol, **options))
+        super().__init__(create_app(service, settings), settings.client_timeout, **options)
         self._service = service
-        self._client_timeout = settings.client_timeout
         self._shutdown_timeout = shutdown_timeout
         self._loop: asyncio.AbstractEventLoop | None = None
         self._has_given_up = False
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         self._loop = asyncio.get_running_loop()
-        # With this, Linux ends a connection whose client has stopped reading. Accepted sockets inherit it.
-        if hasattr(socket, "TCP_USER_TIMEOUT"):
-            for listener in sockets or ():
-                listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * self._client_timeout)
-        # In each round, uvloop accepts one connection on each socket. /health must not wait that long.
-        await super().startup(sockets and [one.dup() for one in sockets for _ in range(_ACCEPTS_PER_ROUND)])
+        await super().startup(sockets)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         if self._shutdown_timeout is not None:
@@ -61,6 +72,8 @@ class Server(uvicorn.Server):
         if self._service.control.is_paused:  # Nobody could resume it once the port has closed.
             with suppress(EngineStoppedError):
                 await control_off_loop(self._service.control.resume)
+        if self._service.sleep.is_sleeping:  # Nor could anybody wake it, and the device may have no room for that.
+            self._give_up()
         await super().shutdown(sockets)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:

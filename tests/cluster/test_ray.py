@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import tempfile
 import time
@@ -141,5 +142,38 @@ def test_two_replicas_serve_and_stream(ray, folder_of, reference):
         assert [http.get(f"{url}/{route}").status_code for route in ("health", "v1/models")] == [200, 401]
         refused = http.post(f"{url}/v1/completions", json={"prompt_embeds": encode_rows(np.ones((2, 3)))}, headers=key)
         assert refused.status_code == 400 and refused.json()["error"]["param"] == "prompt_embeds"
+    finally:
+        serve.shutdown()
+
+
+def test_a_router_sends_a_uuid_and_a_change_to_the_right_replicas(ray, folder_of, reference):
+    from ray import serve
+
+    from intarsia.ray import build_app
+
+    given = SMALL | {"model": folder_of("llama"), "data_parallel_size": 2, "server_dev_mode": True}
+    serve.start(http_options={"host": "127.0.0.1", "port": 8000})
+    try:
+        serve.run(build_app({name: str(value) for name, value in given.items()}), route_prefix="/llm")
+        http = httpx.Client(base_url="http://127.0.0.1:8000/llm", timeout=60)
+
+        def complete(**part):
+            body = {"prompt_parts": [{"type": "prompt_embeds"} | part], "temperature": 0, "max_tokens": 4}
+            return http.post("/v1/completions", json=body | {"ignore_eos": True, "return_token_ids": True})
+
+        rows = {str(seed): reference.random_rows(9, seed) for seed in range(4)}
+        sent = [complete(uuid=uuid, data=encode_rows(one)) for uuid, one in rows.items()]
+        assert {one.headers["x-data-parallel-rank"] for one in sent} == {"0", "1"}
+        for uuid in "0213":
+            assert complete(uuid=uuid).json()["choices"][0]["token_ids"] == reference.generate(rows[uuid], 4)
+
+        body = {"prompt": [5], "n": 4000, "max_tokens": 100, "ignore_eos": True, "stream": True}
+        with http.stream("POST", "/v1/completions", json=body) as response:
+            assert next(response.iter_lines()).startswith("data: ")
+        idle = re.compile(r"^vllm:num_requests_waiting\{.*\} 0\.0$", re.MULTILINE)
+        wait_for(lambda: len(idle.findall(http.get("/metrics").text)) == 2, 20)
+
+        assert http.post("/sleep").status_code == 200
+        assert [complete(uuid=uuid).status_code for uuid in "01"] == [503, 503]
     finally:
         serve.shutdown()

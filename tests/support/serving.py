@@ -84,10 +84,13 @@ def read_metrics(url):
     }
 
 
-@contextmanager
 def serve_in_thread(service, settings):
     # Configuring logging would close absl's handler, and with it pytest's captured stderr.
-    server = Server(service, settings, log_config=None, log_level="warning")
+    return running(Server(service, settings, log_config=None, log_level="warning"))
+
+
+@contextmanager
+def running(server):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()

@@ -11,7 +11,6 @@ from typing import Protocol
 from intarsia.server.http import heap
 from intarsia.server.http.errors import ApiError
 from intarsia.server.settings import Settings
-from intarsia.serving.service import Service
 from intarsia.serving.thread_pools.cancellable import check_cancelled
 
 # Such a function reserves room for (requests, bytes), in place of what its caller had reserved before.
@@ -99,8 +98,8 @@ class Admission:
     outputs are counted as they grow, and one is ended if they come to exceed the limit.
     """
 
-    def __init__(self, service: Service, settings: Settings) -> None:
-        self._service = service
+    def __init__(self, settings: Settings, bytes_in_engine: Callable[[], int] = lambda: 0) -> None:
+        self._bytes_in_engine = bytes_in_engine
         self._settings = settings
         self._has_several_tenants = len(set(settings.api_key or ())) > 1
         self._lock = threading.Lock()
@@ -116,9 +115,7 @@ class Admission:
 
     @property
     def held_bytes(self) -> int:
-        service = self._service
-        _, row_bytes = service.engine.load()
-        return self._bytes + row_bytes + service.adapters.added_bytes + service.soft_prompts.added_bytes
+        return self._bytes + self._bytes_in_engine()
 
     def resize(self, claim: Claim, requests: int, size: int) -> None:
         """Sets what the claim holds. Raises ApiError if it would grow and there is no room."""

@@ -1,0 +1,1 @@
+"""Serves several replicas behind one port."""
