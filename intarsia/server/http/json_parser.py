@@ -36,12 +36,14 @@ _KEYS_ABOVE_TENSORS = (
     "body",
     "prompt_embeds",
     "prompt_parts",
+    "system",
     "messages",
     "content",
     "image_embeds",
     "video_embeds",
     "input_audio",
     "audio_embeds",
+    "sampling_params",
     "steering",
     "input",
     "output",
@@ -87,6 +89,8 @@ def map_tensor_fields(value: Any, replace: Callable[[str], Any], key: str = "bod
 
     It follows only the keys that can lead to a tensor, since a schema or a tool may use the same field names.
     """
+    if isinstance(value, dict) and value.get("type") == "tool_use":  # Its `input` has a call's arguments.
+        return value
     if isinstance(value, dict) and key == "steering" and isinstance(value.get(STEERING_ROWS), str):
         return value | {STEERING_ROWS: replace(value[STEERING_ROWS])}
     if isinstance(value, dict) and key in _KEYS_ABOVE_TENSORS:

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Mapping
 from functools import cache
-from typing import Annotated, Any, ClassVar, Literal, NotRequired, Self
+from typing import Annotated, Any, ClassVar, Literal, NotRequired, Self, get_args
 
 from pydantic import (
     AfterValidator,
@@ -103,6 +103,7 @@ def _without_clients_own_keys(part: PartFields) -> Mapping[str, Any]:
     return {key: value for key, value in part.items() if key in _KEYS_WITH_MEANING}
 
 
+PART_TYPES = get_args(PartFields.__annotations__["type"])
 _OPENAI_PARTS = ("text", "refusal", "image_url", "input_audio")
 _KEYS_WITH_MEANING = {*PartFields.__annotations__, "min_pixels", "max_pixels", "resized_height", "resized_width"}
 _KEYS_WITH_MEANING |= {"refusal", "image_pil"}
@@ -171,6 +172,14 @@ class RequestBody(BaseModel):
         for name in body._ignored_fields:
             warn_of_ignored(name)
         return body
+
+    @property
+    def ignored_fields(self) -> list[str]:
+        return self._ignored_fields
+
+    def note_ignored(self, *names: str) -> None:
+        """Adds to the fields that the response's header names as ignored."""
+        self._ignored_fields = fields.reported([*self._ignored_fields, *names])
 
     def response_headers(self) -> dict[str, str]:
         if not self._ignored_fields:

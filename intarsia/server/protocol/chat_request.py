@@ -53,6 +53,7 @@ class ChatFields(RequestBody):
         write_calls = None
         if settings.tool_call_parser:
             write_calls = partial(calls_as_text, TOOL_FORMATS[settings.tool_call_parser].syntax)
+        self.chat_template_kwargs = (settings.default_chat_template_kwargs or {}) | self._template_kwargs()
         conversation = Conversation(
             messages=self.messages,
             chat_template=self.chat_template,
@@ -60,7 +61,7 @@ class ChatFields(RequestBody):
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
             tools=[tool.model_dump(exclude_none=True) for tool in self.tools],
-            chat_template_kwargs=self._template_kwargs(),
+            chat_template_kwargs=self.chat_template_kwargs,
             extras=self.prompt_extras(settings),
             part_separator=self.part_separator,
             write_calls=write_calls,
@@ -189,5 +190,5 @@ class ChatRequest(ChatFields, GenerationRequest):
             return None
         if grammar := text_and_calls_grammar(tool_format, schemas, tokenizer):
             return StructuredOutputsParams(grammar=grammar)
-        self._ignored_fields.append("tools.function.strict")
+        self.note_ignored("tools.function.strict")
         return None

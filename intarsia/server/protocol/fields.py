@@ -1,6 +1,6 @@
 """Classifies a request's fields by the tables: each is supported, refused by name, harmless or unknown."""
 
-from collections.abc import Iterator, Set
+from collections.abc import Iterable, Iterator, Set
 from typing import Any
 from urllib.parse import quote
 
@@ -37,13 +37,18 @@ def normalize(body: dict[str, Any], declared: Set[str]) -> dict[str, Any]:
 
 def check(body: dict[str, Any], rules: FieldRules) -> list[str]:
     """Raises InputError at a refused field. Returns the first few unknown fields, escaped for a header or a log."""
-    reported: set[str] = set()
-    # The loop runs to the end even when `reported` is full, since a refused field may still come.
-    for name in _unknown_fields(body, rules, path="", generic_path=""):
-        if len(reported) < _MAX_REPORTED_FIELDS:
-            escaped = quote(name[:_MAX_NAME_LENGTH], safe="")
-            reported.add(escaped[:_MAX_NAME_LENGTH])
-    return sorted(reported)
+    return reported(_unknown_fields(body, rules, path="", generic_path=""))
+
+
+def reported(names: Iterable[str]) -> list[str]:
+    """Returns the first few distinct names, escaped for a header or a log. A name that is escaped stays as it is."""
+    escaped_names: set[str] = set()
+    # The loop runs to the end even when the set is full, since a refused field may still come.
+    for name in names:
+        if len(escaped_names) < _MAX_REPORTED_FIELDS:
+            escaped = quote(name[:_MAX_NAME_LENGTH], safe="%")
+            escaped_names.add(escaped[:_MAX_NAME_LENGTH])
+    return sorted(escaped_names)
 
 
 def _unknown_fields(fields: dict[str, Any], rules: FieldRules, path: str, generic_path: str) -> Iterator[str]:

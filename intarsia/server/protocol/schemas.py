@@ -65,6 +65,10 @@ class ChatCompletion(Completion):
     choices: list[ChatChoice]  # type: ignore[assignment]
 
 
+class Status(BaseModel):
+    status: Literal["ok"]
+
+
 class Tokens(BaseModel):
     count: int
     max_model_len: int
@@ -159,5 +163,5 @@ class ModelResponse(BaseModel):
     id: str
     model: str
     status: Literal["in_progress", "completed", "incomplete", "cancelled", "failed"]
-    output: list[dict[str, Any]] = Field(description="Items of the types reasoning, message and function_call.")
+    output: list[dict[str, Any]] = Field(description="Items: reasoning, messages, and calls of the client's tools.")
     usage: dict[str, Any] | None

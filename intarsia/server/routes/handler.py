@@ -17,14 +17,13 @@ from intarsia.server.http.streaming import PacedResponse, ending_on_disconnect
 from intarsia.server.metrics import Metrics
 from intarsia.server.protocol.base import RequestBody
 from intarsia.server.routes.reply import Reply
-from intarsia.server.routes.tokenize import DetokenizeRequest, EmbedTokensRequest, TokenizeRequest
+from intarsia.server.routes.tokenize import TokenRequest
 from intarsia.server.settings import Settings
 from intarsia.serving.inputs.caller import Caller
 from intarsia.serving.service import Service
 from intarsia.serving.thread_pools.sized import OUTPUT_POOLS, QUICK_OUTPUT, SizedThreadPools
 
 Result = TypeVar("Result")
-TokenRequest = TokenizeRequest | DetokenizeRequest | EmbedTokensRequest
 # The arguments are a parsed body, the service, the settings, the request's id, what reserves room, and the caller.
 MakeReply = Callable[[Any, Service, Settings, str, Reserve, Caller], Reply]
 

@@ -1,5 +1,6 @@
 """Answers POST /tokenize, /detokenize and /v1/embed_tokens."""
 
+from abc import abstractmethod
 from typing import Any
 
 from intarsia.server.http.errors import ApiError
@@ -13,7 +14,14 @@ from intarsia.serving.tokenizer.tokenizer import Tokenizer
 from intarsia.serving.types.errors import InputError
 
 
-class TokenizeRequest(ChatFields):
+class TokenRequest(RequestBody):
+    """A request that is answered without running the model."""
+
+    @abstractmethod
+    def respond(self, service: Service, settings: Settings, caller: Caller) -> dict[str, Any]: ...
+
+
+class TokenizeRequest(ChatFields, TokenRequest):
     """A request to tokenize has `prompt` or `messages`. Rows and images count as they would in a completion."""
 
     prompt: str | None = None
@@ -41,7 +49,7 @@ class TokenizeRequest(ChatFields):
         }
 
 
-class DetokenizeRequest(RequestBody):
+class DetokenizeRequest(TokenRequest):
     tokens: Ids
 
     def respond(self, service: Service, settings: Settings, caller: Caller) -> dict[str, Any]:
@@ -50,7 +58,7 @@ class DetokenizeRequest(RequestBody):
         return {"prompt": tokenizer.backend.decode(self.tokens, skip_special_tokens=False)}
 
 
-class EmbedTokensRequest(RequestBody):
+class EmbedTokensRequest(TokenRequest):
     input: str | Ids
     add_special_tokens: bool = True
 

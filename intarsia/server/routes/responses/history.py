@@ -2,7 +2,7 @@
 
 import pickle
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -24,18 +24,26 @@ class History:
     # These are the contents of the parts that had only a uuid.
     contents: Mapping[PartName, Sized[Any]] = field(default_factory=dict)
     _uuid_prefix: str = ""  # This is the last turn's prefix.
+    _added_tools: tuple[bytes, ...] = ()  # Each is a tool that an item has added, which we pickled too.
 
     @property
     def size(self) -> int:
-        return sum(map(len, self.turns)) + sum(content.size for content in self.contents.values())
+        pickled = sum(map(len, self.turns + self._added_tools))
+        return pickled + sum(content.size for content in self.contents.values())
 
     def messages(self) -> list[Message]:
         return [message for turn in self.turns for message in pickle.loads(turn)]
 
+    def added_tools(self) -> list[dict[str, Any]]:
+        return [pickle.loads(tool) for tool in self._added_tools]
+
+    def with_tools(self, tools: Iterable[dict[str, Any]]) -> "History":
+        return replace(self, _added_tools=(*self._added_tools, *map(pickle.dumps, tools)))
+
     def with_turn(self, messages: list[Message], cache_salt: str | None) -> "History":
         prefix = uuid.uuid4().hex
         turn = pickle.dumps([_with_prefixed_uuids(message, prefix) for message in messages])
-        return History((*self.turns, turn), cache_salt, self.contents, prefix)
+        return replace(self, turns=(*self.turns, turn), cache_salt=cache_salt, _uuid_prefix=prefix)
 
     def with_contents(self, recalled: Mapping[PartName, Sized[Any]]) -> "History":
         """Adds what the uuids of the last turn have turned out to name."""

@@ -1,21 +1,22 @@
 """Builds a response's output items from a chat's deltas, and the events that tell a stream of each change."""
 
-import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from intarsia.server.routes.responses.tools import Target, ToolSet
+from intarsia.server.routes.translated.reply import new_id, parse_arguments
+from intarsia.server.routes.translated.request import Object
 from intarsia.serving.types.lazy_list import LazyList
 
-Object = dict[str, Any]
-
 # An item's type decides how its id begins and the type of its one part, which also names its events.
-_PREFIXES = {"reasoning": "rs", "message": "msg", "function_call": "fc"}
+_PREFIXES = {
+    "reasoning": "rs",
+    "message": "msg",
+    "function_call": "fc",
+    "custom_tool_call": "ctc",
+    "tool_search_call": "tsc",
+}
 _PART_TYPES = {"reasoning": "reasoning_text", "message": "output_text"}
-
-
-def new_id(prefix: str) -> str:
-    """Returns an id that nobody can guess. Among a tenant's clients, that is all that guards a stored response."""
-    return f"{prefix}_{uuid.uuid4().hex}"
 
 
 class OutputItems:
@@ -24,7 +25,8 @@ class OutputItems:
     Encode an event before taking the next, since events hold the items themselves.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, tools: ToolSet) -> None:
+        self._tools = tools
         self.items: list[Object] = []
         self._is_open = False
         self._texts: list[str] = []  # These belong to the open item.
@@ -46,10 +48,12 @@ class OutputItems:
             function = call["function"]
             if call["index"] != self._call_index:
                 self._call_index = call["index"]
-                yield from self._open("function_call", call_id=call["id"], name=function["name"], arguments="")
+                target = self._tools.target_of(function["name"])
+                yield from self._open(target.item_type, call_id=call["id"], **_opening_fields(target))
             if arguments := function.get("arguments"):
                 self._texts.append(arguments)
-                yield self._event("function_call_arguments.delta", delta=arguments)
+                if self._open_type == "function_call":  # The other calls must be parsed first.
+                    yield self._event("function_call_arguments.delta", delta=arguments)
 
     def end(self, status: str) -> Iterator[Object]:
         """Closes the last item. If nothing was said it adds an empty message, since clients expect one."""
@@ -91,6 +95,12 @@ class OutputItems:
         if item["type"] == "function_call":
             item["arguments"] = text
             yield self._event("function_call_arguments.done", name=item["name"], arguments=text)
+        elif item["type"] == "custom_tool_call":
+            item["input"] = _custom_input(text)
+            yield self._event("custom_tool_call_input.delta", delta=item["input"])
+            yield self._event("custom_tool_call_input.done", input=item["input"])
+        elif item["type"] == "tool_search_call":
+            item["arguments"] = parse_arguments(text)
         else:
             part = self._part(text)
             item["content"] = [part]
@@ -112,3 +122,21 @@ class OutputItems:
         if "item" not in fields:
             place["item_id"] = self.items[-1]["id"]
         return {"type": f"response.{name}", **place, **fields}
+
+
+def _opening_fields(target: Target) -> Object:
+    """Returns the fields of a call's item, before any of its arguments have come."""
+    if target.item_type == "tool_search_call":
+        return {"execution": "client", "arguments": {}}
+    fields = {"name": target.name}
+    if target.namespace:
+        fields["namespace"] = target.namespace
+    if target.item_type == "custom_tool_call":
+        return fields | {"input": ""}
+    return fields | {"arguments": ""}
+
+
+def _custom_input(arguments: str) -> str:
+    """Returns a custom tool's one string. If the model wrote anything else, the tool gets that, and can object."""
+    text = parse_arguments(arguments).get("input")
+    return text if isinstance(text, str) else arguments

@@ -10,6 +10,7 @@ from intarsia.server.http.streaming import PacedResponse
 from intarsia.server.openapi import OpenApiDocument
 from intarsia.server.protocol import schemas
 from intarsia.server.routes.handler import Handler
+from intarsia.server.routes.responses.dialects import VERSION_HEADER
 from intarsia.server.routes.responses.reply import ResponseReply
 from intarsia.server.routes.responses.request import ResponseRequest
 from intarsia.server.routes.responses.store import ResponseStore
@@ -24,7 +25,8 @@ def add_response_routes(app: FastAPI, document: OpenApiDocument, handler: Handle
     @app.post("/v1/responses", **document.route(ResponseRequest, schemas.ModelResponse, example))
     async def responses(request: Request) -> Response:
         """Answers text, rows, pictures or audio, and can go on from an earlier answer."""
-        return await handler.run_model(request, ResponseRequest, partial(ResponseReply, store))
+        make_reply = partial(ResponseReply, store, VERSION_HEADER in request.headers)
+        return await handler.run_model(request, ResponseRequest, make_reply)
 
     @app.get("/v1/responses/{response_id}", responses=document.errors() | {200: {"model": schemas.ModelResponse}})
     async def stored_response(request: Request, response_id: str, stream: bool = False) -> Response:

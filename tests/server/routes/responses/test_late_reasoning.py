@@ -1,6 +1,6 @@
 """/v1/responses with a model that reasons after its answer has begun."""
 
-from intarsia.server.routes.responses.request import messages_of
+from intarsia.server.routes.responses.inputs import messages_of
 from intarsia.serving.reasoning.thinking import ReasoningFormat, Thinking
 
 

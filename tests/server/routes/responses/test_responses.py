@@ -4,6 +4,7 @@ import base64
 import io
 import json
 from contextlib import contextmanager
+from functools import partial
 
 import httpx
 import openai
@@ -13,8 +14,10 @@ from openai.types.responses import Response, ResponseStreamEvent
 
 from intarsia.client import multipart_body
 from intarsia.server.routes.responses.items import OutputItems
+from intarsia.server.routes.responses.tools import ToolSet
 from intarsia.server.settings import Settings
 from tests.support.payloads import encoded
+from tests.support.scripted import hermes_call, saying
 from tests.support.serving import serve_in_thread
 from tests.support.tiny_audio import as_file, clip
 from tests.support.tiny_vision import picture
@@ -30,6 +33,9 @@ class Move(pydantic.BaseModel):
 
 
 MOVE = {"type": "function", "name": "move", "parameters": Move.model_json_schema() | {"additionalProperties": False}}
+PATCH = {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "regex", "definition": ".*"}}
+SEARCH = {"type": "tool_search", "execution": "client", "parameters": {"properties": {"q": {}}}}
+GAME = {"type": "namespace", "name": "game", "description": "", "tools": [MOVE]}
 
 
 @contextmanager
@@ -48,15 +54,10 @@ def client(shared_llm):
 
 
 @pytest.fixture(scope="module")
-def thinker(start):
-    template = (
-        "{% for t in tools or [] %}{{ t.function.parameters.properties | list }}{{ t.function.name }}{% endfor %}"
-        "{% for m in messages %}{{ m.reasoning }}{{ m.content }}"
-        "{% for c in m.tool_calls %}{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}{% endfor %}"
-    )
-    llm = start(reasoning_parser="qwen3", chat_template=template)
-    with client_of(llm, enable_auto_tool_choice=True, tool_call_parser="hermes") as client:
-        client.token_id = llm.get_tokenizer().convert_tokens_to_ids
+def thinker(thinking_llm):
+    with client_of(thinking_llm, enable_auto_tool_choice=True, tool_call_parser="hermes") as client:
+        client.token_id = thinking_llm.get_tokenizer().convert_tokens_to_ids
+        client.saying = partial(saying, thinking_llm)
         yield client
 
 
@@ -84,8 +85,19 @@ def streamed(client, **ask):
     response = events[-1].response
     for index, item in enumerate(response.output):
         deltas = [event.delta for event in events if event.type.endswith(".delta") and event.output_index == index]
-        assert "".join(deltas) == (item.arguments if item.type == "function_call" else item.content[0].text)
+        assert "".join(deltas) == streamed_text(item)
     return response
+
+
+def streamed_text(item):
+    match item.type:
+        case "function_call":
+            return item.arguments
+        case "custom_tool_call":
+            return item.input
+        case "tool_search_call":
+            return ""
+    return item.content[0].text
 
 
 def test_text_whole_and_streamed(client):
@@ -205,6 +217,85 @@ def test_reasoning_then_a_call_and_then_its_result(thinker):
     assert_as_chat(replayed, expected)
 
 
+def test_custom_and_namespaced_tools_are_functions_to_the_model(thinker):
+    calls = hermes_call("patch", input='a\n"b"') + hermes_call("game__move", up=True)
+    ask = {"model": "tiny", "input": "a", "tools": [PATCH, GAME]}
+    ask["extra_body"] = thinker.saying(calls) | {"truncate_prompt_tokens": 8}  # The tools would fill the context.
+    for response in (thinker.responses.create(**ask), streamed(thinker, **ask)):
+        patch, move = response.output
+        assert (patch.type, patch.name, patch.input) == ("custom_tool_call", "patch", 'a\n"b"')
+        assert (move.type, move.namespace, move.name, move.arguments) == (
+            "function_call",
+            "game",
+            "move",
+            '{"up": true}',
+        )
+
+    results = [
+        {"type": "custom_tool_call_output", "call_id": patch.call_id, "output": "b"},
+        {"type": "function_call_output", "call_id": move.call_id, "output": "c"},
+    ]
+    expected = chat(thinker, user('apatch{"input": "a\\n\\"b\\""}game__move{"up": true}bc'))
+    assert_as_chat(thinker.responses.create(input=results, previous_response_id=response.id, **ASK), expected)
+    assert_as_chat(thinker.responses.create(input=[user("a"), *response.output, *results], **ASK), expected)
+
+
+def test_the_model_is_told_of_a_namespace_and_of_a_custom_tools_grammar():
+    tools = ToolSet()
+    tools.add([(GAME | {"description": "A game.", "tools": [PATCH | {"description": "Edits."}, MOVE]}, "tools[0]")])
+    patch, move = (tool["function"] for tool in tools.for_chat("auto")["tools"])
+    assert (patch["name"], patch["description"], move["name"]) == ("game__patch", "A game.\n\nEdits.", "game__move")
+    assert patch["parameters"]["properties"]["input"]["description"].endswith("regex grammar:\n.*")
+
+
+def test_a_tool_that_a_search_has_found_stays_in_the_conversation(thinker):
+    ask = {"model": "tiny", "tools": [SEARCH]}
+    first = streamed(thinker, input="a", **ask, extra_body=thinker.saying(hermes_call("tool_search", q="b")))
+    [search] = first.output
+    assert (search.type, search.execution, search.arguments) == ("tool_search_call", "client", {"q": "b"})
+
+    found = {"type": "tool_search_output", "call_id": search.call_id, "tools": [GAME]}
+    second = thinker.responses.create(input=[found], previous_response_id=first.id, **ASK)
+    third = thinker.responses.create(input="c", previous_response_id=second.id, **ASK)
+    prompt = """['up']game__moveatool_search{"q": "b"}These tools can now be called: game__move."""
+    assert_as_chat(second, chat(thinker, user(prompt)))
+    assert_as_chat(third, chat(thinker, user(f"{prompt}{second.output_text}c")))
+
+
+def test_hosted_tools_and_those_that_are_not_allowed_are_not_shown(thinker):
+    allowed = {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", "name": "move"}]}
+    tools = [{"type": "web_search"}, PATCH, MOVE]
+    raw = thinker.responses.with_raw_response.create(
+        input="a", tools=tools, tool_choice=allowed, text={"verbosity": "low"}, **ASK
+    )
+    assert_as_chat(raw.parse(), chat(thinker, user("['up']movea")))
+    assert raw.headers["x-ignored-fields"] == "text.verbosity, tools.web_search"
+    assert [tool.type for tool in raw.parse().tools] == ["custom", "function"]
+
+
+def test_instructions_and_a_developer_message_are_joined_for_a_template_that_takes_one(llm):
+    template = (
+        "{% for m in messages %}{% if m.role == 'system' and not loop.first %}{{ raise_exception('late') }}{% endif %}"
+        "{{ m.role }}:{{ m.content }}{% endfor %}"
+    )
+    ask = ASK | {"extra_body": LETTERS | {"chat_template": template}}
+    with client_of(llm, trust_request_chat_template=True) as client:
+        response = client.responses.create(
+            instructions="a", input=[{"role": "developer", "content": "b"}, user("c")], **ask
+        )
+        messages = [{"role": "system", "content": "a\n\nb"}, user("c")]
+        expected = client.chat.completions.create(messages=messages, max_tokens=ask.pop("max_output_tokens"), **ask)
+    assert_as_chat(response, expected)
+
+
+def test_a_client_of_open_responses_gets_that_specifications_events(thinker):
+    body = {"input": "<think>", "max_output_tokens": 2, "stream": True} | LETTERS
+    url = f"{thinker.base_url}responses"
+    plain, opened = (httpx.post(url, json=body, headers=one).text for one in ({}, {"OpenResponses-Version": "latest"}))
+    assert "event: response.reasoning_text.delta" in plain and "[DONE]" not in plain
+    assert "event: response.reasoning.delta" in opened and opened.endswith("data: [DONE]\n\n")
+
+
 @pytest.mark.parametrize(
     ("fields", "param", "message"),
     [
@@ -215,14 +306,16 @@ def test_reasoning_then_a_call_and_then_its_result(thinker):
         ({"input": [user([{"type": "prompt_embeds", "data": "AAAA"}])]}, "input", "input"),
         ({"input": "a" * 999}, "input", "maximum context length"),
         ({"max_output_tokens": 0}, "max_output_tokens", "max_output_tokens"),
-        ({"tools": [{"type": "web_search"}]}, "tools[0]", "no built-in"),
+        ({"tools": [{"type": "file_search"}]}, "tools[0]", "no built-in"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "tool_choice", "no built-in"),
+        ({"tools": [GAME, MOVE | {"name": "game__move"}]}, "tools[1]", "the same name"),
         ({"background": True}, "background", "not supported"),
         ({"conversation": "conv_1"}, "conversation", "not supported"),
         ({"n": 2}, "n", "not supported"),
         ({"num_return_sequences": 2}, "num_return_sequences", "not supported"),
         ({"num_beams": 2}, "num_beams", "not supported"),
     ],
-    ids=range(13),
+    ids=range(15),
 )
 def test_refusals_name_the_field(client, fields, param, message):
     error = httpx.post(f"{client.base_url}responses", json={"input": "a"} | fields).json()["error"]
@@ -239,7 +332,7 @@ def test_truncation_and_unknown_fields(client):
 
 
 def test_one_delta_may_end_a_call_and_go_on_with_text():
-    items = OutputItems()
+    items = OutputItems(ToolSet())
     opening = {"index": 0, "id": "call", "function": {"name": "f", "arguments": '{"a": '}}
     for delta in (
         {"tool_calls": [opening]},

@@ -1,0 +1,1 @@
+"""Serves the routes of Anthropic's Messages API."""

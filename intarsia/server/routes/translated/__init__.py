@@ -1,0 +1,1 @@
+"""Holds what the Responses and Messages APIs share. Each turns its request into a chat, and its deltas into events."""
