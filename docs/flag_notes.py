@@ -50,5 +50,10 @@ NOTES = {
     "unroll_layers": "See [GPUs](accelerators.md#gpus).",
     "api_key": "See [Access](server.md#access) and [Tenants](server.md#tenants).",
     "tool_call_parser": "See [Tools](chat.md#tools).",
+    "log_format": "See [Logs](observability.md#logs).",
+    "public_metrics": "See [Metrics](observability.md#metrics).",
+    "root_path": "See [Behind a proxy](deployment.md#behind-a-proxy).",
+    "otlp_traces_endpoint": "See [Traces](observability.md#traces).",
+    "default_chat_template_kwargs": "A request's `reasoning_effort` also wins over `enable_thinking` here.",
     "max_waiting_bytes": "See [Limits](server.md#limits).",
 }

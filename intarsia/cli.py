@@ -8,6 +8,7 @@ import os
 import re
 import sys
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,26 @@ from intarsia import __version__
 from intarsia.commands.config_file import read_config_file
 from intarsia.commands.flag_values import read_json, read_switch
 from intarsia.commands.flags import NAMED_PATHS, SOCKET_FLAGS, flags_of, is_switch, read_config_options
+from intarsia.commands.logs import capture_other_output, start_logging
 from intarsia.ops import host
 from intarsia.server.settings import Settings
 
-_SHORT_FLAGS = {"tensor_parallel_size": "-tp", "quantization": "-q", "input_file": "-i", "output_file": "-o"}
+logger = logging.getLogger(__name__)
+
+_SHORT_FLAGS = {
+    "tensor_parallel_size": "-tp",
+    "data_parallel_size": "-dp",
+    "pipeline_parallel_size": "-pp",
+    "decode_context_parallel_size": "-dcp",
+    "enable_expert_parallel": "-ep",
+    "attention_config": "-ac",
+    "compilation_config": "-cc",
+    "speculative_config": "-sc",
+    "optimization_level": "-O",
+    "quantization": "-q",
+    "input_file": "-i",
+    "output_file": "-o",
+}
 _DOTTED_FLAG = re.compile(r"(--[\w-]+(?:\.\w+)+)(?:=(.*))?")  # This matches --flag.key and --flag.key=value.
 # A blank value for these is most often a variable that failed to arrive. As a host, it would listen on every interface.
 _ADDRESSES = ("host", "url", "target")
@@ -32,23 +49,45 @@ _ENGINE_COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("intarsia").setLevel(logging.INFO)
-    is_own_process = argv is None  # Otherwise, another program is calling us.
     try:
         command, options = parse_arguments(sys.argv[1:] if argv is None else argv)
+    except (ValueError, OSError) as error:
+        sys.exit(f"intarsia: {error}")
+    run_command(command, options, is_own_process=argv is None)  # With arguments, another program is calling us.
+
+
+def run_command(command: str, options: dict[str, Any], is_own_process: bool) -> None:
+    log_format = options.get("log_format", "text")
+    start_logging(log_format, _replica_rank(options))
+    if is_own_process:
+        capture_other_output()
+    try:
         if command in ("serve", "run-batch", "doctor"):
             host.check_system()  # This comes before they import modules that only POSIX has.
+        if command == "serve" and (replicas := options.pop("data_parallel_size", 1)) != 1:
+            launch = importlib.import_module("intarsia.commands.replicas.launch")
+            return launch.serve_replicas(replicas, options, partial(run_command, command, is_own_process=True))
+        options.pop("log_format", None)
         may_need_torch = command in ("bench", "doctor") or options.get("encoders") or options.get("hooks")
         if is_own_process and not may_need_torch:
             hide_torch_from_transformers()
         # Import only this command's module, so that `doctor` and `compile` run where FastAPI is missing.
         module = importlib.import_module(f"intarsia.commands.{command.replace('-', '_')}")
+        if is_own_process:
+            capture_other_output()
         module.run(**options)
     except (ValueError, OSError) as error:
-        sys.exit(f"intarsia: {error}")
+        if log_format == "text" and "unix_socket" not in options:
+            sys.exit(f"intarsia: {error}")
+        logger.error("%s", error)
+        sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _replica_rank(options: Mapping[str, Any]) -> int | None:
+    """Returns which replica this process is, if it is one. A replica's socket is named for its rank."""
+    return int(Path(options["unix_socket"]).name) if "unix_socket" in options else None
 
 
 def parse_arguments(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
@@ -112,7 +151,7 @@ def _unused_options(command: str) -> set[str]:
     """
     if command == "serve":
         return set()
-    unused = set(SOCKET_FLAGS)
+    unused = set(SOCKET_FLAGS) - {"log_format"}
     server_settings = set(Settings.__annotations__)
     if command == "compile":
         unused |= server_settings
@@ -194,7 +233,7 @@ def _normalize_arguments(argv: Sequence[str]) -> list[str]:
     remaining = iter(argv)
     for argument in remaining:
         argument = re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), argument)
-        dotted = _DOTTED_FLAG.fullmatch(argument)
+        dotted = _DOTTED_FLAG.fullmatch(_with_long_flag(argument))
         if not dotted:
             arguments.append(argument)
             continue
@@ -209,6 +248,15 @@ def _normalize_arguments(argv: Sequence[str]) -> list[str]:
             raise ValueError(f"Give {flag} as a whole or key by key, not both.")
         arguments.append(f"{flag}={json.dumps(value)}")
     return arguments
+
+
+def _with_long_flag(argument: str) -> str:
+    """Turns `-cc.key` into `--compilation-config.key`. vLLM takes `--cc.key` too."""
+    flag, dot, rest = argument.partition(".")
+    for name, short_flag in _SHORT_FLAGS.items():
+        if flag in (short_flag, f"-{short_flag}"):
+            return _flag(name) + dot + rest
+    return argument
 
 
 def _set_dotted_flag(json_flags: dict[str, Any], dotted_flag: str, text: str) -> None:

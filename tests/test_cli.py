@@ -8,7 +8,7 @@ import pytest
 
 from intarsia.cli import main, parse_arguments
 from intarsia.commands import doctor
-from intarsia.commands.serve import _bind
+from intarsia.commands.listening import Address
 from intarsia.compile_cache import events
 from intarsia.server.settings import Settings
 from intarsia.serving.config.engine import EngineConfig
@@ -89,14 +89,25 @@ def test_a_port_in_use_is_reported_before_the_model_is_looked_for():
 
 
 def test_a_server_that_is_still_starting_holds_its_port():
-    with _bind("127.0.0.1", 0) as first, pytest.raises(OSError, match="Cannot listen"):
-        _bind("127.0.0.1", first.getsockname()[1])
+    with Address(port=0).bind() as first, pytest.raises(OSError, match="Cannot listen"):
+        Address(port=first.getsockname()[1]).bind()
 
 
 def test_the_command_leaves_an_installed_torch_alone(folder_of, tmp_path):
     script = "import sys; from intarsia.cli import main; main(); assert 'torch' not in sys.modules; import torch"
     command = [sys.executable, "-c", script, "convert", folder_of("llama"), tmp_path / "model"]
     assert "PyTorch" not in subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
+
+
+@pytest.mark.parametrize("words", [["--help"], ["serve", "--help"]], ids=" ".join)
+def test_help_imports_no_large_package(words):
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "intarsia", *words], capture_output=True, text=True
+    )
+    imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in done.stderr.splitlines()}
+    assert done.stdout.startswith("usage: intarsia") and "argparse" in imported
+    large = {"fastapi", "huggingface_hub", "jax", "numpy", "pydantic", "starlette", "tokenizers", "transformers"}
+    assert imported & large == set()
 
 
 def test_a_switch_without_a_fixed_default_has_both_forms():

@@ -315,9 +315,7 @@ def test_a_model_in_memory_is_told_to_be_saved():
         LLM(SimpleNamespace())
 
 
-@pytest.mark.parametrize(
-    "words", [["--enable-sleep-mode"], ["--kv-sharing-fast-prefill"], ["--kv-transfer-config", "{}"]]
-)
+@pytest.mark.parametrize("words", [["--enable-eplb"], ["--kv-sharing-fast-prefill"], ["--kv-transfer-config", "{}"]])
 def test_an_option_of_vllm_that_we_lack_is_called_that(words):
     with pytest.raises(ValueError, match=f"{words[0][2:].replace('-', '_')}=.* lacks this feature of vLLM"):
         EngineConfig.from_arguments(**from_flags(*words))

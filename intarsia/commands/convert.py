@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from intarsia.model.adapters.own_adapter import open_weights
 from intarsia.model.config.hf_config import is_stored, read_config, read_config_json, with_stored_head
@@ -18,6 +17,7 @@ from intarsia.model.loading.tensor_reader import TensorReader
 from intarsia.model.params import CheckpointTensor, Role, params_in
 from intarsia.model.spec import ModelSpec
 from intarsia.ops.matmul.formats import quantize_int8
+from intarsia.progress import progress_bar
 from intarsia.serving.tokenizer.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -71,7 +71,7 @@ def _tensors(checkpoint: Checkpoint, spec: ModelSpec, int8: bool) -> Iterator[tu
     tensors |= _score_tensors(spec, read)
     matrices = {name for param in of_language_model if param.role is Role.MATRIX for name, _ in param.named_tensors()}
     copied: set[str] = set()  # Several experts may be stored in one tensor.
-    for name, tensor in tqdm(tensors.items(), "Converting", unit=" tensors"):
+    for name, tensor in progress_bar(tensors.items(), "Converting", unit=" tensors"):
         if read.scheme_of(name):
             parts = read.parts_of(name)
             yield from ((part, stored.read(())) for part, stored in parts.items() if part not in copied)

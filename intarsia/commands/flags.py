@@ -41,15 +41,19 @@ SOCKET_FLAGS: dict[str, Flag] = {
     "host": {"help": "The address to listen on. Default: 127.0.0.1."},
     "port": {"type": int, "help": "0 picks a free one. Default: 8000."},
     "shutdown_timeout": {"type": int, "help": "Seconds to let requests finish after SIGTERM. Default: no limit."},
+    "log_format": {"choices": ("text", "json"), "help": "json writes one object a line. Default: text."},
     "uvicorn_log_level": {
         "choices": ("critical", "error", "warning", "info", "debug", "trace"),
         "help": "How much uvicorn logs. Default: info.",
     },
     "disable_uvicorn_access_log": {"action": SWITCH, "help": "Log no line per request."},
+    "disable_access_log_for_endpoints": {"help": "Log no line for these paths, as in /health,/metrics."},
     **TLS_FLAGS,
 }
 _COMMAND_FLAGS: dict[str, dict[str, Flag]] = {
-    "serve": {},
+    "serve": {
+        "data_parallel_size": {"type": int, "help": "How many replicas to run behind the one port. Default: 1."},
+    },
     "compile": {
         "target": {"help": "Such as v5e-4, v6e-8, tpu7x-8, T4, L4, RTX4090, A100, H100-2 or B200."},
         "dry_run": {"action": SWITCH, "help": "Only print the plan, and exit with 1 if the model does not fit."},
@@ -81,9 +85,9 @@ _READERS: dict[Any, Callable[[str], Any]] = {
 def flags_of(command: str) -> dict[str, Flag]:
     """Returns a command's flags, by the names of their options."""
     flags = dict(_COMMAND_FLAGS[command])
-    # Every command takes the socket's flags, but only `serve` lists them in its help.
+    # Every command takes the socket's flags, but only `serve` lists them all in its help.
     for name, flag in SOCKET_FLAGS.items():
-        flags[name] = flag if command == "serve" else flag | {"help": argparse.SUPPRESS}
+        flags[name] = flag if command == "serve" or name == "log_format" else flag | {"help": argparse.SUPPRESS}
     for option in (*fields(Settings), *fields(EngineConfig)):
         flags[option.name] = _flag_for(option)
     # A bare --convert has always parsed, and is then refused with the values that it takes.

@@ -9,8 +9,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from tqdm.auto import tqdm
-
+from intarsia.progress import progress_bar
 from intarsia.server.batch.fingerprint import RunIdentity
 from intarsia.server.batch.input_file import read_lines
 from intarsia.server.batch.results import Results
@@ -58,7 +57,7 @@ def _run_remaining(source: Path, results: Results, engine_config: EngineConfig, 
     runner = BatchRunner(Service(engine_config), settings, results, identity.digests)
     results.remove_outdated(progress.superseded_ids)
     remaining_lines = (line for line in read_lines(source) if line.id not in results.done)
-    with tqdm(total=progress.total, initial=progress.done, desc="Running batch", unit=" lines") as bar:
+    with progress_bar(total=progress.total, initial=progress.done, desc="Running batch", unit=" lines") as bar:
         try:
             asyncio.run(runner.run(remaining_lines, bar))
         except (EngineStoppedError, OSError) as error:

@@ -2,85 +2,72 @@
 
 import logging
 import signal
-import socket
 import sys
 from typing import Any
 
-import uvicorn
+from asgi_correlation_id import CorrelationIdFilter
 
-from intarsia.commands.flags import TLS_FLAGS
+from intarsia.commands.listening import Address
 from intarsia.server.launcher import Server, dedicate_process
 from intarsia.server.settings import Settings
+from intarsia.server.tracing import exporter_factory
 from intarsia.serving.config.engine import EngineConfig
 from intarsia.serving.service import Service
 from intarsia.serving.worker.startup.bootstrap import run_worker_unless_first
 
-logger = logging.getLogger(__name__)
 
-
-def run(
-    host: str = "127.0.0.1",
-    port: int = 8000,
-    uvicorn_log_level: str = "info",
-    disable_uvicorn_access_log: bool = False,
-    shutdown_timeout: int | None = None,
-    **arguments: Any,
-) -> None:
-    tls = {name: arguments.pop(name) for name in TLS_FLAGS if name in arguments}
-    _check_tls(tls)
+def run(shutdown_timeout: int | None = None, **arguments: Any) -> None:
+    address = Address.take_from(arguments)
+    logs = take_uvicorn_logs(arguments)
     settings = Settings.take_from(arguments)
     engine_config = EngineConfig.of_server(**arguments)
+    if settings.otlp_traces_endpoint:
+        exporter_factory(settings.otlp_traces_endpoint)
     run_worker_unless_first(engine_config)
 
-    # Bind before the model loads, so that a port in use shows at once. Listen only when everything is compiled.
-    with _bind(host, port) as listener:
+    with address.bind() as listener:
         service = Service(engine_config)
-        logs = {"log_level": uvicorn_log_level, "access_log": not disable_uvicorn_access_log}
-        server = Server(service, settings, shutdown_timeout, **logs, **tls)
+        server = Server(service, settings, shutdown_timeout, **logs, **address.tls)
         dedicate_process()
-        # On SIGTERM, uvicorn lets the requests finish, and then raises the signal again for this handler.
-        signal.signal(signal.SIGTERM, _exit_on_sigterm)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.listen(server.config.backlog)
-        url_host = f"[{host}]" if _is_ipv6(host) else host
-        bound_port = listener.getsockname()[1]
-        logger.info("Serving on %s://%s:%d", "https" if tls else "http", url_host, bound_port)
+        exit_on_sigterm()
+        address.listen(listener, server.config.backlog)
         server.run([listener])
 
 
-def _check_tls(options: dict[str, Any]) -> None:
-    """Checks the TLS options before the model loads. A key without a certificate must not leave the server open."""
-    if not options:
-        return
-    if not options.get("ssl_certfile"):
-        raise ValueError(f"--{next(iter(options)).replace('_', '-')} needs --ssl-certfile.")
-    try:
-        uvicorn.Config(lambda: None, interface="asgi3", log_config=None, **options).load()
-    except OSError as error:
-        raise ValueError(f"The certificate or the key for TLS cannot be used: {error}") from None
+def take_uvicorn_logs(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Removes the options of uvicorn's log from `arguments`, and returns them as uvicorn takes them.
+
+    uvicorn's lines then go into our log, and each line that is written for a request has that request's id.
+    """
+    for handler in logging.getLogger().handlers:
+        handler.addFilter(CorrelationIdFilter())
+    if endpoints := arguments.pop("disable_access_log_for_endpoints", None):
+        _silence_access_log(endpoints, arguments.get("root_path") or "")
+    return {
+        "log_config": None,
+        "log_level": arguments.pop("uvicorn_log_level", "info"),
+        "access_log": not arguments.pop("disable_uvicorn_access_log", False),
+    }
 
 
-def _exit_on_sigterm(*_: object) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A second signal would interrupt Python's clean-up.
-    sys.exit(0)
+def _silence_access_log(endpoints: str, root_path: str) -> None:
+    paths = {path.strip() for path in endpoints.split(",") if path.strip()}
+    if not all(path.startswith("/") for path in paths):
+        raise ValueError(f"--disable-access-log-for-endpoints takes paths such as /health,/metrics, got {endpoints!r}.")
+    paths |= {root_path.rstrip("/") + path for path in paths}
+
+    def is_logged(record: Any) -> bool:
+        _client, _method, target, *_ = record.args
+        return target.partition("?")[0] not in paths
+
+    logging.getLogger("uvicorn.access").addFilter(is_logged)
 
 
-def _bind(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if _is_ipv6(host) else socket.AF_INET
-    # Nagle's algorithm would delay each streamed token. asyncio switches it off only if the protocol is named.
-    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
-    # SO_REUSEADDR gets past the last server's closing connections, but also lets two starting servers share a port.
-    # So try without it first.
-    for reuse_address in (0, 1):
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, reuse_address)
-        try:
-            listener.bind((host, port))
-            return listener
-        except (OSError, OverflowError) as error:
-            cause = str(error)
-    listener.close()
-    raise OSError(f"Cannot listen on {host}:{port} ({cause}). Choose another --host or --port.")
+def exit_on_sigterm() -> None:
+    """Sets the handler for which uvicorn raises the signal again, once it has let the requests finish."""
 
+    def exit_quietly(*_: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A second signal would interrupt Python's clean-up.
+        sys.exit(0)
 
-def _is_ipv6(host: str) -> bool:
-    return ":" in host
+    signal.signal(signal.SIGTERM, exit_quietly)

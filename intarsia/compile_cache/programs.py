@@ -17,12 +17,12 @@ import jaxlib.version
 from jax.experimental import serialize_executable
 from jax.sharding import Mesh, NamedSharding
 from jax.stages import Compiled, Lowered
-from tqdm.auto import tqdm
 
 from intarsia.compile_cache import events
 from intarsia.compile_cache.source import source_digest, source_has_changed
 from intarsia.model.sharding import REPLICATED, whole_spec
 from intarsia.ops import accelerators, host, host_limits
+from intarsia.progress import progress_bar
 
 logger = logging.getLogger(__name__)
 
@@ -144,7 +144,7 @@ class ProgramLoader:
 
     def wait(self, progress: bool) -> dict[str, Compiled]:
         """Returns the programs by name, once all are ready."""
-        with_progress = tqdm(self._futures, "Preparing programs", unit=" programs", disable=not progress)
+        with_progress = progress_bar(self._futures, "Preparing programs", unit=" programs", is_wanted=progress)
         prepared = [future.result() for future in with_progress]
         compiled_count = sum(one.was_compiled for one in prepared)
         loaded_count = len(prepared) - compiled_count

@@ -10,14 +10,17 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from intarsia import __version__
 from intarsia.server.http.admission import Admission
 from intarsia.server.http.errors import ApiError
+from intarsia.server.http.load import Load, LoadMiddleware
 from intarsia.server.http.middleware import AuthenticationMiddleware, PacingMiddleware
 from intarsia.server.http.origins import OriginMiddleware
+from intarsia.server.http.root_path import RootPathMiddleware
 from intarsia.server.metrics import Metrics
 from intarsia.server.openapi import OpenApiDocument
 from intarsia.server.protocol import schemas
@@ -29,21 +32,25 @@ from intarsia.server.routes.admin import add_control_routes
 from intarsia.server.routes.chat import ChatWriter
 from intarsia.server.routes.completions import CompletionWriter
 from intarsia.server.routes.handler import Handler
+from intarsia.server.routes.messages.routes import add_message_routes
 from intarsia.server.routes.pooling.embeddings import EmbeddingRequest, EmbeddingWriter
 from intarsia.server.routes.pooling.routes import SCORING_ROUTES, Route
 from intarsia.server.routes.reply import Reply
 from intarsia.server.routes.responses.routes import add_response_routes
 from intarsia.server.routes.tokenize import DetokenizeRequest, EmbedTokensRequest, TokenizeRequest
+from intarsia.server.routes.trainers.routes import add_trainer_routes
 from intarsia.server.routes.transcriptions import TranscriptionReply, TranscriptWriter
 from intarsia.server.routes.writers import Writer
 from intarsia.server.settings import Settings
+from intarsia.server.tracing import TracingMiddleware, exporter_factory
 from intarsia.serving.service import Service
-from intarsia.serving.types.errors import BusyError, EngineStoppedError, InputError
+from intarsia.serving.types.errors import AsleepError, BusyError, EngineStoppedError, InputError
 
 logger = logging.getLogger(__name__)
 
 _HANDLED_ERRORS = (
     ApiError,
+    AsleepError,
     BusyError,
     InputError,
     EngineStoppedError,
@@ -64,24 +71,31 @@ _CHAT_EXAMPLE = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens
 def create_app(service: Service, settings: Settings) -> FastAPI:
     app = FastAPI(title="Intarsia", version=__version__, description=_DESCRIPTION)
     service.prepare_for_grammars()
-    admission = Admission(service, settings)
+    admission = Admission(settings, service.bytes_from_clients)
     metrics = Metrics(service, settings.served_model_name[0], lambda: admission.held_bytes)
-    _add_middleware(app, settings)
+    load = Load()
+    app.add_middleware(LoadMiddleware, load=load)
+    if settings.otlp_traces_endpoint:
+        app.add_middleware(TracingMiddleware, make_exporter=exporter_factory(settings.otlp_traces_endpoint))
+    add_guards(app, settings)
     for error_type in _HANDLED_ERRORS:
         app.add_exception_handler(error_type, _handle_error)
     document = OpenApiDocument(app)
     handler = Handler(service, settings, metrics, admission)
     _add_post_routes(app, document, handler)
     add_response_routes(app, document, handler, settings)
+    add_message_routes(app, document, handler, settings)
+    add_trainer_routes(app, document, handler, service, settings)
     add_control_routes(app, document, service, settings, admission)
-    _add_status_routes(app, service, settings, metrics)
+    _add_status_routes(app, service, settings, metrics, load)
     return app
 
 
-def _add_middleware(app: FastAPI, settings: Settings) -> None:
-    """Adds the middleware from the inside out, since each wraps those that were added before it."""
+def add_guards(app: Starlette, settings: Settings) -> None:
+    """Adds the middleware that a router of replicas has too. Each wraps those that were added before it."""
     if settings.api_key:
-        app.add_middleware(AuthenticationMiddleware, keys=settings.api_key)
+        open_paths = ("/health", "/metrics", "/load") if settings.public_metrics else ("/health",)
+        app.add_middleware(AuthenticationMiddleware, keys=settings.api_key, open_paths=open_paths)
     # CORS goes outside authentication, since a browser's preflight request carries no key.
     if settings.allowed_origins:
         app.add_middleware(
@@ -96,6 +110,8 @@ def _add_middleware(app: FastAPI, settings: Settings) -> None:
     )
     app.add_middleware(CorrelationIdMiddleware, validator=lambda given: bool(_LOGGABLE_ID.fullmatch(given)))
     app.add_middleware(PacingMiddleware)
+    if settings.root_path:
+        app.add_middleware(RootPathMiddleware, root_path=settings.root_path.rstrip("/"))
 
 
 def _add_post_routes(app: FastAPI, document: OpenApiDocument, handler: Handler) -> None:
@@ -152,7 +168,7 @@ def _add_post_routes(app: FastAPI, document: OpenApiDocument, handler: Handler) 
         return await handler.convert_tokens(request, DetokenizeRequest)
 
 
-def _add_status_routes(app: FastAPI, service: Service, settings: Settings, metrics: Metrics) -> None:
+def _add_status_routes(app: FastAPI, service: Service, settings: Settings, metrics: Metrics, load: Load) -> None:
     started_at = int(time.time())
 
     def model_card(name: str, root: str, parent: str | None) -> dict[str, Any]:
@@ -200,6 +216,11 @@ def _add_status_routes(app: FastAPI, service: Service, settings: Settings, metri
         """Answers 200, or 503 once the engine has failed. It needs no key."""
         return Response(status_code=503 if service.engine.stopped else 200)
 
+    @app.get("/load")
+    async def server_load() -> dict[str, int]:
+        """Returns how many POST requests are under way, as `server_load`."""
+        return {"server_load": load.requests}
+
     @app.get("/metrics", response_class=Response)
     async def prometheus_metrics() -> Response:
         """Returns Prometheus metrics, under vLLM's names."""
@@ -213,4 +234,4 @@ async def _handle_error(request: Request, error: Exception) -> Response:
     request_id = correlation_id.get()
     # The message stays out of the log, since it may quote the client's schema or the host of a URL.
     logger.info("Request %s: refused with %d (%.64r)", request_id, api_error.status, api_error.param)
-    return api_error.response()
+    return api_error.response(request.url.path)

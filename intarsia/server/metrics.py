@@ -8,6 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from intarsia.serving.engine.batch.step import WEIGHTS_TAG
 from intarsia.serving.engine.request.request import Request
 from intarsia.serving.engine.stats import SECONDS
 from intarsia.serving.output_processor.generation import Generation
@@ -45,6 +46,7 @@ _HISTOGRAMS = {
     "request_time_per_output_token_seconds": "A request's mean time between tokens.",
     "request_prompt_tokens": "Prompt positions per request.",
     "request_generation_tokens": "Tokens generated per request.",
+    "request_max_num_generation_tokens": "Tokens in the longest of a prompt's samples.",
 }
 
 
@@ -78,6 +80,7 @@ class Metrics(Collector):
         yield self._inter_token_latency()
         yield self._accepted_by_position(statistics["accepted_by_depth"])
         yield self._cache_config()
+        yield self._sleep_state()
         if self._service.limits.adapter_slots:
             yield self._adapters_in_use(statistics["running_adapters"], statistics["waiting_adapters"])
 
@@ -88,6 +91,8 @@ class Metrics(Collector):
                 self._finished_requests.labels(*self._label_values, reason or "abort").inc()
                 for name, value in _observations(request).items():
                     self._histograms[name].observe(value)
+            if longest := max(len(request.output_ids) for request in generation.requests):
+                self._histograms["request_max_num_generation_tokens"].observe(longest)
 
     def _new_histogram(self, name: str, help_text: str) -> Histogram:
         buckets = SECONDS if "seconds" in name else _TOKEN_BUCKETS
@@ -108,11 +113,23 @@ class Metrics(Collector):
             "engine": 0,
             "block_size": limits.page_size,
             "num_gpu_blocks": limits.pages // limits.kv_groups,
+            "kv_cache_size_tokens": limits.pages * limits.page_size // limits.kv_groups,
             "cache_dtype": options.kv_cache_dtype,
             "enable_prefix_caching": bool(options.enable_prefix_caching),
             "gpu_memory_utilization": options.gpu_memory_utilization,
         }
         return _info("vllm:cache_config_info", "The KV cache's settings, as labels.", labels, 1)
+
+    def _sleep_state(self) -> Metric:
+        given_up = self._service.engine.sleeping
+        # At either level of sleep, the weights are kept on the host.
+        states = {"awake": not given_up, "weights_offloaded": WEIGHTS_TAG in given_up, "discard_all": False}
+        metric = GaugeMetricFamily(
+            "vllm:engine_sleep_state", "1 for the state that the engine is in.", labels=(*_LABELS, "sleep_state")
+        )
+        for state, is_current in states.items():
+            metric.add_metric((*self._label_values, state), int(is_current))
+        return metric
 
     def _adapters_in_use(self, running: list[str], waiting: list[str]) -> Metric:
         labels = {

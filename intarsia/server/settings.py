@@ -5,9 +5,10 @@ import re
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from intarsia.server.tool_parsers.formats import TOOL_FORMATS
 from intarsia.serving.config.option_fields import check_options, option
+from intarsia.serving.config.parser_names import TOOL_CALL_PARSERS
 
+_URL_PREFIX = re.compile(r"(/[\w.~-]+)*/?", re.ASCII)
 _VARIABLE_NAME = re.compile(r"\$\{.+\}|\$\(\w+\)|\$[A-Z_][A-Z0-9_]*|%\w+%")
 
 
@@ -19,11 +20,14 @@ class Settings:
     )
     enable_prompt_tokens_details: bool = option(False, "Report cached tokens in usage.")
     chat_template_content_format: str = option("auto", "How a template gets parts.", ("auto", "string", "openai"))
+    default_chat_template_kwargs: dict[str, Any] | None = option(
+        None, 'Variables for the chat template, as in {"enable_thinking": false}. Those of a request win.'
+    )
     # These two are off by default, since a template is a program and processor options can ask for any amount of work.
     trust_request_chat_template: bool = option(False, "Let a request bring its own chat template.")
     trust_request_mm_kwargs: bool = option(False, "Let a request set mm_processor_kwargs.")
     enable_auto_tool_choice: bool = option(False, "Let the model decide whether to call a tool.")
-    tool_call_parser: str | None = option(None, "The format of the model's tool calls.", tuple(TOOL_FORMATS))
+    tool_call_parser: str | None = option(None, "The format of the model's tool calls.", TOOL_CALL_PARSERS)
     # These two are off by default, since each lets a client work out some of the model's weights.
     enable_embed_tokens: bool = option(False, "Offer POST /v1/embed_tokens.")
     enable_hidden_states_layer: bool = option(False, "Let a request set hidden_states_layer or return_attention.")
@@ -40,6 +44,9 @@ class Settings:
     allowed_origins: list[str] | None = option(None, "The origins of web pages that may call the server, or *.")
     max_waiting_requests: int = option(2**16, "Samples that may be waiting or running; then 429.", least=1)
     max_waiting_bytes: int = option(2**32, "Bytes of bodies, rows and outputs that may be held; then 429.", least=1)
+    public_metrics: bool = option(False, "Let /metrics and /load answer without an API key.")
+    root_path: str | None = option(None, "The prefix under which a proxy offers the routes, such as /llm.")
+    otlp_traces_endpoint: str | None = option(None, "The OpenTelemetry collector that gets a span for each request.")
 
     def __post_init__(self) -> None:
         check_options(self)
@@ -47,6 +54,8 @@ class Settings:
             raise ValueError("--enable-auto-tool-choice needs --tool-call-parser.")
         if not self.served_model_name or not all(self.served_model_name):
             raise ValueError("--served-model-name is empty.")
+        if self.root_path and not _URL_PREFIX.fullmatch(self.root_path):
+            raise ValueError(f"--root-path must be a plain path such as /llm, got {self.root_path!r}.")
         if self.api_key is not None:
             _check_keys(self.api_key, "--api-key")
 

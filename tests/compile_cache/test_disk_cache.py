@@ -34,7 +34,8 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
-def test_a_second_start_of_a_model_compiles_nothing_and_shows_progress(llm, start, reference, capsys):
+def test_a_second_start_of_a_model_compiles_nothing_and_shows_progress(llm, start, reference, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     before = events.compilations()
     [output] = start(all_buckets=True, use_tqdm_on_load=True).generate([1, 2, 3], greedy())
     assert events.compilations() == before

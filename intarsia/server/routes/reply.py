@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
+from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -17,6 +18,7 @@ from intarsia.server.metrics import Metrics
 from intarsia.server.protocol.base import LOGPROB_BYTES
 from intarsia.server.routes.writers import Writer
 from intarsia.server.settings import Settings
+from intarsia.server.tracing import trace_request
 from intarsia.serving.entrypoints.async_output_stream import AsyncOutputStream
 from intarsia.serving.inputs.caller import OWNER, Caller
 from intarsia.serving.output_processor.generation import Generation
@@ -215,7 +217,7 @@ class Reply:
             if self._metrics and samples <= QUICK_OUTPUT:
                 self._record(self._metrics)
             elif self._metrics:
-                OUTPUT_POOLS.start(samples, partial(self._record, self._metrics))
+                OUTPUT_POOLS.start(samples, partial(copy_context().run, self._record, self._metrics))
 
     async def _results(self) -> AsyncGenerator[_Result, None]:
         async with aclosing(self._outputs()) as outputs:
@@ -256,6 +258,7 @@ class Reply:
 
     def _record(self, metrics: Metrics) -> None:
         metrics.record(self._generations)
+        trace_request(self._request_id, self.body.model or self._settings.served_model_name[0], self._generations)
         output_tokens = 0
         finish_reasons: Counter[str] = Counter()
         for generation in self._generations:

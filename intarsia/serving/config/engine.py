@@ -4,13 +4,12 @@ import copy
 import difflib
 import logging
 import os
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, fields, is_dataclass, replace
 from typing import Any
 
 from intarsia.serving.config.option_fields import check_options, is_integer_from, option
-from intarsia.serving.config.pooler import PoolerConfig, read_pooler_config
-from intarsia.serving.config.vllm_options import IGNORED, LACKING, check_lacking
-from intarsia.serving.reasoning.parsers import REASONING_FORMATS
+from intarsia.serving.config.parser_names import REASONING_PARSERS
+from intarsia.serving.config.vllm_options import IGNORED, LACKING, check_lacking, is_ignored_value
 
 logger = logging.getLogger(__name__)
 
@@ -93,6 +92,7 @@ class EngineConfig:
     limit_mm_per_prompt: dict[str, Any] | None = option(
         None, 'As in {"image": 4, "video": 1, "audio": 1}. At 0, no tower is loaded.'
     )
+    language_model_only: bool = option(False, "Set each of those limits to 0.")
     mm_processor_kwargs: dict[str, Any] | None = option(None, "Options for the model's image and video processors.")
     media_io_kwargs: dict[str, Any] | None = option(None, 'As in {"video": {"num_frames": 32, "fps": 2}}.')
     video_pruning_rate: float | None = option(None, "The share of a video's rows to drop, the least changed first.")
@@ -120,7 +120,7 @@ class EngineConfig:
         "For each adapter's own embedding, head and tower. Default: no limit on CPU, else for lora_modules.",
         least=0,
     )
-    reasoning_parser: str | None = option(None, "For a model that thinks before it answers.", tuple(REASONING_FORMATS))
+    reasoning_parser: str | None = option(None, "For a model that thinks before it answers.", REASONING_PARSERS)
     scheduling_policy: str = option(
         "fcfs",
         "priority lets each request set a priority, which orders it among the requests of its own API key.",
@@ -143,10 +143,12 @@ class EngineConfig:
     uuid_cache_bytes: int = option(2**30, "For rows and encoder data that later requests name by uuid.", least=1)
     generation_config: str = option("auto", "Sampling defaults: auto (the model's), vllm (neutral) or a folder.")
     override_generation_config: dict[str, Any] | None = option(None, "Sampling defaults to lay on top.")
-    use_tqdm_on_load: bool = option(True, "Show progress while loading and compiling.")
+    use_tqdm_on_load: bool = option(True, "Show progress while loading and compiling, on a terminal or in a notebook.")
     unroll_layers: bool | None = option(None, "Compile each layer apart, not in a loop. Default: only on a GPU.")
 
     def __post_init__(self) -> None:
+        from intarsia.serving.config.pooler import read_pooler_config  # This imports NumPy, which --help does without.
+
         if not isinstance(self.model, str):
             raise ValueError(
                 f"model must be a folder or a name on the hub, got {type(self.model).__name__}. "
@@ -187,6 +189,8 @@ class EngineConfig:
         As in vLLM, both {"image": 4} and {"image": {"count": 4}} set the limit. Videos need the tower of the
         images, so a limit of 0 on those is also their default.
         """
+        if self.language_model_only:
+            return 0
         limits = self.limit_mm_per_prompt or {}
         if kind == "video" and kind not in limits and not self.media_limit("image"):
             return 0
@@ -207,11 +211,13 @@ class EngineConfig:
                 continue
             if name in IGNORED:
                 logger.info("%s is accepted and has no effect.", name)
+            elif is_ignored_value(name, value):
+                logger.info("%s=%s is accepted and has no effect.", name, value)
             elif name in LACKING:
                 check_lacking(name, value)
             elif isinstance(value, os.PathLike):
                 values[name] = os.fspath(value)
-            elif isinstance(value, PoolerConfig):
+            elif name == "pooler_config" and is_dataclass(type(value)):
                 values[name] = asdict(value)
             elif name in _READ_WHILE_SERVING:
                 values[name] = copy.deepcopy(value)
@@ -239,12 +245,7 @@ class EngineConfig:
 
 
 # These are the names that transformers' `from_pretrained` has for some of our options.
-_OTHER_NAMES = {
-    "torch_dtype": "dtype",
-    "cache_dir": "download_dir",
-    "token": "hf_token",
-    "quantization_config": "quantization",
-}
+_OTHER_NAMES = {"torch_dtype": "dtype", "cache_dir": "download_dir", "token": "hf_token"}
 
 
 def _unknown_option(name: str, known: list[str]) -> ValueError:

@@ -1,4 +1,7 @@
-"""Declares and checks options: dataclass fields that are both keyword arguments and command-line flags."""
+"""Declares and checks options: dataclass fields that are both keyword arguments and command-line flags.
+
+NumPy and pydantic are imported at the first check, since --help needs only the declarations.
+"""
 
 import functools
 from dataclasses import Field, field, fields
@@ -6,23 +9,16 @@ from fractions import Fraction
 from types import NoneType, UnionType
 from typing import Annotated, Any, get_args
 
-import numpy as np
-import pydantic
-
-_ZeroOrOne = Annotated[int, pydantic.Field(ge=0, le=1)]
-# Each type that an option may declare has its name in messages, and the type of the values that it accepts.
-_TYPES: dict[Any, tuple[str, Any]] = {
-    bool: ("True or False", bool | _ZeroOrOne | np.bool_),
-    int: ("an integer", int),
-    # Even in strict mode, a plain `float` would take a Decimal or a NumPy bool.
-    float: ("a number", int | pydantic.InstanceOf[float] | Fraction | np.integer | np.floating),
-    str: ("a string", str),
-    dict[str, Any]: ("a dict", dict),
-    list[Any]: ("a list", list | tuple),
-    list[str]: ("a list of strings", list[str] | tuple[str, ...]),
+# These are the types that an option may declare, each with its name in messages.
+_TYPE_NAMES: dict[Any, str] = {
+    bool: "True or False",
+    int: "an integer",
+    float: "a number",
+    str: "a string",
+    dict[str, Any]: "a dict",
+    list[Any]: "a list",
+    list[str]: "a list of strings",
 }
-# Strict, since a conversion would turn the string "false" into a switch, and True into a count of 1.
-_STRICT = pydantic.ConfigDict(strict=True, arbitrary_types_allowed=True)
 # As in vLLM, an empty path allows no folder. Any other empty text is most often a variable that failed to arrive.
 _MAY_BE_EMPTY = ("allowed_local_media_path",)
 
@@ -59,19 +55,30 @@ def _check_type(declared: Field[Any], value: Any) -> None:
     if isinstance(declared.type, UnionType):
         allowed = [member for member in get_args(declared.type) if member is not NoneType]
     if not any(_has_type(value, annotation) for annotation in allowed):
-        expected, _ = _TYPES[allowed[0]]
-        raise ValueError(f"{declared.name} must be {expected}, got {type(value).__name__}.")
+        raise ValueError(f"{declared.name} must be {_TYPE_NAMES[allowed[0]]}, got {type(value).__name__}.")
 
 
 def _has_type(value: Any, annotation: Any) -> bool:
     try:
         _validator(annotation).validate_python(value)
-    except pydantic.ValidationError:
+    except ValueError:
         return False
     return True
 
 
 @functools.cache
-def _validator(annotation: Any) -> pydantic.TypeAdapter[Any]:
-    _, accepted = _TYPES[annotation]
-    return pydantic.TypeAdapter(accepted, config=_STRICT)
+def _validator(annotation: Any) -> Any:
+    import numpy as np
+    import pydantic
+
+    accepted: dict[Any, Any] = {
+        bool: bool | Annotated[int, pydantic.Field(ge=0, le=1)] | np.bool_,
+        # Even in strict mode, a plain `float` would take a Decimal or a NumPy bool.
+        float: int | pydantic.InstanceOf[float] | Fraction | np.integer | np.floating,
+        dict[str, Any]: dict,
+        list[Any]: list | tuple,
+        list[str]: list[str] | tuple[str, ...],
+    }
+    # It is strict, since a conversion would turn the string "false" into a switch, and True into a count of 1.
+    strict = pydantic.ConfigDict(strict=True, arbitrary_types_allowed=True)
+    return pydantic.TypeAdapter(accepted.get(annotation, annotation), config=strict)

@@ -1,9 +1,13 @@
-"""Lists vLLM's engine options that have no counterpart here."""
+"""Lists vLLM's options that have no counterpart here."""
 
+import re
 from typing import Any
 
 # These are accepted at any value, since they could not change a result here.
 IGNORED = (
+    "all2all_backend",
+    "api_server_count",
+    "attention_config",
     "compilation_config",
     "cudagraph_capture_sizes",
     "disable_cascade_attn",
@@ -15,14 +19,27 @@ IGNORED = (
     "enable_chunked_prefill",
     "enable_flashinfer_autotune",
     "enable_log_requests",
+    "enable_mamba_cache_stochastic_rounding",
     "enable_request_id_headers",
+    "enable_scale_out",
+    "enable_server_load_tracking",
+    "enable_sleep_mode",
     "enable_tokenizer_info_endpoint",
+    "enable_tower_connector_lora",
     "enforce_eager",
+    "gdn_prefill_backend",
     "headless",
     "kernel_config",
+    "linear_backend",
     "long_prefill_token_threshold",
+    "mamba_backend",
+    "mamba_block_size",
+    "mamba_cache_dtype",
+    "mamba_cache_mode",
+    "mamba_cache_philox_rounds",
+    "mamba_ssm_cache_dtype",  # Recurrent state is always float32.
+    "mamba_ssu_algorithm",
     "max_cpu_loras",
-    "enable_tower_connector_lora",
     "max_cudagraph_capture_size",
     "max_log_len",
     "max_parallel_loading_workers",
@@ -31,7 +48,10 @@ IGNORED = (
     "mm_processor_cache_gb",
     "mm_processor_cache_type",
     "mm_shm_cache_max_object_size_mb",
+    "model_loader_extra_config",
+    "moe_backend",
     "optimization_level",
+    "performance_mode",
     "prefix_caching_hash_algo",
     "pt_load_map_location",
     "safetensors_load_strategy",
@@ -39,6 +59,14 @@ IGNORED = (
     "skip_mm_profiling",
     "trust_remote_code",
 )
+# These values name one of vLLM's own kernels or readers. With "mistral", transformers' files are read as always.
+_IGNORED_VALUES = {
+    "attention_backend": r"(?i)flash(infer|mla|_attn)\w*|(cpu|cutlass|flex|rocm|torch|tree|triton)_\w+",
+    "config_format": "mistral",
+    "kv_cache_dtype": "bfloat16",  # Unless it is FP8, the cache has the type that dtype gives it.
+    "load_format": "fastsafetensors|hf|instanttensor|mistral|runai_streamer",
+    "tokenizer_mode": "mistral",
+}
 
 # These switch on a feature that we lack, so only False is accepted.
 _LACKING_SWITCHES = (
@@ -57,12 +85,10 @@ _LACKING_SWITCHES = (
     "enable_mfu_metrics",
     "enable_mm_processor_stats",
     "enable_return_routed_experts",
-    "enable_sleep_mode",
     "fully_sharded_loras",
     "interleave_mm_strings",
     "kv_cache_metrics",
     "kv_sharing_fast_prefill",
-    "language_model_only",
     "mm_encoder_only",
     "ray_workers_use_nsight",
     "specialize_active_lora",
@@ -70,8 +96,6 @@ _LACKING_SWITCHES = (
 # These configure a feature that we lack, so they must be left out.
 _LACKING_AT_ANY_VALUE = (
     "additional_config",
-    "all2all_backend",
-    "attention_config",
     "code_revision",
     "collect_detailed_traces",
     "cp_kv_cache_interleave_size",
@@ -96,29 +120,29 @@ _LACKING_AT_ANY_VALUE = (
     "io_processor_plugin",
     "kv_cache_metrics_sample",
     "kv_events_config",
+    "kv_offloading_backend",
+    "kv_offloading_size",
     "kv_transfer_config",
+    "log_config_file",
     "logits_processors",
     "lora_target_modules",
-    "mamba_block_size",
-    "mamba_cache_dtype",
-    "mamba_cache_mode",
-    "mamba_ssm_cache_dtype",
-    "model_loader_extra_config",
     "model_weights",
-    "moe_backend",
     "offload_backend",
     "offload_group_size",
     "offload_num_in_group",
     "offload_params",
     "offload_prefetch_step",
-    "otlp_traces_endpoint",
+    "otlp_traces_endpoint",  # Only `LLM` lacks it: the server has an option of this name.
     "profiler_config",
+    "quantization_config",
     "reasoning_config",
     "reasoning_parser_plugin",
     "scheduler_cls",
     "show_hidden_metrics_for_version",
     "structured_outputs_config",
     "tokenizer_revision",
+    "tool_parser_plugin",
+    "tool_server",
     "ubatch_size",
     "worker_cls",
     "worker_extension_cls",
@@ -152,11 +176,19 @@ LACKING: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(_REMOVED, ()),
 }
 _ADVICE = {
-    "data_parallel_size": "Run several replicas instead.",
-    "enable_sleep_mode": "To free the device's memory, close the LLM and start another later.",
-    "language_model_only": "Set limit_mm_per_prompt to {'image': 0} instead.",
+    "data_parallel_size": "Only `intarsia serve` and `intarsia.ray.build_app` run several replicas.",
+    "log_config_file": "For JSON, use --log-format json.",
     "lora_target_modules": "Every dense projection has room for LoRA, and max_lora_expert_rank sets the experts'.",
+    "otlp_traces_endpoint": "Only the server sends traces.",
+    "quantization_config": "A quantized checkpoint needs no option, and quantization rounds any other.",
+    "reasoning_parser_plugin": "Name a built-in reasoning_parser, such as nemotron_v3 in place of nano_v3.",
+    "tokenizer_mode": "Leave it out, and give a chat_template if the model has none in Jinja.",
+    "tool_server": "The server runs no tools itself, so let the client run them.",
 }
+
+
+def is_ignored_value(name: str, value: Any) -> bool:
+    return name in _IGNORED_VALUES and isinstance(value, str) and bool(re.fullmatch(_IGNORED_VALUES[name], value))
 
 
 def check_lacking(name: str, value: Any) -> None:

@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from typing import Any, TypeVar
 
-from tqdm.auto import tqdm
-
+from intarsia import progress
 from intarsia.serving.entrypoints.output_stream import OutputStream
 from intarsia.serving.types.display import Outputs
 from intarsia.serving.types.errors import InputError
@@ -46,8 +45,9 @@ def in_order(finished: Mapping[int, Result]) -> Outputs[Result]:
 
 
 def progress_bar(use_tqdm: Any, description: str, total: int | None) -> Any:
-    make_bar = use_tqdm if callable(use_tqdm) else tqdm
-    return make_bar(total=total, desc=description, unit=" prompts", disable=not use_tqdm)
+    if callable(use_tqdm):
+        return use_tqdm(total=total, desc=description, unit=" prompts", disable=False)
+    return progress.progress_bar(total=total, desc=description, unit=" prompts", is_wanted=bool(use_tqdm))
 
 
 def collect(

@@ -5,11 +5,9 @@ import os
 import shutil
 import subprocess
 import sys
-from functools import partial
 from pathlib import Path
 
 import pytest
-from tqdm.auto import tqdm
 
 from intarsia.cli import main, parse_arguments
 from intarsia.server.batch.fingerprint import RunIdentity, fingerprint_of
@@ -116,13 +114,12 @@ def test_lines_that_meet_a_failed_engine_are_left_for_the_next_run(batch, monkey
     assert [result["error"] for result in batch()] == [None] * 50
 
 
-def test_a_resumed_run_samples_as_an_unbroken_one(batch, monkeypatch, caplog):
+def test_a_resumed_run_samples_as_an_unbroken_one(batch, caplog):
     def samples(lines):
         batch.source.write_text("\n".join(lines))
         choices = {result["id"]: result["response"]["body"]["choices"] for result in batch()}
         return [tuple(choice["token_ids"]) for name in sorted(choices) for choice in choices[name]]
 
-    monkeypatch.setattr("intarsia.commands.run_batch.tqdm", partial(tqdm, disable=True))  # as TQDM_DISABLE=1 does
     caplog.set_level(logging.INFO, "intarsia")
     lines = [line("same", prompt=["a", "a"], n=2, temperature=2, max_tokens=12)] * 4
     samples(lines[:1])

@@ -51,7 +51,8 @@ def test_every_form_of_one_prompt_gives_the_same_output(llm, reference):
     )
 
 
-def test_results_are_in_input_order_and_the_bar_counts_them(llm, capsys):
+def test_results_are_in_input_order_and_the_bar_counts_them(llm, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     outputs = llm.generate(([index] for index in range(6)), [greedy(20 - 3 * index) for index in range(6)])
     assert [(o.prompt_token_ids, len(o.outputs[0].token_ids)) for o in outputs] == [([i], 20 - 3 * i) for i in range(6)]
     assert "6 prompts [" in capsys.readouterr().err
