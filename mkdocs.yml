@@ -52,6 +52,7 @@ nav:
       - docs/server.md
       - docs/responses.md
       - docs/deployment.md
+      - docs/observability.md
   - Work inside the model:
       - docs/reaching-in.md
       - docs/sessions.md
