@@ -14,7 +14,6 @@ import numpy as np
 from jax import Array
 from jax import ShapeDtypeStruct as Spec
 from jax.sharding import Mesh, PartitionSpec
-from tqdm.auto import tqdm
 
 from intarsia.model.loading.array_builders import DeviceArrayBuilder, HostArrayBuilder
 from intarsia.model.loading.dummy import DummyReader, random_matrix
@@ -23,6 +22,7 @@ from intarsia.model.loading.weight_formats import Formats
 from intarsia.model.params import CheckpointTensor, Param, Role, Tree
 from intarsia.model.sharding import SHARDED, whole_spec
 from intarsia.ops.quantization import QuantizedBlock
+from intarsia.progress import progress_bar
 
 OUTPUTS_PER_BLOCK = 8192
 
@@ -73,7 +73,7 @@ def load_weights(
         return formats.for_param(param, shards).leaf(arrays, param.shape(shards))
 
     total = len(devices) * sum(param.size(shards) for param in declared)
-    bar = tqdm(total=total, desc="Loading weights", unit=" weights", unit_scale=True, disable=not progress)
+    bar = progress_bar(total=total, desc="Loading weights", unit=" weights", unit_scale=True, is_wanted=progress)
     with bar, ThreadPoolExecutor(len(devices), "intarsia-weights") as pool:
         on_each_device: Any = pool.map if len(devices) > 1 else map
         try:
@@ -188,5 +188,6 @@ def read_share(name: str, tensor: CheckpointTensor, share: range, read: ReadTens
     index[tensor.axis] = slice(min(share.start, length - 1), min(share.stop, length))
     block = read_block(read, name, tensor, tuple(index))
     if block.shape[tensor.axis] < len(share):
-        block = np.pad(block, [(0, len(share) - len(block)), *[(0, 0)] * (block.ndim - 1)])
+        widths = [(0, len(share) - len(block)), *[(0, 0)] * (block.ndim - 1)]
+        block = block.__array_namespace__().pad(block, widths)
     return block.reshape(len(block), -1) if block.ndim > 2 else block

@@ -2,8 +2,9 @@
 
 import copy
 from collections.abc import Callable, Container, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import jax
 import numpy as np
 
 from intarsia.model.blocks.quantized import ORDER
@@ -106,7 +107,7 @@ class TensorReader:
         rows = head.shape[0]
         for start in range(0, rows, _ROWS_COMPARED_AT_ONCE):
             block = (slice(start, min(start + _ROWS_COMPARED_AT_ONCE, rows)),)
-            if not np.array_equal(head.read(block).astype(np.float32), embedding.read(block).astype(np.float32)):
+            if not _are_equal(head.read(block), embedding.read(block)):
                 return False
         return True
 
@@ -166,6 +167,13 @@ def read_block(read: ReadTensor, name: str, tensor: CheckpointTensor, index: Ind
 def read_whole(read: ReadTensor, name: str, tensor: CheckpointTensor) -> np.ndarray:
     """Reads all of a declared tensor, in float32."""
     return read_block(read, name, tensor, (slice(None),) * len(tensor.shape)).astype(np.float32)
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    """Compares two blocks in float32. JAX arrays are compared on the devices of the first."""
+    if isinstance(first, jax.Array):
+        second = jax.device_put(second, first.sharding)
+    return bool(jax.device_get((first.astype(np.float32) == second.astype(np.float32)).all()))
 
 
 def _checked_shape(name: str, tensor: _Tensor, shape: tuple[int, ...]) -> _Tensor:

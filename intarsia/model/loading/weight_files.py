@@ -23,7 +23,8 @@ _LENGTH_BYTES = 8  # A safetensors file begins with its header's length, in this
 class StoredTensor(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
-    read: Callable[[Index], np.ndarray]  # The axes that the index lacks are read whole.
+    # The axes that the index lacks are read whole. A tensor of an update that stays on its device gives JAX arrays.
+    read: Callable[[Index], np.ndarray]
 
     def section(self, start: int, length: int) -> "StoredTensor":
         """Returns a stretch of the first axis as a tensor of its own."""

@@ -83,7 +83,7 @@ class RequestOutputKind(Enum):
 
 @dataclass(kw_only=True)
 class StructuredOutputsParams:
-    """Constrains the output to a grammar. Give exactly one of the first five fields. See docs/structured.md.
+    """Constrains the output to a grammar. Give exactly one of the first five fields. See docs/sampling.md.
 
     Attributes:
         json: A JSON schema that the output fits: a dict, its text, or a pydantic model.

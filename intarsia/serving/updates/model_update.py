@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from intarsia.model.adapters.own_adapter import open_weights
@@ -18,6 +19,7 @@ from intarsia.model.loading.tensor_names import find_name, our_name
 from intarsia.model.loading.tensor_reader import TensorReader
 from intarsia.model.loading.weight_files import Index, OpenTensor, StoredTensor
 from intarsia.serving.inputs.tensors.in_memory import index_arrays, named_arrays
+from intarsia.serving.inputs.tensors.on_device import is_deleted
 from intarsia.serving.inputs.tensors.torch_types import is_torch_module
 from intarsia.serving.inputs.tensors.weight_watch import WeightWatch
 from intarsia.serving.pooling.sentence_model import SentenceModel, has_modules
@@ -25,7 +27,7 @@ from intarsia.serving.pooling.served_head import ServedHead
 from intarsia.serving.updates.rounding import RoundingCheck
 from intarsia.serving.worker.startup.bootstrap import Setup
 from intarsia.serving.worker.startup.model_facts import read_facts
-from intarsia.serving.worker.weight_writes import Finish, Write, check_writes, read_writes
+from intarsia.serving.worker.weight_writes import Finish, Write, check_writes, holds_plain_matrices, read_writes
 
 _OF_ADAPTER = re.compile(r"\.(lora_\w+|modules_to_save|trainable_tokens_\w+)\.")
 
@@ -36,24 +38,24 @@ class ModelUpdate:
         self._model = setup.model
         self._folder: Path | None = None
         self._unread: set[str] = set()
-        self._watch = WeightWatch(None)
+        self._arrays: Any = None
+        # Other hosts get their blocks from this one's memory.
+        stay_on_device = holds_plain_matrices(setup.model) and setup.hosts.is_alone
         if isinstance(source, str | os.PathLike):
             self._reader = self._open_folder(source, setup, sentence_model)
         elif is_differentiable_tree(source):
-            self._watch = WeightWatch(source)
+            self._arrays = source
             self._reader = TensorReader("the tree", tensors_of_tree(source, setup.model.spec))
         else:
-            arrays = _arrays_of_model(source)
-            self._watch = WeightWatch(arrays)
-            self._reader = TensorReader("the update", self._tracked(index_arrays(arrays)))
+            self._arrays = _arrays_of_model(source)
+            self._reader = TensorReader("the update", self._tracked(index_arrays(self._arrays, stay_on_device)))
+        self._watch = WeightWatch(self._arrays)
         self._stamps = self._file_stamps()
 
-        spec = setup.model.spec
-        has_tied_head = spec.head.is_tied and not isinstance(spec.score_head, ScoreHead)
-        if has_tied_head and not self._reader.tie(spec.embedding.tensor, spec.head.tensor):
-            raise ValueError(f"The model ties {spec.head.tensor} to {spec.embedding.tensor}, but the two differ.")
-        self.changed = check_writes(self._model, read_writes(self._model, self._reader, self._is_given))
-        self.head_weights = head.read(self._reader, self._is_given) if head else {}
+        with jax.set_mesh(None):  # A trainer's mesh need not be that of each array.
+            self._check_tied_head()
+            self.changed = check_writes(self._model, read_writes(self._model, self._reader, self._is_given))
+            self.head_weights = jax.device_get(head.read(self._reader, self._is_given)) if head else {}
         self._check_all_read(setup)
 
     @property
@@ -61,7 +63,8 @@ class ModelUpdate:
         return self._reader if self._folder else None
 
     def check_rounding(self, check: RoundingCheck) -> None:
-        check.warn_if_mostly_lost(self._reader, self.changed)
+        with jax.set_mesh(None):
+            check.warn_if_mostly_lost(self._reader, self.changed)
 
     def check_unchanged(self) -> None:
         """Raises ValueError if the source has changed since it was checked.
@@ -70,7 +73,7 @@ class ModelUpdate:
         """
         if self._file_stamps() != self._stamps:
             raise ValueError(f"The files of {self._folder} have changed since they were checked.")
-        if self._watch.has_changed():
+        if self._watch.has_changed() or any(map(is_deleted, jax.tree.leaves(self._arrays))):
             raise ValueError("The arrays have changed since they were checked, before the call had returned.")
 
     def writes(self) -> Iterator[Write]:
@@ -88,6 +91,8 @@ class ModelUpdate:
         overrides = setup.checkpoint.hf_overrides
         checkpoint = replace(setup.checkpoint.beside(name), hf_overrides=overrides)
         self._folder = checkpoint.small_files()
+        if not (self._folder / "config.json").exists():
+            return checkpoint.bare_tensor_reader(setup.facts.spec.quantization)
         facts, _ = read_facts(self._folder, overrides or {}, checkpoint.links)
         if facts.spec != setup.facts.spec:
             raise ValueError(f"The config of {name} describes another model than the one that is served.")
@@ -120,6 +125,12 @@ class ModelUpdate:
             return stored._replace(read=read)
 
         return {name: partial(open_tracked, name) for name in tensors}
+
+    def _check_tied_head(self) -> None:
+        spec = self._model.spec
+        has_tied_head = spec.head.is_tied and not isinstance(spec.score_head, ScoreHead)
+        if has_tied_head and not self._reader.tie(spec.embedding.tensor, spec.head.tensor):
+            raise ValueError(f"The model ties {spec.head.tensor} to {spec.embedding.tensor}, but the two differ.")
 
     def _check_all_read(self, setup: Setup) -> None:
         """Refuses an unread tensor, unless the model's checkpoint has it and this engine does not run it."""

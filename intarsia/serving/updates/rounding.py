@@ -4,6 +4,7 @@ import logging
 from collections.abc import Container
 from contextlib import suppress
 
+import jax
 import numpy as np
 from jaxtyping import Float
 
@@ -37,9 +38,12 @@ class RoundingCheck:
                 after = self._latest[name] = _sample(read, name, tensor)
                 if before is None:
                     before = _sample(self._read_original, name, tensor)
+                if isinstance(after, jax.Array):
+                    before = jax.device_put(before, after.sharding)
                 has_moved = before != after
-                moved += int(has_moved.sum())
-                lost += int((before.astype(dtype) == after.astype(dtype))[has_moved].sum())
+                is_lost = has_moved & (before.astype(dtype) == after.astype(dtype))
+                moved += int(jax.device_get(has_moved.sum()))
+                lost += int(jax.device_get(is_lost.sum()))
         if 2 * lost > moved:
             logger.warning(
                 "About %d%% of this update's changes round away in %s, and serve only once they have added up. "

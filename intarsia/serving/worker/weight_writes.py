@@ -1,20 +1,24 @@
-"""Cuts an update of the weights into blocks of plain values, so that nobody holds a second copy of the model."""
+"""Cuts an update of the weights into blocks, so that nobody holds a second copy of the model."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from intarsia.model.loading import loader
 from intarsia.model.loading.tensor_reader import TensorReader
 from intarsia.model.loading.weight_formats import Formats
 from intarsia.model.params import Param, Role, Tree, params_in
+from intarsia.ops.matmul.kernel import XlaMatmul
 from intarsia.ops.quantization import QuantizedBlock
 from intarsia.serving.worker.served_model import ServedModel
 
 # A fused weight has one section for each of its tensors. None keeps what is there.
-Sections = list[np.ndarray | None]
+Sections = list[np.ndarray | Array | None]
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,11 @@ class WriteBlock:
     first_output: int
     by_shard: dict[int, Sections | QuantizedBlock]  # A whole expert has only one shard.
     names: list[str]  # These are the tensors' names in the checkpoint.
+
+    @property
+    def is_on_device(self) -> bool:
+        """Returns True if any section is a JAX array."""
+        return any(isinstance(section, Array) for section in jax.tree.leaves(self.by_shard))
 
 
 @dataclass(frozen=True)
@@ -58,6 +67,11 @@ def declared_weights(model: ServedModel) -> dict[str | None, Declared]:
     return declared
 
 
+def holds_plain_matrices(model: ServedModel) -> bool:
+    """Returns False if the host packs the matrices that a checkpoint has not quantized, into panels or into int8."""
+    return isinstance(model.matmul, XlaMatmul) and not model.is_int8
+
+
 def read_writes(model: ServedModel, read: TensorReader, is_given: Callable[[str], bool]) -> Iterator[WriteBlock]:
     """Yields the blocks of the given tensors. Raises ValueError at a tensor that does not fit."""
     for tower, (params, _, shards) in declared_weights(model).items():
@@ -88,11 +102,20 @@ def check_writes(model: ServedModel, writes: Iterator[WriteBlock]) -> set[str]:
     return changed
 
 
-def _is_finite(values: np.ndarray, dtype: np.dtype) -> bool:
+def _is_finite(values: np.ndarray | Array, dtype: np.dtype) -> bool:
+    is_single = values.size == 1
+    if isinstance(values, Array):
+        values = jax.device_get(values if is_single else _largest_magnitude(values))
     with np.errstate(all="ignore"):
         held = values.astype(dtype, copy=False)
     # A single number may be a bound for clipping, which is infinite where there is none.
-    return bool(~np.isnan(held).any() if held.size == 1 else np.isfinite(held).all())
+    return bool(~np.isnan(held).any() if is_single else np.isfinite(held).all())
+
+
+@jax.jit
+def _largest_magnitude(values: Array) -> Array:
+    """Counts NaN as infinity, since a maximum over several devices may drop it."""
+    return jnp.where(jnp.isnan(values), jnp.inf, jnp.abs(values)).max()
 
 
 def _read_place(

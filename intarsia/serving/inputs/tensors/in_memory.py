@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import jax
 import numpy as np
 
 from intarsia.model.loading.weight_files import Index, OpenTensor, StoredTensor
 from intarsia.serving.inputs.tensors.conversion import to_array
+from intarsia.serving.inputs.tensors.on_device import DeviceTensor, is_deleted
 
 _FORMS = "a folder, or a mapping or iterable of (name, array)"
 
@@ -25,14 +27,25 @@ def named_arrays(source: Any) -> dict[str, Any]:
         name, array = pair
         if not hasattr(array, "shape"):
             raise ValueError(f"{name} must be a NumPy, JAX or torch array, got {type(array).__name__}.")
+        if is_deleted(array):
+            raise ValueError(f"{name} has been deleted, as an array is that was donated to a training step.")
         arrays[name] = array
     if not arrays:
         raise ValueError("The source holds no tensor.")
     return arrays
 
 
-def index_arrays(arrays: Mapping[str, Any]) -> dict[str, OpenTensor]:
-    return {name: partial(_open, name, array) for name, array in arrays.items()}
+def index_arrays(arrays: Mapping[str, Any], stay_on_device: bool = False) -> dict[str, OpenTensor]:
+    """Returns tensors whose blocks are NumPy arrays. With `stay_on_device`, those of a JAX array are JAX arrays."""
+    tensors: dict[str, OpenTensor] = {}
+    for name, array in arrays.items():
+        if stay_on_device and isinstance(array, jax.Array):
+            array = DeviceTensor(array)
+        if isinstance(array, DeviceTensor):
+            tensors[name] = partial(array.open, stay_on_device)
+        else:
+            tensors[name] = partial(_open, name, array)
+    return tensors
 
 
 def _open(name: str, array: Any) -> StoredTensor:
