@@ -161,10 +161,10 @@ def test_a_router_sends_a_uuid_and_a_change_to_the_right_replicas(ray, folder_of
             body = {"prompt_parts": [{"type": "prompt_embeds"} | part], "temperature": 0, "max_tokens": 4}
             return http.post("/v1/completions", json=body | {"ignore_eos": True, "return_token_ids": True})
 
-        rows = {str(seed): reference.random_rows(9, seed) for seed in range(4)}
+        rows = {str(seed) * 32: reference.random_rows(9, seed) for seed in range(4)}
         sent = [complete(uuid=uuid, data=encode_rows(one)) for uuid, one in rows.items()]
         assert {one.headers["x-data-parallel-rank"] for one in sent} == {"0", "1"}
-        for uuid in "0213":
+        for uuid in (digit * 32 for digit in "0213"):
             assert complete(uuid=uuid).json()["choices"][0]["token_ids"] == reference.generate(rows[uuid], 4)
 
         body = {"prompt": [5], "n": 4000, "max_tokens": 100, "ignore_eos": True, "stream": True}
@@ -174,6 +174,6 @@ def test_a_router_sends_a_uuid_and_a_change_to_the_right_replicas(ray, folder_of
         wait_for(lambda: len(idle.findall(http.get("/metrics").text)) == 2, 20)
 
         assert http.post("/sleep").status_code == 200
-        assert [complete(uuid=uuid).status_code for uuid in "01"] == [503, 503]
+        assert [complete(uuid=digit * 32).status_code for digit in "01"] == [503, 503]
     finally:
         serve.shutdown()
