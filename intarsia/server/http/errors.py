@@ -78,6 +78,18 @@ class ApiError(Exception):
         return Response(json.dumps(body), self.status, headers, media_type="application/json")
 
 
+class ThreadNotFoundError(ApiError):
+    """A message goes on from a thread, and none is kept. By its code, Anthropic's clients know to send all again."""
+
+    def __init__(self) -> None:
+        super().__init__(404, "This server keeps no threads; send the whole conversation.", "thread")
+
+    def anthropic_body(self) -> dict[str, Any]:
+        body = super().anthropic_body()
+        body["error"]["details"] = {"error_code": "thread_not_found"}
+        return body
+
+
 def malformed_body(message: str, param: str | None = None) -> ApiError:
     """Returns the 400 for a body that cannot be parsed or validated. As in vLLM, it has an error type of its own."""
     return ApiError(400, message, param, error_type="Bad Request")

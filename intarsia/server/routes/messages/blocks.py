@@ -21,13 +21,19 @@ def system_messages(system: str | list[Object]) -> list[Object]:
 
 def chat_messages(messages: list[Object], tools: OfferedTools) -> Iterator[Object]:
     """Yields the chat's messages, and tells `tools` of each block that changes them."""
-    for message, field in objects_in(messages, "messages"):
-        blocks = _blocks_in(message.get("content"), f"{field}.content")
+    last_user = max((index for index, message in enumerate(messages) if message.get("role") == "user"), default=0)
+    for index, message in enumerate(messages):
+        field = f"messages[{index}]"
+        content = message.get("content")
         match message.get("role"):
             case "assistant":
-                yield _assistant_message(blocks)
-            case "user" | "system" as role:
-                yield from _results_and_message(role, blocks, tools)
+                yield _assistant_message(_blocks_in(content, f"{field}.content"))
+            case "user":
+                yield from _results_and_message("user", _blocks_in(content, f"{field}.content"), tools)
+            case "system" if message.get("clear_at") == "next_user_message" and index < last_user:
+                pass
+            case "system":
+                yield from _results_and_message("system", _blocks_in(content or [], f"{field}.content"), tools)
             case _:
                 raise InputError(f"{field} must have the role user, assistant or system.", field)
 
@@ -73,8 +79,8 @@ def _results_and_message(role: str, blocks: list[tuple[Object, str]], tools: Off
                 tools.remove(block, field)
             case _:
                 parts += _parts_of(block, field)
-    if parts or not blocks:
-        yield {"role": role, "content": parts or ""}
+    if parts:
+        yield {"role": role, "content": parts}
 
 
 def _tool_message(result: Object, field: str, tools: OfferedTools) -> Object:

@@ -4,6 +4,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from intarsia.server.http.errors import ThreadNotFoundError
 from intarsia.server.protocol.base import Texts
 from intarsia.server.routes.messages.blocks import chat_messages, system_messages
 from intarsia.server.routes.messages.tools import OfferedTools
@@ -59,11 +60,12 @@ class MessageFields(TranslatedRequest):
     chat_template_kwargs: Object = Field({})
     cache_control: Object | None = Field(None, description="It has no effect, since every prefix is cached.")
 
-    refused: ClassVar = ONLY_IN_CHATS | {
+    refused: ClassVar = {
+        **ONLY_IN_CHATS,
         "logprobs": (False,),
         "compaction": (),
         "container": (),
-        "thread": (),
+        "thread": ({"type": "create"},),
         "mcp_servers": ([],),
         "output_format": (),
         "context_management": ({}, {"edits": []}, _KEEP_ALL_THINKING),
@@ -77,8 +79,17 @@ class MessageFields(TranslatedRequest):
         "thinking_token_budget": "thinking.budget_tokens",
     }
 
+    @classmethod
+    def read(cls, content: Any) -> Self:
+        match content:
+            case {"thread": {"type": "continue"}}:
+                raise ThreadNotFoundError
+        return super().read(content)
+
     def _take_prompt_fields(self) -> Object:
         """Moves the messages out of the body, so that their encoded tensors are freed once they are decoded."""
+        if any(message.get("output_config") for message in self.messages):
+            self.note_ignored("messages.output_config")
         tools = OfferedTools(self.tools)
         messages = [*system_messages(self.system), *chat_messages(self.messages, tools)]
         if self.tool_choice.name:

@@ -17,7 +17,7 @@ class ReasoningOptions(BaseModel):
 
 class TextOptions(BaseModel):
     format: Object | None = None
-    verbosity: str | None = Field(None, description="It has no effect.")
+    verbosity: str | None = Field(default=None, description="It has no effect.")
 
 
 class ResponseRequest(TranslatedRequest):
@@ -50,7 +50,8 @@ class ResponseRequest(TranslatedRequest):
     client_metadata: Object | None = None
 
     generates_tokens: ClassVar[bool] = True
-    refused: ClassVar = ONLY_IN_CHATS | {
+    refused: ClassVar = {
+        **ONLY_IN_CHATS,
         "background": (False,),
         "conversation": (),
         "prompt": (),

@@ -3,17 +3,22 @@
 import io
 import json
 from contextlib import contextmanager
+from functools import partial
 
 import httpx
 import pytest
 
 from intarsia.client import multipart_body
+from intarsia.server.app import create_app
 from intarsia.server.http.json_parser import parse_json
+from intarsia.server.launcher import TimedServer
+from intarsia.server.replicas.replica import call_app
+from intarsia.server.replicas.router import create_router
 from intarsia.server.routes.messages.content import ContentBlocks
 from intarsia.server.settings import Settings
 from tests.support.payloads import encoded
 from tests.support.scripted import hermes_call, saying
-from tests.support.serving import serve_in_thread, slowed
+from tests.support.serving import running, serve_in_thread, slowed
 from tests.support.tiny_vision import picture
 
 GREEDY = {"temperature": 0, "max_tokens": 6, "allowed_token_ids": list(range(64, 90))}
@@ -107,7 +112,17 @@ def assert_as_chat(http, body, *messages, **chat_fields):
 def test_text_with_a_system_prompt(http):
     turns = [user("a"), assistant("b"), {"role": "system", "content": "c"}, user("d")]
     system = [text("x-anthropic-billing-header: 1"), text("e") | {"cache_control": {"type": "ephemeral"}}]
-    assert_as_chat(http, {"system": system, "messages": turns}, {"role": "system", "content": "e"}, *turns)
+    cleared = {"role": "system", "content": "f", "clear_at": "next_user_message"}
+    assert_as_chat(http, {"system": system, "messages": [cleared, *turns]}, {"role": "system", "content": "e"}, *turns)
+
+
+def test_through_a_router_of_replicas(llm):
+    settings = Settings(["tiny"], api_key=["key"])
+    router = create_router([partial(call_app, create_app(llm._service, settings))], settings)
+    with running(TimedServer(router, 30, log_config=None)) as url, httpx.Client(base_url=url) as http:
+        assert http.post("/v1/messages").json()["error"]["type"] == "authentication_error"
+        http.headers["x-api-key"] = "key"
+        assert_as_chat(http, {"messages": [user("a")]}, user("a"))
 
 
 def test_an_answer_that_has_been_begun_is_continued(http):
@@ -290,6 +305,13 @@ def test_every_error_has_anthropics_shape(http, route):
         assert (response.status_code, response.json()) == (status, {"type": "error", "error": error})
     with_bearer = {"x-api-key": "other", "authorization": "Bearer key"}
     assert http.post(route, json=body, headers=with_bearer).status_code == 200
+
+
+def test_a_client_that_goes_on_from_a_thread_is_told_to_send_it_all(http):
+    first = post(http, "messages", messages=[user("a")], max_tokens=1, thread={"type": "create"}).json()
+    thread = {"type": "continue", "previous_message_id": first["id"]}
+    second = http.post("/v1/messages", json={"messages": [user("b")], "thread": thread})
+    assert (second.status_code, second.json()["error"]["details"]) == (404, {"error_code": "thread_not_found"})
 
 
 def test_a_failure_in_a_stream_is_its_last_event(http):
