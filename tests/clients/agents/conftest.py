@@ -25,11 +25,12 @@ SETTINGS = Settings(
 
 @dataclass
 class ScriptedApp:
-    """Notes each request for an answer, and adds a grammar to it as long as `script` has texts."""
+    """Notes each request for an answer, and adds `added_fields` to it, and a grammar as long as `script` has texts."""
 
     llm: LLM
     url: str = ""
     script: list = field(default_factory=list)
+    added_fields: dict = field(default_factory=dict)
     bodies: list = field(default_factory=list)
     statuses: list = field(default_factory=list)
 
@@ -44,6 +45,7 @@ class ScriptedApp:
             chunks.append(await receive())
         body = json.loads(b"".join(chunk["body"] for chunk in chunks))
         self.bodies.append(body)
+        body = body | self.added_fields
         if self.script:
             body = body | saying(self.llm, self.script[0])
         unread = [{"type": "http.request", "body": json.dumps(body).encode()}]
@@ -73,4 +75,5 @@ def scripted_app():
 @pytest.fixture
 def server(scripted_app):
     scripted_app.script, scripted_app.bodies, scripted_app.statuses = [], [], []
+    scripted_app.added_fields = {}
     return scripted_app

@@ -7,6 +7,7 @@ import pytest
 
 from intarsia import SamplingParams
 from intarsia.server.settings import Settings
+from tests.support.docs import run_snippet
 from tests.support.payloads import encoded
 from tests.support.reference import REAL_MODEL
 from tests.support.scripted import hermes_call
@@ -54,6 +55,11 @@ def test_the_answer_and_its_counts_are_those_of_transformers(server):
         assert message.usage.input_tokens + message.usage.cache_read_input_tokens == length
         assert (message.usage.output_tokens, message.stop_reason) == (len(answer), "end_turn")
     assert client.messages.count_tokens(model="smol", system="Be brief.", messages=QUESTION).input_tokens == length
+
+
+def test_the_manuals_example(tmp_path, monkeypatch, capsys):
+    run_snippet("docs/agents.md", 0, tmp_path, monkeypatch)
+    assert "Paris" in capsys.readouterr().out
 
 
 def test_rows_say_what_their_text_says(server):

@@ -1,6 +1,8 @@
-"""Claude Code and Codex, as their makers ship them. Their own instructions are cut, since the context is short."""
+"""Claude Code and Codex, as their makers ship them. Their instructions or prompts are cut to fit the context."""
 
+import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,11 +10,13 @@ from pathlib import Path
 import httpx
 import pytest
 
+from tests.support.docs import ROOT
 from tests.support.scripted import hermes_call
 
 pytestmark = pytest.mark.clients
 
 PROGRAMS = Path(sys.prefix) / "node_modules/.bin"
+MANUAL = (ROOT / "docs/agents.md").read_text()
 CODEX_CONFIG = """
 model = "{model}"
 model_provider = "intarsia"
@@ -62,6 +66,31 @@ def codex(run, server, tmp_path):
         )
 
     return codex
+
+
+def settings_in_the_manual(pattern, server):
+    return re.findall(pattern, MANUAL.replace("http://127.0.0.1:8000", server.url).replace("Qwen/Qwen3-8B", "smol"))
+
+
+@pytest.mark.parametrize("arguments", [(), ("--model", "haiku")], ids=["default", "haiku"])
+def test_claude_code_as_the_manual_sets_it_up(server, run, arguments):
+    server.script, server.added_fields = ["Hi."], {"truncate_prompt_tokens": 64}
+    variables = dict(settings_in_the_manual(r"export (\w+)=(.*)", server)) | {"ANTHROPIC_API_KEY": "key"}
+    done = run("claude", "--print", "Hello", "--output-format", "json", *arguments, **variables)
+    result = json.loads(done.stdout)
+    assert (result["result"], server.statuses) == ("Hi.", [200]), done.stderr
+    assert result["modelUsage"]["smol"]["contextWindow"] == int(variables["CLAUDE_CODE_MAX_CONTEXT_TOKENS"])
+
+
+def test_codex_as_the_manual_sets_it_up(server, run, tmp_path):
+    server.script, server.added_fields = ["Hi."], {"truncate_prompt_tokens": 64}
+    [config] = settings_in_the_manual(r"```toml\n([^`]*)", server)
+    (tmp_path / ".codex").mkdir()
+    (tmp_path / ".codex/config.toml").write_text(config)
+    quiet = ("--config", "analytics.enabled=false", "--config", "check_for_update_on_startup=false")
+    done = run("codex", "exec", *quiet, "--skip-git-repo-check", "Hello", INTARSIA_API_KEY="key")
+    assert (done.stdout.strip(), server.statuses) == ("Hi.", [200]), done.stderr
+    assert {"function", "web_search"} <= {tool["type"] for tool in server.bodies[0]["tools"]}
 
 
 def test_claude_code_reads_a_file(server, claude, tmp_path):

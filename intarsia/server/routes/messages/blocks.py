@@ -24,16 +24,18 @@ def chat_messages(messages: list[Object], tools: OfferedTools) -> Iterator[Objec
     last_user = max((index for index, message in enumerate(messages) if message.get("role") == "user"), default=0)
     for index, message in enumerate(messages):
         field = f"messages[{index}]"
-        content = message.get("content")
+        content, content_field = message.get("content"), f"{field}.content"
         match message.get("role"):
             case "assistant":
-                yield _assistant_message(_blocks_in(content, f"{field}.content"))
+                yield _assistant_message(_blocks_in(content, content_field))
+            case "user" if content == []:  # It still ends the assistant's turn.
+                yield {"role": "user", "content": ""}
             case "user":
-                yield from _results_and_message("user", _blocks_in(content, f"{field}.content"), tools)
+                yield from _results_and_message("user", _blocks_in(content, content_field), tools)
             case "system" if message.get("clear_at") == "next_user_message" and index < last_user:
-                pass
+                pass  # It has expired.
             case "system":
-                yield from _results_and_message("system", _blocks_in(content or [], f"{field}.content"), tools)
+                yield from _results_and_message("system", _blocks_in(content or [], content_field), tools)
             case _:
                 raise InputError(f"{field} must have the role user, assistant or system.", field)
 

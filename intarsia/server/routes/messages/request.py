@@ -63,16 +63,16 @@ class MessageFields(TranslatedRequest):
     refused: ClassVar = {
         **ONLY_IN_CHATS,
         "logprobs": (False,),
+        "logprob_token_ids": (),
         "compaction": (),
         "container": (),
-        "thread": ({"type": "create"},),
+        "thread": ({"type": "create"},),  # The first message of a thread is a whole conversation.
         "mcp_servers": ([],),
         "output_format": (),
         "context_management": ({}, {"edits": []}, _KEEP_ALL_THINKING),
     }
     own_names: ClassVar = {
         "messages": "messages",
-        "max_completion_tokens": "max_tokens",
         "stop": "stop_sequences",
         "response_format": "output_config.format",
         "reasoning_effort": "output_config.effort",
@@ -114,7 +114,7 @@ class MessageFields(TranslatedRequest):
 class MessageRequest(MessageFields):
     """A request for a message may also have a chat's sampling fields."""
 
-    max_tokens: int = Field(description="It is cut to the context's length.")
+    max_tokens: int = Field(ge=1, description="It is cut to the context's length.")
     stream: bool = False
     stop_sequences: Texts | None = None
     temperature: float | None = None
@@ -127,14 +127,15 @@ class MessageRequest(MessageFields):
         """Returns a body for /v1/chat/completions, which checks whatever is passed on. It always streams."""
         fields = self._take_prompt_fields() | {
             "stream": True,
-            "max_completion_tokens": min(self.max_tokens, service.limits.max_model_len),
+            "max_tokens": min(self.max_tokens, service.limits.max_model_len),
             "stop": self.stop_sequences,
             "temperature": self.temperature,
             "top_p": self.top_p,
             "top_k": self.top_k,
             "tool_choice": self.tool_choice.for_chat(),
-            "parallel_tool_calls": not self.tool_choice.disable_parallel_tool_use,
         }
+        if self.tool_choice.disable_parallel_tool_use:
+            fields["parallel_tool_calls"] = False
         if output_format := self.output_config.format:
             fields["response_format"] = {"type": "json_schema", "json_schema": {"schema": output_format.schema_}}
         # Agents ask every model to think, so one that cannot is no reason to refuse them.

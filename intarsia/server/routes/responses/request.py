@@ -81,12 +81,13 @@ class ResponseRequest(TranslatedRequest):
             "max_completion_tokens": self.max_output_tokens,
             "temperature": self.temperature,
             "top_p": self.top_p,
-            "logprobs": _LOGPROBS in self.include or bool(self.top_logprobs),
             "top_logprobs": self.top_logprobs,
             "reasoning_effort": self.reasoning.effort if self.reasoning else None,
             "response_format": _response_format(text.format),
             "parallel_tool_calls": self.parallel_tool_calls,
         }
+        if _LOGPROBS in self.include or self.top_logprobs:
+            fields["logprobs"] = True
         if self.truncation == "auto":  # This keeps the end, and leaves room for the output.
             room = min(self.max_output_tokens or max_model_len // 8, max_model_len // 2)
             fields["truncate_prompt_tokens"] = max_model_len - max(room, 1)

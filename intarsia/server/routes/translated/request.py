@@ -55,7 +55,7 @@ class TranslatedRequest(RequestBody):
     def in_own_names(cls) -> Iterator[None]:
         """Renames the chat's field in an error to this route's.
 
-        An index would count the chat's messages or tools and not the client's, so it is left out.
+        An index would count the chat's messages, parts or tools and not the client's, so it is left out.
         """
         try:
             yield
@@ -63,17 +63,25 @@ class TranslatedRequest(RequestBody):
             name = re.match(r"\w*", error.param or "")
             if name and name[0] in cls.own_names:
                 error.param = cls.own_names[name[0]]
-                message = re.sub(rf"\b{name[0]}\b(\[\d+\])?", error.param, str(error), count=1)
-                error.args = (message,)
+                error.args = (_renamed(str(error), name[0], error.param),)
             raise
 
     def _chat_with(self, translated: Object) -> Object:
         """Returns a chat's body. The fields that are passed on are moved into it, since they may hold tensors."""
         common = {name: getattr(self, name) for name in RequestBody.model_fields}
         passed_on = self.model_extra or {}
-        chat = passed_on | without_nulls(common | translated)
+        own = without_nulls(common | translated)
+        for name in own:
+            if name in passed_on and passed_on[name] != own[name]:
+                raise InputError(f"{name} contradicts this route's own field for the same option.", name)
+        chat = passed_on | own
         passed_on.clear()
         return chat
+
+
+def _renamed(message: str, name: str, own_name: str) -> str:
+    message, found = re.subn(rf"^{name}\[\d+\]\.content\[\d+\](?= )", f"A part of {own_name}", message)
+    return message if found else re.sub(rf"\b{name}\b(\[\d+\])?", own_name, message, count=1)
 
 
 def without_nulls(fields: Object) -> Object:

@@ -130,6 +130,11 @@ def test_an_answer_that_has_been_begun_is_continued(http):
     assert_as_chat(http, {"messages": turns}, *turns, continue_final_message=True, add_generation_prompt=False)
 
 
+def test_an_empty_message_of_the_user_ends_the_assistants_turn(http):
+    turns = [user("a"), assistant("b")]
+    assert_as_chat(http, {"messages": [*turns, user([])]}, *turns, user(""))
+
+
 def test_rows_as_base64_and_in_a_form(http, reference):
     rows = reference.random_rows(9)
     part = {"type": "prompt_embeds", "data": encoded(rows)}
@@ -176,7 +181,8 @@ def test_text_and_calls_and_then_their_results(thinker, thinking_llm):
         assert (words, up["input"], down["input"]) == (text("b"), {"up": True}, {"up": False})
         assert (up["name"], message["stop_reason"]) == ("move", "tool_use")
     alone = {"type": "auto", "disable_parallel_tool_use": True}
-    assert len(post(thinker, "messages", **body, **said, tool_choice=alone).json()["content"]) == 2
+    for one_call in ({"tool_choice": alone}, {"parallel_tool_calls": False}):
+        assert len(post(thinker, "messages", **body, **said, **one_call).json()["content"]) == 2
 
     results = [
         {"type": "tool_result", "tool_use_id": up["id"], "content": "c"},
@@ -266,7 +272,10 @@ def test_a_count_goes_beyond_the_context(http):
 
 REFUSALS = [
     ({"max_tokens": None}, "max_tokens: Field required"),
-    ({"max_tokens": -1}, "max_tokens"),
+    ({"max_tokens": 0}, "max_tokens: Input should be greater than or equal to 1"),
+    ({"max_new_tokens": 2}, "max_new_tokens"),
+    ({"stop": ["a"], "stop_sequences": ["b"]}, "stop contradicts"),
+    ({"system": "a", "messages": [user([{"type": "prompt_embeds", "data": "AAAA"}])]}, "A part of messages"),
     ({"messages": []}, "messages: List should have at least 1"),
     ({"messages": [{"role": "tool", "content": "a"}]}, "messages[0] must have the role"),
     ({"messages": [user(None)]}, "messages[0].content must be text or a list of blocks"),
@@ -280,6 +289,7 @@ REFUSALS = [
     ({"output_config": {"effort": "much"}}, "output_config.effort"),
     ({"context_management": {"edits": [{"type": "clear_tool_uses_20250919"}]}}, "context_management is not"),
     ({"n": 2}, "n is not supported"),
+    ({"logprob_token_ids": [1]}, "logprob_token_ids is not supported"),
 ]
 
 

@@ -116,6 +116,9 @@ def test_logprobs(client):
     expected = chat(client, user("Hi"), logprobs=True, top_logprobs=2).choices[0].logprobs.content
     assert [one.to_dict() for one in response.output[0].content[0].logprobs] == [one.to_dict() for one in expected]
 
+    as_in_a_chat = client.responses.create(input="Hi", **ASK | {"extra_body": LETTERS | {"logprobs": True}})
+    assert [one.token for one in as_in_a_chat.output[0].content[0].logprobs] == [one.token for one in expected]
+
 
 def test_rows_are_not_sent_again_in_a_later_turn(client, reference):
     rows = {"type": "prompt_embeds", "data": encoded(reference.random_rows(9))}
