@@ -51,6 +51,7 @@ nav:
   - Run a server:
       - docs/server.md
       - docs/responses.md
+      - docs/agents.md
       - docs/deployment.md
       - docs/observability.md
   - Work inside the model:
@@ -61,6 +62,7 @@ nav:
       - docs/adapters.md
       - docs/encoders.md
       - docs/training.md
+      - docs/trainers.md
   - Load a model:
       - docs/models.md
       - docs/quantization.md
