@@ -77,7 +77,7 @@ def names_the_kind(completions: list[str], kind: list[str], **_: Any) -> list[fl
 
 config = trl.GRPOConfig(
     output_dir=folder.name,
-    max_steps=20,
+    max_steps=12,
     per_device_train_batch_size=8 * SAMPLES,
     num_generations=SAMPLES,
     learning_rate=1e-3,

@@ -1,6 +1,7 @@
-"""Tunix's models, tiny and random, and its GRPO learner. Tunix is imported late, so the tests collect without it."""
+"""Tunix's models and its GRPO learner. Tunix is imported late, so that the tests collect without it."""
 
 import importlib
+import re
 from functools import partial
 
 import jax
@@ -12,11 +13,12 @@ import transformers
 from flax import nnx
 from jax.sharding import Mesh
 
+from intarsia.model.loading.checkpoint import Checkpoint
 from tests.conftest import SMALL
 from tests.serving.updates.test_device_updates import only_single_numbers_reach_the_host
 from tests.support import tiny
 from tests.support.buckets import one_bucket
-from tests.support.reference import TOLERANCE
+from tests.support.reference import REAL_MODEL, TOLERANCE
 
 pytestmark = pytest.mark.clients
 
@@ -128,6 +130,25 @@ def test_the_engine_has_the_actors_logprobs_at_the_start_and_after_an_update(tmp
     assert_samples_from(actor, mesh, rollout)
 
 
+def test_the_real_smollm2_has_the_actors_logprobs_once_the_engine_has_tunixs_rope():
+    from tunix.models.llama3 import model, params
+
+    from intarsia.tunix import IntarsiaRollout
+
+    folder = Checkpoint(REAL_MODEL).small_files()
+    sizes = {"num_layers": 30, "vocab_size": 49152, "embed_dim": 576, "hidden_dim": 1536}
+    heads = {"num_heads": 9, "head_dim": 64, "num_kv_heads": 3}
+    config = model.ModelConfig(**sizes, **heads, rope_theta=100_000, norm_eps=1e-5, weight_tying=True)
+    mesh = mesh_of(jax.devices()[:1])
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    with one_bucket(), jax.set_mesh(mesh):
+        actor = params.create_model_from_safe_tensors(str(folder), config, mesh, jnp.float32)
+        start = partial(IntarsiaRollout, actor, tokenizer, mesh, config_of(), model=REAL_MODEL, **SMALL | ON_DEVICE)
+        with pytest.raises(AssertionError, match="Not equal to tolerance"):
+            assert_samples_from(actor, mesh, start())
+        assert_samples_from(actor, mesh, start(hf_overrides={"rope_parameters": _ROPE}))
+
+
 def test_greedy_rollouts_are_those_of_tunixs_own_sampler_and_seeds_do_not_repeat(tmp_path):
     from tunix.rl.rollout.base_rollout import CacheConfig
     from tunix.rl.rollout.vanilla_rollout import VanillaRollout
@@ -153,6 +174,8 @@ def test_greedy_rollouts_are_those_of_tunixs_own_sampler_and_seeds_do_not_repeat
 def test_lora_factors_become_an_adapter_of_an_engine_that_sleeps(tmp_path):
     mesh = mesh_of(jax.devices()[:1])
     actor = with_lora(checkpoint_and_actor("qwen3", tmp_path, mesh), mesh)
+    adapted = {path[-2] for path, _ in nnx.to_flat_state(nnx.state(actor, nnx.LoRAParam))}
+    assert adapted == {f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")}
     with pytest.raises(ValueError, match="needs lora_alpha"):
         rollout_of(actor, tmp_path, mesh)
     rollout = rollout_of(actor, tmp_path, mesh, lora_alpha=LORA_ALPHA, sleep_between_rollouts=True)
@@ -174,14 +197,19 @@ def test_what_is_not_supported_is_refused_by_name(tmp_path):
         rollout_of(actor, tmp_path, mesh)
 
 
-@pytest.mark.parametrize("has_lora", [False, True], ids=["whole", "lora"])
-def test_grpo_raises_the_reward(tmp_path, has_lora):
+@pytest.mark.parametrize(
+    ("has_lora", "offloads", "iterations"),
+    [(False, False, 1), (True, False, 1), (False, True, 2)],
+    ids=["whole", "lora", "offloaded-with-old-logprobs"],
+)
+def test_grpo_raises_the_reward(tmp_path, has_lora, offloads, iterations):
     from tunix.rl import rl_cluster
     from tunix.rl.grpo.grpo_learner import GRPOConfig, GRPOLearner
+    from tunix.rl.utils import put_params_on_memory_kind
 
     from intarsia.tunix import IntarsiaRollout
 
-    steps = 12
+    steps = 24
     mesh = mesh_of(jax.devices()[:1])
     actor = checkpoint_and_actor("qwen3", tmp_path, mesh)
     engine = partial(IntarsiaRollout, model=tmp_path, sleep_between_rollouts=True, **SMALL | ON_DEVICE)
@@ -191,24 +219,27 @@ def test_grpo_raises_the_reward(tmp_path, has_lora):
     config = rl_cluster.ClusterConfig(
         role_to_mesh=dict.fromkeys(rl_cluster.Role, mesh),
         rollout_engine=engine,
+        offload_to_cpu=offloads,
         rollout_config=config_of(temperature=1.0, seed=0),
         training_config=rl_cluster.RLTrainingConfig(
-            actor_optimizer=optax.adam(0.03), max_steps=steps, eval_every_n_steps=steps
+            actor_optimizer=optax.adam(0.03), max_steps=steps * iterations, eval_every_n_steps=steps
         ),
     )
     rewards = []
 
     def share_of_letters(prompts, completions, **_):
-        shares = [sum(character.isascii() and character.isalpha() for character in text) / 6 for text in completions]
+        shares = [len(re.findall("[a-zA-Z]", text)) / max(len(text), 6) for text in completions]
         rewards.append(np.mean(shares))
         return shares
 
     with one_bucket():
         cluster = rl_cluster.RLCluster(actor=actor, tokenizer=tokenizer_of(tmp_path), cluster_config=config)
-    learner = GRPOLearner(cluster, GRPOConfig(num_generations=16, beta=0.0), share_of_letters)
-    learner.train([{"prompts": PROMPTS}] * steps)
+    learner = GRPOLearner(cluster, GRPOConfig(num_generations=16, num_iterations=iterations, beta=0.0), share_of_letters)
+    learner.train([{"prompts": np.array(PROMPTS)}] * steps)
 
     print("rewards:", np.round(rewards, 2))
     assert len(rewards) == steps and np.mean(rewards[-3:]) > np.mean(rewards[:3]) + 0.2
     assert cluster.rollout.llm.is_sleeping()
-    assert_samples_from(cluster.actor_trainer.model, mesh, cluster.rollout)
+    trained = cluster.actor_trainer.model
+    nnx.update(trained, put_params_on_memory_kind(nnx.state(trained), "device"))
+    assert_samples_from(trained, mesh, cluster.rollout)
