@@ -10,17 +10,18 @@ from PIL import Image
 from scipy.special import log_softmax
 
 from benchmarks.accuracy import mean_divergence
-from benchmarks.draft_rows import ABOUT_THE_PICTURE, PICTURE, QUESTIONS, TEXT_MODEL, VISION_MODEL, trained_soft_prompt
+from benchmarks.draft_rows import ABOUT_THE_PICTURE, PICTURE, QUESTIONS, VISION_MODEL, trained_soft_prompt
 from benchmarks.engines import Intarsia
 
+TEXT_MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
 ANSWER_TOKENS = 48
 PROMPTS = 4
 
 
-def after_a_soft_prompt() -> tuple[transformers.PreTrainedModel, list[torch.Tensor]]:
-    rows = torch.tensor(trained_soft_prompt())
-    tokenizer = transformers.AutoTokenizer.from_pretrained(TEXT_MODEL)
-    model = transformers.AutoModelForCausalLM.from_pretrained(TEXT_MODEL, dtype=torch.float32).requires_grad_(False)
+def after_a_soft_prompt(name: str) -> tuple[transformers.PreTrainedModel, list[torch.Tensor]]:
+    rows = torch.tensor(trained_soft_prompt(name))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).requires_grad_(False)
     questions = [torch.tensor(tokenizer.encode(f"Q: {question}\nA:")) for question in QUESTIONS[:PROMPTS]]
     return model, [torch.cat([rows, model.get_input_embeddings()(ids)]) for ids in questions]
 
@@ -53,5 +54,6 @@ def report(name: str, model: transformers.PreTrainedModel, prompts: list[torch.T
 
 
 if __name__ == "__main__":
-    report("After a soft prompt", *after_a_soft_prompt())
+    for text_model in TEXT_MODELS:
+        report(f"After a soft prompt for {text_model}", *after_a_soft_prompt(text_model))
     report("After a picture", *after_a_picture())

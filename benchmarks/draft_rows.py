@@ -42,9 +42,9 @@ QUESTIONS = [
 ]
 
 
-def trained_soft_prompt(count: int = 8, steps: int = 30) -> np.ndarray:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(TEXT_MODEL)
-    model = transformers.AutoModelForCausalLM.from_pretrained(TEXT_MODEL, dtype=torch.float32).requires_grad_(False)
+def trained_soft_prompt(name: str, count: int = 8, steps: int = 30) -> np.ndarray:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).requires_grad_(False)
     embed = model.get_input_embeddings()
     batch = tokenizer([f"Q: {question}\nA: {answer}\n" for question, answer in LESSONS.items()], padding=True)
     ids = torch.tensor(batch.input_ids)
@@ -79,7 +79,7 @@ def report(name: str, model: str, ask: Callable[[LLM], list[Any]], **options: An
 
 def main() -> None:
     params = SamplingParams(temperature=0, max_tokens=48, stop="\n")
-    rows = trained_soft_prompt()
+    rows = trained_soft_prompt(TEXT_MODEL)
     prompts = [{"prompt_parts": [rows, f"Q: {question}\nA:"]} for question in QUESTIONS]
     report("A soft prompt", TEXT_MODEL, lambda llm: llm.generate(prompts, params, use_tqdm=False))
 

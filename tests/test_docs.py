@@ -13,10 +13,12 @@ from tests.support.docs import PAGES, ROOT, run_snippet, snippets
 from tests.support.families import use_family
 from tests.support.reference import Reference, greedy
 
-# What each must print. The README's first is in test_real_model.py, Ray's in tests/cluster, and the family's below.
+# What each must print. The README's first is in test_real_model.py, Ray's in tests/cluster, the agents' in
+# tests/clients, and the family's below.
 PRINTS = {
     "README.md": [None, r"^\d+ positions"],
     "docs/adapters.md": [r"\(30, 3, \d+, 64\) +walrus"],
+    "docs/agents.md": [None],
     "docs/batch.md": [None, "generated_text"],
     "docs/encoders.md": [r"\(3, 576\)", "17 positions", r"\[5, 5, 5, 5, 5, 5, 5, 5\]"],
     "docs/hooks.md": [r"\(8,\)$"],

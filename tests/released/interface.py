@@ -81,7 +81,7 @@ def _import_without_ray(name):
     spec = importlib.util.find_spec(name)
     module = importlib.util.module_from_spec(spec)
     with pytest.MonkeyPatch.context() as patch:
-        for stub in ("ray", "ray.data", "ray.serve"):
+        for stub in ("ray", "ray.data", "ray.exceptions", "ray.serve"):
             patch.setitem(sys.modules, stub, mock.MagicMock())
         spec.loader.exec_module(module)
     return module

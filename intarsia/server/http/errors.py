@@ -71,7 +71,7 @@ class ApiError(Exception):
         error_type = _ANTHROPIC_ERROR_TYPES.get(self.status, other_type)
         return {"type": "error", "error": {"type": error_type, "message": str(self)}}
 
-    def response(self, path: str = "") -> Response:
+    def response(self, path: str) -> Response:
         """Returns the response in the format that the clients of the request's path read."""
         body = self.anthropic_body() if speaks_anthropic(path) else self.body()
         headers = {408: {"Connection": "close"}, 429: {"Retry-After": "1"}}.get(self.status)

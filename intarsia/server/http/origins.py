@@ -25,7 +25,7 @@ class OriginMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and not self._is_allowed(Headers(scope=scope)):
             refusal = ApiError(403, "The web page that sent this request is not among --allowed-origins.", "Origin")
-            await refusal.response()(scope, receive, send)
+            await refusal.response(scope["path"])(scope, receive, send)
         else:
             await self._app(scope, receive, send)
 

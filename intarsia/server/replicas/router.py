@@ -80,7 +80,7 @@ class _Router:
                 await self._serve(Request(scope, receive), send_and_note)
             except ApiError as error:
                 if not has_begun:  # Otherwise the response stays unfinished, which the client sees.
-                    await error.response()(scope, receive, send)
+                    await error.response(scope["path"])(scope, receive, send)
 
     async def _serve(self, request: Request, send: Send) -> None:
         tenant = caller_of(request).tenant
@@ -152,7 +152,7 @@ class _Router:
             try:
                 return await read_whole(replica(request))
             except ApiError as error:
-                response = error.response()
+                response = error.response(request.path)
                 return Head(error.status, response.raw_headers), bytes(response.body)
 
         answers = await asyncio.shield(asyncio.gather(*map(ask, self._replicas)))

@@ -129,6 +129,8 @@ def test_errors_and_guards_are_those_of_one_server(http):
     assert http.post("/v1/completions", json={}, headers={"Origin": "https://page.example"}).status_code == 403
     assert "not valid JSON" in http.post("/v1/completions", content=b"{").json()["error"]["message"]
     assert http.post("/v1/completions", json={}, headers={RANK_HEADER: "2"}).json()["error"]["param"] == RANK_HEADER
+    for headers in ({RANK_HEADER: "2"}, {"Origin": "https://page.example"}):
+        assert http.post("/v1/messages", json={}, headers=headers).json()["type"] == "error"
     answer = http.post("/v1/completions", json={"prompt": "a"})
     assert answer.json()["id"] == f"cmpl-{answer.headers['x-request-id']}"
 
