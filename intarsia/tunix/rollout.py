@@ -39,7 +39,7 @@ class IntarsiaRollout(BaseRollout):
             the mesh, gives the engine's.
         model: A folder, or a name on the Hugging Face hub, with the actor's architecture.
         lora_alpha: The `alpha` of the actor's `LoraProvider`, which its weights do not tell.
-        sleep_between_rollouts: If True, the engine sleeps except while it generates or is updated.
+        sleep_between_rollouts: If True, the engine sleeps after each rollout, until the next sync or rollout.
         **engine_args: More arguments for `LLM`.
 
     Raises:
@@ -162,8 +162,9 @@ class IntarsiaRollout(BaseRollout):
         base, factors = split_state(params)
         with _apart_from_trainer():
             if base:
-                self.llm.wake_up(["weights"])  # They stay awake, since a rollout comes next.
-                self.llm.update_weights(checkpoint_tensors(base))
+                with self._lock:  # A rollout that ends in another thread must not put the weights back to sleep.
+                    self.llm.wake_up(["weights"])  # They stay awake, since a rollout comes next.
+                    self.llm.update_weights(checkpoint_tensors(base))
             if factors:
                 tensors, config = self._as_adapter(factors)
                 self.llm.load_lora_adapter(_ADAPTER, tensors, config=config, load_inplace=True)

@@ -9,7 +9,7 @@ IMPORTED_BY_VLLM := apache-tvm-ffi==0.1.11 cbor2==6.4.0 mistral_common==1.13.1 m
 	opencv-python-headless==5.1.0.95 orjson==3.13.0 py-cpuinfo==9.0.0
 # Tunix asks for an older safetensors than transformers does, and works with the project's.
 OF_THE_PROJECT := huggingface_hub numpy safetensors tokenizers transformers
-# torch's threads would spin beside the server's.
+# The trainer shares the cores with the server.
 ONE_THREAD := OMP_NUM_THREADS=1
 NO_TELEMETRY := HF_HUB_DISABLE_TELEMETRY=1 VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1
 

@@ -234,7 +234,9 @@ def test_grpo_raises_the_reward(tmp_path, has_lora, offloads, iterations):
 
     with one_bucket():
         cluster = rl_cluster.RLCluster(actor=actor, tokenizer=tokenizer_of(tmp_path), cluster_config=config)
-    learner = GRPOLearner(cluster, GRPOConfig(num_generations=16, num_iterations=iterations, beta=0.0), share_of_letters)
+    learner = GRPOLearner(
+        cluster, GRPOConfig(num_generations=16, num_iterations=iterations, beta=0.0), share_of_letters
+    )
     learner.train([{"prompts": np.array(PROMPTS)}] * steps)
 
     print("rewards:", np.round(rewards, 2))
