@@ -144,6 +144,7 @@ _LACKING_AT_ANY_VALUE = (
     "tool_parser_plugin",
     "tool_server",
     "ubatch_size",
+    "weight_transfer_config",
     "worker_cls",
     "worker_extension_cls",
 )
@@ -184,6 +185,7 @@ _ADVICE = {
     "reasoning_parser_plugin": "Name a built-in reasoning_parser, such as nemotron_v3 in place of nano_v3.",
     "tokenizer_mode": "Leave it out, and give a chat_template if the model has none in Jinja.",
     "tool_server": "The server runs no tools itself, so let the client run them.",
+    "weight_transfer_config": "Train an adapter, or save the weights and name them to /update_weights_from_disk.",
 }
 
 

@@ -32,7 +32,11 @@ class EngineStoppedError(RuntimeError):
 
 
 class AsleepError(RuntimeError):
-    """The engine has been put to sleep, and runs nothing until `wake_up`. Over HTTP it is a 503."""
+    """The engine has been put to sleep, and runs nothing until `wake_up`. Over HTTP it is a 503.
+
+    Args:
+        message: What is asleep, and how to wake it.
+    """
 
     def __init__(self, message: str = "The engine is asleep. Call wake_up first.") -> None:
         super().__init__(message)

@@ -79,6 +79,7 @@ REFUSED = {
     "--tokenizer-mode deepseek_v32": "tokenizer_mode.* chat_template",
     "--tool-parser-plugin nemotron.py": "tool_parser_plugin",
     "--tool-server demo": "tool_server",
+    """--weight-transfer-config '{"backend":"nccl"}'""": "weight_transfer_config.* adapter",
 }
 
 
