@@ -48,13 +48,16 @@ def _run_remaining(source: Path, results: Results, engine_config: EngineConfig, 
         progress = find_progress(read_lines(source), results)
     identity = RunIdentity(engine_config, settings)
     check_same_model(results, identity)
-    if progress.done == progress.total:
+    if progress.done == progress.total and not identity.needs_loading:
         results.remove_outdated(progress.superseded_ids)
         logger.info("Nothing to do: %s has a result for each of the %d lines.", results.path, progress.done)
         return
 
     # Nothing is removed until the model has loaded.
-    runner = BatchRunner(Service(engine_config), settings, results, identity.digests)
+    service = Service(engine_config)
+    identity.add_loaded(service)
+    check_same_model(results, identity)
+    runner = BatchRunner(service, settings, results, identity.digests)
     results.remove_outdated(progress.superseded_ids)
     remaining_lines = (line for line in read_lines(source) if line.id not in results.done)
     with progress_bar(total=progress.total, initial=progress.done, desc="Running batch", unit=" lines") as bar:

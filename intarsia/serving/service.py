@@ -105,6 +105,7 @@ class Service:
         self.options = options
         self.model = setup.model
         self.limits = setup.limits
+        self.encoders = setup.encoders
         self._hosts = setup.hosts
         self.model_name = options.model
         self._make_hf_config = setup.make_hf_config

@@ -19,6 +19,8 @@ from intarsia.server.http.json_parser import PAIR_FIELDS
 from intarsia.server.settings import Settings
 from intarsia.serving.config.engine import EngineConfig
 from intarsia.serving.digests import file_digest, weight_digests
+from intarsia.serving.inputs.tensors.weight_digest import digest_of_encoders, digest_of_hooks
+from intarsia.serving.service import Service
 
 _DIGEST_CHARACTERS = 12
 _GENERATION_FILE = "generation_config.json"
@@ -26,20 +28,23 @@ _TEMPLATE_FILES = ("*.jinja", "chat_template.json")
 # A trainer leaves other JSON files beside these, which change no result.
 _MODEL_FILES = ("*config*.json", "*token*", "tekken.json", "vocab.*", "merges.*", "*.model", "modules.json", "*/*")
 _TYPE_SYNONYMS = {"half": "float16", "float": "float32", "fp8_e4m3": "fp8"}
-_PLAIN_PARTS = {"text", "refusal", "token_ids", "prompt_embeds", "latent", "kv_prefix"}
-_PLAIN_PARTS |= {"input_audio", "audio_url", "audio_embeds"}
+_PLAIN_PARTS = {"text", "refusal", "token_ids", "prompt_embeds", "latent", "kv_prefix", "audio_embeds"}
+# A user's encoder may take the place of the audio tower.
+_ENCODER_PARTS = {"encoder", "input_audio", "audio_url", "audio"}
 # For each name in a fingerprint, this says what has changed. Some names go on with a colon and what a request names.
 _CHANGES = {
     "model": "another model (its weights, config or tokenizer, --revision or --hf-overrides)",
     "dtype": "another --dtype, --quantization or --kv-cache-dtype",
     "sampling": "other sampling defaults (the generation config, --seed, or the flags for logprobs)",
     "pooling": "another --runner, --convert or --pooler-config",
-    "chat": "another chat template or --reasoning-parser",
+    "chat": "another chat template, --default-chat-template-kwargs or --reasoning-parser",
     "tools": "another --tool-call-parser",
     "images": "other --mm-processor-kwargs",
     "videos": "other --mm-processor-kwargs, --media-io-kwargs or --video-pruning-rate",
     "encoders": "other --encoders",
+    "encoder_weights": "--encoders with other weights",
     "hooks": "other --hooks",
+    "hook_weights": "--hooks with other weights",
     "adapter": "another model or adapter under the name {!r}",
     "soft_prompt": "another soft prompt under the name {!r}",
 }
@@ -60,7 +65,7 @@ class RunIdentity:
 
     @cached_property
     def digests(self) -> dict[str, str]:
-        """Returns the digest of everything that any result of this run could depend on."""
+        """Returns the digest of everything that any result of this run could depend on, but for `add_loaded`'s."""
         options = self._options
         settings = self._settings
         types = [_TYPE_SYNONYMS.get(name, name) for name in (options.dtype, options.kv_cache_dtype)]
@@ -69,7 +74,12 @@ class RunIdentity:
             "dtype": [*types, options.quantization == "int8"],
             "sampling": self._sampling(),
             "pooling": [options.runner, options.convert, options.pooler_config or {}],
-            "chat": [self._chat_template(), settings.chat_template_content_format, options.reasoning_parser],
+            "chat": [
+                self._chat_template(),
+                settings.chat_template_content_format,
+                settings.default_chat_template_kwargs or {},
+                options.reasoning_parser,
+            ],
             "tools": settings.tool_call_parser,
             "images": options.mm_processor_kwargs or {},
             "videos": [
@@ -87,6 +97,16 @@ class RunIdentity:
         for name, source in (options.soft_prompts or {}).items():
             values[f"soft_prompt:{name}"] = self._adapter(source)
         return {name: _digest(value) for name, value in values.items()}
+
+    @property
+    def needs_loading(self) -> bool:
+        """Says whether the run has users' code, whose weights are known only once it has been loaded."""
+        return bool(self._options.encoders or self._options.hooks)
+
+    def add_loaded(self, service: Service) -> None:
+        """Adds the digests of the weights that the encoders and hooks have loaded."""
+        self.digests["encoder_weights"] = _digest(digest_of_encoders(service.encoders))
+        self.digests["hook_weights"] = _digest(digest_of_hooks(traced.hook for traced in service.model.hooks))
 
     def is_another_model(self, name: str) -> bool:
         """Returns True if the name in a response is evidently that of another model's folder or repository."""
@@ -147,12 +167,12 @@ def fingerprint_of(body: Mapping[str, Any], generates_tokens: bool, digests: Map
     if body.get("tools") and body.get("tool_choice") != "none":
         names.append("tools")
     if body.get("hooks") or any(part.get("hook") for part in _parts_in(body)):
-        names.append("hooks")
+        names += ["hooks", "hook_weights"]
     for part in _parts_in(body):
         if part.get("type") == "soft_prompt":
             names.append(f"soft_prompt:{part['name']}")
-        elif part.get("type") == "encoder":
-            names.append("encoders")
+        elif _ENCODER_PARTS & {part.get("type"), *part}:
+            names += ["encoders", "encoder_weights"]
         elif part.get("video_url") or part.get("video_embeds") or part.get("type") in ("video_url", "video_embeds"):
             names.append("videos")
         elif part.get("type") not in _PLAIN_PARTS:

@@ -7,9 +7,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from intarsia.cli import main, parse_arguments
+from intarsia.client import encode_rows
 from intarsia.server.batch.fingerprint import RunIdentity, fingerprint_of
 from intarsia.server.batch.input_file import read_lines
 from intarsia.server.batch.results import Results
@@ -257,6 +259,38 @@ def test_a_copy_of_the_model_resumes_and_another_model_is_refused(batch, folder_
     assert batch.target.read_bytes() == before
 
 
+USERS_CODE = """
+import numpy as np
+from intarsia import Encoder, Hook
+
+table, shift = np.load("table.npy"), np.load("shift.npy")
+encoder = Encoder(name="look-up", module=lambda ids: table[ids], on_host=True)
+hook = Hook(name="shift", at=1, function=lambda weights, x, at: x + weights, weights=shift)
+"""
+
+
+@pytest.mark.slow
+def test_a_retrained_encoder_or_hook_does_not_resume(batch, llm, tmp_path, monkeypatch):
+    def save(name, value):
+        np.save(name, np.full((3, hidden) if name == "table" else hidden, value, np.float32))
+
+    monkeypatch.setattr("intarsia.commands.run_batch.Service", Service)
+    monkeypatch.chdir(tmp_path)
+    hidden = llm.model_config.get_hidden_size()
+    Path("mine.py").write_text(USERS_CODE)
+    flags = ["--encoders=mine.py:encoder", "--hooks=mine.py:hook"]
+    part = {"type": "encoder", "name": "look-up", "data": encode_rows(np.array([0, 2]))}
+    batch.source.write_text(line("a", prompt_parts=[part], hooks={"shift": None}))
+    save("table", 0.1), save("shift", 0.1)
+    [result] = batch(*flags)
+    assert result["error"] is None and batch(*flags) == [result]
+    for name, flag in (("table", "--encoders"), ("shift", "--hooks")):
+        save(name, 0.2)
+        with pytest.raises(SystemExit, match=f"results of {flag} with other weights"):
+            batch(*flags)
+        save(name, 0.1)
+
+
 CHAT = {"messages": [{"role": "user", "content": "a"}]}
 BODIES = {
     "text": {"prompt": "a"},
@@ -279,6 +313,7 @@ BODIES = {
         ("--seed 1", set(BODIES) - {"embedding"}),
         ("--override-generation-config.top_k 2", set(BODIES) - {"embedding"}),
         ("--chat-template {{messages}}", {"chat", "tools"}),
+        ("--default-chat-template-kwargs.thinking false", {"chat", "tools"}),
         ("--tool-call-parser mistral", {"tools"}),
         ("--mm-processor-kwargs.size 2", {"picture"}),
         ("--served-model-name lora", {"adapted"}),

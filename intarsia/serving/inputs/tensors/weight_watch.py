@@ -47,6 +47,13 @@ class WeightWatch:
         return list(map(_stamp, _follow(self._holder, self._paths)))
 
 
+def weights_within(holder: Any) -> Iterator[Any]:
+    """Yields the arrays that a `WeightWatch` on this object would watch."""
+    paths = _find_paths(holder, _MAX_DEPTH, seen={})
+    if paths is not None:
+        yield from _follow(holder, paths)
+
+
 def _find_paths(value: Any, depth: int, seen: dict[int, Any]) -> _Paths | None:
     """Returns the paths from a value to the weights within its reach, or None if there are none."""
     if is_torch_module(value):
