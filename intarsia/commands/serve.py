@@ -8,7 +8,7 @@ from typing import Any
 from asgi_correlation_id import CorrelationIdFilter
 
 from intarsia.commands.listening import Address
-from intarsia.server.launcher import Server, dedicate_process
+from intarsia.server.launcher import ReplicaServer, Server, dedicate_process
 from intarsia.server.settings import Settings
 from intarsia.server.tracing import exporter_factory
 from intarsia.serving.config.engine import EngineConfig
@@ -27,11 +27,14 @@ def run(shutdown_timeout: int | None = None, **arguments: Any) -> None:
 
     with address.bind() as listener:
         service = Service(engine_config)
-        server = Server(service, settings, shutdown_timeout, **logs, **address.tls)
+        server_type = ReplicaServer if address.unix_socket else Server
+        server = server_type(service, settings, shutdown_timeout, **logs, **address.tls)
         dedicate_process()
         exit_on_sigterm()
         address.listen(listener, server.config.backlog)
-        server.run([listener])
+        server.run([listener])  # A signal leaves this by an exception.
+        if service.engine.stopped:
+            raise OSError(service.engine.stopped)
 
 
 def take_uvicorn_logs(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -93,6 +93,14 @@ class Server(TimedServer):
             connection.transport.abort()
 
 
+class ReplicaServer(Server):
+    """A server that ends once its engine has failed. It would answer fastest, and so attract a router's requests."""
+
+    async def on_tick(self, counter: int) -> bool:
+        has_failed = bool(self._service.engine.stopped)
+        return await super().on_tick(counter) or has_failed
+
+
 class _Protocol(HttpToolsProtocol):
     """Closes a connection that has had no request under way for the client timeout.
 

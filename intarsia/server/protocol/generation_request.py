@@ -9,6 +9,7 @@ from typing_extensions import TypedDict
 
 from intarsia.server.protocol.base import MAX_CHOICES, MAX_PARTS, EngineRequest, Ids, Tensor, Texts
 from intarsia.server.settings import Settings
+from intarsia.serving.inputs.params.generation_defaults import GenerationDefaults
 from intarsia.serving.service import Service
 from intarsia.serving.types.beam_params import BeamSampling
 from intarsia.serving.types.errors import InputError, context_length_is
@@ -114,8 +115,13 @@ class GenerationRequest(EngineRequest):
     def sampling_overrides(self, service: Service, settings: Settings) -> dict[str, Any]:
         """Returns the fields of `SamplingParams` that this route derives in its own way."""
 
+    def sampling_defaults(self, service: Service) -> GenerationDefaults:
+        """Returns what fills in the sampling fields that the request leaves out."""
+        return service.defaults
+
     def sampling_params(self, service: Service, settings: Settings) -> SamplingParams:
         self._check_options(settings)
+        defaults = self.sampling_defaults(service)
         requested = self._requested_sampling(service, settings)
 
         max_tokens = requested.get("max_tokens", 0)
@@ -125,12 +131,12 @@ class GenerationRequest(EngineRequest):
             raise InputError(message, "max_tokens")
 
         # With no default from the model, this is None, for no limit, in place of the default of `SamplingParams`.
-        requested.setdefault("max_tokens", service.defaults.sampling.get("max_tokens"))
+        requested.setdefault("max_tokens", defaults.sampling.get("max_tokens"))
         requested["output_kind"] = RequestOutputKind.DELTA if self.stream else RequestOutputKind.FINAL_ONLY
         if self.use_beam_search:  # The model's defaults are for drawing tokens, and do not apply.
             return BeamSampling(length_penalty=self.length_penalty, **requested)
         must_sample = self.n > 1 or "do_sample" in self.model_fields_set
-        return service.defaults.params(requested, must_sample)
+        return defaults.params(requested, must_sample)
 
     def merged_structured_outputs(self) -> dict[str, Any] | None:
         """Returns the fields of `structured_outputs`, together with what `response_format` asks for."""

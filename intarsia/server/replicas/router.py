@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections.abc import Sequence
 from contextlib import aclosing, closing, suppress
+from dataclasses import replace
 from urllib.parse import quote
 
 from starlette.applications import Starlette
@@ -63,7 +64,9 @@ class _Router:
     def __init__(self, replicas: Sequence[Replica], settings: Settings) -> None:
         self._replicas = replicas
         self._settings = settings
-        self._admission = Admission(settings)
+        self._admission = Admission(
+            replace(settings, max_waiting_requests=len(replicas) * settings.max_waiting_requests)
+        )
         self._balancer = Balancer(len(replicas))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -112,7 +115,10 @@ class _Router:
                 chunks.append(message["body"])
             return message
 
-        received = await read_body(Request(request.scope, receive_and_keep), claim, self._settings.client_timeout)
+        # A request without a body claims no room, so that a full server still answers a probe, and can be resumed.
+        received: RawBody = []
+        if _has_body(request):
+            received = await read_body(Request(request.scope, receive_and_keep), claim, self._settings.client_timeout)
         path = "/" + request.path_params["path"]
         headers = _without(request.scope["headers"], _NOT_PASSED_ON)
         headers.append((b"content-length", b"%d" % sum(map(len, chunks))))
@@ -169,6 +175,10 @@ class _Router:
         elif request.path == "/load":
             body = json.dumps({"server_load": sum(json.loads(one)["server_load"] for one in bodies)}).encode()
         return head, body
+
+
+def _has_body(request: Request) -> bool:
+    return "transfer-encoding" in request.headers or int(request.headers.get("content-length", 0)) > 0
 
 
 def _keys_in(received: RawBody) -> Keys:

@@ -52,7 +52,15 @@ class IsDrained:
     """Asks whether a pause has nothing left to wait for."""
 
     def run(self, core: EngineCore) -> bool:
-        if core.is_frozen or core.sleeping or _PAUSE not in core.reasons_to_hold:
+        return _PAUSE not in core.reasons_to_hold or HasOnlyHeldRequests().run(core)
+
+
+@dataclass(frozen=True)
+class HasOnlyHeldRequests:
+    """Asks whether all that can finish has finished, including the requests that wait for an encoder on the host."""
+
+    def run(self, core: EngineCore) -> bool:
+        if core.is_frozen or core.sleeping:
             return True
         return all(request.status is RequestStatus.PAUSED for request in core.manager.unfinished)
 

@@ -34,7 +34,7 @@ class Sleep:
                 self._engine.control(commands.BeginUpdate())
                 if mode == "wait":
                     with stepping_aside():
-                        wait_for(self._engine, commands.IsIdle())
+                        wait_for(self._engine, commands.HasOnlyHeldRequests())
                 with committing():
                     self._engine.control(commands.Sleep(aborts=mode == "abort"))
             finally:

@@ -17,7 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from intarsia.client import encode_rows
 from intarsia.commands.replicas import devices
 from intarsia.server.app import create_app
-from intarsia.server.launcher import TimedServer
+from intarsia.server.launcher import ReplicaServer, TimedServer
 from intarsia.server.replicas.affinity import Balancer, Keys
 from intarsia.server.replicas.replica import call_app
 from intarsia.server.replicas.router import FOR_ALL, RANK_HEADER, create_router
@@ -34,11 +34,17 @@ def engines(start):
     return [start(), start()]
 
 
+def routed(engines, settings):
+    replicas = [partial(call_app, create_app(llm._service, settings)) for llm in engines]
+    return running(TimedServer(create_router(replicas, settings), 30, log_config=None, log_level="warning"))
+
+
 @pytest.fixture(scope="module")
 def http(engines):
-    replicas = [partial(call_app, create_app(llm._service, SETTINGS)) for llm in engines]
-    server = TimedServer(create_router(replicas, SETTINGS), 30, log_config=None, log_level="warning")
-    with running(server) as url, httpx.Client(base_url=url, headers={"Authorization": "Bearer one"}) as client:
+    with (
+        routed(engines, SETTINGS) as url,
+        httpx.Client(base_url=url, headers={"Authorization": "Bearer one"}) as client,
+    ):
         yield client
 
 
@@ -133,6 +139,36 @@ def test_errors_and_guards_are_those_of_one_server(http):
         assert http.post("/v1/messages", json={}, headers=headers).json()["type"] == "error"
     answer = http.post("/v1/completions", json={"prompt": "a"})
     assert answer.json()["id"] == f"cmpl-{answer.headers['x-request-id']}"
+
+
+def test_a_full_server_answers_probes_and_can_be_resumed(engines):
+    settings = Settings(["tiny"], server_dev_mode=True, max_waiting_requests=2)
+    with (
+        routed(engines, settings) as url,
+        httpx.Client(base_url=url, timeout=60) as http,
+        ThreadPoolExecutor(4) as pool,
+    ):
+        http.post("/pause").raise_for_status()
+        held = [pool.submit(http.post, "/v1/completions", json={"prompt": [5]} | GREEDY) for _ in range(4)]
+        wait_for(lambda: http.get("/load").json() == {"server_load": 4})
+        statuses = [http.post("/v1/completions", json={"prompt": [5]}), http.get("/health"), http.get("/v1/models")]
+        assert [one.status_code for one in (*statuses, http.post("/resume"))] == [429, 200, 200, 200]
+        assert sorted(rank_of(one.result()) for one in held) == [0, 0, 1, 1]
+
+
+def test_a_replica_ends_with_its_engine(start):
+    service = start()._service
+    with running(ReplicaServer(service, SETTINGS, log_config=None, log_level="warning")) as url:
+        assert httpx.get(f"{url}/health").status_code == 200
+        service.engine.fail("The device is lost.")
+
+        def is_closed():
+            try:
+                httpx.get(f"{url}/health")
+            except httpx.TransportError:
+                return True
+
+        wait_for(is_closed)
 
 
 def test_a_busy_replica_loses_a_conversation_but_not_a_uuid():

@@ -2,14 +2,17 @@
 
 import asyncio
 import gc
+import threading
+import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
 import peft
 import pytest
 
-from intarsia import AsleepError, InputError, LoRARequest
+from intarsia import AsleepError, Encoder, InputError, LoRARequest
 from intarsia.compile_cache import events
 from intarsia.serving.worker import offload
 from tests.serving.updates.test_updates import IDS, assert_serves, retrained
@@ -133,6 +136,26 @@ def test_what_becomes_of_a_running_request(engine, reference, mode):
     else:
         reference.assert_same(output, reference.embed(IDS), count=12)
     wait_for(lambda: not engine._service.statistics()["running"])
+
+
+def test_waiting_includes_a_request_that_is_at_an_encoder_on_the_host(start, reference):
+    rows, has_begun = reference.random_rows(3), threading.Event()
+
+    def slowly(_):
+        has_begun.set()
+        time.sleep(0.3)
+        return rows
+
+    llm = start(encoders=[Encoder(name="slow", module=slowly, on_host=True, count_rows=lambda _: 3)])
+    with ThreadPoolExecutor() as pool:
+        prompt = {"prompt_parts": [{"type": "encoder", "name": "slow", "data": np.ones(2)}]}
+        outputs = pool.submit(llm.generate, prompt, greedy())
+        assert has_begun.wait(30)
+        llm.sleep(mode="wait")
+        try:
+            reference.assert_same(outputs.result(10)[0], rows)
+        finally:
+            llm.wake_up()
 
 
 def test_bad_arguments_are_named_and_change_nothing(engine):

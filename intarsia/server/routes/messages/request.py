@@ -62,6 +62,7 @@ class MessageFields(TranslatedRequest):
 
     refused: ClassVar = {
         **ONLY_IN_CHATS,
+        "max_completion_tokens": (),  # In a chat, it would override max_tokens.
         "logprobs": (False,),
         "logprob_token_ids": (),
         "compaction": (),
@@ -90,6 +91,8 @@ class MessageFields(TranslatedRequest):
         """Moves the messages out of the body, so that their encoded tensors are freed once they are decoded."""
         if any(message.get("output_config") for message in self.messages):
             self.note_ignored("messages.output_config")
+        if any(tool.get("input_examples") for tool in self.tools):
+            self.note_ignored("tools.input_examples")
         tools = OfferedTools(self.tools)
         messages = [*system_messages(self.system), *chat_messages(self.messages, tools)]
         if self.tool_choice.name:

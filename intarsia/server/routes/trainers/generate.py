@@ -13,6 +13,7 @@ from intarsia.server.protocol.schemas import Choice, Usage
 from intarsia.server.routes.reply import Reply
 from intarsia.server.routes.writers import ChoiceWriter, clamp_logprob
 from intarsia.server.settings import Settings
+from intarsia.serving.inputs.params.generation_defaults import GenerationDefaults
 from intarsia.serving.service import Service
 from intarsia.serving.types.errors import InputError
 from intarsia.serving.types.lazy_list import LazyList
@@ -48,6 +49,10 @@ class GenerateRequest(PromptFields, GenerationRequest):
         if len(prompts) > 1:
             raise InputError(f"This route takes one prompt, got {len(prompts)}.", "token_ids")
         return prompts
+
+    def sampling_defaults(self, service: Service) -> GenerationDefaults:
+        """Drops those of the generation config, since a top_k that a trainer does not know makes it off-policy."""
+        return dataclasses.replace(service.defaults, sampling={}, is_greedy=False)
 
     def sampling_overrides(self, service: Service, settings: Settings) -> dict[str, Any]:
         return {} if self.stop else {"detokenize": False}

@@ -261,8 +261,9 @@ def test_what_has_no_effect_is_accepted_and_what_is_unknown_is_named(http):
     body["context_management"] = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
     assert "x-ignored-fields" not in post(http, "messages?beta=true", **body).headers
     odd = {"thinking": {"type": "enabled", "budget_tokens": 9}, "output_config": {"a\n": 1}, "b\n": 1}
+    odd["tools"] = [MOVE | {"input_examples": [{}], "defer_loading": True}]
     named = post(http, "messages", **body, **odd).headers["x-ignored-fields"]
-    assert named == "b%0A, output_config.a%0A, thinking.budget_tokens"
+    assert named == "b%0A, output_config.a%0A, thinking.budget_tokens, tools.input_examples"
 
 
 def test_a_count_goes_beyond_the_context(http):
@@ -274,6 +275,7 @@ REFUSALS = [
     ({"max_tokens": None}, "max_tokens: Field required"),
     ({"max_tokens": 0}, "max_tokens: Input should be greater than or equal to 1"),
     ({"max_new_tokens": 2}, "max_new_tokens"),
+    ({"max_completion_tokens": 2}, "max_completion_tokens is not supported"),
     ({"stop": ["a"], "stop_sequences": ["b"]}, "stop contradicts"),
     ({"system": "a", "messages": [user([{"type": "prompt_embeds", "data": "AAAA"}])]}, "A part of messages"),
     ({"messages": []}, "messages: List should have at least 1"),

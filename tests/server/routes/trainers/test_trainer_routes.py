@@ -1,6 +1,7 @@
 """Sends the bodies that TRL and prime-rl send."""
 
 import json
+from dataclasses import replace
 
 import httpx
 import numpy as np
@@ -55,6 +56,15 @@ def test_ids_in_and_ids_out_with_logprobs_named_in_both_ways(url, reference):
         token, entry = next(iter(entries.items()))
         assert int(token) == IDS[position + 1]
         assert entry["logprob"] == pytest.approx(expected[position, int(token)], abs=TOLERANCE)
+
+
+def test_the_generation_config_does_not_shape_a_rollout(url, llm, monkeypatch):
+    params = {"seed": 1, "max_tokens": 8, "ignore_eos": True}
+    plain = generate(url, token_ids=IDS, sampling_params=params).json()["choices"]
+    monkeypatch.setattr(llm._service, "defaults", replace(llm._service.defaults, sampling={"top_k": 1}, is_greedy=True))
+    assert generate(url, token_ids=IDS, sampling_params=params).json()["choices"] == plain
+    completed = httpx.post(f"{url}/v1/completions", json=params | {"prompt": IDS, "return_token_ids": True})
+    assert completed.json()["choices"][0]["token_ids"] != plain[0]["token_ids"]
 
 
 def test_rows_whole_or_between_ids_and_streamed(url, reference):
