@@ -161,7 +161,7 @@ def test_a_failing_engine_raises_and_does_not_hang(start, monkeypatch):
 
 
 def test_the_public_names():
-    names = """AsyncEngineArgs AsyncLLM BeamSearchOutput BeamSearchParams BeamSearchSequence
+    names = """AsleepError AsyncEngineArgs AsyncLLM BeamSearchOutput BeamSearchParams BeamSearchSequence
         ClassificationRequestOutput CompletionOutput EmbeddingRequestOutput EmbedsPrompt Encoder
         EngineStoppedError Hook ImageRows InputError LLM LoRARequest Logprob
         PoolerConfig PoolingParams PoolingRequestOutput RequestOutput
