@@ -18,8 +18,7 @@ ANSWER_TOKENS = 48
 PROMPTS = 4
 
 
-def after_a_soft_prompt(name: str) -> tuple[transformers.PreTrainedModel, list[torch.Tensor]]:
-    rows = torch.tensor(trained_soft_prompt(name))
+def after_rows(name: str, rows: torch.Tensor) -> tuple[transformers.PreTrainedModel, list[torch.Tensor]]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).requires_grad_(False)
     questions = [torch.tensor(tokenizer.encode(f"Q: {question}\nA:")) for question in QUESTIONS[:PROMPTS]]
@@ -55,5 +54,7 @@ def report(name: str, model: transformers.PreTrainedModel, prompts: list[torch.T
 
 if __name__ == "__main__":
     for text_model in TEXT_MODELS:
-        report(f"After a soft prompt for {text_model}", *after_a_soft_prompt(text_model))
+        soft_prompt = torch.tensor(trained_soft_prompt(text_model))
+        report(f"{text_model}, after the question alone", *after_rows(text_model, soft_prompt[:0]))
+        report(f"{text_model}, after a soft prompt", *after_rows(text_model, soft_prompt))
     report("After a picture", *after_a_picture())
