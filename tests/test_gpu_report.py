@@ -161,7 +161,7 @@ def test_the_tpus_mode_runs_small_with_one_process_at_a_time_on_the_device(tmp_p
 
     # Each stage that ran opened it once, and so did the restart's two processes.
     openers = (tmp_path / "openers").read_text().split()
-    assert len(set(openers)) == 7 + 2 and str(parent.pid) not in openers
+    assert len(set(openers)) == 8 + 2 and str(parent.pid) not in openers
     assert [(one["back end"], one["devices"]) for one in found[tables.START]] == [("pallas-tpu", 2)] * 2
     assert "whole experts" in (tmp_path / "experts.log").read_text()
     checks = passed_checks(found)

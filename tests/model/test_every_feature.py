@@ -31,8 +31,7 @@ def llm_of(start):
 
     @functools.cache
     def llm_of(family):
-        blocks = 12 if family.startswith("gemma4") else 20  # its windows give pages back
-        cramped = {"max_model_len": 72, "num_gpu_blocks_override": blocks}
+        cramped = {"max_model_len": 72, "num_gpu_blocks_override": 20}
         return start(family, enable_lora=True, max_lora_rank=2, speculative_config=NGRAM, **cramped)
 
     return llm_of

@@ -6,6 +6,7 @@ import pytest
 import scipy.special
 
 from intarsia.ops import registry
+from intarsia.ops.experts.contract import Pairs, Routing
 from intarsia.ops.tokenwise.xla import exact_gelu
 from tests.support.backends import BACKENDS, make_attention
 
@@ -29,6 +30,17 @@ def test_norms_and_totals(kernel):
     np.testing.assert_allclose(kernel.rms_norm(x, 0.1), unit, 1e-6)
     np.testing.assert_allclose(kernel.rms_norm(x, 0.1, scale), unit * scale, 1e-6)
     np.testing.assert_allclose(kernel.total(x), wide.sum(-1, keepdims=True), 0, 1e-5)
+
+
+def test_combining_experts_reads_no_padding(kernel):
+    routing = Routing(RANDOM.integers(0, 6, (9, 3)), normal(9, 3))
+    pairs = Pairs.of(routing, experts=5, live=7)
+    is_live = (routing.experts < 5) & (np.arange(9) < 7)[:, None]
+    results = np.where(is_live[..., None], normal(9, 3, 37), np.nan)
+    y = np.empty((27, 37), np.float32)
+    y[np.asarray(pairs.place)] = results
+    expected = np.nansum(results.astype(np.float64) * routing.weights[..., None], 1)
+    np.testing.assert_allclose(kernel.combine(pairs, y, routing.weights), expected, 0, 1e-6)
 
 
 @pytest.mark.parametrize("size", [1, 7, 256, 1003])

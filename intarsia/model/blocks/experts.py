@@ -63,7 +63,7 @@ class Experts(Block):
         pairs = self._own_pairs(routing, context)
         y = context.expert_linear(weights["up"], x[pairs.token], pairs)
         y = context.expert_linear(weights["down"], self.activate(y, context).astype(x.dtype), pairs)
-        return context.all_reduce(pairs.combine(y, routing.weights).astype(x.dtype))
+        return context.all_reduce(context.tokenwise.combine(pairs, y, routing.weights).astype(x.dtype))
 
     def _own_pairs(self, routing: Routing, context: LayerContext) -> Pairs:
         """Groups the pairs by this shard's experts, which it numbers from 0."""

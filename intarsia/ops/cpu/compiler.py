@@ -15,7 +15,7 @@ from intarsia.ops.dtypes import FP4, FP8, INT4, cpu_type_code
 FOLDER = Path(__file__).parent
 FLAGS = ("-std=c++17", "-O2", "-ffp-contract=off", "-fno-strict-aliasing", "-pthread", "-w")
 KERNELS_BY_FILE = {
-    "tokenwise": ("total", "argmax", "rms_norm", "rotate", "activate", "add_lora", "reserve"),
+    "tokenwise": ("total", "argmax", "rms_norm", "rotate", "activate", "combine", "add_lora", "reserve"),
     "matmul": ("matmul", "take"),
     "scaled_matmul": ("scaled_matmul",),
     "attention": ("attention",),

@@ -103,6 +103,17 @@ void add_lora_line(const float* x, int64_t inputs, const float* a, const float* 
   }
 }
 
+// Adds up the lines of `y` at the places, each times its weight. A negative place stands for no line.
+inline void combine_lines(const float* y, int64_t size, const int32_t* places, const float* weights, int64_t count,
+                          float* result) {
+  for (int64_t i = 0; i < size; i += kLanes) {
+    Vec sum = {};
+    for (int64_t k = 0; k < count; ++k)
+      if (places[k] >= 0) sum = multiply_add(load_up_to(y + places[k] * size + i, size - i), Vec{} + weights[k], sum);
+    store_up_to(result + i, size - i, sum);
+  }
+}
+
 // Multiplies by 1 plus the gains.
 inline void gain_line(const float* gains, int64_t size, float* y) {
   for (int64_t i = 0; i < size; i += kLanes) {

@@ -64,6 +64,12 @@ class CpuTokenwise(Tokenwise):
         tiles = ceil_div(jnp.int32(len(x)) if live is None else live, _TILE_TOKENS)
         return lax.fori_loop(0, tiles, add_tile, out)[: len(x)]
 
+    def combine(self, pairs: Pairs, y: Array, weights: Array) -> Array:
+        result = jax.ShapeDtypeStruct((len(weights), y.shape[1]), np.float32)
+        kernel = jax.ffi.ffi_call(self.library.target("combine"), result)
+        places = jnp.where(pairs.is_live, pairs.place, -1)
+        return kernel(y.astype(np.float32), places.astype(np.int32), weights.astype(np.float32))
+
     def add_lora(self, lora: LoraBatch, x: Array, y: Array) -> Array:
         result = jax.ShapeDtypeStruct(y.shape, y.dtype)
         kernel = jax.ffi.ffi_call(self.library.target("add_lora"), result, input_output_aliases={1: 0})

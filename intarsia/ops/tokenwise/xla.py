@@ -59,6 +59,10 @@ class Tokenwise:
         products = jnp.einsum(spec, wide, matrices, precision=precision_for(x.dtype), preferred_element_type="float32")
         return products.astype(x.dtype)
 
+    def combine(self, pairs: Pairs, y: Float[Array, "pairs out"], weights: Float[Array, "tokens top_k"]) -> Array:
+        """Returns the weighted sum of the results of each token's experts."""
+        return pairs.combine(y, weights)
+
     def add_lora(self, lora: LoraBatch, x: Float[Array, "tokens in"], y: Float[Array, "tokens out"]) -> Array:
         return lora.add(x, y)
 

@@ -52,6 +52,17 @@ ffi::Error activate(Floats x, ffi::Result<Floats> out, int32_t function, bool is
   });
 }
 
+ffi::Error combine(Floats y, Indices places, Floats weights, ffi::Result<Floats> out) {
+  int64_t tokens = places.dimensions()[0];
+  int64_t top_k = places.dimensions()[1];
+  int64_t size = y.dimensions()[1];
+  for_each_line(tokens, top_k * size, [&](int64_t token) {
+    combine_lines(y.typed_data(), size, places.typed_data() + token * top_k, weights.typed_data() + token * top_k, top_k,
+                  out->typed_data() + token * size);
+  });
+  return ffi::Error::Success();
+}
+
 // The unnamed argument is the same buffer as the result `y`. A token whose slot is negative has no adapter.
 ffi::Error add_lora(Floats x, Floats, Floats a, Floats b, Floats gains, Indices slot_of_token, Indices layer,
                     ffi::Result<Floats> y) {
@@ -126,5 +137,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(intarsia_rotate, rotate, ffi::Ffi::Bind().Arg<Floa
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(intarsia_activate, activate,
     ffi::Ffi::Bind().Arg<Floats>().Ret<Floats>().Attr<int32_t>("function").Attr<bool>("is_gated"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(intarsia_combine, combine,
+    ffi::Ffi::Bind().Arg<Floats>().Arg<Indices>().Arg<Floats>().Ret<Floats>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(intarsia_reserve, reserve, ffi::Ffi::Bind().Ret<ffi::AnyBuffer>());
