@@ -32,7 +32,8 @@ def run(shutdown_timeout: int | None = None, **arguments: Any) -> None:
         dedicate_process()
         exit_on_sigterm()
         address.listen(listener, server.config.backlog)
-        server.run([listener])  # A signal leaves this by an exception.
+        server.run([listener])
+        # After a signal, that call raises. It returns when a replica's engine has failed.
         if service.engine.stopped:
             raise OSError(service.engine.stopped)
 

@@ -65,7 +65,10 @@ class RunIdentity:
 
     @cached_property
     def digests(self) -> dict[str, str]:
-        """Returns the digest of everything that any result of this run could depend on, but for `add_loaded`'s."""
+        """Returns the digest of everything that any result of this run could depend on.
+
+        The weights of users' encoders and hooks are missing until `add_loaded` has been called.
+        """
         options = self._options
         settings = self._settings
         types = [_TYPE_SYNONYMS.get(name, name) for name in (options.dtype, options.kv_cache_dtype)]
@@ -171,7 +174,7 @@ def fingerprint_of(body: Mapping[str, Any], generates_tokens: bool, digests: Map
     for part in _parts_in(body):
         if part.get("type") == "soft_prompt":
             names.append(f"soft_prompt:{part['name']}")
-        elif _ENCODER_PARTS & {part.get("type"), *part}:
+        elif part.get("type") in _ENCODER_PARTS or any(key in _ENCODER_PARTS for key in part):
             names += ["encoders", "encoder_weights"]
         elif part.get("video_url") or part.get("video_embeds") or part.get("type") in ("video_url", "video_embeds"):
             names.append("videos")

@@ -64,9 +64,8 @@ class _Router:
     def __init__(self, replicas: Sequence[Replica], settings: Settings) -> None:
         self._replicas = replicas
         self._settings = settings
-        self._admission = Admission(
-            replace(settings, max_waiting_requests=len(replicas) * settings.max_waiting_requests)
-        )
+        requests_of_all_replicas = len(replicas) * settings.max_waiting_requests
+        self._admission = Admission(replace(settings, max_waiting_requests=requests_of_all_replicas))
         self._balancer = Balancer(len(replicas))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
